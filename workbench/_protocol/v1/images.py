@@ -2,22 +2,18 @@
 
 import base64
 import math
-import warnings
 from collections.abc import Sequence
-from io import BytesIO
 from typing import Any
 
 import numpy as np
 
 from workbench._config.findings import quoted
 from workbench._errors import RequestError
+from workbench._images import MODES, eight_bit, open_image, stretched, upright
 from workbench._protocol.limits import Limits
 from workbench._protocol.v1 import values
 from workbench._tensors import DTYPES, Array, Tensors, TensorSpec, format_shape, with_shape
 
-# Not every format that Pillow knows: it opens some by running another program.
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM")
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 Files = dict[str, list[bytes]]
 
 
@@ -80,11 +76,11 @@ def _read_sizes(text: str) -> tuple[int, ...]:
 
 
 def _is_planar(sizes: Sequence[int]) -> bool:
-    return sizes[3] not in _MODES and sizes[1] in _MODES
+    return sizes[3] not in MODES and sizes[1] in MODES
 
 
 def _has_no_batch_axis(sizes: Sequence[int]) -> bool:
-    return len(sizes) == 3 and sizes[2] in _MODES
+    return len(sizes) == 3 and sizes[2] in MODES
 
 
 def _layout(name: str, sizes: Sequence[int], width: int, height: int) -> tuple[int, int, int]:
@@ -92,7 +88,7 @@ def _layout(name: str, sizes: Sequence[int], width: int, height: int) -> tuple[i
     if len(sizes) == 4:
         if _is_planar(sizes):
             return sizes[2], sizes[3], sizes[1]
-        if sizes[3] in (*_MODES, -1):
+        if sizes[3] in (*MODES, -1):
             return sizes[1], sizes[2], 3 if sizes[3] == -1 else sizes[3]
     elif len(sizes) == 3:
         if _has_no_batch_axis(sizes):
@@ -108,7 +104,7 @@ def _layout(name: str, sizes: Sequence[int], width: int, height: int) -> tuple[i
 
 def _flat_layout(name: str, sizes: Sequence[int], width: int, height: int) -> tuple[int, int, int]:
     channels, rest = divmod(math.prod(sizes), width * height)
-    if rest or channels not in _MODES:
+    if rest or channels not in MODES:
         raise RequestError(
             f"an image of {width} x {height} does not fill {format_shape(sizes)} for input "
             f"'{name}'; scale it first"
@@ -120,31 +116,15 @@ def _pixels(
     spec: TensorSpec, file: bytes, count: int, sizes: Sequence[int], flat: bool, limits: Limits
 ) -> Array:
     """One of `count` images as [height, width, channels], from 0 to 255."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            opened = Image.open(BytesIO(file), formats=_FORMATS)
-        limits.check_image(opened.width, opened.height * count)
-        image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I;16"):  # convert() would clip these at 255
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if flat:
-            height, width, channels = _flat_layout(
-                spec.name, sizes, image.width, image.height * count
-            )
-            height //= count
-        else:
-            height, width, channels = _layout(spec.name, sizes, *image.size)
-        size = (image.width if width < 0 else width, image.height if height < 0 else height)
-        limits.check_tensor(spec.name, spec.datatype, [count, size[1], size[0], channels])
-        image = image.convert(_MODES[channels]).resize(size, Image.Resampling.BILINEAR)
-    except UnidentifiedImageError:
-        raise RequestError(f"the file is not an image; send one of {', '.join(_FORMATS)}") from None
-    except Image.DecompressionBombError as error:
-        raise RequestError(f"the image is too large to open: {error}") from None
-    except RequestError:
-        raise
-    except Exception as error:  # Pillow's decoders raise anything from OSError to TypeError
-        raise RequestError(f"the image is cut short or damaged ({error}); send it again") from None
+    shared = f", which these {count} images share" * (count > 1)
+    advice = f"Scale it down, or raise --max-image-pixels{shared}."
+    image = eight_bit(upright(open_image(file, limits.max_image_pixels // count, advice)))
+    if flat:
+        height, width, channels = _flat_layout(spec.name, sizes, image.width, image.height * count)
+        height //= count
+    else:
+        height, width, channels = _layout(spec.name, sizes, *image.size)
+    size = (image.width if width < 0 else width, image.height if height < 0 else height)
+    limits.check_tensor(spec.name, spec.datatype, [count, size[1], size[0], channels])
+    image = stretched(image, channels, size)
     return np.asarray(image).reshape(size[1], size[0], channels)
