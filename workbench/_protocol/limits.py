@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench._errors import RequestError
+from workbench._images import MAX_PIXELS
 from workbench._tensors import dtype_of, format_shape
 
 _ESCAPE = re.compile(rb"\\.")
@@ -24,7 +25,7 @@ class Limits:
     max_header_bytes: int = 64 << 10
     max_json_depth: int = 100
     max_tensor_bytes: int = 1 << 30
-    max_image_pixels: int = 64_000_000
+    max_image_pixels: int = MAX_PIXELS
 
     def check_tensor(self, name: str, datatype: object, shape: Sequence[int]) -> None:
         size = math.prod(shape) * dtype_of(datatype, name).itemsize
@@ -32,13 +33,6 @@ class Limits:
             raise RequestError(
                 f"input '{name}' has shape {format_shape(shape)} of {datatype}, which is over "
                 f"{self.max_tensor_bytes} bytes; send less, or raise --max-tensor-size"
-            )
-
-    def check_image(self, width: int, height: int) -> None:
-        if width * height > self.max_image_pixels:
-            raise RequestError(
-                f"the image is {width} x {height}, which is over {self.max_image_pixels} pixels; "
-                "scale it down, or raise --max-image-pixels"
             )
 
     def check_json(self, text: bytes) -> None:
