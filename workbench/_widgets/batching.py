@@ -15,7 +15,7 @@ from workbench._widgets.panel_load import PanelLoad
 
 if TYPE_CHECKING:
     from workbench._api import Model
-    from workbench._lab import Load
+    from workbench._lab.load.jobs import Load
 
 _SPAN_SECONDS = 30
 _RECENT_SECONDS = 2  # What the headline numbers and the batch sizes cover.

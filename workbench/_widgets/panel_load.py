@@ -8,7 +8,7 @@ from workbench._widgets.panel import State, explain
 if TYPE_CHECKING:
     from workbench._api import Model, Server
     from workbench._api.remote import Connection, RemoteModel
-    from workbench._lab import Load
+    from workbench._lab.load.jobs import Load
 
 _LOAD_SECONDS = 600  # A load whose panel was closed or forgotten must not run for ever.
 

@@ -6,7 +6,7 @@ from workbench._tables import Table
 from workbench._widgets.panel import Panel, State
 
 if TYPE_CHECKING:
-    from workbench._lab import Benchmark, Load
+    from workbench._lab.load.jobs import Benchmark, Load
 
 
 class ProgressPanel(Panel):

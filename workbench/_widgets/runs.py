@@ -18,7 +18,7 @@ from workbench._widgets.saving import free_path
 
 if TYPE_CHECKING:
     from workbench._api import Model
-    from workbench._lab import Benchmark
+    from workbench._lab.load.jobs import Benchmark
 
 _LEVELS = (1, 4, 16, 64)
 _SECONDS = 1.5
