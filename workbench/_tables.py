@@ -7,6 +7,9 @@ from typing import Self, TypeVar, overload
 
 Item = TypeVar("Item")
 
+# In a notebook, a plain paragraph of output passes for the prose of the next cell.
+_NOTE_STYLE = "font-size:13px;margin:0 0 6px;padding-left:8px;border-left:3px solid #8886"
+
 
 @dataclass(frozen=True)
 class Table:
@@ -28,10 +31,15 @@ class Table:
 
         title = f"<p><b>{escape(self.title)}</b></p>" if self.title else ""
         body = "".join(row("td", cells) for cells in self.rows)
-        table = f"<table><thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>"
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
+        head = f"<thead>{row('th', self.header)}</thead>"
+        table = f"<table>{head}<tbody>{body}</tbody></table>" if self.header or body else ""
+        notes = notes_html(self.notes)
         # Those classes keep Jupyter from reading dollar signs as mathematics.
         return f'<div class="tex2jax_ignore mathjax_ignore">{title}{table}{notes}</div>'
+
+
+def notes_html(notes: Iterable[str]) -> str:
+    return "".join(f'<p style="{_NOTE_STYLE}">{escape(note)}</p>' for note in notes)
 
 
 class ShownAsTable:

@@ -54,7 +54,7 @@ def text_of(output):
     data = output.get("data", {})
     text = output.get("text") or data.get("text/plain", "")
     if WIDGET in data:  # What a reader without widgets sees in its place.
-        assert text.strip() and "<table>" in data["text/html"]
+        assert text.split()[0] in data["text/html"]
     assert " object at 0x" not in text
     assert "command not found" not in text  # A shell line's errors arrive as ordinary output.
     return text
