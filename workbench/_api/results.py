@@ -6,9 +6,10 @@ from html import escape
 from typing import Any
 
 from workbench._config import Finding
-from workbench._tables import ShownAsTable, Table
+from workbench._tables import ShownAsTable, Table, notes_html
 
 _DIFF_TINTS = {"+": "#2e9e5b30", "-": "#d9483b30"}  # see-through, to suit either theme
+_LONGEST_OPEN_DIFF = 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,8 +53,12 @@ class Change:
             for line in diff
             if not line.startswith("@@")
         )
-        notes = "".join(f'<p style="opacity:.75">{escape(line)}</p>' for line in warnings)
-        body = f"<p><b>{escape(headline)}</b></p><pre>{rows}</pre>{notes}"
+        shown = f"<pre>{rows}</pre>"
+        if len(diff) > _LONGEST_OPEN_DIFF:
+            signs = [line[:1] for line in diff]
+            counts = f"Lines changed: {signs.count('+')} added, {signs.count('-')} removed"
+            shown = f"<details><summary>{counts}</summary>{shown}</details>"
+        body = f"<p><b>{escape(headline)}</b></p>{shown}{notes_html(warnings)}"
         return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
