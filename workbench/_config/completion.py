@@ -288,8 +288,10 @@ def _complete_shape(tensor: Any, shape: tuple[int, ...], batches: bool) -> str |
     if shape_fits(written, wanted):
         return None
     name = "reshape" if tensor.HasField("reshape") else "dims"
+    whole = f", or {format_shape((-1, *written))} with the batch axis" if batches else ""
     return (
-        f"has {name} {format_shape(written)}, but its shape in the model is {format_shape(shape)}; "
+        f"has {name} {format_shape(written)}{whole}, "
+        f"but its shape in the model is {format_shape(shape)}; "
         + _shape_fix("shape" if name == "reshape" else name, written, shape, batches)
     )
 
