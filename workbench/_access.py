@@ -1,6 +1,5 @@
 """What a client needs to get into a server. The load generator imports it, so it stays light."""
 
-import os
 import re
 import ssl
 from collections.abc import Sequence
@@ -9,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench._errors import RequestError
+from workbench._paths import FilePath, as_path
 
-FilePath = str | os.PathLike[str]
+# Generated code gets saved and shared, so it reads the token from here and never holds it.
+TOKEN_VARIABLE = "WORKBENCH_TOKEN"
 
 
 def checked_token(token: object) -> str:
@@ -49,7 +50,7 @@ class Access:
         """From what a user typed."""
         access = cls(
             None if token is None else checked_token(token),
-            None if ca_file is None else Path(ca_file).expanduser().absolute(),
+            None if ca_file is None else as_path(ca_file).absolute(),
         )
         if access.ca_file:
             access.ssl_context()

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from workbench._errors import RequestError
+from workbench._paths import as_path
 
 MAX_FILE_BYTES = 50_000_000
 MAX_PIXELS = 64_000_000
@@ -23,9 +24,9 @@ def read_file(source: Path | bytes) -> bytes:
     """The content, if it is within the limit."""
     if isinstance(source, Path):
         try:
-            with source.expanduser().open("rb") as file:
+            with as_path(source).open("rb") as file:
                 source = file.read(MAX_FILE_BYTES + 1)
-        except (OSError, ValueError, RuntimeError) as error:  # a zero byte in it, or ~typo
+        except (OSError, ValueError) as error:  # the second is for a zero byte in the path
             reason = getattr(error, "strerror", error)
             raise RequestError(f"Cannot read {source!s:.200}: {reason}.") from None
     if len(source) > MAX_FILE_BYTES:
@@ -71,9 +72,9 @@ def eight_bit(image: Image.Image) -> Image.Image:
     return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
 
 
-def stretched(image: Image.Image, channels: int, size: tuple[int, int]) -> Image.Image:
-    with _explained():  # Pillow opens some modes that it cannot convert
-        return image.convert(MODES[channels]).resize(size, Image.Resampling.BILINEAR)
+def converted(image: Image.Image, channels: int) -> Image.Image:
+    with _explained():  # Pillow has modes that it cannot convert
+        return image.convert(MODES[channels])
 
 
 def _too_large(limit: int, advice: str) -> RequestError:

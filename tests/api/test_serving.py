@@ -27,6 +27,13 @@ def test_running_the_cell_twice_gives_the_same_server(server):
     assert wb.serve(str(server.repository), http_port=port_of(server.http_url)) is server
 
 
+def test_naming_a_default_asks_for_nothing_else(server):
+    defaults = {"address": "127.0.0.1", "token": None, "strict_devices": False}
+    assert wb.serve(server.repository, max_json_depth=np.int64(100), **defaults) is server
+    with pytest.raises(wb.WorkbenchError, match="other options"):
+        wb.serve(server.repository, max_json_depth=99)
+
+
 def test_two_servers_coexist(server, tmp_path):
     write_onnx(tmp_path / "second", "m", scaling(3))
     server.add("m", lambda x: {"y": x * 2}, example=ROW)
@@ -141,6 +148,13 @@ def test_a_function_leaves_nothing_in_the_repository_and_keeps_its_edited_config
         (lambda s: s["m"].infer(np.ones((1, 2))), "'FP64', but model 'm' expects 'FP32'"),
         (lambda s: s["m"].infer([1, 2]), r"batch axis first: \[1,2\]"),
         (lambda s: s["m"].infer([[1], [2, 3]]), "cannot make a tensor"),
+        (lambda s: s["m"].apply(s["m"].config), "as text, as config_text has it, not as a dict"),
+        (lambda s: s["m"].check(None), "as text"),
+        (lambda s: s["m"].activity("5"), "seconds must be more than 0"),
+        (lambda s: s["m"].probe(pixels=["0..1"]), "pixels must be one of"),
+        (lambda s: wb.serve(8000), "give a path, not int"),
+        (lambda s: wb.serve("~no-such-user/models", **FREE), "is not a folder"),
+        (lambda s: wb.read("~no-such-user/a.wbrun"), "there is no file"),
         (lambda s: s["m"].configure(max_queue_delay_microseconds=-1), "max_queue_delay"),
     ],
 )

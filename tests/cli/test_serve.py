@@ -15,7 +15,7 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.protocol.rig import call, eventually, store_doubler, tensor
-from workbench._cli import main, serve_flags
+from workbench._cli import main, serve_flags, serve_options
 from workbench._frontends import Listen
 
 FREE_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
@@ -27,8 +27,8 @@ def parse(line):
     serve_flags.add_arguments(parser)
     args = parser.parse_args(line.split())
     ignored = serve_flags.ignored_flags(args)
-    options = serve_flags.runtime_options(args, ignored)
-    return args, options, serve_flags.network_options(args), ignored
+    options = serve_options.runtime_options(args, ignored)
+    return args, options, serve_options.network_options(args), ignored
 
 
 @pytest.mark.parametrize("between", ["=", " "])
@@ -49,6 +49,15 @@ def test_tritonservers_flags_in_both_spellings(between):
     assert network.metrics == Listen(8002, "0.0.0.0")
     assert network.allow_client_shm
     assert ignored == ["--allow-sagemaker", "--backend-config python,shm-default-byte-size=1"]
+
+
+def test_a_file_may_be_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))  # a shell leaves the ~ of --flag=~/file as it is
+    (tmp_path / "token").write_text("secret")
+    tls = "--http-use-ssl --http-server-cert=~/cert --http-server-key=~/key"
+    args, _, network, _ = parse(f"--token-file=~/token --log-file=~/log {tls}")
+    assert (network.token, args.log_file) == ("secret", tmp_path / "log")
+    assert (network.http.tls.cert, network.http.tls.key) == (tmp_path / "cert", tmp_path / "key")
 
 
 def test_by_default_it_is_closed_to_other_machines_and_to_uploads():

@@ -73,3 +73,11 @@ def test_a_standardised_reference_and_one_with_gaps():
     holed[::2, 0, 0] = np.nan
     check = wb.check_inputs(holed[:4], holed[4:])
     assert (check.findings, "but so has the reference" in repr(check)) == ([], True)
+
+
+def test_a_blank_row_among_masks_is_dropped():
+    masks = BATCH > 0.5
+    masks[3] = False
+    check = wb.check_inputs(masks, REFERENCE > 0.5)
+    assert [finding.kind for finding in check.findings] == ["constant"]
+    np.testing.assert_array_equal(check.mended, np.delete(masks, 3, axis=0))

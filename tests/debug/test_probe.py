@@ -125,7 +125,7 @@ def test_bad_input_is_refused_with_its_cause(echo, tmp_path):
         ({"inputs": "[[1, 2]"}, "brackets"),
         ({"inputs": "300"}, "cannot hold 300"),
         ({"inputs": "1 2 3"}, "choose a shape"),
-        ({"inputs": b"plain text"}, "neither a .npy array nor an image"),
+        ({"inputs": b"plain text"}, "not an image"),
         ({"inputs": saved(ORANGE)[:60]}, "cut short"),
         ({"inputs": saved(Image.new("1", (9000, 8000)))}, "more than 64,000,000 pixels"),
         ({"inputs": saved(np.array([{}]), allow_pickle=True)}, "cannot read this .npy"),

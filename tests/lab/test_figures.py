@@ -6,11 +6,11 @@ from array import array
 import numpy as np
 import pytest
 
-from workbench._lab import Run, Runs, Traffic
 from workbench._lab.load.messages import Report
 from workbench._lab.load.statistics import server_side
 from workbench._lab.load.tally import Tally, window
-from workbench._lab.run import Settings
+from workbench._lab.run import Run, Runs, Settings
+from workbench._lab.traffic import Traffic
 
 
 def report(start, latencies_ms, failures=0, **more):

@@ -15,7 +15,7 @@ import pytest
 from tests.client.plain_server import PlainServer, free_port, wait_until
 from workbench._client import Endpoint
 from workbench._errors import ModelError, RequestError, UnavailableError, WorkbenchError
-from workbench._lab import Benchmark, Load
+from workbench._lab.load.jobs import Benchmark, Load
 
 OK = (200, {"outputs": []})
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -166,7 +166,7 @@ def test_the_generator_outlives_an_interrupt_but_not_its_parent(plain, tmp_path)
     script.write_text(
         "import signal, time\n"
         "from workbench._client import Endpoint\n"
-        "from workbench._lab import Load\n"
+        "from workbench._lab.load.jobs import Load\n"
         "signal.signal(signal.SIGINT, lambda *_: None)\n"
         f"Load(Endpoint({plain.endpoint.http_url!r}), 'echo', rate=200)\n"
         "time.sleep(60)\n"

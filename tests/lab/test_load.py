@@ -14,7 +14,7 @@ from tests.client.plain_server import wait_until
 from workbench._cli import perf
 from workbench._client import Endpoint
 from workbench._errors import ModelError, NotFoundError, WorkbenchError
-from workbench._lab import Benchmark, Load
+from workbench._lab.load.jobs import Benchmark, Load
 
 
 def nap(x):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from workbench._errors import RequestError
-from workbench._lab import Traffic
+from workbench._lab.traffic import Traffic
 
 
 def first(count, **settings):

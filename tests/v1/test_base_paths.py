@@ -9,7 +9,7 @@ import pytest
 
 from tests.protocol.rig import eventually, onnx_doubler
 from tests.v1.command import serving
-from workbench._cli import base_path_flags, main, serve, serve_flags
+from workbench._cli import base_path_flags, main, serve, serve_options
 from workbench._config import parse
 from workbench._errors import WorkbenchError
 from workbench._repository.base_paths import BasePath, LinkedRepository
@@ -96,8 +96,8 @@ def test_the_flags_become_tritonservers(flags, ports, size):
     serve.add_arguments(parser)
     args = parser.parse_args(flags.split())
     base_path_flags.translate(args, has_base_paths=True)
-    network = base_path_flags.with_spare_ports(serve_flags.network_options(args))
-    options = serve_flags.runtime_options(args, [])
+    network = base_path_flags.with_spare_ports(serve_options.network_options(args))
+    options = serve_options.runtime_options(args, [])
     assert (network.http.port, network.grpc.port) == ports
     assert (network.http.or_any_free, network.grpc.or_any_free) == (False, ports[1] == 8001)
     assert (options.poll_seconds, options.autofill("tensorflow").max_batch_size) == (1, size)

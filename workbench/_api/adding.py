@@ -20,6 +20,7 @@ from workbench._export.arrivals.pytorch import TorchModule, TorchProgram
 from workbench._export.arrivals.tabular import SklearnModel, XgboostModel
 from workbench._export.keras_files import is_keras_file, open_keras
 from workbench._jobs import Job
+from workbench._paths import as_path
 from workbench._repository import ModelFolder
 from workbench._runtime import Runtime
 
@@ -35,7 +36,7 @@ def store(
     if isinstance(model, Job):
         model = model.result()
     if isinstance(model, str | os.PathLike):
-        model = _at_path(Path(model).expanduser(), example)
+        model = _at_path(as_path(model), example)
     if _is(model, "keras", "Model"):
         if example is not None:
             raise LoadError(_NO_EXAMPLE)

@@ -4,12 +4,12 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from workbench._api import probing
 from workbench._api.handle import ModelHandle
 from workbench._api.remote import RemoteModel
+from workbench._client.arguments import version_number
 from workbench._config import parse
 from workbench._debug import sides
 from workbench._debug.comparison import Comparison
@@ -17,6 +17,8 @@ from workbench._debug.following import follow
 from workbench._debug.probe import Probe
 from workbench._errors import RequestError
 from workbench._jobs import Job
+from workbench._lab.ranges import whole_number
+from workbench._paths import as_path
 from workbench._runtime.ensemble import EnsembleVersion
 from workbench._runtime.planning import Plan, plan_model
 
@@ -40,7 +42,7 @@ class Comparing(ModelHandle):
         server is not raised: it is the result's `error`.
         """
         self._wait_until_loaded()
-        served = self._runtime.route(self.name, version)
+        served = self._runtime.route(self.name, version_number(version))
         labels, outputs = served.plan.labels, list(served.contract.outputs)
         probe = Probe(self.name, served.version, {}, [], self._endpoint, labels, outputs)
         probing.fill(probe, served.contract, inputs, shape, pixels, seed)
@@ -90,14 +92,14 @@ def compare_answers(
     file, or a function. `data` is an array, or a dict of arrays, whose first axis counts the
     inputs. The nodes of an ONNX graph are checked on `node_inputs` of them.
     """
-    if not isinstance(node_inputs, int) or node_inputs < 0:
-        raise RequestError(f"node_inputs must be a whole number from 0 up, not {node_inputs!r}")
+    node_inputs = whole_number("node_inputs", node_inputs, 0, 10**9)
     with ExitStack() as cleanup:
         return Comparison(_side(first, cleanup), _side(second, cleanup), data, labels, node_inputs)
 
 
 def _side(model: Any, cleanup: ExitStack) -> sides.Side:
     model, version = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
+    version = version_number(version)
     if isinstance(model, Comparing):
         return model._side(version, cleanup)
     if isinstance(model, RemoteModel):
@@ -106,7 +108,7 @@ def _side(model: Any, cleanup: ExitStack) -> sides.Side:
     if version is not None:
         raise RequestError("only a served or remote model can be given as (model, version)")
     if isinstance(model, str | os.PathLike):
-        return sides.onnx_side(Path(model))
+        return sides.onnx_side(as_path(model))
     if isinstance(model, Job):
         model = model.result()
     keras = sys.modules.get("keras")  # if it was never imported, this is no Keras model

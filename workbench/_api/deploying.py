@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from workbench._api.remote import Connection
@@ -11,6 +10,7 @@ from workbench._deploy.ray_serving import RayApplication
 from workbench._deploy.scaling import Replicas
 from workbench._frontends import Listen
 from workbench._lab.ranges import number, whole_number
+from workbench._paths import as_path
 from workbench._tables import Table
 
 _USUAL_PORT = 8000
@@ -38,7 +38,7 @@ def serve_on_ray(
     cpus, gpus = number("cpus", cpus, 0, 1024), number("gpus", gpus, 0, 64)
     port = _USUAL_PORT if http_port is None else whole_number("http_port", http_port, 0, 65535)
     listen = Listen(port, http_address, or_any_free=http_port is None)
-    application = RayApplication(Path(repository).expanduser().resolve(), models)
+    application = RayApplication(as_path(repository).resolve(), models)
     while _latest:  # only now, so that a refused call leaves it serving
         _latest.pop().stop()
     application.start(counts, listen, cpus, gpus)

@@ -6,15 +6,16 @@ from typing import Any
 
 from workbench._api.comparing import Comparing
 from workbench._api.diagnosing import Diagnosing
-from workbench._api.inputs import as_inputs, in_column_order
+from workbench._api.inputs import as_inputs
 from workbench._api.observing import Observing
 from workbench._api.panels import Panels
 from workbench._api.predicting import Predicting
 from workbench._api.replaying import Replaying
 from workbench._api.results import Change, diff_of
 from workbench._client import InferResult
+from workbench._client.arguments import version_number
 from workbench._config import Finding, batching_of, edit_batching, locate, parse
-from workbench._errors import UnavailableError
+from workbench._errors import RequestError, UnavailableError
 from workbench._runtime import State
 from workbench._tables import ShownAsTable, Table
 from workbench._tensors import format_shape
@@ -69,12 +70,10 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
         version: int | None = None,
         protocol: str = "http",
     ) -> InferResult:
-        """Send one real request: an array, or a dict of arrays by input name."""
+        """Send one real request: an array, a dict of arrays by input name, or a data frame."""
         self._wait_until_loaded()
-        served = self._runtime.route(self.name, None)
-        if hasattr(inputs, "columns"):
-            inputs = in_column_order(inputs, self._runtime.route(self.name, version).columns())
-        tensors = as_inputs(inputs, served.contract)
+        served = self._runtime.route(self.name, version_number(version))
+        tensors = as_inputs(self.name, served.contract.inputs.values(), inputs, served.columns)
         client = self._server._client
         try:
             return client.infer(self.name, tensors, version=version, protocol=protocol)
@@ -85,7 +84,7 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
 
     def check(self, text: str) -> list[Finding]:
         """The errors and warnings that applying this config would give. It changes nothing."""
-        return self._runtime.check(self.name, text)
+        return self._runtime.check(self.name, _as_text(text))
 
     def apply(self, text: str, *, base: str | None = None, overwrite: bool = False) -> Change:
         """Serve this config and save it as config.pbtxt, dropping no request.
@@ -94,7 +93,7 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
         `base`, the text that was edited; by default that is what the server last read.
         """
         self._wait_until_loaded()
-        started = perf_counter()
+        text, started = _as_text(text), perf_counter()
         with self._entry.lock:
             before = self.config_text
             if base is None:
@@ -150,6 +149,14 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
             rows += batching_of(config).items()
         notes = [text for text in (self.reason, *self.notices) if text]
         return Table([self.name, self.state], rows, notes=notes)
+
+
+def _as_text(config: object) -> str:
+    if not isinstance(config, str):
+        raise RequestError(
+            f"give the config as text, as config_text has it, not as a {type(config).__name__}"
+        )
+    return config
 
 
 def _sentence(message: str) -> str:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 from functools import partial
+from numbers import Real
 from time import perf_counter_ns
 from typing import Any, Unpack
-from weakref import WeakKeyDictionary
 
 from workbench._api.handle import ModelHandle
 from workbench._errors import RequestError
@@ -14,19 +14,13 @@ from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOpti
 from workbench._lab.recording import Recording
 from workbench._lab.run import Runs
 from workbench._lab.shelf import Shelf
-from workbench._runtime.entry import ModelEntry
 from workbench._telemetry import Activity, Trace
-
-# Every handle on a model shares its runs, and they go when its server goes.
-_shelves: WeakKeyDictionary[ModelEntry, Shelf] = WeakKeyDictionary()
 
 
 class Observing(ModelHandle):
     def activity(self, seconds: float = 60) -> Activity:
         """Throughput, latency and batch sizes over the last `seconds`, up to 600."""
-        if not seconds > 0:
-            raise RequestError(f"seconds must be more than 0, got {seconds!r}")
-        return self._entry.trace.activity(seconds, perf_counter_ns())
+        return self._entry.trace.activity(checked_seconds(seconds), perf_counter_ns())
 
     def trace(self) -> Recording:
         """The last 20,000 requests that succeeded, from any client, and their batches."""
@@ -75,7 +69,13 @@ class Observing(ModelHandle):
 
     @property
     def _shelf(self) -> Shelf:
-        return _shelves.setdefault(self._entry, Shelf())
+        return self._server._shelves.setdefault(self.name, Shelf())
+
+
+def checked_seconds(seconds: object) -> float:
+    if not (isinstance(seconds, Real) and float(seconds) > 0):
+        raise RequestError(f"seconds must be more than 0, got {seconds!r}")
+    return float(seconds)
 
 
 def _record(model: str, trace: Trace, since_ns: int, encoding: str) -> Recording:

@@ -3,12 +3,14 @@
 import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
-from workbench._access import FilePath, checked_token
+from workbench._access import checked_token
 from workbench._errors import RequestError
 from workbench._frontends import Listen, NetworkOptions, Tls
+from workbench._paths import FilePath, as_path
 from workbench._runtime import RuntimeOptions
 
 Options = TypeVar("Options", NetworkOptions, RuntimeOptions)
@@ -48,17 +50,18 @@ class ServeOptions(TypedDict, total=False):
 
 def with_limits(options: Options, given: Mapping[str, Any]) -> Options:
     """`options`, changed by those of the given limits that belong to it."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, (field, least, most) in _LIMITS.items():
         if (value := given.get(name)) is None or not hasattr(options, field):
             continue
         timed = name.endswith("_secs")
-        if not (type(value) in (int, float if timed else int) and least <= value <= most):
+        is_number = isinstance(value, Real if timed else Integral) and not isinstance(value, bool)
+        if not (is_number and least <= value <= most):
             raise RequestError(
                 f"{name} (--{name.replace('_', '-')}) must be a "
                 f"{'number' if timed else 'whole number'} from {least} to {most}, not {value!r}"
             )
-        changes[field] = value
+        changes[field] = int(value) if isinstance(value, Integral) else float(value)
     return replace(options, **changes)
 
 
@@ -82,4 +85,4 @@ def network_options(listens: Sequence[Listen], given: ServeOptions) -> NetworkOp
 
 
 def _absolute(file: FilePath) -> Path:
-    return Path(file).expanduser().absolute()
+    return as_path(file).absolute()

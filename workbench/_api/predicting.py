@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 from workbench._api.handle import ModelHandle
 from workbench._api.results import diff_of
@@ -21,13 +20,9 @@ from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.study import Preparation, Study
 from workbench._lab.simulation.subject import Subject
 from workbench._lab.simulation.tuning import Editor, Tuner
-from workbench._runtime import ModelEntry
 
 Shapes = Mapping[str, Sequence[int]] | None
 Cost = CostCurve | Mapping[int, float] | None
-
-# Every handle on a model shares its measurements, and they go when its server goes.
-_studies: WeakKeyDictionary[ModelEntry, Study] = WeakKeyDictionary()
 
 
 class Predicting(ModelHandle):
@@ -125,7 +120,7 @@ class Predicting(ModelHandle):
 
     @property
     def _study(self) -> Study:
-        return _studies.setdefault(self._entry, Study())
+        return self._server._studies.setdefault(self.name, Study())
 
     def _subject(self, inputs: Inputs, shapes: Shapes) -> Subject:
         self._wait_until_loaded()

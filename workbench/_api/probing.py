@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench._client import Client
+from workbench._client.arguments import by_name
 from workbench._config.contract import Contract
 from workbench._debug.filling import Filler
 from workbench._debug.probe import Probe
@@ -33,15 +34,10 @@ def send(probe: Probe, client: Client) -> None:
         probe.error = error
 
 
-def _by_input(given: object, contract: Contract) -> dict[str, Any]:
-    names = list(contract.inputs)
-    if given is None:
-        return {}
-    if isinstance(given, Mapping):
-        if unknown := [name for name in given if name not in names]:
-            raise RequestError(f"'{contract.model}' has no input {unknown[0]!r}; it has {names}")
-        return dict(given)
-    required = [name for name in names if not contract.inputs[name].optional] or names
-    if len(required) != 1:
-        raise RequestError(f"'{contract.model}' has the inputs {names}; pass a dict by name")
-    return {required[0]: given}
+def _by_input(given: object, contract: Contract) -> Mapping[str, Any]:
+    named = {} if given is None else by_name(contract.model, contract.inputs.values(), given)
+    if unknown := [name for name in named if name not in contract.inputs]:
+        raise RequestError(
+            f"'{contract.model}' has no input {unknown[0]!r}; it has {list(contract.inputs)}"
+        )
+    return named

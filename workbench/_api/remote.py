@@ -4,17 +4,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 from weakref import WeakSet
 
-from workbench._access import Access, FilePath
+from workbench._access import Access
 from workbench._api import probing
-from workbench._api.watching import Watch, contract_of, describe
+from workbench._api.inputs import as_inputs
+from workbench._api.observing import checked_seconds
+from workbench._api.panels import ClientPanels
+from workbench._api.watching import Watch, contract_of
 from workbench._client import Client, Endpoint, InferResult
+from workbench._client.arguments import version_number
+from workbench._client.description import describe
 from workbench._config.contract import Contract
 from workbench._debug.probe import Probe
-from workbench._errors import RequestError, WorkbenchError
+from workbench._errors import WorkbenchError
 from workbench._jobs import Job
-from workbench._lab.load.declared import Input
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
 from workbench._lab.run import Runs
+from workbench._paths import FilePath
 from workbench._tables import ShownAsTable, Table
 from workbench._telemetry import Activity
 from workbench._tensors import format_shape
@@ -76,7 +81,7 @@ class Connection(ShownAsTable):
             return Table([], [], title, [f"Its models could not be listed: {error}"])
 
 
-class RemoteModel(ShownAsTable):
+class RemoteModel(ClientPanels, ShownAsTable):
     """Made by `connect(url)[name]`."""
 
     def __init__(self, connection: Connection, name: str) -> None:
@@ -100,7 +105,7 @@ class RemoteModel(ShownAsTable):
 
     @property
     def versions(self) -> list[int]:
-        return _versions(self._watch.description().metadata)
+        return self._watch.description().versions
 
     @property
     def config(self) -> dict[str, Any]:
@@ -115,14 +120,14 @@ class RemoteModel(ShownAsTable):
         return self._client.statistics(self.name)
 
     def infer(self, inputs: Mapping[str, Any] | Any, *, version: int | None = None) -> InferResult:
-        """Send one request: an array, or a dict of arrays by input name."""
-        if not isinstance(inputs, Mapping) or not all(map(_is_typed, inputs.values())):
-            inputs = self._as_declared(inputs, version)
+        """Send one request: an array, a dict of arrays by input name, or a data frame."""
+        if not (isinstance(inputs, Mapping) and all(hasattr(a, "dtype") for a in inputs.values())):
+            inputs = as_inputs(self.name, describe(self._client, self.name, version).inputs, inputs)
         return self._client.infer(self.name, inputs, version=version)
 
     def start_load(self, concurrency: int | None = None, **options: Unpack[LoadOptions]) -> Load:
         """Send requests from another process until `.stop()`, or for `seconds`."""
-        load = Load(self._client.endpoint, self.name, concurrency=concurrency, **options)
+        load = Load(self._endpoint, self.name, concurrency=concurrency, **options)
         self._server._jobs.add(load)
         return load
 
@@ -147,9 +152,7 @@ class RemoteModel(ShownAsTable):
 
         Statistics hold totals, so each window has a `mean_ms` and no percentiles.
         """
-        if not seconds > 0:
-            raise RequestError(f"seconds must be more than 0, got {seconds!r}")
-        return self._watch.activity(seconds)
+        return self._watch.activity(checked_seconds(seconds))
 
     def probe(
         self,
@@ -161,51 +164,21 @@ class RemoteModel(ShownAsTable):
         seed: int = 0,
     ) -> Probe:
         """As `Model.probe`, but the protocol shows neither an ensemble's steps nor labels."""
+        version = version_number(version)
         description = describe(self._client, self.name, version)
         contract = contract_of(self.name, description)
         if version is None:
-            version = max(_versions(description.metadata), default=None)
+            version = max(description.versions, default=None)
         probe = Probe(self.name, version, {}, [], self._endpoint, {}, list(contract.outputs))
         probing.fill(probe, contract, inputs, shape, pixels, seed)
         probing.send(probe, self._client)
         return probe
 
-    def draw(self) -> Any:
-        from workbench._widgets import DrawPanel
-
-        return DrawPanel(self)
-
-    def request_panel(self) -> Any:
-        from workbench._widgets import RequestPanel
-
-        return RequestPanel(self)
-
-    def dashboard(self) -> Any:
-        from workbench._widgets import BatchingPanel
-
-        return BatchingPanel(self)
-
     def _contract(self) -> Contract:
         return contract_of(self.name, self._watch.description())
 
-    def _as_declared(self, given: Mapping[str, Any] | Any, version: int | None) -> dict[str, Any]:
-        """As for a local model, lists take the input's type and arrays keep theirs."""
-        tensors = self._client.metadata(self.name, version).get("inputs", [])
-        declared = {t["name"]: Input(t["name"], t["datatype"], (), False) for t in tensors}
-        if not isinstance(given, Mapping):
-            if len(declared) != 1:
-                raise RequestError(
-                    f"model '{self.name}' has the inputs {list(declared)}; "
-                    "pass a dict of arrays by name"
-                )
-            given = dict.fromkeys(declared, given)
-        return {
-            name: value if _is_typed(value) or name not in declared else declared[name].cast(value)
-            for name, value in given.items()
-        }
-
     def _table(self) -> Table:
-        header = [self.name, f"at {self._client.endpoint.address()}"]
+        header = [self.name, f"at {self._endpoint.address()}"]
         try:
             metadata = self.metadata()
         except WorkbenchError as error:
@@ -218,11 +191,3 @@ class RemoteModel(ShownAsTable):
                 for tensor in metadata.get(f"{kind}s") or []
             ]
         return Table(header, rows)
-
-
-def _versions(metadata: dict[str, Any]) -> list[int]:
-    return sorted(int(each) for each in metadata.get("versions") or [] if str(each).isdecimal())
-
-
-def _is_typed(value: object) -> bool:
-    return hasattr(value, "dtype")

@@ -24,6 +24,8 @@ from workbench._frontends.settings import LogSettings
 from workbench._isolation.parts import open_parts
 from workbench._isolation.process import STOPPED, ServerProcess
 from workbench._jobs import Job
+from workbench._lab.shelf import Shelf
+from workbench._lab.simulation.study import Study
 from workbench._runtime import ModelEntry, RuntimeOptions, State
 from workbench._tables import ShownAsTable, Table
 
@@ -61,10 +63,13 @@ class Server(ShownAsTable):
         self._repository, self._drain_seconds = repositories[0], options.drain_seconds
         self._urls, self._notices = self._listeners.urls, self._listeners.notices
         self._operations = self._listeners.operations
-        self._entry = cache(self._runtime.entry)  # runs are kept for as long as an entry's proxy is
+        self._entry = cache(self._runtime.entry)  # so that a model still shows once a process ends
         self._endpoint = own_endpoint(self._urls, network)
         self._client = Client(self._endpoint)
+        # By model, since every handle on one shares them.
         self._export_notes: dict[str, list[str]] = {}
+        self._shelves: dict[str, Shelf] = {}
+        self._studies: dict[str, Study] = {}
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
         self._stop_lock = threading.Lock()
         self._running, self._stopped = True, False

@@ -13,8 +13,9 @@ from workbench._api.examples import working_copy
 from workbench._api.options import ServeOptions, network_options, with_limits
 from workbench._api.server import Server
 from workbench._errors import LoadError, RequestError
-from workbench._frontends import Listen
+from workbench._frontends import Listen, NetworkOptions
 from workbench._frontends.guard import exposure
+from workbench._paths import as_path
 from workbench._runtime import RuntimeOptions
 
 _USUAL_PORTS = (8000, 8001, 8002)
@@ -54,8 +55,7 @@ def serve(
         Listen(usual, or_any_free=True) if port is None else Listen(port)
         for port, usual in zip(ports, _USUAL_PORTS, strict=True)
     ]
-    network, runtime = network_options(listens, options), with_limits(_RUNTIME, options)
-    runtime = replace(runtime, strict_devices=options.get("strict_devices", False))
+    runtime, network = _configured(listens, options)
     with _lock:
         server = next((each for each in running_servers() if each._matches(root, ports)), None)
         if server is None:
@@ -64,9 +64,7 @@ def serve(
             server = Server([root], runtime, network, process=bool(process))
             _options_of[server] = options
             switching.shorten(server)
-        elif process not in (None, bool(server._process)) or not (
-            options.items() <= _options_of[server].items()
-        ):
+        elif process not in (None, bool(server._process)) or _changes(server, listens, options):
             raise RequestError(
                 f"{root} is already being served with other options; stop that server first, "
                 f"as with wb.serve({str(root)!r}).stop()"
@@ -82,9 +80,22 @@ def running_servers() -> list[Server]:
     return [server for server in _started if server.running]
 
 
+def _configured(
+    listens: list[Listen], given: ServeOptions
+) -> tuple[RuntimeOptions, NetworkOptions]:
+    network, runtime = network_options(listens, given), with_limits(_RUNTIME, given)
+    return replace(runtime, strict_devices=given.get("strict_devices", False)), network
+
+
+def _changes(server: Server, listens: list[Listen], given: ServeOptions) -> bool:
+    """Whether any of the given options differs from what the server has."""
+    before = _options_of[server]
+    return _configured(listens, before | given) != _configured(listens, before)
+
+
 def _root(repository: str | os.PathLike[str] | None) -> Path:
     if repository is not None:
-        return Path(repository).expanduser().resolve()
+        return as_path(repository).resolve()
     try:
         return working_copy(Path.cwd()).resolve()
     except OSError as error:

@@ -4,10 +4,11 @@ import math
 import threading
 import time
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from workbench._client import Client
+from workbench._client.description import Description, describe
 from workbench._config import ModelConfig, schema
 from workbench._config.contract import Contract
 from workbench._errors import UnavailableError, WorkbenchError
@@ -26,13 +27,6 @@ _WENT_BACK = (
     "the statistics went back: the model was reloaded, a replica ended, or each of several "
     "replicas answers with its own"
 )
-
-
-@dataclass(frozen=True)
-class Description:
-    metadata: Json = field(default_factory=dict)
-    config: Json = field(default_factory=dict)  # empty without Triton's extension for it
-    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -120,21 +114,13 @@ class Watch:
         return now
 
 
-def describe(client: Client, name: str, version: int | None) -> Description:
-    metadata = client.metadata(name, version)
-    try:
-        return Description(metadata, client.config(name, version))
-    except WorkbenchError:
-        return Description(metadata)
-
-
 def contract_of(name: str, description: Description) -> Contract:
     """From the metadata, which every server has, and what the config adds if there is one."""
     metadata, served = description.metadata, description.config
     shapes = [tensor["shape"] for tensor in metadata.get("inputs") or []]
     looks_batched = all(len(shape) > 1 and shape[0] == -1 for shape in shapes)
     config = ModelConfig(name=name, max_batch_size=int(served.get("max_batch_size", looks_batched)))
-    optional = {tensor["name"] for tensor in served.get("input", []) if tensor.get("optional")}
+    optional = {spec.name for spec in description.inputs if spec.optional}
     for tensors, key in ((config.input, "inputs"), (config.output, "outputs")):
         for tensor in metadata.get(key) or []:
             data_type = schema.DataType.Value(

@@ -2,11 +2,11 @@
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from workbench._cli.serve_flags import add_switch, count, seconds
+from workbench._cli.values import add_switch, count, seconds
 from workbench._errors import WorkbenchError
+from workbench._paths import as_path
 
 if TYPE_CHECKING:
     from workbench._frontends import NetworkOptions
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("as for TensorFlow Serving")
     add, add_model = group.add_argument, group.add_mutually_exclusive_group().add_argument
     add_model("--model_base_path", metavar="DIR", help="one model's versions; new ones are loaded")
-    add_model("--model_config_file", type=Path, metavar="FILE", help="lists several such models")
+    add_model("--model_config_file", type=as_path, metavar="FILE", help="lists several such models")
     add("--model_name", metavar="NAME", help='default "default"')
     add("--port", type=count, metavar="P", help=f"for HTTP; default {_PORT} with those")
     add("--rest_api_port", type=count, metavar="P", help="for HTTP, and then --port is for gRPC")
@@ -52,7 +52,7 @@ def models(args: argparse.Namespace, ignored: list[str]) -> list["BasePath"]:
     elif args.model_name:
         raise WorkbenchError("--model_name names the model in --model_base_path; give that too")
     elif args.model_config_file:
-        found, settings = read_model_list(args.model_config_file.expanduser())
+        found, settings = read_model_list(args.model_config_file)
         ignored += settings
     elif args.model_repository:
         found = []

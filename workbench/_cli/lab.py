@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from workbench._errors import WorkbenchError
+from workbench._paths import as_path
 
 _FIRST_NOTEBOOK = "notebooks/01-train-to-serve.ipynb"
 _DEFAULT_FOLDER = "workbench-lab"
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folder",
         nargs="?",
-        type=Path,
+        type=as_path,
         metavar="DIR",
         help=f"gets the notebooks and examples that it lacks (default: ./{_DEFAULT_FOLDER}, or "
         "the current folder if it has them)",
@@ -46,7 +47,7 @@ def prepare(folder: Path | None) -> Path:
 
     if folder is None:
         folder = Path() if Path(_FIRST_NOTEBOOK).exists() else Path(_DEFAULT_FOLDER)
-    root = folder.expanduser().resolve()
+    root = folder.resolve()
     if root.is_file():
         raise WorkbenchError(f"{root} is a file; name a folder for the notebooks")
     copied = copy_missing(examples_root() / "notebooks", root / "notebooks", only="*.ipynb")

@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench._cli.values import shape
 from workbench._errors import RequestError, WorkbenchError
+from workbench._paths import as_path
 
 if TYPE_CHECKING:
-    from workbench._lab import Benchmark, Run
+    from workbench._lab.load.jobs import Benchmark
+    from workbench._lab.run import Run
 
 _INTERRUPTED = 130
 _MAX_LEVELS = 1024
@@ -70,7 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--shape",
-        type=_shape,
+        type=shape,
         action="append",
         metavar="NAME:D1,D2",
         help="the shape of an input of variable size, without the batch axis; may be repeated",
@@ -88,7 +91,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("binary", "json"),
         help="how tensors travel over HTTP, both ways (default: binary, if the server can)",
     )
-    add("--token-file", type=Path, metavar="FILE", help="holds the server's bearer token")
+    add("--token-file", type=as_path, metavar="FILE", help="holds the server's bearer token")
     add("--ssl-grpc-use-ssl", action="store_true", help="the same as -u grpcs://HOST:PORT")
     add(
         "--ssl-https-ca-certificates-file",
@@ -100,7 +103,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "-f",
         dest="csv_file",
-        type=Path,
+        type=as_path,
         help="write perf_analyzer's CSV, with times in microseconds; Client Send and Client Recv "
         "are empty, as Network+Server Send/Recv includes them",
     )
@@ -131,7 +134,7 @@ def run(args: argparse.Namespace) -> int:
 def _start(args: argparse.Namespace) -> "Benchmark":
     from workbench._access import Access, read_token
     from workbench._client import Endpoint
-    from workbench._lab import Benchmark
+    from workbench._lab.load.jobs import Benchmark
 
     rates, distribution = args.request_rate_range, args.request_distribution or "constant"
     if args.request_distribution and not rates:
@@ -195,14 +198,6 @@ def _levels(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text} is more than {_MAX_LEVELS:,} levels; raise STEP")
     levels = [round(start + index * step, 9) for index in range(int(steps) + 1)]
     return [int(level) if level.is_integer() else level for level in levels]
-
-
-def _shape(text: str) -> tuple[str, list[int]]:
-    name, _, listed = text.rpartition(":")  # TensorFlow's names hold colons
-    sizes = [size.strip() for size in listed.strip("[] ").split(",")]
-    if not name or not all(size.isdecimal() for size in sizes):
-        raise argparse.ArgumentTypeError(f"write it like INPUT:3,224,224, not {text!r}")
-    return name, [int(size) for size in sizes]
 
 
 def _check_writable(path: Path) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from workbench._cli import base_path_flags, serve_flags
 from workbench._errors import LoadError, WorkbenchError
+from workbench._paths import as_path
 from workbench._tables import Table
 
 if TYPE_CHECKING:
@@ -31,13 +32,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench._api import Server
+    from workbench._cli import serve_options
     from workbench._frontends.settings import LogSettings
 
     ignored = serve_flags.ignored_flags(args)
     models = base_path_flags.models(args, ignored)
     base_path_flags.translate(args, bool(models))
-    options = serve_flags.runtime_options(args, ignored)
-    network = serve_flags.network_options(args)
+    options = serve_options.runtime_options(args, ignored)
+    network = serve_options.network_options(args)
     network = base_path_flags.with_spare_ports(network) if models else network
     log_settings = LogSettings()
     _start_log(args, log_settings)
@@ -72,7 +74,7 @@ def _repositories(given: Sequence[str]) -> list[Path]:
     for location in given:
         if "://" in location:
             raise WorkbenchError(f"{location} is not a folder on this machine; copy it here first")
-    return list(dict.fromkeys(Path(each).expanduser().resolve() for each in given))
+    return list(dict.fromkeys(as_path(each).resolve() for each in given))
 
 
 @contextlib.contextmanager

@@ -1,16 +1,13 @@
-"""tritonserver's flags, and the server options that they stand for."""
+"""tritonserver's flags."""
 
 import argparse
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from workbench._cli.values import FALSE, add_switch, count, seconds, verbosity
 from workbench._errors import WorkbenchError
+from workbench._paths import as_path
 
-if TYPE_CHECKING:
-    from workbench._frontends import NetworkOptions, Tls
-    from workbench._runtime import RuntimeOptions
-
-_SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}
+SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}
 # Accepted, so that a command line written for Triton runs; each is reported when it is given.
 _WITHOUT_EFFECT = """
     allow-sagemaker allow-vertex-ai backend-directory
@@ -42,29 +39,6 @@ _LIMITS = {
     "execution-timeout-secs": ("S", "one batch; 0 is no limit (default 300)"),
     "stall-timeout-secs": ("S", "an HTTP client that stops sending or reading (default 60)"),
 }
-_TRUE, _FALSE = ("true", "on", "1"), ("false", "off", "0")
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in _TRUE + _FALSE:
-        raise argparse.ArgumentTypeError(f"use true or false, not '{text}'")
-    return text.lower() in _TRUE
-
-
-def verbosity(text: str) -> int:
-    return min(int(text), 100) if text.isdecimal() else int(boolean(text))
-
-
-def count(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"use a whole number from 0, not '{text}'")
-    return int(text)
-
-
-def seconds(text: str) -> float:
-    if not 0 <= float(text) <= 86_400:
-        raise argparse.ArgumentTypeError(f"use 0 to 86400 seconds, not '{text}'")
-    return float(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for level in ("info", "warning", "error"):
         add_switch(log, f"--log-{level}", True, f"log {level} lines")
     log.add_argument("--log-format", choices=["default", "ISO8601"], default="default")
-    log.add_argument("--log-file", type=Path, metavar="FILE", help="instead of standard error")
+    log.add_argument("--log-file", type=as_path, metavar="FILE", help="instead of standard error")
     for flag in " ".join([_WITHOUT_EFFECT, *_UNSUPPORTED]).split():
         parser.add_argument(f"--{flag}", dest=flag, help=argparse.SUPPRESS)
 
@@ -92,7 +66,7 @@ def ignored_flags(args: argparse.Namespace) -> list[str]:
     given = vars(args)
     for flags, instead in _UNSUPPORTED.items():
         for flag in flags.split():
-            if given[flag] is not None and given[flag].lower() not in _FALSE:
+            if given[flag] is not None and given[flag].lower() not in FALSE:
                 raise WorkbenchError(f"--{flag} is not supported; {instead}")
     return [f"--{flag}" for flag in _WITHOUT_EFFECT.split() if given[flag] is not None]
 
@@ -141,7 +115,7 @@ def _add_model_flags(group: Any) -> None:
 
 def _add_network_flags(group: Any) -> None:
     add = group.add_argument
-    for service, port in _SERVICES.items():
+    for service, port in SERVICES.items():
         add_switch(group, f"--allow-{service}", True, f"listen for {service}")
         add(f"--{service}-port", type=count, default=port, metavar="P", help=f"default {port}")
         add(f"--{service}-address", metavar="ADDRESS", help="default 127.0.0.1")
@@ -163,123 +137,17 @@ def _add_network_flags(group: Any) -> None:
 
 def _add_security_flags(group: Any) -> None:
     add = group.add_argument
-    add("--token-file", type=Path, metavar="FILE", help="holds the bearer token that callers need")
+    add(
+        "--token-file",
+        type=as_path,
+        metavar="FILE",
+        help="holds the bearer token that callers need",
+    )
     for service, what in {"http": "HTTP and metrics", "grpc": "gRPC"}.items():
         add_switch(group, f"--{service}-use-ssl", False, f"TLS for {what}")
-        add(f"--{service}-server-cert", type=Path, metavar="FILE", help="its certificate, as PEM")
-        add(f"--{service}-server-key", type=Path, metavar="FILE", help="its private key, as PEM")
+        add(
+            f"--{service}-server-cert", type=as_path, metavar="FILE", help="its certificate, as PEM"
+        )
+        add(f"--{service}-server-key", type=as_path, metavar="FILE", help="its private key, as PEM")
     add_switch(group, "--grpc-use-ssl-mutual", False, "gRPC clients need a certificate too")
-    add("--grpc-root-cert", type=Path, metavar="FILE", help="what signed those")
-
-
-def add_switch(group: Any, flag: str, default: bool, meaning: str) -> None:
-    group.add_argument(
-        flag,
-        type=boolean,
-        nargs="?",
-        const=True,
-        default=default,
-        metavar="BOOL",
-        help=f"{meaning} (default {str(default).lower()})",
-    )
-
-
-def runtime_options(args: argparse.Namespace, ignored: list[str]) -> "RuntimeOptions":
-    """`ignored` gains each setting that has no effect."""
-    from workbench._api.options import with_limits
-    from workbench._runtime import RuntimeOptions
-
-    if args.load_model and args.model_control_mode != "explicit":
-        raise WorkbenchError("--load-model needs --model-control-mode=explicit")
-    if "*" in args.load_model and len(args.load_model) > 1:
-        raise WorkbenchError("--load-model=* loads every model; name no other beside it")
-    sizes = {}
-    for setting in args.backend_config:
-        scoped_key, equals, value = setting.partition("=")
-        backend, _, key = scoped_key.rpartition(",")
-        if not (key and equals) or (key == "default-max-batch-size" and not value.isdecimal()):
-            raise WorkbenchError(
-                f"cannot read --backend-config {setting}; write it like "
-                "tensorflow,default-max-batch-size=8"
-            )
-        if key == "default-max-batch-size":
-            sizes[backend] = int(value)
-        else:
-            ignored.append(f"--backend-config {setting}")
-    polls = args.model_control_mode == "poll" and args.repository_poll_secs > 0
-    options = RuntimeOptions(
-        control_mode=args.model_control_mode,
-        startup_models=tuple(args.load_model),
-        poll_seconds=args.repository_poll_secs if polls else None,
-        strict_config=args.strict_model_config or args.disable_auto_complete_config,
-        strict_readiness=args.strict_readiness,
-        strict_devices=args.strict_devices,
-        cache_bytes=_cache_bytes(args.cache_config) or args.response_cache_byte_size,
-        default_max_batch_sizes=sizes,
-        drain_seconds=args.exit_timeout_secs,
-    )
-    return with_limits(options, vars(args))
-
-
-def network_options(args: argparse.Namespace) -> "NetworkOptions":
-    from workbench._access import read_token
-    from workbench._api.options import with_limits
-    from workbench._frontends import Listen, NetworkOptions
-
-    if not (args.allow_http or args.allow_grpc):
-        raise WorkbenchError("no client could reach the server; allow HTTP or gRPC")
-    given = vars(args)
-    # As in Triton, metrics follow the HTTP address.
-    given["metrics_address"] = args.metrics_address or args.http_address
-    tls = {service: _tls(given, service) for service in ("http", "grpc")}
-    tls["metrics"] = tls["http"]
-    http, grpc, metrics = [
-        Listen(
-            given[f"{service}_port"],
-            given[f"{service}_address"] or Listen.address,
-            tls=tls[service],
-        )
-        if given[f"allow_{service}"]
-        else None
-        for service in _SERVICES
-    ]
-    options = NetworkOptions(
-        http,
-        grpc,
-        metrics,
-        token=args.token_file and read_token(args.token_file),
-        cpu_metrics=args.allow_cpu_metrics,
-        gpu_metrics=args.allow_gpu_metrics,
-        allow_client_shm=args.allow_client_shm,
-        allow_model_upload=args.allow_model_upload,
-        allowed_origins=tuple(args.allow_origin),
-        allowed_hosts=tuple(args.allow_host),
-    )
-    return with_limits(options, given)
-
-
-def _tls(given: dict[str, Any], service: str) -> "Tls | None":
-    from workbench._frontends import Tls
-
-    cert, key = given[f"{service}_server_cert"], given[f"{service}_server_key"]
-    mutual = given.get(f"{service}_use_ssl_mutual")
-    if not (mutual or given[f"{service}_use_ssl"]):
-        if cert or key:  # whoever names a certificate expects it to be used
-            raise WorkbenchError(f"a certificate needs --{service}-use-ssl=true")
-        return None
-    if not (cert and key):
-        raise WorkbenchError(f"TLS needs --{service}-server-cert and --{service}-server-key")
-    if mutual and not given["grpc_root_cert"]:
-        raise WorkbenchError("--grpc-use-ssl-mutual needs --grpc-root-cert")
-    return Tls(cert, key, given["grpc_root_cert"] if mutual else None)
-
-
-def _cache_bytes(setting: str | None) -> int:
-    if setting is None:
-        return 0
-    size = setting.removeprefix("local,size=")
-    if size == setting or not size.isdecimal():
-        raise WorkbenchError(
-            f"cannot use --cache-config {setting}; the only cache is local,size=BYTES"
-        )
-    return int(size)
+    add("--grpc-root-cert", type=as_path, metavar="FILE", help="what signed those")

@@ -10,8 +10,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench._cli.perf import _shape
+from workbench._cli.values import shape
 from workbench._errors import NotFoundError, RequestError
+from workbench._paths import as_path
 
 if TYPE_CHECKING:
     from workbench._lab.simulation.predictions import Prediction
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model_folder", type=Path, help="the folder with config.pbtxt and the version folders")
+    add("model_folder", type=as_path, help="the folder with config.pbtxt and the version folders")
     traffic = parser.add_mutually_exclusive_group(required=True).add_argument
     traffic("--concurrency", type=int, metavar="N", help="clients that send again once answered")
     traffic("--rate", type=float, metavar="N", help="requests a second, answered or not")
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--instance-count", type=int, metavar="N", help="instead of the config's")
     add(
         "--shape",
-        type=_shape,
+        type=shape,
         action="append",
         default=[],
         metavar="NAME:N,N",
@@ -77,7 +78,7 @@ def _predict(args: argparse.Namespace) -> tuple["Prediction", object]:
 
 def _model_folder(given: Path) -> Path:
     # Not resolved, since a link's own name is the model's name.
-    folder = Path(os.path.abspath(given.expanduser()))  # noqa: PTH100
+    folder = Path(os.path.abspath(given))  # noqa: PTH100
     if not folder.is_dir():
         raise NotFoundError(f"{given} is not a folder; name the one that holds config.pbtxt")
     children = [child for child in folder.iterdir() if child.is_dir()]

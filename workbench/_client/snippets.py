@@ -8,13 +8,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from workbench._access import TOKEN_VARIABLE
 from workbench._client import http
 from workbench._client.arguments import Version, model_name, version_text, wire_tensors
 from workbench._client.endpoint import Address, Endpoint
 from workbench._tensors import Array, Tensors, datatype_of
 
 _LINE_WIDTH = 96
-_TOKEN_VARIABLE = "WORKBENCH_TOKEN"  # snippets get saved in notebooks, so they never hold a token
 
 
 def curl_start(endpoint: Endpoint, model: str, version: Version = None) -> str:
@@ -28,7 +28,7 @@ def curl_start(endpoint: Endpoint, model: str, version: Version = None) -> str:
         address = replace(address, host=access.server_name)
     path = http.model_path(model_name(model), version_text(version))
     words.append(f"http{'s' * address.tls}://{address.authority}{address.prefix}{path}/infer")
-    bearer = f' -H "Authorization: Bearer ${_TOKEN_VARIABLE}"' if access.token else ""
+    bearer = f' -H "Authorization: Bearer ${TOKEN_VARIABLE}"' if access.token else ""
     return shlex.join(words) + bearer
 
 
@@ -86,7 +86,7 @@ def _python_client(address: Address) -> tuple[list[str], list[str]]:
     arguments = [_string(address.authority + address.prefix), *["ssl=True"] * address.tls]
     if access.token:
         imports.append("import os")
-        lines.append(f'headers = {{"authorization": "Bearer " + os.environ["{_TOKEN_VARIABLE}"]}}')
+        lines.append(f'headers = {{"authorization": "Bearer " + os.environ["{TOKEN_VARIABLE}"]}}')
     if address.tls and access.ca_file:
         trusted = _string(str(access.ca_file))
         if address.protocol == "grpc":

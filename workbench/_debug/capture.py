@@ -11,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench._client import Endpoint, InferResult, curl_start, http
+from workbench._client.arguments import version_number
 from workbench._config.contract import Contract, reshaped
 from workbench._errors import RequestError, WorkbenchError
 from workbench._messages import InferRequest, InferResponse, Parameters
+from workbench._paths import as_path
 from workbench._proxies import beside_server
 from workbench._runtime import Runtime
 from workbench._runtime.parameters import read_scheduling_parameters
@@ -60,6 +62,7 @@ class Capture(ShownAsTable):
     @beside_server
     def send(self, *, version: int | None = None) -> InferResult | list[InferResult]:
         """Send it again, by default to the newest version. A decoupled model gives a list."""
+        version = version_number(version)
         request, inbox = self._request(version), queue.Queue[InferResponse]()
         decoupled = request.streaming = self._runtime.route(self._model, version).decoupled
         request.respond = inbox.put
@@ -91,7 +94,7 @@ class Capture(ShownAsTable):
             suffix = ".bin" if binary else ".json"
             names = (Path(f"input{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
             path = next(name for name in names if not name.exists())
-        file = Path(path).expanduser().absolute()
+        file = as_path(path).absolute()
         if binary and file.suffix == ".json":
             raise RequestError(
                 "JSON cannot hold this request's FP16, BF16 or raw bytes; "

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench._client.arguments import wire_array
 from workbench._debug.markup import count_of, note, report, stat, table, tag
-from workbench._debug.nodes import Graph, NodeFinding, first_bad_node, gaps, pair_nodes
+from workbench._debug.nodes import Graph, NodeFinding, first_bad_node, gaps, largest, pair_nodes
 from workbench._debug.pairing import Feed, fit_rows, pair_names
 from workbench._debug.showing import are_probabilities, is_float, picture, summary
 from workbench._debug.sides import Side
@@ -54,12 +54,7 @@ class OutputPair:
         name, first = " / ".join(dict.fromkeys(self.names)), self.values[0]
         if first.dtype == object:
             return [name, f"{count_of(int(self.errors.sum()), 'text')} changed", *[""] * 4]
-        sizes = np.abs(first.astype(np.float64))
-        figures = (
-            self.max_error,
-            self.mean_error,
-            np.max(sizes, initial=0, where=np.isfinite(sizes)),
-        )
+        figures = (self.max_error, self.mean_error, largest(first))
         counts = [f"{a:,}, {b:,}" for a, b in (self.nans, self.infinities)]
         return [name, *(f"{figure:.3g}" for figure in figures), *counts]
 

@@ -13,32 +13,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from workbench._client.arguments import wire_array
+from workbench._client.arguments import cast, wire_array
 from workbench._config.contract import Port
-from workbench._debug.pictures import PIXEL_RANGES, Layout, image_values, open_image, png
+from workbench._debug.pictures import PIXEL_RANGES, Layout, image_values, png
 from workbench._errors import RequestError
+from workbench._images import open_image, read_file, upright
 from workbench._tensors import DTYPES, Array, format_shape, shape_fits
 
-MAX_FILE_BYTES = 50_000_000
 MAX_VALUES = 16_000_000
 _FREE_SIZE = 16
 _WORDS = np.array([b"one", b"two", b"red", b"green", b"hello", b"world"], dtype=object)
-
-
-def cast(name: str, datatype: str, value: object) -> Array:
-    """`value` as that type, provided that only precision is lost."""
-    given = wire_array(name, value)
-    if given.size and (given.dtype == object) != (datatype == "BYTES"):
-        held = "text" if given.dtype == object else "numbers"
-        raise RequestError(f"input '{name}' is {datatype}, but its data is {held}")
-    with np.errstate(all="ignore"):
-        array = given.astype(DTYPES[datatype], copy=False)
-    if array is not given and given.size:
-        exact = array.dtype.kind in "biu"
-        lost = array != given if exact else np.isfinite(given) & ~np.isfinite(array)
-        if lost.any():
-            raise RequestError(f"input '{name}' is {datatype}, which cannot hold {given[lost][0]}")
-    return array
 
 
 def default_shape(port: Port, batched: bool) -> list[int]:
@@ -73,11 +57,10 @@ class Filler:
         self._check_choices()
         if value is None:
             return self._random(random)
-        if isinstance(value, os.PathLike):
-            value = _read(Path(value))
-        if isinstance(value, bytes):
-            return self._from_file(value)
+        if isinstance(value, os.PathLike | bytes):
+            return self._from_file(read_file(value if isinstance(value, bytes) else Path(value)))
         if isinstance(value, Image.Image):
+            value = upright(value)
             as_file = self.port.datatype == "BYTES" or self._takes_raw_bytes()
             return self._from_file(png(value)) if as_file else self._from_image(value)
         if hasattr(value, "dtype"):  # sent as it is, so that the server says what Triton would
@@ -88,7 +71,7 @@ class Filler:
 
     def _check_choices(self) -> None:
         name, shape = self.port.name, self.shape
-        if self.pixels is not None and self.pixels not in PIXEL_RANGES:
+        if self.pixels not in (None, *PIXEL_RANGES):
             raise RequestError(f"pixels must be one of {list(PIXEL_RANGES)}, not {self.pixels!r}")
         if shape is None:
             return
@@ -129,10 +112,6 @@ class Filler:
 
     def _from_file(self, content: bytes) -> Array:
         name = self.port.name
-        if len(content) > MAX_FILE_BYTES:
-            raise RequestError(
-                f"the file for '{name}' is over the limit of {MAX_FILE_BYTES // 10**6} MB"
-            )
         if content.startswith(np.lib.format.MAGIC_PREFIX):
             stored = _load_npy(content)
             array = self._arranged(stored)
@@ -145,7 +124,7 @@ class Filler:
             return self._arranged(np.frombuffer(content, np.uint8))
         if layout_of(self.port) is None:
             raise RequestError(f"{self._declared()}, so its file must be a .npy array")
-        return self._from_image(open_image(content))
+        return self._from_image(upright(open_image(content)))
 
     def _from_image(self, image: Image.Image) -> Array:
         if (layout := layout_of(self.port)) is None:
@@ -217,14 +196,6 @@ class Filler:
     def _declared(self) -> str:
         port = self.port
         return f"input '{port.name}' is {port.datatype} {format_shape(port.shape)}"
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.expanduser().open("rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise RequestError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _load_npy(content: bytes) -> Array:

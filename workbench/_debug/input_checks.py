@@ -209,7 +209,8 @@ class _Check:
             f"{flat.sum():,} of {count_of(len(flat), 'input')} hold a single value throughout, as "
             "none in the reference does. Look for a failed read, or a cast to integers."
         )
-        keep = "{x}[np.ptp({x}.reshape(len({x}), -1), axis=1) > 0]"
+        rows = "{x}.reshape(len({x}), -1)" + ".astype(int)" * (self.mended.dtype == bool)
+        keep = f"{{x}}[np.ptp({rows}, axis=1) > 0]"
         self._found("constant", message, "" if flat.all() or self._prefix else keep)
         return not flat.all()
 

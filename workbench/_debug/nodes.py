@@ -135,10 +135,10 @@ def _overflows(graph: Graph, values: Tensors, row: int) -> Iterator[NodeFinding]
             # A mask may hold infinities on purpose; only a node that makes new ones is to blame.
             if inputs and not any(map(non_finite, inputs)):
                 array = values[output]
-                largest = max(_largest(each) for each in inputs)
+                most = max(map(largest, inputs))
                 cause = (
                     f"its {datatype_of(array.dtype)} output has {trouble} values from finite "
-                    f"inputs of up to {largest:.4g}"
+                    f"inputs of up to {most:.4g}"
                     + " (FP16 ends at 65504)"
                     * (array.dtype == np.float16)
                 )
@@ -155,7 +155,7 @@ def _divergences(
         for ours, theirs in zip(partner.output, node.output, strict=False):
             if gap := _gap(expected.get(ours), actual.get(theirs), tolerance):
                 cause = f"its output differs by {gap:.3g}, in values of up to "
-                cause += f"{_largest(expected[ours]):.3g}"
+                cause += f"{largest(expected[ours]):.3g}"
                 for old, new in zip(partner.input, node.input, strict=False):
                     change = _gap(expected.get(old), actual.get(new), tolerance / 10)
                     if change and new in graph.weights:
@@ -170,7 +170,7 @@ def _gap(expected: Array | None, actual: Array | None, tolerance: float) -> floa
     if expected.dtype.kind in "OSU" or actual.dtype.kind in "OSU":
         return 0.0
     gap = float(gaps(expected, actual).max(initial=0))
-    return gap if gap > tolerance * _largest(expected) * is_float(expected) + 1e-6 else 0.0
+    return gap if gap > tolerance * largest(expected) * is_float(expected) + 1e-6 else 0.0
 
 
 def gaps(first: Array, second: Array) -> Array:
@@ -183,7 +183,8 @@ def gaps(first: Array, second: Array) -> Array:
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, differences)
 
 
-def _largest(array: Array) -> float:
+def largest(array: Array) -> float:
+    """The size of the largest finite value."""
     if array.dtype.kind in "OSU":
         return 0.0
     sizes = np.abs(array.astype(np.float64))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from workbench._debug.filling import cast
+from workbench._client.arguments import cast
 from workbench._debug.sides import Side
 from workbench._errors import ModelError, RequestError, WorkbenchError
 from workbench._tensors import Array, Tensors, TensorSpec, format_shape, shape_fits

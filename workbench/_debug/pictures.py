@@ -1,18 +1,17 @@
 """Pictures into tensors and tensors into pictures."""
 
 import base64
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BytesIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from workbench._errors import RequestError
+from workbench._images import MODES, converted, eight_bit, open_image, upright
 from workbench._tensors import Array
 
-MAX_PIXELS = 64_000_000
 # What is subtracted from a pixel of 0 to 255, and what the rest is divided by.
 PIXEL_RANGES: dict[str, tuple[Array, Array]] = {
     "0..1": (np.array(0), np.array(255)),
@@ -20,11 +19,9 @@ PIXEL_RANGES: dict[str, tuple[Array, Array]] = {
     "-1..1": (np.array(127.5), np.array(127.5)),
     "imagenet": (255 * np.array([0.485, 0.456, 0.406]), 255 * np.array([0.229, 0.224, 0.225])),
 }
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _SHORTEST_SIDE = 8
 _SHOWN_SIDE = 192
-# Not every format that Pillow knows: it opens some by running another program.
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM")
+_PNG_MODES = ("1", "L", "LA", "P", "I", "I;16", "I;16B", "RGB", "RGBA")
 
 
 @dataclass(frozen=True)
@@ -42,7 +39,7 @@ class Layout:
             if len(shape) - len(axes) in (0, 1):
                 sizes = {"C": 1, **dict(zip(axes, shape[-len(axes) :], strict=True))}
                 sides = sizes["H"], sizes["W"]
-                if sizes["C"] in _MODES and all(n == -1 or n >= _SHORTEST_SIDE for n in sides):
+                if sizes["C"] in MODES and all(n == -1 or n >= _SHORTEST_SIDE for n in sides):
                     # A batch of vectors is no picture, and neither is most any other matrix.
                     if axes == "HW" and (sides[0] != sides[1] or tuple(shape) == (-1, -1)):
                         return None
@@ -57,36 +54,16 @@ class Layout:
         return np.moveaxis(rows, 1, -1) if self.axes == "CHW" else rows
 
 
-def open_image(content: bytes) -> Image.Image:
-    too_many = f"the image has more than {MAX_PIXELS:,} pixels; crop it or scale it down"
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(BytesIO(content), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise RequestError(too_many)
-        return ImageOps.exif_transpose(image)
-    except UnidentifiedImageError:
-        raise RequestError(
-            "this file is neither a .npy array nor an image that can be read; "
-            "use PNG, JPEG, GIF, BMP, WebP or TIFF"
-        ) from None
-    except Image.DecompressionBombError:
-        raise RequestError(too_many) from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow raises all of these
-        raise RequestError(f"the image is cut short or damaged ({error}); save it again") from None
-
-
 def image_values(image: Image.Image, layout: Layout, pixels: str) -> Array:
     """The picture stretched to the layout's size, with no batch axis."""
     if pixels == "imagenet" and layout.channels != 3:
         raise RequestError("the 'imagenet' range is for three channels; choose another")
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip at 255
-        image = Image.fromarray((np.asarray(image) // 257).astype(np.uint8))
+    image = eight_bit(image)
     if image.has_transparency_data and layout.channels != 4:
         paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
+        image = Image.alpha_composite(paper, converted(image, 4))
     size = layout.width, layout.height
-    image = image.convert(_MODES[layout.channels]).resize(size, Image.Resampling.BILINEAR)
+    image = converted(image, layout.channels).resize(size, Image.Resampling.BILINEAR)
     offset, scale = PIXEL_RANGES[pixels]
     values: Array = (np.atleast_3d(np.asarray(image, np.float32)) - offset) / scale
     if layout.axes == "HW":
@@ -98,7 +75,7 @@ def tensor_picture(array: Array) -> str | None:
     """The first picture in a tensor as a data URL. NaN and infinity are magenta."""
     if array.size and array.dtype == object:
         try:
-            return _data_url(open_image(array.flat[0]).convert("RGBA"))
+            return _data_url(converted(eight_bit(upright(open_image(array.flat[0]))), 4))
         except RequestError:
             return None
     if (layout := Layout.of(array.shape)) is None or not array.size:
@@ -114,7 +91,7 @@ def tensor_picture(array: Array) -> str | None:
 
 def png(image: Image.Image) -> bytes:
     file = BytesIO()
-    (image.convert("RGB") if image.mode in ("CMYK", "F") else image).save(file, "PNG")
+    (image if image.mode in _PNG_MODES else converted(image, 3)).save(file, "PNG")
     return file.getvalue()
 
 

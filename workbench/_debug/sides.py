@@ -11,9 +11,10 @@ import numpy as np
 from workbench._backends import onnx
 from workbench._backends.base import ModelSource, Placement
 from workbench._client import Client
+from workbench._client.description import describe
 from workbench._config import ModelConfig, signature_of
 from workbench._config.contract import Contract
-from workbench._errors import LoadError, WorkbenchError
+from workbench._errors import LoadError
 from workbench._messages import InferRequest
 from workbench._runtime.planning import Plan
 from workbench._tensors import Array, Tensors, TensorSpec, as_bytes_tensor, datatype_of
@@ -36,21 +37,12 @@ class Side:
 
 
 def served_side(client: Client, model: str, version: int | None, where: str = "") -> Side:
-    metadata = client.metadata(model, version)
-    try:
-        config = client.config(model, version)
-    except WorkbenchError:  # only Triton's extension has it, so the batches are of one row
-        batches = all(tensor["shape"][:1] == [-1] for tensor in metadata["inputs"])
-        config = {"max_batch_size": int(batches)}
-    optional = {tensor["name"] for tensor in config.get("input", []) if tensor.get("optional")}
+    description = describe(client, model, version)
     return Side(
         model + ("" if version is None else f" v{version}") + where,
-        [
-            TensorSpec(t["name"], t["datatype"], tuple(t["shape"]), t["name"] in optional)
-            for t in metadata["inputs"]
-        ],
+        description.inputs,
         lambda inputs: client.infer(model, inputs, version=version),
-        config.get("max_batch_size", 0),
+        description.max_batch_size,
     )
 
 
@@ -71,7 +63,6 @@ def stored_side(plan: Plan, cleanup: ExitStack) -> Side:
 
 
 def onnx_side(path: Path) -> Side:
-    path = path.expanduser()
     if not path.is_file():
         raise LoadError(f"there is no ONNX file at {path}; a served model is given as server[name]")
     backend = onnx.OnnxBackend()
@@ -101,7 +92,7 @@ def keras_side(model: Any, keras: Any) -> Side:
     names = [model.layers[-1].name] if sequential else getattr(model, "output_names", ())
 
     def run(tensors: Tensors) -> Tensors:
-        arguments: Any = _arguments(tensors)
+        arguments: Any = tensors if len(tensors) > 1 else next(iter(tensors.values()))
         if inputs and not sequential:
             arguments = keras.tree.pack_sequence_as(model.input, [tensors[t.name] for t in inputs])
         arguments = keras.tree.map_structure(keras.ops.convert_to_tensor, arguments)
@@ -115,10 +106,6 @@ def function_side(call: Callable[..., Any]) -> Side:
         return _named(call(**tensors) if len(tensors) > 1 else call(*tensors.values()), ())
 
     return Side(getattr(call, "__name__", type(call).__name__), None, run)
-
-
-def _arguments(tensors: Tensors) -> Tensors | Array:
-    return tensors if len(tensors) > 1 else next(iter(tensors.values()))
 
 
 def _named(results: Any, names: Sequence[str]) -> Tensors:

@@ -1,19 +1,11 @@
 """Writing results where the caller asks."""
 
-import os
-from pathlib import Path
-
-from workbench._errors import RequestError, WorkbenchError
+from workbench._errors import WorkbenchError
+from workbench._paths import FilePath, as_path
 from workbench._repository.disk import explained, replace_file
 
 
-def as_path(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise RequestError(f"give a file's path, not {type(path).__name__}")
-    return Path(path).expanduser()
-
-
-def write(path: str | os.PathLike[str], content: bytes) -> None:
+def write(path: FilePath, content: bytes) -> None:
     """In one step, so that a failure leaves any earlier file as it was."""
     target = as_path(path)
     with explained(f"write {target}"):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._errors import WorkbenchError
+from workbench._paths import as_path
 from workbench._tables import ShownAsTable, Table
 from workbench.mnist import _tfds
 from workbench.mnist._arguments import whole_number
@@ -68,7 +69,7 @@ def choose_source(data_dir: Folder | None) -> Path | str | None:
         return None
     if named == _PACKAGED:
         return _PACKAGED
-    folder = Path(os.path.expanduser(named)).absolute()  # noqa: PTH111 - Path's raises on ~typo
+    folder = as_path(named).absolute()
     if not os.path.isdir(folder):  # noqa: PTH112 - Path's raises on a name that is too long
         setting = "data_dir" if data_dir else "WORKBENCH_MNIST_DIR"
         raise WorkbenchError(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from workbench._errors import WorkbenchError
-from workbench._images import check_size, open_image, read_file, upright
+from workbench._images import check_size, converted, open_image, read_file, upright
 
 Picture = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
 _WORKING_SIDE = 700
@@ -40,9 +40,9 @@ def _prepared(image: Image.Image) -> Image.Image:
     if image.mode == "F" or image.mode.startswith("I"):  # convert() would clip these at 255
         image = _from_array(np.asarray(image))
     elif image.has_transparency_data:
-        image = image.convert("RGBA")
+        image = converted(image, 4)
     elif image.mode not in ("L", "RGB"):
-        image = image.convert("RGB")
+        image = converted(image, 3)
     factor = -(-max(image.size) // _WORKING_SIDE)
     return image.reduce(factor) if factor > 1 else image
 

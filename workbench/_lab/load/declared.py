@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench._client.arguments import wire_array
+from workbench._client.arguments import cast
+from workbench._client.description import Description
 from workbench._errors import RequestError, UnsupportedError, WorkbenchError
 from workbench._tensors import Array, Tensors, dtype_of, format_shape, shape_fits
 
@@ -34,22 +35,7 @@ class Input:
         return dtype_of(self.datatype, self.name)
 
     def cast(self, value: object) -> Array:
-        """`value` in this input's type, provided that only precision is lost."""
-        given = wire_array(self.name, value)
-        if given.size and (given.dtype == object) != (self.datatype == "BYTES"):
-            held = "text" if given.dtype == object else "numbers"
-            raise RequestError(f"input '{self.name}' is {self.datatype}, but its data is {held}")
-        with np.errstate(all="ignore"):
-            array = given.astype(self.dtype, copy=False)
-        if array is given or not given.size:
-            return array
-        exact = self.dtype.kind in "biu"
-        lost = array != given if exact else np.isfinite(given) & ~np.isfinite(array)
-        if lost.any():
-            raise RequestError(
-                f"input '{self.name}' is {self.datatype}, which cannot hold {given[lost][0]}"
-            )
-        return array
+        return cast(self.name, self.datatype, value)
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if not shape_fits(shape, self.dims):
@@ -90,8 +76,8 @@ class ModelInputs:
 
     @classmethod
     def of(cls, metadata: dict[str, Any], config: dict[str, Any]) -> "ModelInputs":
-        model, tensors = metadata.get("name", ""), metadata.get("inputs")
-        if not tensors:
+        model, description = metadata.get("name", ""), Description(metadata, config)
+        if not description.inputs:
             raise WorkbenchError(f"the server names no inputs for the model '{model}'")
         decoupled = config.get("model_transaction_policy", {}).get("decoupled")
         if decoupled or "sequence_batching" in config:
@@ -99,14 +85,12 @@ class ModelInputs:
                 f"'{model}' {'streams its responses' if decoupled else 'takes sequences'}, and a "
                 "load sends only single requests that have one response"
             )
-        limit = config.get("max_batch_size")
-        batches = limit > 0 if limit is not None else all(t["shape"][:1] == [-1] for t in tensors)
-        optional = {tensor["name"] for tensor in config.get("input", []) if tensor.get("optional")}
-        inputs = [
-            Input(t["name"], t["datatype"], tuple(t["shape"][batches:]), t["name"] in optional)
-            for t in tensors
-        ]
-        return cls(model, {tensor.name: tensor for tensor in inputs}, batches, limit)
+        batches = description.max_batch_size > 0
+        inputs = {
+            spec.name: Input(spec.name, spec.datatype, (spec.shape or ())[batches:], spec.optional)
+            for spec in description.inputs
+        }
+        return cls(model, inputs, batches, config.get("max_batch_size"))
 
     def named(self, name: str) -> Input:
         if name not in self.inputs:

@@ -8,10 +8,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from workbench._client.arguments import by_name
 from workbench._errors import RequestError
 from workbench._lab.load.declared import Input, ModelInputs, check_size
 from workbench._lab.load.input_data import Shapes, parse_shape, read_samples
 from workbench._lab.ranges import whole_number
+from workbench._paths import as_path
 from workbench._tensors import Array, Tensors
 
 Inputs: TypeAlias = str | os.PathLike[str] | Array | Mapping[str, Any] | Sequence[Any] | None
@@ -55,9 +57,9 @@ def build_requests(
 def _paths(source: object) -> list[Path]:
     """The files that `source` names. In a list, only path objects count: text there is data."""
     if isinstance(source, str | os.PathLike):
-        return [Path(source).expanduser()]
+        return [as_path(source)]
     if isinstance(source, list | tuple) and all(isinstance(item, os.PathLike) for item in source):
-        return [Path(item).expanduser() for item in source]
+        return [as_path(item) for item in source]
     return []
 
 
@@ -99,15 +101,8 @@ def _random(tensor: Input, count: int, chance: np.random.Generator) -> Array:
 
 
 def _from_arrays(model: ModelInputs, arrays: Any) -> Tensors:
-    if not isinstance(arrays, Mapping):
-        required = [name for name, tensor in model.inputs.items() if not tensor.optional]
-        if len(required or model.inputs) != 1:
-            raise RequestError(
-                f"'{model.model}' has several inputs; give a dict keyed by {list(model.inputs)}"
-            )
-        arrays = dict.fromkeys(required or model.inputs, arrays)
     request = {}
-    for name, value in arrays.items():
+    for name, value in by_name(model.model, model.inputs.values(), arrays).items():
         tensor = model.named(name)
         array = tensor.cast(value)
         if model.batches and array.ndim <= len(tensor.dims):

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any, TypeAlias, TypedDict
 
 from workbench._client import Client, Endpoint, failures, http
-from workbench._client.arguments import Version, version_text
+from workbench._client.arguments import Version, version_number, version_text
 from workbench._client.endpoint import CHANNEL_OPTIONS
 from workbench._errors import RequestError, WorkbenchError
 from workbench._lab.load.declared import ModelInputs
@@ -119,7 +119,7 @@ class Plan:
             notices.append(f"{tally.errors:,} requests failed. The first error: {first}")
         if changed:
             notices.append("The model's batching changed during this run; the figures mix both.")
-        version = int(self._version) if self._version is not None else None
+        version = version_number(self._version)
         settings = Settings(
             self.model, traffic, self._address.protocol, self._binary, self._rows, version, batching
         )

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from workbench._access import TOKEN_VARIABLE as _TOKEN
 from workbench._errors import RequestError
 from workbench._tensors import TensorSpec
 
 _FREE_SIZE = 32  # enough for most convolutions
 _MAX_ELEMENTS = 5_000_000
-_TOKEN = "WORKBENCH_TOKEN"
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from workbench._config.findings import quoted
 from workbench._errors import RequestError
-from workbench._images import MODES, eight_bit, open_image, stretched, upright
+from workbench._images import MODES, converted, eight_bit, open_image, upright
 from workbench._protocol.limits import Limits
 from workbench._protocol.v1 import values
 from workbench._tensors import DTYPES, Array, Tensors, TensorSpec, format_shape, with_shape
@@ -126,5 +127,5 @@ def _pixels(
         height, width, channels = _layout(spec.name, sizes, *image.size)
     size = (image.width if width < 0 else width, image.height if height < 0 else height)
     limits.check_tensor(spec.name, spec.datatype, [count, size[1], size[0], channels])
-    image = stretched(image, channels, size)
+    image = converted(image, channels).resize(size, Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(size[1], size[0], channels)
