@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench._backends.base import ModelSource
 from workbench._config import schema
-from workbench._config.contract import datatype_name
+from workbench._config.proto import protocol_type
 from workbench._errors import LoadError, RequestError
 from workbench._messages import InferRequest, InferResponse
 from workbench._runtime.warmup import blank, unanswered
@@ -38,7 +38,7 @@ class SequenceInputs:
         for name, control in self._controls:
             if control.kind != _CONTROL.CONTROL_SEQUENCE_CORRID or not request.sequence_id:
                 continue
-            datatype, given = datatype_name(control.data_type), request.sequence_id
+            datatype, given = protocol_type(control.data_type), request.sequence_id
             if isinstance(given, str):
                 fits = datatype == "BYTES"
             else:
@@ -89,7 +89,7 @@ class SequenceInputs:
     def _control(self, control: Any, request: InferRequest) -> Array:
         shape = (*self._batch_axis, 1)
         if control.kind == _CONTROL.CONTROL_SEQUENCE_CORRID:
-            datatype, given = datatype_name(control.data_type), request.sequence_id
+            datatype, given = protocol_type(control.data_type), request.sequence_id
             value = str(given or "").encode() if datatype == "BYTES" else given
             return np.full(shape, value, DTYPES[datatype])
         is_set = {
@@ -104,7 +104,7 @@ class SequenceInputs:
         return np.full(shape, control.bool_false_true[is_set], np.bool_)
 
     def _initial_state(self, state: Any) -> Array:
-        datatype = datatype_name(state.data_type)
+        datatype = protocol_type(state.data_type)
         if not state.initial_state:
             return blank(datatype, (*self._batch_axis, *map(abs, state.dims)))
         initial = state.initial_state[0]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from workbench._backends.base import ModelSource
-from workbench._config.contract import Contract, datatype_name
+from workbench._config.contract import Contract
+from workbench._config.proto import protocol_type
 from workbench._errors import LoadError, RequestError
 from workbench._messages import InferRequest
 from workbench._tensors import DTYPES, Array, Tensors, from_raw
@@ -52,7 +53,7 @@ def configured_warmups(
     """Each batch that `model_warmup` asks for, with its sample's name."""
     for sample in source.config.model_warmup:
         rows = max(1, sample.batch_size) if contract.max_batch_size else 1
-        row_bytes = sum(_size(datatype_name(t.data_type), t.dims) for t in sample.inputs.values())
+        row_bytes = sum(_size(protocol_type(t.data_type), t.dims) for t in sample.inputs.values())
         _check_size(rows * (row_bytes + _REQUEST_BYTES), f"warm-up sample '{sample.name}'")
         if sample.count > _MAX_COUNT:
             raise LoadError(f"warm-up sample '{sample.name}' may have a count up to {_MAX_COUNT}")
@@ -80,7 +81,7 @@ def _request(source: ModelSource, contract: Contract, sample: Any) -> InferReque
 
 
 def _tensor(source: ModelSource, name: str, spec: Any, shape: tuple[int, ...]) -> Array:
-    datatype = datatype_name(spec.data_type)
+    datatype = protocol_type(spec.data_type)
     if spec.input_data_file:
         raw = (source.folder / "warmup" / spec.input_data_file).read_bytes()
         if datatype != "BYTES":  # Triton reads as much of the file as the tensor needs
