@@ -80,5 +80,5 @@ class Keeper:
             if not self._stopping.is_set():
                 self._runtime.load(name)
         except WorkbenchError as error:
-            entry.error = str(error)
+            entry.error = self._options.as_given(str(error))
         entry.loading = False

@@ -1,6 +1,6 @@
 """The server-wide settings that bear on models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -24,6 +24,7 @@ class RuntimeOptions:
     drain_seconds: float = 30
     execution_seconds: float = 300  # for one batch; 0 waits for ever
     max_queued_bytes: int = 1 << 30  # for each version of each model
+    as_given: Callable[[str], str] = str  # puts the user's paths for links in a load's error
 
     def autofill(self, backend: str) -> Autofill:
         sizes = self.default_max_batch_sizes

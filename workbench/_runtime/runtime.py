@@ -113,7 +113,7 @@ class Runtime:
         uploaded = self.catalog.store_upload(name, files) if files else None
         folder = uploaded or self.folder(name)
         entry = self.entry(name)
-        with _loading(entry):
+        with _loading(entry, self.options):
             summary = self._load(entry, folder, override)
             entry.uploaded = uploaded or entry.uploaded
             entry.asked_for |= not as_member
@@ -145,7 +145,8 @@ class Runtime:
             self._load_members(entry.name, written)
             summary = self._loader.swap(entry, self._loader.plan(folder, written))
         except BaseException as error:
-            entry.retired |= dict.fromkeys(new, (State.UNAVAILABLE, str(error)))
+            why = self.options.as_given(str(error))
+            entry.retired |= dict.fromkeys(new, (State.UNAVAILABLE, why))
             raise
         entry.written = written
         return summary
@@ -161,7 +162,7 @@ class Runtime:
         config.pbtxt that was changed on disk as a conflict.
         """
         was_serving = bool(entry.served)
-        with _loading(entry):
+        with _loading(entry, self.options):
             folder = self.folder(entry.name)
             with explained(folder, None):
                 text = folder.read_config() or ""
@@ -281,13 +282,14 @@ class Runtime:
 
 
 @contextlib.contextmanager
-def _loading(entry: ModelEntry) -> Iterator[None]:
+def _loading(entry: ModelEntry, options: RuntimeOptions) -> Iterator[None]:
     with entry.lock:
         entry.loading = True
         try:
             yield
         except WorkbenchError as error:
-            entry.error, entry.traceback = str(error), getattr(error, "traceback", "")
+            entry.error = options.as_given(str(error))
+            entry.traceback = getattr(error, "traceback", "")
             _log.error("failed to load '%s': %s", entry.name, error)
             raise
         finally:
