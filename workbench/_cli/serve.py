@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,12 +59,14 @@ def run(args: argparse.Namespace) -> int:
     repositories = _repositories(args.model_repository or ())
     with (
         _linked(models, args.file_system_poll_wait_seconds) as (linked, as_given),
-        Server([*repositories, *linked], options, network, log_settings) as server,
+        Server(
+            [*repositories, *linked], replace(options, as_given=as_given), network, log_settings
+        ) as server,
     ):
         while not (stopping.is_set() or server._runtime.started.wait(0.1)):
             pass
         if not stopping.is_set():
-            _report(server, args.exit_on_error, as_given)
+            _report(server, args.exit_on_error)
         while not stopping.is_set():
             time.sleep(0.1)  # Event.wait holds a lock that the signal handler would wait for
         _log.info("stopping once the accepted requests are answered")
@@ -120,9 +123,9 @@ def _linked(
             follower.join()
 
 
-def _report(server: "Server", exit_on_error: bool, as_given: Callable[[str], str]) -> None:
+def _report(server: "Server", exit_on_error: bool) -> None:
     rows = [
-        (entry.name, version, " ".join(as_given(f"{state}: {why}").split()) if why else state)
+        (entry.name, version, " ".join(f"{state}: {why}".split()) if why else state)
         for entry in server._runtime.tried()
         for version, (state, why) in entry.version_states().items() or [("", entry.state)]
     ]
