@@ -2,16 +2,19 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
 import urllib.request
 import zipfile
+from urllib.parse import urlsplit
 
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.notebooks.course import INDEX, NOTEBOOKS, copy_checkout
+from tests.protocol.rig import eventually
 from workbench._cli.lab import prepare
 
 COURSE = [path.name for path in (INDEX, *NOTEBOOKS)]
@@ -49,6 +52,11 @@ def test_the_wheel_holds_every_file_and_no_working_copy(installed, used_checkout
     assert names_in(installed / "workbench/_examples/notebooks") == COURSE
 
 
+def listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
 def test_it_copies_what_is_missing_and_opens_the_first_notebook(installed, tmp_path):
     mine = tmp_path / "course/model_repository/mnist/config.pbtxt"
     mine.parent.mkdir(parents=True)
@@ -64,6 +72,7 @@ def test_it_copies_what_is_missing_and_opens_the_first_notebook(installed, tmp_p
             assert lab.poll() is None, log.read_text()
             time.sleep(0.1)
         url = json.loads(next(tmp_path.glob("RUNTIME/jpserver-*.json")).read_text())["url"]
+        eventually(lambda: listens(urlsplit(url).port))  # it logs that line just before it listens
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         opener.addheaders = [("Authorization", "token secret")]
         assert opener.open(url).url.rstrip("?").endswith(f"/lab/tree/{FIRST}")

@@ -60,6 +60,22 @@ def test_a_base_path_is_served_as_default_and_followed(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_load_error_names_the_given_path_on_every_route(tmp_path):
+    store(tmp_path / "versions/007")
+    (file := tmp_path / "versions/007/model.onnx").write_text("cut")
+    flags = ("--model_base_path=versions", "--port=0", "--exit-on-error=false")
+    with serving(tmp_path, *flags) as server:
+        answers = [
+            server.call("GET", "/v1/models/default"),
+            server.call("POST", "/v2/repository/index", {}),
+            server.call("GET", "/v2/models/default"),
+        ]
+    for text in (server.output, *(answer.body.decode() for answer in answers)):
+        assert f"{file} is cut short" in text
+        assert "workbench-links" not in text
+
+
+@pytest.mark.slow
 def test_a_model_list_is_served_with_its_policies(tmp_path):
     for version in "123":
         store(tmp_path / "versions" / version)
@@ -120,6 +136,7 @@ def test_a_wrong_start_is_explained(tmp_path, monkeypatch, capsys, flags, phrase
     (tmp_path / "models/m/1").mkdir(parents=True)
     (tmp_path / "models/m/1/saved_model.pb").touch()
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # or later tests could not be interrupted
     assert main(["serve", "--port=0", *flags.split()]) == 1
     assert phrase in capsys.readouterr().err
 
