@@ -136,8 +136,9 @@ def _overflows(graph: Graph, values: Tensors, row: int) -> Iterator[NodeFinding]
             if inputs and not any(map(non_finite, inputs)):
                 array = values[output]
                 most = max(map(largest, inputs))
+                noun = "value" if np.count_nonzero(~np.isfinite(array)) == 1 else "values"
                 cause = (
-                    f"its {datatype_of(array.dtype)} output has {trouble} values from finite "
+                    f"its {datatype_of(array.dtype)} output has {trouble} {noun} from finite "
                     f"inputs of up to {most:.4g}"
                     + " (FP16 ends at 65504)"
                     * (array.dtype == np.float16)
