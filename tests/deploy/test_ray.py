@@ -2,6 +2,8 @@
 
 import ipaddress
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import tritonclient.http as triton
 import workbench as wb
 from tests.client.plain_server import wait_until
 from tests.deploy.models import BATCHING, ECHO, store
-from tests.protocol.rig import call
+from tests.protocol.rig import call, tensor
 
 pytestmark = [pytest.mark.extra("ray"), pytest.mark.slow, pytest.mark.timeout(600)]
 ROW = np.array([[1, 2, 3]], np.float32)
@@ -44,6 +46,22 @@ def deployment(root):
         deployment.before = before
         yield deployment
         started = descendants() - before
+    assert psutil.wait_procs(started, 60)[1] == []
+
+
+def test_the_command_serves_until_it_is_ended(root):
+    flags = [f"--model-repository={root}", "--model=echo", "--replicas=1", "--http-port=0"]
+    command = [sys.executable, "-m", "workbench", "ray", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stdout if "HTTPService" in line).split()[-1]
+            body = {"inputs": [tensor("x", ROW.tolist(), "FP32")]}
+            answer = call(url, "POST", "/v2/models/echo/infer", body).json
+            started = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.terminate()
+    assert answer["outputs"][0]["data"] == [1, 2, 3]
+    assert process.returncode == 0
     assert psutil.wait_procs(started, 60)[1] == []
 
 

@@ -60,3 +60,6 @@ def _init(ray: ModuleType, cpus: int) -> None:
     except Exception as error:  # Ray raises plain ones
         ray.shutdown()
         raise UnavailableError(f"Ray could not start on this machine: {error}") from error
+    except BaseException:  # an interrupted cell must not leave half a cluster
+        ray.shutdown()
+        raise
