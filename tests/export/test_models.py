@@ -187,3 +187,20 @@ def test_what_cannot_be_exported_is_explained(keras, folder):
         with pytest.raises(WorkbenchError, match=message):
             export_keras(model, folder)
     assert not folder.path.exists()
+
+
+def test_the_weights_are_copied_for_each_pass_only_after_one_has_failed(keras, folder, monkeypatch):
+    from tf2onnx import graph, optimizer
+
+    def fail(*_):
+        raise ValueError("a pass went wrong")
+
+    copies = []
+    monkeypatch.setattr(graph.Graph, "__getstate__", lambda g: copies.append(1) or vars(g), False)
+    model, x = keras.Sequential([keras.Input((2,), name="x"), keras.layers.Dense(3)]), floats(2, 2)
+    export_keras(model, folder, format="onnx")
+    assert not copies
+    monkeypatch.setattr(optimizer.TransposeOptimizer, "optimize", fail)
+    exported = export_keras(model, folder)
+    assert copies
+    assert_close(serve(folder, exported, {"x": x})["dense"], model(x))

@@ -1,8 +1,10 @@
 """Stored models as ONNX graphs, and those graphs at half precision."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from workbench._errors import LoadError
 from workbench._tensorflow import import_tensorflow
 
 _OPSET = 17
+_LARGE_BYTES = 4 << 20
 # Saving and converting use state that TensorFlow and tf2onnx keep for the whole process.
 one_at_a_time = threading.RLock()
 
@@ -91,10 +94,25 @@ def _import_tf2onnx() -> Any:
 def _frozen_to_onnx(
     frozen: Any, inputs: list[str], outputs: list[str], tables: Any, renames: Mapping[str, str]
 ) -> Any:
+    """Freezing and converting each leave many copies of the weights in reference cycles."""
+    is_large = frozen.ByteSize() > _LARGE_BYTES  # or a collection would only cost time
+    if is_large:
+        gc.collect()
+    model = _convert(frozen, inputs, outputs, tables, renames)
+    if is_large:
+        gc.collect()
+    _check_converted(model.graph)
+    return model
+
+
+def _convert(
+    frozen: Any, inputs: list[str], outputs: list[str], tables: Any, renames: Mapping[str, str]
+) -> Any:
     tf, tf2onnx = import_tensorflow(), _import_tf2onnx()
     with one_at_a_time, tf.Graph().as_default() as graph, tf.device("/CPU:0"):
         tf.import_graph_def(frozen, name="")
-        converted = tf2onnx.tfonnx.process_tf_graph(
+        convert = partial(
+            tf2onnx.tfonnx.process_tf_graph,
             graph,
             opset=_OPSET,
             continue_on_error=True,
@@ -104,9 +122,12 @@ def _frozen_to_onnx(
             initialized_tables=tables,
             tensors_to_rename=renames,
         )
-        model = tf2onnx.optimizer.optimize_graph(converted).make_model("converted from TensorFlow")
-    _check_converted(model.graph)
-    return model
+        try:
+            # To undo a pass that fails, it would copy all the weights before each pass.
+            optimized = tf2onnx.optimizer.optimize_graph(convert(), catch_errors=False)
+        except Exception:
+            optimized = tf2onnx.optimizer.optimize_graph(convert())
+        return optimized.make_model("converted from TensorFlow")
 
 
 def to_half_precision(model: Any) -> Any:
