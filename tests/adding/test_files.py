@@ -54,6 +54,22 @@ def test_a_file_brings_its_weights(server, tmp_path):
         server.add("file", file)
 
 
+def test_a_file_brings_the_weights_of_its_constant_nodes(server, tmp_path):
+    graph = scaling(4)
+    factor = graph.graph.initializer.pop()
+    graph.graph.node.insert(0, onnx.helper.make_node("Constant", [], ["factor"], value=factor))
+    file = tmp_path / "net.onnx"
+    onnx.save(graph, file, save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert len(list(tmp_path.iterdir())) > 1
+    assert server.add("constant", file).infer(X)["Y"].tolist() == (4 * X).tolist()
+
+
+def test_a_version_that_the_policy_leaves_out_gets_a_note(server):
+    model = server.add("pinned", scaling(2))
+    model.apply(model.config_text + "version_policy { specific { versions: 1 } }")
+    assert "does not serve version 2" in " ".join(server.add("pinned", scaling(3)).notices)
+
+
 def test_a_folder_of_python_is_copied_and_onnx_can_replace_it(server, tmp_path):
     (tmp_path / "model.py").write_text(HEADER + ADDER)
     (tmp_path / "helper.py").write_text("AMOUNT = 5")

@@ -59,6 +59,28 @@ def test_xgboost_estimators_boosters_and_files(server, tmp_path):
             assert_answers(model, X, 1e-6, **expected)
 
 
+@pytest.mark.extra("xgboost")
+def test_xgboost_classifiers_with_unusual_objectives(server):
+    import xgboost
+
+    def fitted(objective, target=AMOUNT > 0, **options):
+        own = xgboost.XGBClassifier(n_estimators=5, n_jobs=1, objective=objective, **options)
+        return own.fit(X, target)
+
+    own = fitted("multi:softprob", num_class=2)
+    chances = own.predict_proba(X)
+    model = server.add("softprob", own)
+    assert_answers(model, X, 1e-6, prediction=chances.argmax(axis=1), probabilities=chances)
+    scorers = [fitted("binary:logitraw"), fitted("binary:logitraw", X > 0), fitted("reg:logistic")]
+    for number, own in enumerate(scorers):
+        model = server.add(f"score{number}", own)
+        assert COMPARED in model.notices[0]
+        assert "'prediction' is its score" in " ".join(model.notices)
+        scores = own.get_booster().inplace_predict(X)
+        assert_answers(model, X, 1e-6, prediction=scores)
+        assert ((scores > 0.5) == own.predict(X)).all()
+
+
 @pytest.mark.extra("sklearn", "sklearn", "pandas")
 def test_the_order_of_a_matrixs_columns_is_told(server):
     import pandas

@@ -6,10 +6,9 @@ import pytest
 
 from tests.backends.fragile import Fragile
 from tests.protocol.rig import eventually
-from workbench._backends.base import ModelSource, Placement
+from workbench._backends.base import ModelSource, NoHost, Placement
 from workbench._backends.python.backend import PythonBackend
 from workbench._config import parse
-from workbench._doctor.trial import NoHost
 from workbench._errors import LoadError, ModelError, RequestError
 
 BACKEND = Fragile(PythonBackend(NoHost()))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from workbench._backends import Backends, extras
-from workbench._doctor.trial import NoHost
+from workbench._backends.base import NoHost
 
 CLONE = Path(__file__).resolve().parents[2]
 

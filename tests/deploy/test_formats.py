@@ -9,9 +9,9 @@ import pytest
 import workbench as wb
 from tests.deploy.models import ECHO, ECHO_CODE, EXAMPLES, contents, store
 from workbench._backends import Backends
+from workbench._backends.base import NoHost
 from workbench._config import parse
 from workbench._deploy.export import export
-from workbench._doctor.trial import NoHost
 from workbench._tensorflow import import_tensorflow
 
 CARRIED = {"tensorflow", "onnxruntime", "tensorrt", "pytorch", "openvino", "dali", "python", "fil"}

@@ -68,6 +68,14 @@ def test_inspect_writes_a_config_that_loads_and_overwrites_nothing(server, capsy
     assert "is neither a model file" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "line", ["doctor {}", "inspect {}", "convert {} m", "export out --model-repository={}"]
+)
+def test_a_path_under_an_unknown_users_home_is_only_a_missing_path(line, capsys):
+    assert main(line.format("~models/m").split()) == 1
+    assert "~models/m" in capsys.readouterr().err
+
+
 def test_a_savedmodel_is_inspected_and_moved_into_its_folder(server, capsys):
     from workbench._tensorflow import import_tensorflow
 

@@ -2,11 +2,11 @@
 
 from workbench._backends.base import ModelSource, Placement
 from workbench._config import parse
-from workbench._export.target import BACKENDS
+from workbench._export.target import FORMATS
 
 
 def serve(folder, exported, inputs):
-    backend = BACKENDS[exported.format]
+    backend = FORMATS[exported.format]()
     config = parse(folder.read_config())
     assert backend.platform == config.platform or backend.name == config.backend
     config.default_model_filename = config.default_model_filename or backend.filename

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.export.serving import serve
+from workbench._backends.savedmodel import SavedModelBackend
 from workbench._config import ConfigError, parse
 from workbench._errors import ConflictError, LoadError, WorkbenchError
 from workbench._export import export_keras, exporter
@@ -81,6 +82,18 @@ def test_without_a_config_the_newest_version_gives_format_and_names(model, folde
     assert list(serve(folder, exported, {"flatten_input": X})) == ["dense_1"]
 
 
+@pytest.mark.parametrize(
+    "line", ['platform: "tensorflow_graphdef"', 'default_model_filename: "frozen.pb"']
+)
+def test_a_frozen_graphs_config_is_made_to_name_the_savedmodel(model, folder, line):
+    configure(folder, f'backend: "tensorflow" {line}')
+    exported = export_keras(model, folder)
+    config = parse(folder.read_config())
+    SavedModelBackend.fill_in(config, exported.path)
+    assert config.platform == "tensorflow_savedmodel"
+    assert (exported.path / config.default_model_filename / "saved_model.pb").is_file()
+
+
 def test_a_new_format_may_not_break_a_version_that_is_still_served(model, folder):
     configure(folder, CONFIG + "version_policy { all {} }")
     export_keras(model, folder)
@@ -155,6 +168,6 @@ def test_a_config_that_cannot_be_written_takes_its_version_back(model, folder, m
 
 def test_a_config_saved_during_the_export_is_not_overwritten(model, folder, monkeypatch):
     after_writing(monkeypatch, lambda: configure(folder))
-    with pytest.raises(ConflictError, match="changed during the export"):
+    with pytest.raises(ConflictError, match="changed meanwhile"):
         export_keras(model, folder)
     assert (folder.versions(), folder.read_config()) == ([], CONFIG)

@@ -8,8 +8,9 @@ import numpy as np
 
 from workbench._backends.base import Instance
 from workbench._config import ModelConfig, schema
-from workbench._config.contract import Contract, datatype_name
-from workbench._errors import ModelError
+from workbench._config.contract import Contract
+from workbench._config.proto import protocol_type
+from workbench._errors import ModelError, RequestError
 from workbench._messages import InferRequest, InferResponse
 from workbench._tensors import DTYPES, Array, Tensors
 
@@ -82,6 +83,17 @@ class ArrayInstance(Instance):
         return [piece.reshape(source.shape) for piece, source in zip(pieces, sources, strict=True)]
 
 
+def as_text(name: str, array: Array) -> Array:
+    """A BYTES input as an array of `str`."""
+    try:
+        return np.array([item.decode() for item in array.flat], dtype=object).reshape(array.shape)
+    except UnicodeDecodeError:
+        raise RequestError(
+            f"input '{name}' is not UTF-8 text, which this model's strings must be; "
+            "send binary data as UINT8 or base64"
+        ) from None
+
+
 def _stack_alike(arrays: list[Array]) -> Array:
     """NumPy lets go of the GIL for each copy, and getting it back takes longer than a small one."""
     first = arrays[0]
@@ -109,4 +121,4 @@ def _batch_input(spec: Any, sources: list[Array]) -> Array:
             values = item_shapes
         case _:
             values = np.ravel(item_shapes)
-    return np.asarray(values, DTYPES[datatype_name(spec.data_type)])
+    return np.asarray(values, DTYPES[protocol_type(spec.data_type)])

@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 from prometheus_client import Metric
 
 from workbench._backends import extras
 from workbench._config import Finding, ModelConfig, complete
+from workbench._errors import UnavailableError
 from workbench._messages import InferRequest, InferResponse
 from workbench._tensors import NamedSignature, Signature
 
@@ -70,6 +71,17 @@ class Host(Protocol):
     ) -> object: ...
 
     def unload(self, name: str, with_members: bool = False) -> None: ...
+
+
+class NoHost:
+    """Stands in for the server when there is none."""
+
+    refusal = "no server is running, so a model cannot call other models"
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnavailableError(self.refusal)
+
+    submit = route = load = unload = _refuse
 
 
 class Instance(ABC):
@@ -137,6 +149,8 @@ class Backend(ABC):
     reads_config: ClassVar[bool] = False
     # It reads the config's `execution_accelerators` itself: see `fit_accelerators`.
     reads_accelerators: ClassVar[bool] = False
+    # Completion adds batching even to a config that lists both its inputs and its outputs.
+    batches_listed: ClassVar[bool] = True
     cuda_graphs: ClassVar[bool] = False  # its GPU instances honour `optimization.cuda.graphs`
 
     def __init__(self) -> None:
@@ -202,7 +216,7 @@ class Backend(ABC):
 
     def adds_batching(self, config: ModelConfig) -> bool:
         """Whether completion may set max_batch_size and switch dynamic batching on."""
-        return True
+        return self.batches_listed or not (config.input and config.output)
 
     @abstractmethod
     def describe(self, source: ModelSource) -> Signature:

@@ -43,6 +43,7 @@ class DaliBackend(ApartBackend):
     name = "dali"
     filename = "model.dali"
     extra = ("dali", "nvidia.dali")
+    batches_listed = False
     parameters = frozenset({"num_threads"})
     reads_config = True  # a pipeline is built for a largest batch
 
@@ -66,9 +67,6 @@ class DaliBackend(ApartBackend):
         ]
         outputs = by_position(config, "output", as_slots(signature.outputs))
         return Signature(typed(config, "input", inputs), outputs)
-
-    def adds_batching(self, config: ModelConfig) -> bool:
-        return not (config.input and config.output)
 
     @classmethod
     def describe_here(cls, source: ModelSource) -> Signature:

@@ -80,7 +80,7 @@ def short_name(tensor: Any) -> str:
 
 def listed(tensors: Sequence[Any]) -> str:
     more = f" and {len(tensors) - _LISTED} more" if len(tensors) > _LISTED else ""
-    return (quoted(map(short_name, tensors[:_LISTED])) or "none") + more
+    return quoted(map(short_name, tensors[:_LISTED])) + more
 
 
 def final_tensors(graph: Any) -> list[Any]:

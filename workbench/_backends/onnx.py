@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+from google.protobuf.message import DecodeError
 
-from workbench._backends.arrays import ArrayInstance
+from workbench._backends.arrays import ArrayInstance, as_text
 from workbench._backends.base import Backend, Instance, ModelSource, Placement
 from workbench._backends.options import count_parameter, outputs_to_fetch
 from workbench._config import ModelConfig
-from workbench._errors import LoadError, ModelError, RequestError
-from workbench._tensors import Array, Signature, Tensors, TensorSpec, as_bytes_tensor
+from workbench._errors import LoadError, ModelError
+from workbench._tensors import Signature, Tensors, TensorSpec, as_bytes_tensor
 
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
@@ -35,6 +35,7 @@ class OnnxBackend(Backend):
     platform = "onnxruntime_onnx"
     filename = "model.onnx"
     cpu_instances = 2
+    batches_listed = False
     parameters = frozenset({"intra_op_thread_count", "inter_op_thread_count", "execution_mode"})
 
     def describe(self, source: ModelSource) -> Signature:
@@ -50,9 +51,6 @@ class OnnxBackend(Backend):
             if output.type in _DATATYPES or not source.config.output
         ]
         return Signature(tuple(map(_spec, session.get_inputs())), tuple(map(_spec, outputs)))
-
-    def adds_batching(self, config: ModelConfig) -> bool:
-        return not (config.input and config.output)  # Triton leaves such a config alone
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         options = _options(source.config, placement.threads)
@@ -71,9 +69,9 @@ class OnnxInstance(ArrayInstance):
         self._text_outputs = _text_tensors(session.get_outputs()) & set(self._fetches)
 
     def execute(self, inputs: Tensors) -> Tensors:
-        if self._text_inputs:
+        if self._text_inputs:  # given `bytes`, the runtime would feed the model their repr
             texts = self._text_inputs & inputs.keys()
-            inputs = inputs | {name: _as_text(name, inputs[name]) for name in texts}
+            inputs = inputs | {name: as_text(name, inputs[name]) for name in texts}
         try:
             results = self._session.run(self._fetches, inputs)
         except Exception as error:  # the runtime's errors share no other base class
@@ -121,6 +119,19 @@ def model_file(path: Path) -> Path:
             f'"{other.relative_to(path.parent).as_posix()}"'
         )
     raise LoadError(f"{file} is missing; put the ONNX model there")
+
+
+def external_data(file: Path) -> set[Path]:
+    """The files in which a large model keeps its weights, as paths from its own folder."""
+    import onnx
+    from onnx.external_data_helper import _get_all_tensors  # those inside nodes too
+
+    try:
+        model = onnx.load(file, "protobuf", load_external_data=False)
+    except DecodeError:
+        raise LoadError(f"{file} is cut short or is not an ONNX model") from None
+    entries = (entry for tensor in _get_all_tensors(model) for entry in tensor.external_data)
+    return {Path(entry.value) for entry in entries if entry.key == "location"}
 
 
 def _open(file: Path, options: Any, gpu: int | None) -> Any:
@@ -177,17 +188,6 @@ def _spec(tensor: Any) -> TensorSpec:
 
 def _text_tensors(tensors: Sequence[Any]) -> set[str]:
     return {tensor.name for tensor in tensors if tensor.type == "tensor(string)"}
-
-
-def _as_text(name: str, array: Array) -> Array:
-    """Given `bytes`, the runtime would feed the model their repr."""
-    try:
-        return np.array([item.decode() for item in array.flat], dtype=object).reshape(array.shape)
-    except UnicodeDecodeError:
-        raise RequestError(
-            f"input '{name}' is not UTF-8 text, which ONNX strings must be; "
-            "send binary data as UINT8 or base64"
-        ) from None
 
 
 def _why_unloadable(file: Path, error: Exception) -> str:

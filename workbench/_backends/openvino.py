@@ -30,6 +30,7 @@ class OpenVinoBackend(Backend):
     name = "openvino"
     filename = "model.xml"
     extra = ("openvino",)
+    batches_listed = False
     parameters = frozenset({"INFERENCE_NUM_THREADS", "HINT_BF16", "RESHAPE_IO_LAYERS"})
 
     def describe(self, source: ModelSource) -> Signature:
@@ -52,9 +53,6 @@ class OpenVinoBackend(Backend):
             )
 
         return Signature(named("input", signature.inputs), named("output", signature.outputs))
-
-    def adds_batching(self, config: ModelConfig) -> bool:
-        return not (config.input and config.output)  # Triton leaves such a config alone
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         config, model = source.config, _read(source.file)

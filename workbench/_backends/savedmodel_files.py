@@ -21,10 +21,14 @@ _EXPORT_INSTEAD = (
 )
 
 
+def is_savedmodel(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in PROTO_FILES)
+
+
 def read_saved_model(folder: Path) -> Any:
     binary, text = (folder / name for name in PROTO_FILES)
     try:
-        if not (binary.is_file() or text.is_file()):
+        if not is_savedmodel(folder):
             raise LoadError(_why_missing(folder))
         import_tensorflow()
         from tensorflow.core.protobuf.saved_model_pb2 import SavedModel

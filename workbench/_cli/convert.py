@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from workbench._errors import WorkbenchError
+from workbench._paths import as_path
 from workbench._tables import Table
 
 
@@ -40,11 +41,11 @@ def run(args: argparse.Namespace) -> int:
         _pairs("set", args.set),
         args.layout and args.layout == "tensorflow-serving",
     )
-    path = args.folder.expanduser().resolve()
+    path = as_path(args.folder).resolve()
     if path.name.isdecimal():
         raise WorkbenchError(f"name the model's folder, {path.parent}; the version is added to it")
     folder = Repository(path.parent).model(path.name)
-    exported, signature = convert(args.source.expanduser(), folder, choices)
+    exported, signature = convert(as_path(args.source), folder, choices)
     rows = [
         (side, spec.name, spec.datatype, "any" if spec.shape is None else format_shape(spec.shape))
         for side, specs in (("input", signature.inputs), ("output", signature.outputs))

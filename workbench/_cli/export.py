@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from workbench._paths import as_path
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -27,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from workbench._deploy.export import export
 
     exported = export(
-        [args.model_repository.expanduser()],
+        [as_path(args.model_repository)],
         args.directory,
         args.target,
         models=args.model,

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from workbench._errors import ConflictError
+from workbench._paths import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         # As comments, so that all of the output can be saved as a config.
         print(*(f"# {line}" for line in table.splitlines()), "", config, sep="\n", end="")
         return 0
-    target = args.output.expanduser()
+    target = as_path(args.output)
     target = target / "config.pbtxt" if target.is_dir() else target
     with disk.explained(f"write {target}"):
         try:

@@ -19,10 +19,15 @@ from workbench._config.findings import (
     raise_errors,
     setting,
 )
-from workbench._config.proto import ModelConfig, config_type, copy_of, protocol_type, schema
+from workbench._config.proto import (
+    FLAG_TYPES,
+    ModelConfig,
+    config_type,
+    copy_of,
+    protocol_type,
+    schema,
+)
 from workbench._tensors import DTYPES, Signature, TensorSpec, format_shape, shape_fits
-
-_FLAG_TYPES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
 
 
 def signature_of(config: ModelConfig) -> Signature:
@@ -133,7 +138,7 @@ def server_tensors(config: ModelConfig, side: str) -> Iterator[tuple[str, str, s
             yield name, protocol_type(item.data_type), f"batch_input[{index}].target_name"
     for index, tensor in enumerate(config.sequence_batching.control_input):
         for control in tensor.control:
-            flags = [datatype for name, datatype in _FLAG_TYPES.items() if getattr(control, name)]
+            flags = [datatype for name, datatype in FLAG_TYPES.items() if getattr(control, name)]
             datatype = flags[0] if flags else protocol_type(control.data_type)
             yield tensor.name, datatype, f"sequence_batching.control_input[{index}]"
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench._config import ModelConfig, schema
+from workbench._config.findings import quoted
+from workbench._config.proto import ModelConfig, protocol_type
 from workbench._errors import ModelError, RequestError
 from workbench._messages import InferRequest
 from workbench._tensors import (
@@ -20,12 +21,6 @@ from workbench._tensors import (
 )
 
 _REMEMBERED_LAYOUTS = 256
-
-
-def datatype_name(data_type: int) -> str:
-    """The protocol's name for a config's `data_type`."""
-    name: str = schema.DataType.Name(data_type).removeprefix("TYPE_")
-    return "BYTES" if name == "STRING" else name
 
 
 @dataclass(frozen=True)
@@ -45,7 +40,7 @@ class Port:
         model_dims = tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims
         return cls(
             tensor.name,
-            datatype_name(tensor.data_type),
+            protocol_type(tensor.data_type),
             (*batch_axis, *tensor.dims),
             (*batch_axis, *model_dims),
             optional=getattr(tensor, "optional", False),
@@ -78,7 +73,7 @@ class Contract:
             if name not in self.outputs:
                 raise RequestError(
                     f"unexpected inference output '{name}' for model '{self.model}'; "
-                    f"its outputs are {_listed(self.outputs)}"
+                    f"its outputs are {quoted(self.outputs)}"
                 )
         for port in self._reshaped:
             if port.name in inputs:
@@ -89,14 +84,14 @@ class Contract:
             if name not in self.inputs:
                 raise RequestError(
                     f"unexpected inference input '{name}' for model '{self.model}'; "
-                    f"its inputs are {_listed(self.inputs)}"
+                    f"its inputs are {quoted(self.inputs)}"
                 )
             self._check_input(self.inputs[name], array)
         missing = [p.name for p in self.inputs.values() if not p.optional and p.name not in inputs]
         if missing:
             raise RequestError(
                 f"expected {len(inputs) + len(missing)} inputs but got {len(inputs)} inputs for "
-                f"model '{self.model}'; add {_listed(missing)}"
+                f"model '{self.model}'; add {quoted(missing)}"
             )
         if not self.max_batch_size:
             return 1, None
@@ -157,7 +152,7 @@ class Contract:
             unknown = next(name for name in outputs if name not in checked)
             raise ModelError(
                 f"model '{self.model}' returned an output named '{unknown}', "
-                f"but its config lists {_listed(self.outputs)}"
+                f"but its config lists {quoted(self.outputs)}"
             )
         if missing:
             raise ModelError(f"model '{self.model}' did not return its output '{missing[0]}'")
@@ -206,7 +201,3 @@ def reshaped(array: Array, source: tuple[int, ...], target: tuple[int, ...]) -> 
     """The free axes of `source` fill those of `target`, in order."""
     free = (size for size, axis in zip(array.shape, source, strict=True) if axis == -1)
     return array.reshape([next(free) if axis == -1 else axis for axis in target])
-
-
-def _listed(names: Collection[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names) or "none"

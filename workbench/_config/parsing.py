@@ -76,21 +76,21 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise ConfigError([error_at(before, len(before), message)], path) from None
 
 
-def parse(text: str) -> ModelConfig:
+def parse(text: str, file: object = "") -> ModelConfig:
     """The config that a text holds. Only syntax is checked; `validate` checks the rules."""
     try:
         findings = _schema_faults(text)
     except ConfigError as failure:
         findings = [_with_best_fix(text, finding) for finding in failure.findings]
     if findings:
-        raise ConfigError(findings)
+        raise ConfigError(findings, file)
     plain = _SPACED_SIGN.sub(lambda match: match[1] or "-", text.removeprefix(BOM))
     try:
         return text_format.Parse(LINE_END.sub("\n", plain), ModelConfig())
     except text_format.ParseError as failure:
         cause = brief(str(failure).rpartition("': ")[2])
         finding = Finding("error", cause, "", failure.GetLine(), failure.GetColumn())
-        raise ConfigError([finding]) from None
+        raise ConfigError([finding], file) from None
 
 
 def _schema_faults(text: str) -> list[Finding]:

@@ -23,6 +23,8 @@ def _import_schema() -> Any:
 schema: Any = _import_schema()
 ModelConfig: TypeAlias = schema.ModelConfig
 
+# The fields in which a sequence control may list its two values, each with their datatype.
+FLAG_TYPES = {"int32_false_true": "INT32", "fp32_false_true": "FP32", "bool_false_true": "BOOL"}
 INTEGER_RANGES = {
     FieldDescriptor.CPPTYPE_INT32: range(-(2**31), 2**31),
     FieldDescriptor.CPPTYPE_INT64: range(-(2**63), 2**63),

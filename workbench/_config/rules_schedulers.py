@@ -5,11 +5,10 @@ from typing import Any
 
 from workbench._config.findings import Finding, error, setting, warning
 from workbench._config.paths import keyed
-from workbench._config.proto import ModelConfig, schema
+from workbench._config.proto import FLAG_TYPES, ModelConfig, schema
 from workbench._tensors import format_shape, shape_fits
 
 _ID_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STRING")
-_FLAG_FIELDS = ("int32_false_true", "fp32_false_true", "bool_false_true")
 
 
 def scheduler_findings(config: ModelConfig) -> Iterator[Finding]:
@@ -104,12 +103,10 @@ def _control_findings(sequences: Any) -> Iterator[Finding]:
 
 
 def _control_fault(control: Any) -> str | None:
-    lengths = [len(getattr(control, name)) for name in _FLAG_FIELDS if getattr(control, name)]
+    lengths = [len(getattr(control, name)) for name in FLAG_TYPES if getattr(control, name)]
     if control.kind != control.CONTROL_SEQUENCE_CORRID:
         if lengths != [2]:
-            return (
-                f"needs exactly one of {', '.join(_FLAG_FIELDS)}, with two values such as [ 0, 1 ]"
-            )
+            return f"needs exactly one of {', '.join(FLAG_TYPES)}, with two values such as [ 0, 1 ]"
     elif lengths:
         return "carries the sequence's id, so it takes a data_type and no false and true values"
     elif schema.DataType.Name(control.data_type) not in _ID_TYPES:

@@ -14,7 +14,11 @@ from workbench._config import ModelConfig
 from workbench._config.contract import Contract
 from workbench._config.proto import copy_of
 from workbench._errors import LoadError, WorkbenchError
-from workbench._export.comparison import allowed_difference, difference_between
+from workbench._export.comparison import (
+    HALF_PRECISION_TOLERANCE,
+    allowed_difference,
+    difference_between,
+)
 from workbench._tensors import DTYPES, Array, Tensors, TensorSpec
 
 _THREADS = {
@@ -22,7 +26,6 @@ _THREADS = {
     "TF_NUM_INTER_THREADS": "inter_op_thread_count",
 }
 _TENSORRT_PARAMETERS = {"precision_mode", "max_workspace_size_bytes"}
-_HALF_PRECISION_TOLERANCE = 5e-2  # of an output's largest value
 _FREE_SIZES = (32, 224, 1)  # a model does not say what size of image it needs
 
 
@@ -101,7 +104,7 @@ def _compare(
 def _differs(expected: Array, actual: Array) -> bool:
     allowed = allowed_difference(expected)
     if expected.itemsize == 2:
-        allowed = allowed_difference(expected, _HALF_PRECISION_TOLERANCE)
+        allowed = allowed_difference(expected, HALF_PRECISION_TOLERANCE)
     return difference_between(expected, actual) > allowed
 
 

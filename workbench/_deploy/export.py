@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
 from workbench._backends import Backends
+from workbench._backends.base import NoHost
 from workbench._config import batching_of, to_text
 from workbench._config.contract import Contract
 from workbench._config.findings import raise_errors
@@ -15,8 +16,8 @@ from workbench._deploy import manifests
 from workbench._deploy.carrying import Carried, carry, gpus_wanted
 from workbench._deploy.scaling import Replicas, refuse_sequences
 from workbench._deploy.selection import Chosen, choose
-from workbench._doctor.trial import NoHost
 from workbench._errors import LoadError, NotFoundError, RequestError, WorkbenchError
+from workbench._paths import as_path
 from workbench._repository import disk
 from workbench._runtime.ensemble import Step
 from workbench._runtime.ensemble_checks import member_findings
@@ -76,7 +77,7 @@ def export(
     **options: Unpack[ExportOptions],
 ) -> Export:
     """Write the models as they are stored, with the files that run them on `target`."""
-    path = Path(directory).expanduser().resolve()
+    path = as_path(directory).resolve()
     replicas = _check_options(target, options)
     name = manifests.service_name(path.name)
     image = manifests.checked_image(options.get("image") or name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from workbench._config import ConfigError, ModelConfig, parse
+from workbench._config import ModelConfig, parse
 from workbench._errors import NotFoundError
 from workbench._repository import ModelFolder
 from workbench._runtime.catalog import Catalog
@@ -38,9 +38,6 @@ def choose(repositories: Sequence[Path], names: Iterable[str] | str | None) -> C
 
 
 def _written(folder: ModelFolder) -> ModelConfig:
-    try:
-        config = parse(folder.read_config() or "")
-    except ConfigError as error:
-        raise ConfigError(error.findings, str(folder.config_path)) from None
+    config = parse(folder.read_config() or "", folder.config_path)
     config.name = config.name or folder.name
     return config

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from workbench._backends import Backends
+from workbench._backends.base import NoHost
 from workbench._config import (
     ConfigError,
     Finding,
@@ -21,7 +22,7 @@ from workbench._doctor.cases import Examination
 from workbench._doctor.members import Members
 from workbench._doctor.problems import Problem
 from workbench._doctor.syntax import as_found_in, read_past_slips
-from workbench._doctor.trial import Depth, NoHost, judged, try_loading
+from workbench._doctor.trial import Depth, judged, try_loading
 from workbench._errors import LoadError
 from workbench._proxies import beside_server
 from workbench._repository import ModelFolder

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from workbench._backends import Backends
-from workbench._backends.base import Backend, ModelSource
+from workbench._backends.base import Backend, ModelSource, NoHost
 from workbench._backends.slots import Slot, with_ragged_inputs
 from workbench._config import ModelConfig, config_for, set_field, to_text
 from workbench._config.proto import config_type
 from workbench._doctor import layout
 from workbench._doctor.kinds import SAVED_MODEL, backend_names, kind_of
-from workbench._doctor.trial import NoHost
 from workbench._errors import NotFoundError, RequestError
+from workbench._paths import as_path
 from workbench._repository import ModelFolder
 from workbench._tables import Table
 from workbench._tensors import Signature, TensorSpec, format_shape
@@ -52,7 +52,7 @@ class Inspection:
 
 
 def inspect(given: Path) -> Inspection:
-    file, kind = _model_in(given.expanduser().absolute())
+    file, kind = _model_in(as_path(given).absolute())
     backend = Backends(NoHost()).files()[kind]
     backend.require()
     config = ModelConfig(name=file.name, default_model_filename=file.name)

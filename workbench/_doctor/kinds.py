@@ -4,11 +4,11 @@ import functools
 from pathlib import Path
 
 from workbench._backends import Backends
+from workbench._backends.base import NoHost
 from workbench._backends.kinds import holds
-from workbench._doctor.trial import NoHost
+from workbench._backends.savedmodel_files import PROTO_FILES
 
 SAVED_MODEL = "model.savedmodel"
-SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 # Any file may have one of these suffixes, so only its content can make it a model.
 _COMMON_SUFFIXES = (".json", ".xml", ".zip", ".py", ".pb", ".pbtxt", ".savedmodel")
 
@@ -17,12 +17,12 @@ _COMMON_SUFFIXES = (".json", ".xml", ".zip", ".py", ".pb", ".pbtxt", ".savedmode
 def backend_names() -> dict[str, str]:
     """The backend for each kind."""
     files = Backends(NoHost()).files()
-    return {kind: each.name for kind, each in files.items() if kind not in SAVED_MODEL_FILES}
+    return {kind: each.name for kind, each in files.items() if kind not in PROTO_FILES}
 
 
 def kind_of(file: Path) -> str:
     """Empty if it does not look like a model."""
-    if file.name in SAVED_MODEL_FILES:
+    if file.name in PROTO_FILES:
         return SAVED_MODEL
     suffix = file.suffix.lower()
     kinds = [kind for kind in backend_names() if Path(kind).suffix == suffix]

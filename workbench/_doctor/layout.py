@@ -7,21 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench._backends.kinds import WEIGHTS
+from workbench._backends.onnx import external_data
+from workbench._backends.savedmodel_files import PROTO_FILES, is_savedmodel
 from workbench._config import ModelConfig
 from workbench._config.findings import Fix, nearest, setting
-from workbench._doctor.kinds import SAVED_MODEL, SAVED_MODEL_FILES, backend_names, kind_of
+from workbench._doctor.kinds import SAVED_MODEL, backend_names, kind_of
 from workbench._doctor.problems import Edit, Move, Problem, Remedy
+from workbench._errors import LoadError
 from workbench._repository import ModelFolder, disk
 
 _NEAR_VERSION = re.compile(r"(?:v|ver|version)?[ _.-]?0*([0-9]{1,9})(?:\.0)*", re.IGNORECASE)
 _NEAR_CONFIG = re.compile(r".*\.pbtxt(\.txt)?|config\.(txt|pbtx|pbtext|prototxt)", re.IGNORECASE)
-_SAVED_MODEL_PARTS = (
-    *SAVED_MODEL_FILES,
-    "variables",
-    "assets",
-    "fingerprint.pb",
-    "keras_metadata.pb",
-)
+_SAVED_MODEL_PARTS = (*PROTO_FILES, "variables", "assets", "fingerprint.pb", "keras_metadata.pb")
 
 
 def entries(folder: Path) -> list[Path]:
@@ -37,9 +34,7 @@ def model_files(folder: Path) -> dict[Path, str]:
     for path in entries(folder):
         if not path.is_dir():
             found[path] = kind_of(path)
-        elif any((path / name).is_file() for name in SAVED_MODEL_FILES) and not is_near_version(
-            path
-        ):
+        elif is_savedmodel(path) and not is_near_version(path):
             found[path] = SAVED_MODEL
     return {path: kind for path, kind in found.items() if kind}
 
@@ -49,9 +44,7 @@ def is_near_version(path: Path) -> bool:
 
 
 def near_configs(folder: Path) -> list[Path]:
-    files = [
-        path for path in entries(folder) if path.is_file() and path.name not in SAVED_MODEL_FILES
-    ]
+    files = [path for path in entries(folder) if path.is_file() and path.name not in PROTO_FILES]
     return [path for path in files if _NEAR_CONFIG.fullmatch(path.name)]
 
 
@@ -123,7 +116,7 @@ def without_model_file(
         fixes, path = [], next(iter(fitting))
         for each, name in fitting.items():
             fixes += _moving_model(folder, each, version / name, certain=len(fitting) == 1)
-        if path.parent == version and wanted and path.name not in SAVED_MODEL_FILES:
+        if path.parent == version and wanted and path.name not in PROTO_FILES:
             title = f'write default_model_filename: "{path.name}"'
             fix = setting(title, "default_model_filename", path.name)
             fixes.append(Remedy(title, False, [Edit(folder.config_path, text, fix)]))
@@ -144,7 +137,7 @@ def without_model_file(
 
 def in_version_folder(folder: ModelFolder, version: Path) -> Iterator[Problem]:
     """For a SavedModel that is its version's folder."""
-    for file in filter(Path.is_file, (version / name for name in SAVED_MODEL_FILES)):
+    for file in filter(Path.is_file, (version / name for name in PROTO_FILES)):
         message = (
             "this is TensorFlow Serving's layout, which loads here; Triton looks for "
             f"{version.name}/{SAVED_MODEL}"
@@ -197,7 +190,7 @@ def label_fixes(folder: ModelFolder, name: str, field: str, text: str) -> list[R
 def _moving_model(folder: ModelFolder, path: Path, target: Path, certain: bool) -> list[Remedy]:
     """With the files that must stay beside it."""
     beside = [each for each in entries(path.parent) if each != path]
-    if path.name in SAVED_MODEL_FILES:
+    if path.name in PROTO_FILES:
         parts = [each for each in (path, *beside) if each.name in _SAVED_MODEL_PARTS]
         title = f"move the SavedModel's files into {_shown(folder, target)}"
         return _remedy(title, certain, [Move(each, target / each.name) for each in parts])
@@ -215,15 +208,10 @@ def _moving_model(folder: ModelFolder, path: Path, target: Path, certain: bool) 
 
 
 def _external_data(file: Path) -> list[Path]:
-    import onnx
-    from onnx.external_data_helper import _get_all_tensors
-
     try:
-        tensors = list(_get_all_tensors(onnx.load(file, load_external_data=False)))
-    except Exception:  # the loader says what is wrong with it once it is in place
+        firsts = {part for name in external_data(file) for part in name.parts[:1]}
+    except (LoadError, OSError):  # the loader says what is wrong with it once it is in place
         return []
-    names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    firsts = {part for name in names for part in Path(name).parts[:1]}
     return [path for path in entries(file.parent) if path.name in firsts]
 
 

@@ -46,9 +46,8 @@ class Report:
         self.changes: list[Applied] = []
         self._refusals: list[str] = []  # why a fix could not be carried out
         self._notes: list[str] = []
-        self._seen: dict[
-            Path, set[str]
-        ] = {}  # each config's texts so far, so no fix undoes another
+        # Each config's texts so far, so that no fix undoes another.
+        self._seen: dict[Path, set[str]] = {}
 
     @property
     def ok(self) -> bool:

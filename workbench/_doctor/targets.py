@@ -7,6 +7,7 @@ from pathlib import Path
 from workbench._doctor import layout
 from workbench._doctor.kinds import kind_of
 from workbench._errors import NotFoundError, RequestError
+from workbench._paths import as_path
 from workbench._repository import ModelFolder
 
 _MAX_DEPTH = 2  # of the search below a folder that is no repository
@@ -16,7 +17,7 @@ _MODEL_SUFFIXES = (".pb", ".py", ".keras", ".h5")  # beside those that a backend
 def targets_in(given: Path) -> list[ModelFolder | Path]:
     """Model folders, and configs that are to be checked alone."""
     # Not resolved, since a link's own name is the model's name.
-    path = Path(os.path.abspath(given.expanduser()))  # noqa: PTH100
+    path = Path(os.path.abspath(as_path(given)))  # noqa: PTH100
     if not path.exists():
         raise NotFoundError(f"there is no {given}; name a repository, a model's folder or a config")
     if not path.is_dir():

@@ -4,18 +4,16 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any, NoReturn
 
-from workbench._backends.base import Backend, ModelSource
+from workbench._backends.base import Backend, ModelSource, NoHost
 from workbench._backends.extras import MissingExtraError
 from workbench._backends.python.backend import PythonBackend
 from workbench._config import ConfigError
-from workbench._errors import LoadError, UnavailableError
+from workbench._errors import LoadError
 from workbench._runtime.building import build_instances, close_instances
 from workbench._runtime.planning import Plan
 
 _SECONDS = 60
-_NO_SERVER = "the doctor runs no server, so a model cannot call other models"
 
 
 class Depth(IntEnum):
@@ -26,15 +24,6 @@ class Depth(IntEnum):
 
 class InconclusiveError(LoadError):
     """The trial failed, but the model may not be to blame."""
-
-
-class NoHost:
-    """Stands in for the server when there is none."""
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise UnavailableError(_NO_SERVER)
-
-    submit = route = load = unload = _refuse
 
 
 def try_loading(
@@ -71,8 +60,11 @@ def judged(source: ModelSource, backend: Backend | None) -> Iterator[None]:
     except LoadError as failure:
         if late.is_set():
             cause = f"the model was still loading after {_SECONDS} s, so it was not checked further"
-        elif _NO_SERVER in str(failure):
-            cause = f"{_NO_SERVER}; this one does so while it loads, and was not checked further"
+        elif NoHost.refusal in str(failure):
+            cause = (
+                "the doctor runs no server, so a model cannot call other models; this one does so "
+                "while it loads, and was not checked further"
+            )
         elif isinstance(failure, MissingExtraError) and source.file.exists():
             cause = f"the model file was not checked: {failure}"
         else:

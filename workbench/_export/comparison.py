@@ -15,7 +15,7 @@ from workbench._tensors import DTYPES, Array, Signature, Tensors, TensorSpec, fo
 _BATCH_SIZES = (1, 5)
 # Fractions of the output's largest value. Fused kernels round differently from Keras's own.
 _TOLERANCE = 1e-3
-_HALF_PRECISION_TOLERANCE = 5e-2
+HALF_PRECISION_TOLERANCE = 5e-2
 _NOISE_FLOOR = 1e-6
 
 
@@ -42,7 +42,7 @@ def compare(
     `engine_rows` is the largest batch of a TensorRT engine. Even in FP32 it multiplies in TF32.
     """
     half = any("float16" in layer.compute_dtype for layer in interface.layers)
-    tolerance = _HALF_PRECISION_TOLERANCE if half or engine_rows is not None else _TOLERANCE
+    tolerance = HALF_PRECISION_TOLERANCE if half or engine_rows is not None else _TOLERANCE
     names = [tensor.name for tensor in signature.outputs]
     comparison = Comparison()
     for rows in dict.fromkeys(min(size, engine_rows or size) for size in _BATCH_SIZES):

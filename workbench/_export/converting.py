@@ -9,7 +9,7 @@ from pathlib import Path
 from workbench._backends.base import ModelSource
 from workbench._backends.conversion import one_at_a_time
 from workbench._backends.options import text_parameter
-from workbench._backends.savedmodel_files import PROTO_FILES
+from workbench._backends.savedmodel_files import PROTO_FILES, is_savedmodel
 from workbench._config.findings import quoted
 from workbench._errors import LoadError, NotFoundError, WorkbenchError
 from workbench._export.exporter import Exported, publish, write_keras
@@ -40,7 +40,7 @@ def convert(path: Path, folder: ModelFolder, choices: Choices) -> tuple[Exported
     bare = choices.in_version_folder
     if bare is None:
         versions = [folder.path / str(number) for number in folder.versions()]
-        bare = target.format != "onnx" and any(map(_is_savedmodel, versions))
+        bare = target.format != "onnx" and any(map(is_savedmodel, versions))
     if bare and target.format == "onnx":
         raise WorkbenchError("TensorFlow Serving's layout holds SavedModels, not ONNX")
     _check_source(path)
@@ -51,7 +51,7 @@ def convert(path: Path, folder: ModelFolder, choices: Choices) -> tuple[Exported
             interface = Interface(open_keras(path))
             signature = _name_keras(interface, target, choices)
             write = partial(write_keras, target.format, interface, signature)
-            return publish(interface, signature, write, folder, target, bare), signature
+            return publish(interface, signature, write, target, bare), signature
         # A placeholder may be called by the name that it is being given.
         shapes = {choices.inputs.get(name) or name: each for name, each in choices.shapes.items()}
         with closing(Graph(path, shapes, choices.values)) as graph:
@@ -63,15 +63,11 @@ def convert(path: Path, folder: ModelFolder, choices: Choices) -> tuple[Exported
                     target.format, source.file, text_parameter(source.config, "TF_SIGNATURE_DEF")
                 )
 
-            return publish(graph, signature, write_graph, folder, target, bare), signature
-
-
-def _is_savedmodel(path: Path) -> bool:
-    return path.name in PROTO_FILES or any((path / name).is_file() for name in PROTO_FILES)
+            return publish(graph, signature, write_graph, target, bare), signature
 
 
 def _check_source(path: Path) -> None:
-    if _is_savedmodel(path):
+    if path.name in PROTO_FILES or is_savedmodel(path):
         raise LoadError(f"{path} is a SavedModel already; serve it as it is, from a version folder")
     if not (path.is_file() or checkpoint_prefix(path)):
         raise NotFoundError(

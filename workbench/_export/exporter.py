@@ -11,7 +11,7 @@ from workbench._backends.base import Autofill, ModelSource, Placement
 from workbench._backends.conversion import one_at_a_time
 from workbench._backends.options import text_parameter
 from workbench._backends.savedmodel import IN_VERSION_FOLDER
-from workbench._errors import ConflictError, LoadError, WorkbenchError
+from workbench._errors import LoadError, WorkbenchError
 from workbench._export.comparison import Comparison, Original, compare
 from workbench._export.formats import to_onnx, write_onnx, write_savedmodel
 from workbench._export.interface import Interface, plain
@@ -41,16 +41,16 @@ def export_keras(
     With no `format`, a model keeps the one that it has, and a new one is a SavedModel.
     """
     with one_at_a_time:
-        return _export(model, folder, Target(folder, format))
+        return _export(model, Target(folder, format))
 
 
-def _export(model: Any, folder: ModelFolder, target: Target) -> Exported:
+def _export(model: Any, target: Target) -> Exported:
     interface = Interface(model)
     signature = target.name_tensors(interface.signature, interface.chosen_names)
     write = partial(write_keras, target.format, interface, signature)
     if target.format == "plan":
         write = partial(_write_plan, target, interface, signature)
-    exported = publish(interface, signature, write, folder, target)
+    exported = publish(interface, signature, write, target)
     return replace(exported, notes=(*exported.notes, *_notes(interface)))
 
 
@@ -58,26 +58,21 @@ def publish(
     original: Original,
     signature: Signature,
     write: Callable[[ModelSource], None],
-    folder: ModelFolder,
     target: Target,
     in_version_folder: bool = False,
 ) -> Exported:
     """`in_version_folder` is TensorFlow Serving's layout, which needs no config."""
-    text = target.config_text(signature)
-    keeps_no_config = in_version_folder and target.old_text is None
-    with folder.new_version() as staged:
-        target.check_older_versions(text, staged.number)
-        source = target.source(text, staged.number, staged.path)
+    if target.old_text is None:
+        target.write_config(signature)
+    stores_config = target.old_text is not None or not in_version_folder
+    with target.staging(stores_config) as staged:
+        source = target.source(staged)
+        target.loadable(source, signature)  # a misfit shows before the slow part
         if in_version_folder:
             source.config.default_model_filename = IN_VERSION_FOLDER
         _write(target.format, write, source)
         comparison = _check(target, original, signature, source)
-        if folder.read_config() != target.old_text:
-            raise ConflictError(f"{folder.config_path} changed during the export; export again")
-        if text != target.old_text and not keeps_no_config:
-            staged.config = text
-    notes = [] if keeps_no_config else list(target.notes)
-    notes += [
+    notes = target.notes + [
         f"Only the shape of '{name}' was checked: the live model's values are random or NaN."
         for name in sorted(comparison.unchecked)
     ]
@@ -101,7 +96,6 @@ def _write_plan(
 
 def _write(kind: str, write: Callable[[ModelSource], None], source: ModelSource) -> None:
     try:
-        source.file.parent.mkdir(parents=True, exist_ok=True)
         write(source)
     except (WorkbenchError, OSError):
         raise
@@ -114,7 +108,7 @@ def _check(
 ) -> Comparison:
     gpu = GPU if target.format == "plan" else None
     try:
-        loadable = target.loadable(source)
+        loadable = target.loadable(source, target.backend.describe(source))
         if gpu is not None:
             target.backend.complete(source, Autofill())  # refuses a config that asks for the CPU
         instance = target.backend.load(loadable, Placement("export", gpu))

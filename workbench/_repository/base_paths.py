@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench._config import ConfigError, parse, set_field
+from workbench._config import parse, set_field
 from workbench._errors import LoadError, NotFoundError, WorkbenchError
 from workbench._repository import disk
 from workbench._repository.folders import ModelFolder, Repository
@@ -64,10 +64,10 @@ class LinkedRepository:
 
     def as_given(self, text: str) -> str:
         """With the user's own paths in place of the links to them."""
-        paths = {}
+        paths: dict[Path, Path] = {}
         for model, folder in self._models:
             if model.path.is_file():
-                paths[folder.path / "1"] = model.path.parent
+                paths |= {folder.path / "1": model.path.parent, folder.config_path: model.path}
                 continue
             paths[folder.path] = model.path
             with suppress(OSError):  # the folder may be changing
@@ -89,10 +89,7 @@ def _follow(model: BasePath, folder: ModelFolder) -> None:
         text = ModelFolder(model.path).read_config() or ""
     else:  # the last version to go is kept, in case the disk is only away
         return
-    try:
-        written = parse(text)
-    except ConfigError as error:
-        raise ConfigError(error.findings, str(ModelFolder(model.path).config_path)) from None
+    written = parse(text, ModelFolder(model.path).config_path)
     text = set_field(text, "name", None)
     if not written.HasField("version_policy"):
         text = set_field(text, "version_policy", model.version_policy)

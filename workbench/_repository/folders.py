@@ -9,6 +9,7 @@ from pathlib import Path
 
 from workbench._config import read_text
 from workbench._errors import WorkbenchError
+from workbench._paths import as_path
 from workbench._repository import disk
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")  # no leading zeros, and within the protocol's int64
@@ -157,7 +158,7 @@ class Repository:
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         # Absolute, so that a later change of the working directory does not move it.
-        self.root = Path(root).expanduser().resolve()
+        self.root = as_path(root).resolve()
 
     def names(self) -> list[str]:
         return [name for name in disk.subfolders(self.root) if _is_model_name(name)]

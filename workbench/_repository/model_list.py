@@ -12,6 +12,7 @@ from workbench._config.findings import brief, nearest, quoted
 from workbench._config.outline import Value, outline
 from workbench._config.tokens import BOM, error_at
 from workbench._errors import LoadError
+from workbench._paths import as_path
 from workbench._repository.base_paths import BasePath
 
 _READ = ("name", "base_path", "model_version_policy")
@@ -120,4 +121,4 @@ def _are_numbers(items: list[Any]) -> bool:
 def base_path(name: str, location: str, version_policy: dict[str, object]) -> BasePath:
     if "://" in location or not location.isprintable():
         raise LoadError(f"{location!r} is not a folder on this machine; copy it here first")
-    return BasePath(name, Path(location).expanduser().absolute(), version_policy)
+    return BasePath(name, as_path(location).absolute(), version_policy)

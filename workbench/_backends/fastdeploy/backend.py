@@ -19,6 +19,7 @@ class FastDeployBackend(ApartBackend):
     filename = "model.pdmodel"
     other_files: ClassVar = {"model.json": ""}
     extra = ("paddle",)
+    batches_listed = False
     reads_accelerators = True
     _abilities = blocks.Abilities()
 
@@ -30,9 +31,6 @@ class FastDeployBackend(ApartBackend):
         assert isinstance(described, predictor.Described)
         self._abilities = described.abilities
         return described
-
-    def adds_batching(self, config: ModelConfig) -> bool:
-        return not (config.input and config.output)  # FastDeploy leaves such a config alone
 
     def fit_accelerators(self, config: ModelConfig, strict: bool) -> Iterable[Finding]:
         return list(blocks.fit(config, self._abilities, strict))

@@ -24,6 +24,7 @@ class PyTorchBackend(ApartBackend):
     filename = "model.pt"
     other_files: ClassVar = {"model.pt2": "torch_aoti"}
     extra = ("torch",)
+    batches_listed = False
     parameters = PARAMETERS
     cuda_graphs = True
 
@@ -42,9 +43,6 @@ class PyTorchBackend(ApartBackend):
             by_position(config, "input", as_slots(signature.inputs)),
             by_position(config, "output", as_slots(signature.outputs)),
         )
-
-    def adds_batching(self, config: ModelConfig) -> bool:
-        return not (config.input and config.output)  # Triton leaves such a config alone
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         if kind_of(source.file) is not Script:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from workbench._backends.arrays import ArrayInstance
+from workbench._backends.arrays import ArrayInstance, as_text
 from workbench._backends.base import ModelSource
 from workbench._backends.options import count_parameter, flag_parameter
 from workbench._backends.pytorch.cuda import Named, OnGpu, release_memory
@@ -14,7 +14,7 @@ from workbench._backends.pytorch.programs import cause_of, open_program
 from workbench._backends.slots import as_slots, declared, positions
 from workbench._config import ModelConfig
 from workbench._config.findings import quoted
-from workbench._errors import ModelError, RequestError, WorkbenchError
+from workbench._errors import ModelError, WorkbenchError
 from workbench._tensors import DTYPES, Array, Tensors, as_bytes_tensor
 
 PARAMETERS = frozenset({"DISABLE_OPTIMIZED_EXECUTION", "INFERENCE_MODE", "INTRA_OP_THREAD_COUNT"})
@@ -93,10 +93,7 @@ class TorchInstance(ArrayInstance):
 
     def _as_tensor(self, name: str, array: Array) -> Any:
         if array.dtype == DTYPES["BYTES"]:
-            try:
-                return [item.decode() for item in array.flat]
-            except UnicodeDecodeError:
-                raise RequestError(f"input '{name}' is not UTF-8 text") from None
+            return as_text(name, array).ravel().tolist()
         # A copy, since a model may write to its input, and the request's own may be kept.
         array = np.array(array, order="C")
         if array.dtype == DTYPES["BF16"]:

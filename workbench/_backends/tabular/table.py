@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench._backends.arrays import ArrayInstance
+from workbench._backends.arrays import ArrayInstance, as_text
 from workbench._backends.base import Autofill, Backend, Instance, ModelSource, Placement
 from workbench._backends.blame import BlamesOne
 from workbench._config import ModelConfig, signature_of
@@ -155,9 +155,4 @@ def _inputs(predictor: Predictor, config: ModelConfig) -> tuple[TensorSpec, ...]
 
 
 def _column(name: str, array: Array) -> Array:
-    if array.dtype != object:
-        return array.ravel()
-    try:
-        return np.array([item.decode() for item in array.flat], dtype=object)
-    except UnicodeDecodeError:
-        raise RequestError(f"input '{name}' is not UTF-8 text") from None
+    return (as_text(name, array) if array.dtype == object else array).ravel()

@@ -63,8 +63,8 @@ class Booster(Predictor):
         wrapper = json.loads(booster.attr("scikit_learn") or "{}")
         best = booster.attr("best_iteration") if wrapper else None
         self._rounds = (0, int(best) + 1 if best else 0)
-        objective = json.loads(booster.save_config())["learner"]["objective"]["name"]
-        self._objective = "" if wrapper.get("_estimator_type") == "regressor" else objective
+        is_regressor = wrapper.get("_estimator_type") == "regressor"
+        self._objective = "" if is_regressor else objective_of(booster)
         names = booster.feature_names or [f"x{n}" for n in range(booster.num_features())]
         self.columns = dict.fromkeys(names, NUMBER)
         answers = self.predict(np.zeros((1, len(names))))
@@ -125,6 +125,10 @@ class _Fil(Booster):
             }
         is_binary = scores.shape[1] <= 2
         return {_FIL_OUTPUT: scores[:, -1] > self._threshold if is_binary else answers[PREDICTION]}
+
+
+def objective_of(booster: Any) -> str:
+    return str(json.loads(booster.save_config())["learner"]["objective"]["name"])
 
 
 def _threshold(config: ModelConfig) -> float:

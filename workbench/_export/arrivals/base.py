@@ -19,6 +19,7 @@ class Trial(NamedTuple):
 
 class Arrival(ABC):
     original: Path | None = None  # where the user has the file, if it is only copied
+    fix = "serve it as a function"  # if the saved model does not answer as the live one does
 
     def __init__(self, filename: str) -> None:
         self.filename = filename  # one that a backend knows, which is how that is chosen

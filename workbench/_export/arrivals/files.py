@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench._backends.kinds import WEIGHTS, holds
-from workbench._backends.savedmodel_files import PROTO_FILES
+from workbench._backends.onnx import external_data
+from workbench._backends.savedmodel_files import PROTO_FILES, is_savedmodel
 from workbench._errors import LoadError
 from workbench._export.arrivals.base import Arrival
 from workbench._export.graphs import checkpoint_prefix
@@ -32,7 +33,7 @@ class StoredModel(Arrival):
     def __init__(self, path: Path, known: Collection[str]) -> None:
         self._path = path.parent if path.name in PROTO_FILES else path
         super().__init__(_served_name(self._path, known))
-        is_whole = self._path.is_file() or _is_savedmodel(self._path)
+        is_whole = self._path.is_file() or is_savedmodel(self._path)
         self.original = self._path if is_whole else self._path / self.filename
 
     def write(self, file: Path) -> None:
@@ -40,7 +41,7 @@ class StoredModel(Arrival):
         if path.is_dir():
             if file.resolve().is_relative_to(path.resolve()):
                 raise LoadError(f"{path} holds the model repository; name the model's own file")
-            target = file if _is_savedmodel(path) else file.parent
+            target = file if is_savedmodel(path) else file.parent
             shutil.copytree(path, target, False, _CLUTTER, shutil.copyfile, dirs_exist_ok=True)
             return
         shutil.copyfile(path, file)
@@ -48,18 +49,18 @@ class StoredModel(Arrival):
             if not (weights := path.with_suffix(suffix)).is_file():
                 raise LoadError(f"{weights} is missing; put the model's weights there")
             shutil.copyfile(weights, file.with_suffix(suffix))
-        for name in _external_data(path) if self.filename == "model.onnx" else ():
+        for name in external_data(path) if self.filename == "model.onnx" else ():
+            if name.is_absolute() or ".." in name.parts or not (path.parent / name).is_file():
+                raise LoadError(
+                    f"{path} keeps its weights in '{name}', which must be in its folder"
+                )
             (file.parent / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path.parent / name, file.parent / name)
 
 
-def _is_savedmodel(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in PROTO_FILES)
-
-
 def _served_name(path: Path, known: Collection[str]) -> str:
     if path.is_dir():
-        if _is_savedmodel(path):
+        if is_savedmodel(path):
             return _SAVEDMODEL
         if found := next((name for name in known if (path / name).exists()), None):
             return found
@@ -81,20 +82,3 @@ def _served_name(path: Path, known: Collection[str]) -> str:
             f"{', '.join(['.keras', '.h5', *by_suffix])}"
         )
     return by_suffix[suffix]
-
-
-def _external_data(file: Path) -> set[Path]:
-    """The files in which a large ONNX model keeps its weights."""
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        tensors = onnx.load(file, "protobuf", load_external_data=False).graph.initializer
-    except DecodeError:
-        raise LoadError(f"{file} is cut short or is not an ONNX model") from None
-    entries = (entry for tensor in tensors for entry in tensor.external_data)
-    names = {Path(entry.value) for entry in entries if entry.key == "location"}
-    for name in names:
-        if name.is_absolute() or ".." in name.parts or not (file.parent / name).is_file():
-            raise LoadError(f"{file} keeps its weights in '{name}', which must be in its folder")
-    return names

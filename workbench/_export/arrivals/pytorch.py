@@ -24,6 +24,8 @@ _BATCH_SIZES = (1, 5)
 
 
 class TorchModule(Arrival):
+    fix = "add a model that treats every batch alike, or serve this one as a function"
+
     def __init__(self, module: Any, example: Any) -> None:
         if example is None:
             raise LoadError(

@@ -1,6 +1,5 @@
 """Fitted scikit-learn and XGBoost models."""
 
-import json
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,10 +16,11 @@ from workbench._backends.tabular.table import (
     first_line,
     table_of,
 )
+from workbench._backends.tabular.xgboost import objective_of
 from workbench._config import ModelConfig, signature_of
 from workbench._errors import LoadError
 from workbench._export.arrivals.base import Arrival, Trial
-from workbench._tensors import DTYPES, Tensors, as_bytes_tensor
+from workbench._tensors import DTYPES, Array, Tensors, as_bytes_tensor
 
 _ROWS = 32
 
@@ -72,6 +72,13 @@ class XgboostModel(Arrival):
             self._count = self._booster.num_features()
         except ValueError:
             raise LoadError(f"the {type(model).__name__} is not fitted; train it first") from None
+        self._objective = objective_of(self._booster)
+        self._classifies = self._objective.startswith(("binary:logistic", "multi:"))
+        if hasattr(model, "predict_proba") and not self._classifies:
+            self.notes.append(
+                f"{self._objective} is served with no '{PROBABILITIES}', and '{PREDICTION}' is "
+                "its score; the classifier's own predict() tells whether that is above 0.5."
+            )
         if names := self._booster.feature_names:
             self.notes.append(_column_order(names))
         if not np.isnan(missing := getattr(model, "missing", np.nan)):
@@ -81,26 +88,30 @@ class XgboostModel(Arrival):
         self._model.save_model(file)
 
     def trials(self, config: ModelConfig) -> Iterator[Trial]:
-        import xgboost
-
         names = self._booster.feature_names or [f"x{n}" for n in range(self._count)]
         kinds = self._booster.feature_types or ()
         codes = {name: [0] for name, kind in zip(names, kinds, strict=False) if kind == "c"}
         inputs = _random_inputs(config, codes)
         table = table_of(inputs, names)
         matrix = np.column_stack(list(table.values())) if isinstance(table, dict) else table
-        if self._model is not self._booster:
-            answers = {PREDICTION: self._model.predict(matrix)}
-            if hasattr(self._model, "predict_proba"):
-                answers[PROBABILITIES] = self._model.predict_proba(matrix)
-        else:
-            scores = self._booster.predict(xgboost.DMatrix(matrix), validate_features=False)
-            objective = json.loads(self._booster.save_config())["learner"]["objective"]["name"]
-            if objective == "binary:logistic" and scores.ndim == 1:
+        yield Trial(inputs, self._answers(matrix))
+
+    def _answers(self, matrix: Array) -> Tensors:
+        import xgboost
+
+        model = self._model
+        if model is self._booster:
+            scores = model.predict(xgboost.DMatrix(matrix), validate_features=False)
+            if self._objective == "binary:logistic" and scores.ndim == 1:
                 scores = np.column_stack([1 - scores, scores])
-            is_chance = objective in ("binary:logistic", "multi:softprob")
-            answers = {PROBABILITIES if is_chance else PREDICTION: scores}
-        yield Trial(inputs, answers)
+            is_chance = self._objective in ("binary:logistic", "multi:softprob")
+            return {PROBABILITIES if is_chance else PREDICTION: scores}
+        if not (self._classifies and hasattr(model, "predict_proba")):
+            return {PREDICTION: xgboost.XGBModel.predict(model, matrix)}  # not a classifier's label
+        chances = model.predict_proba(matrix)
+        # For two classes under multi:softprob, predict() gives a column for each.
+        labels = chances.argmax(axis=1) if "multi:" in self._objective else model.predict(matrix)
+        return {PREDICTION: labels, PROBABILITIES: chances}
 
 
 def _class_order(estimator: Any) -> list[str]:
