@@ -136,6 +136,7 @@ def test_a_keras_model_in_a_variable_is_exported_unloaded_and_loaded(lab, open_t
     repository.get_by_label("Keras model").select_option("tiny")
     repository.get_by_label("Serve it as").fill("tiny")
     repository.get_by_label("ONNX").check()
+    assert repository.locator(".wb-side").evaluate("side => side.scrollWidth <= side.clientWidth")
     press(repository, "Export and serve")
     card = repository.get_by_role("region", name="tiny")
     expect(card).to_contain_text("Ready")

@@ -131,6 +131,20 @@ def test_the_tab_starts_a_load_follows_it_and_pauses(lab, open_tab, quiet, scree
     lab.page.wait_for_function(newer, arg=canvas.element_handle())
 
 
+def test_a_slow_last_reply_leaves_the_last_batch_in_view(lab):
+    recording = recorded(clients=4, requests=40)
+    recording._requests.replied[-1] += 10**9
+    recording.save(lab.folder / "slow-reply")
+    canvas = lab.run(
+        "live = wb.read('slow-reply').timeline()\n"
+        "live._describe = lambda: {'model': {'name': 'demo', 'state': 'READY'}, 'paused': False}\n"
+        "live"
+    ).get_by_role("application")
+    expect(canvas).to_have_attribute("data-detail", "bars")
+    start, span = view_of(canvas)
+    assert start < (recording._batches.ended[-1] - recording._origin) / 1000 < start + span
+
+
 def test_runs_are_overlaid_renamed_saved_and_opened(lab, open_tab, quiet, screenshot):
     panel = open_tab("Runs", "quiet")
     expect(panel).to_contain_text("No runs yet")

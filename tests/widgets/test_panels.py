@@ -99,3 +99,8 @@ def test_latency_is_the_clients_only_while_the_load_is_the_traffic(load_time, si
     assert shown["recent"]["throughput"] == 20
     assert shown["server"]["time"] == [-10, -1, 0]
     assert shown["changes"] == [{"time": -6}]
+
+
+def test_a_few_stragglers_do_not_set_the_headline_latency():
+    shown = summarize([window(100, 4950, 3), window(101, 50, 103)], [], [])
+    assert (shown["recent"]["p50_ms"], shown["recent"]["throughput"]) == (4, 2500)

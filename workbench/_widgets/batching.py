@@ -128,6 +128,12 @@ def _columns(windows: list[State], keys: tuple[str, ...], end: float) -> State:
 
 def _recent(windows: list[State], keys: tuple[str, ...], end: float) -> State:
     recent = [window for window in windows if end - window["time"] < _RECENT_SECONDS]
-    # An idle window has a throughput, of zero, and no other figure.
-    values = {key: [w[key] for w in recent if w[key] is not None] for key in keys}
-    return {key: fmean(each) if each else None for key, each in values.items()}
+    return {key: _mean(recent, key) for key in keys}
+
+
+def _mean(windows: list[State], key: str) -> float | None:
+    """A window's figure counts by its requests, or a few stragglers would speak for thousands."""
+    if key == "throughput":
+        return fmean(window[key] for window in windows)
+    busy = [window for window in windows if window["throughput"] and window[key] is not None]
+    return fmean([w[key] for w in busy], [w["throughput"] for w in busy]) if busy else None

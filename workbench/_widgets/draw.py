@@ -11,13 +11,11 @@ from workbench._api.remote import RemoteModel
 from workbench._errors import WorkbenchError
 from workbench._tables import Table
 from workbench._tensors import Array
-from workbench._widgets.panel import NO_CURL, AnyModelPanel, State
+from workbench._widgets.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
 
 if TYPE_CHECKING:
     from workbench._api import Model
 
-# Jupyter's server drops the kernel's connection on a message above 10 MiB.
-_UPLOAD_LIMIT_BYTES = 10_000_000
 _SAMPLE_COUNT = 100
 
 
@@ -42,7 +40,7 @@ class DrawPanel(AnyModelPanel["Model | RemoteModel"]):
             "model": status,
             "versions": self._model.versions,
             "misfit": _misfit(self._last_metadata()) if ready else None,
-            "upload_limit": _UPLOAD_LIMIT_BYTES,
+            "upload_limit": UPLOAD_LIMIT_BYTES,
             "answer": self._answer_shown,
         }
 

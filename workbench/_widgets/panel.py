@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 State = dict[str, Any]
 AnyModel = TypeVar("AnyModel", bound="Model | RemoteModel")
 NO_CURL = "# curl needs the HTTP address, and only the gRPC one is known."
+# Jupyter's server drops the kernel's connection on a message above 10 MiB.
+UPLOAD_LIMIT_BYTES = 10_000_000
 
 _log = logging.getLogger("workbench")
 

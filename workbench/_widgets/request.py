@@ -8,20 +8,19 @@ from workbench._config.contract import Port
 from workbench._debug.filling import default_pixels, default_shape, layout_of
 from workbench._debug.graph import StepReport, draw_graph
 from workbench._debug.markup import panel_report
-from workbench._debug.pictures import MAX_PIXELS, PIXEL_RANGES
+from workbench._debug.pictures import PIXEL_RANGES
 from workbench._debug.probe import Probe
 from workbench._errors import RequestError
+from workbench._images import MAX_PIXELS
 from workbench._runtime import ServedVersion
 from workbench._runtime.ensemble import EnsembleVersion
 from workbench._tables import Table
 from workbench._tensors import format_shape
-from workbench._widgets.panel import NO_CURL, AnyModelPanel, State
+from workbench._widgets.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
 
 if TYPE_CHECKING:
     from workbench._api import Model
 
-# Jupyter's server drops the kernel's connection on a message above 10 MiB.
-_UPLOAD_LIMIT_BYTES = 10_000_000
 # Of the values and bytes in a request.
 _SHOWN_CODE_LIMIT, _COPIED_CODE_LIMIT = 20_000, 300_000
 _NAMES_OF_FILES = re.compile("image|img|jpe?g|png|file|audio|encoded", re.IGNORECASE)
@@ -60,7 +59,7 @@ class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
             "inputs": [_form(port, batched) for port in contract.inputs.values()],
             "fields": self._fields,
             "files": {name: title for name, (title, _) in self._files.items()},
-            "limits": {"bytes": _UPLOAD_LIMIT_BYTES, "pixels": MAX_PIXELS},
+            "limits": {"bytes": UPLOAD_LIMIT_BYTES, "pixels": MAX_PIXELS},
             "answer": self._shown or {"report": graph},
         }
 

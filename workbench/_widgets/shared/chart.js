@@ -2,6 +2,7 @@
 
 import { h, refill, setText } from "./dom.js";
 import { latestOnly } from "./panel.js";
+import { keepPainted, themeOf } from "./theme.js";
 
 const PLOTLY = Symbol.for("workbench.plotly");
 
@@ -66,16 +67,8 @@ export function chart(panel, title, { empty, height = 150 }) {
     }
   });
 
-  const resizes = new ResizeObserver(() => paint());
-  // JupyterLab hides everything for a frame while it changes theme.
-  const themes = new MutationObserver(() => requestAnimationFrame(() => paint()));
-  resizes.observe(plot);
-  themes.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
-  panel.signal.addEventListener("abort", () => {
-    resizes.disconnect();
-    themes.disconnect();
-    Plotly?.purge(plot);
-  });
+  keepPainted(panel, plot, paint);
+  panel.signal.addEventListener("abort", () => Plotly?.purge(plot));
 
   return {
     element,
@@ -99,8 +92,7 @@ export function chart(panel, title, { empty, height = 150 }) {
 }
 
 function themed({ series, x = {}, y = {}, marks = [], layout = {} }, plot) {
-  const style = getComputedStyle(plot);
-  const token = (name) => style.getPropertyValue(`--wb-${name}`).trim();
+  const { token, font } = themeOf(plot);
   const axis = { fixedrange: true, zeroline: false, gridcolor: token("grid"), automargin: true };
   const data = series.map(({ color, name, ...trace }) => {
     const ink = token(`series-${color}`);
@@ -123,7 +115,7 @@ function themed({ series, x = {}, y = {}, marks = [], layout = {} }, plot) {
       margin: { l: 40, r: 12, t: 16, b: 20 },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: token("surface"),
-      font: { family: style.fontFamily, size: 10.5, color: token("muted") },
+      font: { family: font, size: 10.5, color: token("muted") },
       showlegend: false,
       hovermode: "x unified",
       hoverlabel: {

@@ -64,7 +64,7 @@ export function forecastView(panel, onMeasure) {
 }
 
 function measureHint(typed, measured, traffic) {
-  if (typed) return "No model here has a typed-in cost, so there is nothing to measure.";
+  if (typed) return "The typed-in cost is not this model's, so there is nothing to measure.";
   if (measured) return "An error with a plus sign means that the prediction was too high.";
   return `Run this setting for real, on a private copy of the model (${traffic}).`;
 }

@@ -140,7 +140,8 @@ function paintFrame(scene) {
       const label = cut ? `…${name.slice(cut)}` : name;
       if (write(scene, label, 0, top + blockHeight / 2, ink.text, options)) break;
     }
-    if (scene.laneHeight >= 42) write(scene, "instance", 0, top + 26, ink.muted);
+    if (scene.laneHeight < 42 || name.startsWith("instance ")) return;
+    write(scene, "instance", 0, top + 26, ink.muted);
   });
 }
 
@@ -214,7 +215,7 @@ function paintBlock(scene, batch, nextX) {
   context.beginPath();
   context.roundRect(from, top, length, blockHeight, Math.min(4, length / 3));
   context.fill();
-  if (blockHeight < 12) return;
+  if (blockHeight < 12 || from + length <= scene.left) return;
   // Words stay readable where the shapes behind them are faded.
   const faded = context.globalAlpha < 1;
   context.globalAlpha = 1;
@@ -229,7 +230,7 @@ function paintBlock(scene, batch, nextX) {
   if (!written) write(scene, rows, end + 3, y, ink.text, { weight: 600, within: nextX - end - 6 });
   if (scene.laneHeight < 42) return;
   const [, label] = data.reasons[data.batches.reason[batch]];
-  const below = { within: nextX - start - 6 };
+  const below = { within: Math.min(nextX, scene.width) - start - 6 };
   const tone = scene.focus?.batch === batch ? ink.text : ink.muted;
   const labels = [label, ...(SHORT_LABELS[label] ?? [])];
   labels.some((text) => write(scene, text, start, top + blockHeight + 10, tone, below));

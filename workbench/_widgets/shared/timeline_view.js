@@ -1,16 +1,15 @@
 // The timeline as a part for any panel: canvas, legend, zoom, pan, and the story of one batch.
 
 import { button, h, refill } from "./dom.js";
-import { countOf } from "./format.js";
-import { batchNear, formatSpan, readableSpan } from "./timeline_data.js";
-import { PHASES, batchAt, paintOverview, paintTimeline, timelineLayout } from "./timeline_paint.js";
+import { keepPainted, themeOf } from "./theme.js";
+import { batchNear, readableSpan } from "./timeline_data.js";
+import { followKeys, followPointer } from "./timeline_gestures.js";
+import { PHASES, paintOverview, paintTimeline, timelineLayout } from "./timeline_paint.js";
+import { batchStory, overallStory, reasonShares } from "./timeline_story.js";
 import { explainBatch } from "./timeline_why.js";
 
 const OVERVIEW_HEIGHT = 30;
 const SHORTEST_SPAN = 20; // microseconds
-const TIMELINE_HINT =
-  "Point at a batch, or step with ← and →, to see why it left. Drag to pan; " +
-  "Ctrl+scroll, + and − zoom.";
 
 /**
  * `show(data, {anchor})` takes what `unpackRecording` gives. The anchor is "start", "middle",
@@ -135,7 +134,9 @@ export function timelineView(panel, options = {}) {
       const close = before && wanted > view.span / 1.6 && wanted < view.span * 1.6;
       const span = zoomed || close ? view.span : wanted;
       const middle = data.batches.assigned[data.batches.count >> 1] - span / 2;
-      const starts = { middle, end: data.end - 0.98 * span };
+      // A slow last reply must not push every batch out of the picture.
+      const end = Math.min(data.end, data.batches.ended.at(-1) + 0.25 * span);
+      const starts = { middle, end: end - 0.98 * span };
       setView(starts[anchor] ?? data.start - 0.02 * span, span);
     }
     if (choose) chosen ??= middleBatch();
@@ -163,26 +164,17 @@ export function timelineView(panel, options = {}) {
   const element = h(".wb-stack.wb-timeline-view", { hidden: true }, toolbar, canvas, strip, story);
   followPointer(canvas, strip, actions, onPoint);
   followKeys(canvas, actions);
-
-  const resizes = new ResizeObserver(redraw);
-  const themes = new MutationObserver(() => requestAnimationFrame(redraw));
-  resizes.observe(canvas);
-  themes.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
-  panel.signal.addEventListener("abort", () => {
-    resizes.disconnect();
-    themes.disconnect();
-  });
+  keepPainted(panel, canvas, redraw);
   return { element, show };
 }
 
 function timelineInk(canvas) {
-  const style = getComputedStyle(canvas);
-  const token = (name) => style.getPropertyValue(`--wb-${name}`).trim();
+  const { token, font } = themeOf(canvas);
   return {
     ...Object.fromEntries(PHASES.map(([name, color]) => [name, token(`series-${color}`)])),
     ...Object.fromEntries(["text", "muted", "grid", "surface", "accent"].map((n) => [n, token(n)])),
     onSeries: token("on-accent"),
-    font: style.fontFamily,
+    font,
   };
 }
 
@@ -198,119 +190,4 @@ function cleared(canvas, height) {
   context.setTransform(ratio, 0, 0, ratio, 0, 0);
   context.clearRect(0, 0, canvas.clientWidth + 1, height + 1);
   return context;
-}
-
-function followPointer(canvas, strip, actions, onPoint) {
-  let drag = null;
-  const under = ({ offsetX, offsetY }) =>
-    offsetX < actions.scene().left ? null : batchAt(actions.scene(), offsetX, offsetY);
-  const on = (target, name, handler) =>
-    target.addEventListener(name, (event) => actions.scene() && handler(event), { passive: false });
-
-  on(canvas, "pointerenter", () => onPoint?.(true));
-  on(canvas, "pointerleave", () => {
-    actions.point(null);
-    onPoint?.(false);
-  });
-  on(canvas, "pointerdown", (event) => {
-    if (event.button !== 0) return;
-    canvas.setPointerCapture(event.pointerId);
-    drag = { x: event.clientX, moved: false };
-  });
-  on(canvas, "pointermove", (event) => {
-    if (!drag) return actions.point(under(event));
-    if (!drag.moved && Math.abs(event.clientX - drag.x) < 4) return;
-    actions.pan((drag.x - event.clientX) / actions.scene().scale);
-    drag = { x: event.clientX, moved: true };
-  });
-  on(canvas, "pointerup", (event) => drag?.moved === false && actions.choose(under(event)));
-  on(canvas, "lostpointercapture", () => (drag = null));
-  on(canvas, "wheel", (event) => {
-    const pixels = event.deltaMode ? 16 : 1;
-    if (event.ctrlKey || event.metaKey) {
-      const turn = Math.min(Math.max(event.deltaY * pixels, -50), 50);
-      actions.zoom(Math.exp(turn / 125), actions.scene().timeAt(event.offsetX));
-    } else if (event.shiftKey || Math.abs(event.deltaX) > Math.abs(event.deltaY)) {
-      actions.pan(((event.deltaX || event.deltaY) * pixels) / actions.scene().scale);
-    } else return; // A plain turn of the wheel scrolls the notebook.
-    event.preventDefault();
-  });
-
-  const jump = ({ offsetX }) => {
-    const { left, width } = actions.scene();
-    actions.jump((offsetX - left) / (width - left));
-  };
-  on(strip, "pointerdown", (event) => {
-    strip.setPointerCapture(event.pointerId);
-    jump(event);
-  });
-  on(strip, "pointermove", (event) => strip.hasPointerCapture(event.pointerId) && jump(event));
-}
-
-function followKeys(canvas, actions) {
-  const keys = {
-    ArrowLeft: () => actions.step(-1),
-    ArrowRight: () => actions.step(1),
-    Home: () => actions.step(-Infinity),
-    End: () => actions.step(Infinity),
-    "+": () => actions.zoom(0.5),
-    "=": () => actions.zoom(0.5),
-    "-": () => actions.zoom(2),
-    Escape: () => actions.choose(null),
-  };
-  canvas.addEventListener("keydown", (event) => {
-    if (!keys[event.key] || event.ctrlKey || event.metaKey || event.altKey) return;
-    event.preventDefault();
-    keys[event.key]();
-  });
-}
-
-function storyPart(title, ...content) {
-  return h("div", {}, h("span.wb-label", {}, title), h("p", {}, content));
-}
-
-function batchStory(data, { batch, size, rows, instance, label, why, larger }) {
-  const { started, ended, count } = data.batches;
-  const place = `Batch ${(batch + 1).toLocaleString("en-US")} of ${count.toLocaleString("en-US")}`;
-  const holds = countOf(size, "request") + (rows === size ? "" : `, ${countOf(rows, "row")}`);
-  const ran = `Ran for ${formatSpan(ended[batch] - started[batch])} on ${instance}`;
-  return [
-    storyPart(place, h("strong", {}, holds), h("br"), ran),
-    storyPart("Why it left", h("strong", {}, `${capitalized(label)}. `), why),
-    storyPart("What would have made it larger", larger),
-  ];
-}
-
-function capitalized(text) {
-  return text[0].toUpperCase() + text.slice(1);
-}
-
-/** Each reason's label and share of the batches, commonest first, after the totals. */
-function reasonShares(data) {
-  if (data.shares) return data.shares;
-  const counts = data.reasons.map(([, label]) => [label, 0]);
-  for (const reason of data.batches.reason) counts[reason][1]++;
-  const shares = counts
-    .filter(([, count]) => count)
-    .sort((one, other) => other[1] - one[1])
-    .map(([label, count]) => [label, `${Math.round((100 * count) / data.batches.count) || "<1"}%`]);
-  return (data.shares = { requests: data.requests.count, batches: data.batches.count, shares });
-}
-
-function overallStory(data) {
-  const { requests, batches, shares } = reasonShares(data);
-  const grouped = `in ${batches.toLocaleString("en-US")} ${batches === 1 ? "batch" : "batches"}`;
-  return [
-    storyPart(
-      data.simulated ? "Simulated" : "Measured",
-      h("strong", {}, countOf(requests, "request")),
-      h("br"),
-      grouped,
-    ),
-    storyPart(
-      "Why they left",
-      shares.map(([label, share], at) => [at > 0 && ", ", h("strong", {}, share), ` ${label}`]),
-    ),
-    storyPart("Look closer", TIMELINE_HINT),
-  ];
 }
