@@ -27,6 +27,8 @@ def test_it_has_a_number_goals_and_exercises_with_answers(path):
     questions = re.split(r"(?m)^\*\*\d\.\*\* ", exercises)[1:]
     assert len(questions) >= 2
     assert all("<details><summary>Answer</summary>" in question for question in questions)
+    # Within one cell, Jupyter sets a folded answer against the next question.
+    assert all(cell.source.count("<details>") <= 1 for cell in read(path).cells)
 
 
 @each_notebook
