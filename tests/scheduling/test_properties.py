@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -100,3 +102,14 @@ def test_retuning_a_live_queue_loses_nothing(data):
     assert all(isinstance(action, Batch) for action in actions)
     started = [request.name for batch in actions for request in batch.requests]
     assert sorted(started) == sorted(request.name for request in requests)
+
+
+@seeded
+@given(st.data())
+def test_skipping_the_queue_changes_no_batch(data):
+    batching = replace(data.draw(batch_settings(limits=False)), delay_ns=0)
+    requests, instances = data.draw(traffic(batching)), data.draw(st.integers(1, 3))
+    short_way, long_way = Batcher(batching), Batcher(batching)
+    long_way._never_waits = False
+    short, long = (play(policy, requests, 10, instances) for policy in (short_way, long_way))
+    assert repr(short.batches) == repr(long.batches)

@@ -75,8 +75,10 @@ class Traffic:
         rate = self.rate
         if self.arrivals == "even":
             return (index / rate for index in itertools.count())
-        together = BURST_SIZE if self.arrivals == "bursty" else 1
-        return _poisson(rate / together, together, random.Random(self.seed))
+        chance = random.Random(self.seed)
+        if self.arrivals == "poisson":
+            return _poisson(rate, chance)
+        return (at for at in _poisson(rate / BURST_SIZE, chance) for _ in range(BURST_SIZE))
 
     def __repr__(self) -> str:
         if isinstance(self.arrivals, tuple):
@@ -86,11 +88,8 @@ class Traffic:
         return f"concurrency {self.concurrency}"
 
 
-def _poisson(rate: float, together: int, chance: random.Random) -> Iterator[float]:
-    time = 0.0
-    while True:
-        yield from itertools.repeat(time, together)
-        time += chance.expovariate(rate)
+def _poisson(rate: float, chance: random.Random) -> Iterator[float]:
+    return itertools.accumulate(map(chance.expovariate, itertools.repeat(rate)), initial=0.0)
 
 
 def _send_times(given: Iterable[float]) -> tuple[float, ...]:

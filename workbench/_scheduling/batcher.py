@@ -24,6 +24,7 @@ from workbench._scheduling.settings import BatchSettings
 _TICK_NS = 500_000_000
 # Looking a member up on its enum takes as long as a call, and these are needed for each request.
 _DELAY, _NO_DELAY, _SHAPES = Reason.DELAY, Reason.NO_DELAY, Reason.SHAPES
+_PREFERRED, _FULL, _INSTANCE_FREE = Reason.PREFERRED, Reason.FULL, Reason.INSTANCE_FREE
 _OPEN_ENDED = (_DELAY, _NO_DELAY)
 
 
@@ -39,6 +40,7 @@ class Batcher(Generic[Request]):
         self.settings = settings
         self._preferred = sorted(set(settings.preferred or (settings.max_batch_size,)))
         self._prefetches = settings.prefetches
+        self._never_waits = settings.enabled and self._prefetches and not settings.delay_ns
         self._queue: RequestQueue[Request] = RequestQueue(settings)
         self._line: deque[Batch[Request]] = deque()
         self._open: Batch[Request] | None = None
@@ -72,6 +74,8 @@ class Batcher(Generic[Request]):
         queue = self._queue
         if self.wake_ns <= now or queue.expiry_ns <= now:
             self._catch_up(now)
+        if self._never_waits and not queue.size and self._join_at_once(request, now):
+            return self._emit() if self._actions else ()
         if refusal := queue.add(request):
             self._actions.append(refusal)
             return self._emit()
@@ -80,13 +84,14 @@ class Batcher(Generic[Request]):
             self._run(now)
         elif self.wake_ns == NEVER:
             self.wake_ns = now + _TICK_NS - (now - self._asleep_since) % _TICK_NS
-        return self._emit()
+        return self._emit() if self._actions else ()
 
     def release(self, instance: int, now: int) -> Sequence[Action[Request]]:
-        self._catch_up(now)
+        if self.wake_ns <= now or self._queue.expiry_ns <= now:
+            self._catch_up(now)
         self._instances.add(instance)
         self._idle.append(instance)
-        self._run(now, freed=instance)
+        self._run(now, instance)
         return self._emit()
 
     def advance(self, now: int) -> Sequence[Action[Request]]:
@@ -112,11 +117,31 @@ class Batcher(Generic[Request]):
             self._idle.remove(instance)
 
     def _emit(self) -> Sequence[Action[Request]]:
-        actions = self._actions
-        if not actions:
-            return ()
-        self._actions = []
+        actions, self._actions = self._actions, []
         return actions
+
+    def _join_at_once(self, request: Request, now: int) -> bool:
+        """A shorter way to what `_run` does with a lone request that completes no batch."""
+        batch, line = self._open, self._line
+        rows = batch.rows + request.rows if batch else request.rows
+        if (
+            rows >= self._preferred[-1]
+            or rows in self._preferred
+            or len(line) >= 2 * len(self._instances)
+        ):
+            return False
+        if batch is None:
+            self._open = Batch([request], rows, _NO_DELAY, now)
+            line.append(self._open)
+        elif request.shape_key == batch.requests[0].shape_key:
+            batch.requests.append(request)
+            batch.rows, batch.reason, batch.formed_ns = rows, _NO_DELAY, now
+        else:
+            return False
+        self.waiting += 1
+        if self._idle:
+            self._start_next(now, None)
+        return True
 
     def _catch_up(self, now: int) -> None:
         queue = self._queue
@@ -133,7 +158,7 @@ class Batcher(Generic[Request]):
         line, idle = self._line, self._idle
         while True:
             while line and idle:
-                self._start(self._take_from_line(now), now, freed)
+                self._start_next(now, freed)
             if not self._queue.size:
                 self._awake, self._asleep_since = False, now
                 return
@@ -141,19 +166,22 @@ class Batcher(Generic[Request]):
             if not has_slot or not self._decide(now):
                 return
 
-    def _start(self, batch: Batch[Request], now: int, freed: int | None) -> None:
+    def _start_next(self, now: int, freed: int | None) -> None:
+        batch = self._line.popleft()
+        if batch is self._open:
+            self._seal(batch)
+        elif self._line and self.settings.delay_ns:
+            self._merge_overdue(batch, now)
         batch.instance, batch.started_ns = self._idle.popleft(), now
         if batch.instance == freed and batch.reason in _OPEN_ENDED:
-            batch.reason = Reason.INSTANCE_FREE
+            batch.reason = _INSTANCE_FREE
         self.waiting -= len(batch.requests)
         self._actions.append(batch)
 
-    def _take_from_line(self, now: int) -> Batch[Request]:
-        """The first batch, joined by those behind it that are overdue and fit."""
+    def _merge_overdue(self, batch: Batch[Request], now: int) -> None:
+        """Those next in the line join a starting batch, if they are overdue and fit."""
         line, settings = self._line, self.settings
-        batch = line.popleft()
-        self._seal(batch)
-        while line and settings.delay_ns and batch.mergeable and line[0].mergeable:
+        while line and batch.mergeable and line[0].mergeable:
             behind = line[0]
             if now - behind.requests[0].queued_ns <= settings.delay_ns:
                 break
@@ -166,8 +194,7 @@ class Batcher(Generic[Request]):
             batch.merged += 1
             batch.formed_ns = now
             full = batch.rows == settings.max_batch_size
-            batch.reason = Reason.FULL if full else Reason.INSTANCE_FREE
-        return batch
+            batch.reason = _FULL if full else _INSTANCE_FREE
 
     def _seal(self, batch: Batch[Request] | None) -> None:
         if batch is self._open:
@@ -184,11 +211,11 @@ class Batcher(Generic[Request]):
         overdue = delay_ns > 0 and now - oldest_ns >= delay_ns
         mergeable = blocked is not _SHAPES
         if mark and not overdue:
-            self._move(mark, Reason.PREFERRED, now, passed or not delay_ns, mergeable)
+            self._move(mark, _PREFERRED, now, passed or not delay_ns, mergeable)
         elif not walked:
             return self._stop_open_batch(blocked, seal=passed)
         elif blocked or total >= self._preferred[-1]:
-            reason = blocked or (_DELAY if overdue else Reason.PREFERRED)
+            reason = blocked or (_DELAY if overdue else _PREFERRED)
             self._move(walked, reason, now, True, mergeable)
         elif overdue or not delay_ns:
             self._move(walked, _DELAY if overdue else _NO_DELAY, now, seal=False)
@@ -221,7 +248,7 @@ class Batcher(Generic[Request]):
                 if grown > largest and not mark:
                     mark, passed = walked, True
                 if grown > limit:
-                    blocked = Reason.FULL
+                    blocked = _FULL
                     break
                 if request.shape_key != shape_key:
                     blocked = _SHAPES
@@ -260,7 +287,7 @@ class Batcher(Generic[Request]):
             batch.rows += rows_before - queue.rows
             batch.reason, batch.formed_ns = reason, now
         if batch.rows >= self.settings.max_batch_size and self.settings.enabled:
-            batch.reason = Reason.FULL
+            batch.reason = _FULL
         batch.mergeable &= mergeable
         if seal:
             self._seal(batch)

@@ -14,6 +14,7 @@ from workbench._scheduling.settings import BatchSettings, QueuePolicy
 class _Level(Generic[Request]):
     def __init__(self, policy: QueuePolicy) -> None:
         self.policy = policy
+        self.limited = bool(policy.max_size or policy.timeout_ns)
         self.fresh: deque[Request] = deque()
         self.expired: deque[Request] = deque()
         self.lanes = (self.fresh, self.expired) if policy.keeps_expired else (self.fresh,)
@@ -36,32 +37,32 @@ class RequestQueue(Generic[Request]):
 
     def add(self, request: Request) -> Refusal[Request] | None:
         level = self._levels.get(request.priority) or self._level(request.priority)
-        limit = level.policy.max_size
-        if limit and len(level.fresh) + len(level.expired) >= limit:
-            message = f"Exceeds maximum queue size: {limit} requests are waiting (max_queue_size)"
-            return Refusal(request, UnavailableError(message))
-        self._append(level, request)
-        if level.policy.timeout_ns:
-            deadline = request.queued_ns + level.policy.timeout_for(request.timeout_ns)
-            heapq.heappush(self._deadlines, (deadline, next(self._tiebreak), request, level))
-            self._timed.add(id(request))
-            self.expiry_ns = self._deadlines[0][0]
+        if level.limited and (refusal := self._apply_limits(level, request)):
+            return refusal
+        level.fresh.append(request)
+        self.size += 1
+        self.rows += request.rows
         return None
 
     def adopt(self, requests: Iterable[Request]) -> None:
         """Take in requests that were accepted under other settings. No new limit drops them."""
         for request in requests:
-            self._append(self._level(request.priority), request)
+            self._level(request.priority).fresh.append(request)
+            self.size += 1
+            self.rows += request.rows
 
     def take(self, number: int) -> list[Request]:
         taken: list[Request] = []
         self.size -= number
         for lane in self._lanes:
-            while number and lane:
-                request = lane.popleft()
-                self.rows -= request.rows
-                taken.append(request)
-                number -= 1
+            if number >= len(lane):
+                number -= len(lane)
+                taken += lane
+                lane.clear()
+            else:
+                taken += [lane.popleft() for _ in range(number)]
+                break
+        self.rows = self.rows - sum([request.rows for request in taken]) if self.size else 0
         if self._timed:
             self._timed.difference_update(map(id, taken))
             self._forget_settled_deadlines()
@@ -82,10 +83,17 @@ class RequestQueue(Generic[Request]):
         message = f"Request timeout expired after {waited_us} microseconds in the queue"
         return Refusal(request, UnavailableError(message))
 
-    def _append(self, level: _Level[Request], request: Request) -> None:
-        level.fresh.append(request)
-        self.size += 1
-        self.rows += request.rows
+    def _apply_limits(self, level: _Level[Request], request: Request) -> Refusal[Request] | None:
+        limit = level.policy.max_size
+        if limit and len(level.fresh) + len(level.expired) >= limit:
+            message = f"Exceeds maximum queue size: {limit} requests are waiting (max_queue_size)"
+            return Refusal(request, UnavailableError(message))
+        if level.policy.timeout_ns:
+            deadline = request.queued_ns + level.policy.timeout_for(request.timeout_ns)
+            heapq.heappush(self._deadlines, (deadline, next(self._tiebreak), request, level))
+            self._timed.add(id(request))
+            self.expiry_ns = self._deadlines[0][0]
+        return None
 
     def _level(self, priority: int) -> _Level[Request]:
         settings = self._settings

@@ -12,6 +12,9 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import TypeAlias
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from workbench._lab.simulation.machine import Overheads, Pace
 from workbench._scheduling import NEVER, Action, Batch, Batcher, BatchSettings
 
@@ -25,8 +28,9 @@ class Visit:
 
     __slots__ = (
         *("answered", "arrives", "priority", "queued_ns", "received", "replied", "rows"),
-        *("sent", "shape_key", "timeout_ns"),
+        *("sent", "shape_key"),
     )
+    timeout_ns = 0
     received: int
     queued_ns: int
     replied: int
@@ -36,7 +40,6 @@ class Visit:
         self.sent = sent
         self.arrives = arrives
         self.rows, self.shape_key, self.priority = kind
-        self.timeout_ns = 0
 
 
 @dataclass(slots=True)
@@ -63,19 +66,24 @@ class Device:
 
     def start(self, execution: Execution, now: int) -> None:
         running, batch = self.running, execution.batch
+        cost = self._cost(batch.rows)
+        work = cost + cost**0.5 * next(self._jitter)
         if running:
             self._work += (now - self._since) / self._slowdowns[len(running)]
+            heapq.heappush(running, (self._work + work, batch.instance, execution))
+            self._plan(now)
         else:
-            self._work = 0.0
-        cost = self._cost(batch.rows)
-        work = self._work + cost + cost**0.5 * next(self._jitter)
-        heapq.heappush(running, (work, batch.instance, execution))
-        self._plan(now)
+            running.append((work, batch.instance, execution))
+            self._work, self._since, self.crowding = 0.0, now, self._crowdings[1]
+            self.due = now + int(work + 0.5) if work > 0 else now
 
     def finish(self) -> Execution:
         self._work, _, execution = heapq.heappop(self.running)
         execution.splitting = self.due
-        self._plan(self.due)
+        if self.running:
+            self._plan(self.due)
+        else:
+            self.due, self.crowding = NEVER, 0.0
         return execution
 
     def crowd(self, cpu_ns: int) -> None:
@@ -87,11 +95,8 @@ class Device:
     def _plan(self, now: int) -> None:
         running = self.running
         self._since, self.crowding = now, self._crowdings[len(running)]
-        if running:
-            left = (running[0][0] - self._work) * self._slowdowns[len(running)]
-            self.due = now + int(left + 0.5) if left > 0 else now
-        else:
-            self.due = NEVER
+        left = (running[0][0] - self._work) * self._slowdowns[len(running)]
+        self.due = now + int(left + 0.5) if left > 0 else now
 
 
 class Engine:
@@ -104,7 +109,8 @@ class Engine:
         self._wakes = cycle([int(overheads.wake * each) for each in overheads.wake_jitter])
         self._stalls = cycle(overheads.stalls or [(0, NEVER)])
         self._stall, self._stall_due = next(self._stalls)
-        self._speeds = cycle(overheads.work_jitter)
+        work = (overheads.decode, overheads.enqueue, overheads.reply)
+        self._paces = cycle(np.outer(overheads.work_jitter, work).astype(np.int64).tolist())
         self._wake = next(self._wakes)  # how long the next thread to be woken will take
         self._now = 0
         self._loop_stopped = -1  # the end of the event loop's last turn
@@ -126,13 +132,15 @@ class Engine:
         self._closed_loop = True
         self.schedule([0] * clients, kinds)
 
-    def schedule(self, send_times: Sequence[int], kinds: Sequence[Kind]) -> None:
+    def schedule(self, send_times: ArrayLike, kinds: Sequence[Kind]) -> None:
         self._kinds = cycle(kinds)
-        sending, free, add = self._overheads.client // 2, 0, self._inbox.append
-        lags = cycle([int(self._overheads.lag * each) for each in self._overheads.wake_jitter])
-        for sent, kind, lag in zip(send_times, self._kinds, lags, strict=False):
-            free = (free if free > sent + lag else sent + lag) + sending
-            add(Visit(sent, free, kind))
+        overheads, sent = self._overheads, np.array(send_times, np.int64)
+        lags = np.resize(overheads.lag * np.array(overheads.wake_jitter), len(sent))
+        # The client sends one at a time, so each waits for those before it.
+        busy = np.arange(len(sent)) * (overheads.client // 2)
+        idle = np.maximum.accumulate(sent + lags.astype(np.int64) - busy)
+        arrivals = idle + busy + overheads.client // 2
+        self._inbox += map(Visit, sent.tolist(), arrivals.tolist(), self._kinds)
 
     def run(self, requests: int) -> None:
         """Until that many are answered or refused, or nothing is left to happen."""
@@ -140,24 +148,24 @@ class Engine:
         late, handover = self._overheads.late, self._overheads.handover
         expires = _has_timeouts(policy.settings)
         while self._settled < requests:
-            now, wake = self._now, self._wake
-            loop_due = self._mail_posted
+            now, loop_due = self._now, self._mail_posted
             if inbox and inbox[0].arrives < loop_due:
                 loop_due = inbox[0].arrives
             if loop_due <= now == self._loop_stopped:  # it never let go, so it goes straight on
                 self._run_loop(now)
                 continue
             # A thread that is ready while another runs goes back to sleep, and must be woken again.
-            loop_due = loop_due + wake if loop_due + wake >= now else now + handover
+            loop_due += self._wake
+            if loop_due < now:
+                loop_due = now + handover
             due = policy.wake_ns + late
             if expires:
                 due = min(due, policy.expiry_ns)
-            threaded = threads and threads[0][0] <= due
-            if threaded:
+            if threaded := threads and threads[0][0] <= due:
                 due = threads[0][0]
             if due < now:
                 due = now + handover
-            if device.due <= due and device.due <= loop_due:
+            if due >= device.due <= loop_due:
                 if device.due == NEVER:
                     return
                 threads.append((device.due, device.finish()))
@@ -171,9 +179,9 @@ class Engine:
 
     def _run_loop(self, began: int) -> None:
         """One turn of the event loop: it answers what is computed, then reads what has come."""
-        overheads, inbox, arrive = self._overheads, self._inbox, self._policy.arrive
-        now, answers, speed = began, len(self._mail), next(self._speeds)
-        decode, enqueue = int(overheads.decode * speed), int(overheads.enqueue * speed)
+        overheads, inbox, mail = self._overheads, self._inbox, self._mail
+        decode, enqueue, reply = next(self._paces)
+        now = began
         if began != self._loop_stopped:
             now += overheads.turn
             if began - self._now > _CHILLED_NS:
@@ -183,8 +191,8 @@ class Engine:
             now += self._stall
             self._stall, gap = next(self._stalls)
             self._stall_due = now + gap
-        if answers:
-            now = self._answer(now, int(overheads.reply * speed))
+        if mail:
+            now = self._answer(now, reply)
         read = []
         while inbox and inbox[0].arrives <= began:
             read.append(visit := inbox.popleft())
@@ -192,26 +200,25 @@ class Engine:
             now += decode
         for visit in read:
             visit.queued_ns = now = now + enqueue
-            if actions := arrive(visit, now):
+            if actions := self._policy.arrive(visit, now):
                 self._now = now
                 self._carry_out(actions, self._wake)
         self._now = self._loop_stopped = now
         if self._device.crowding:
-            self._device.crowd(now - began + answers * overheads.client)
+            self._device.crowd(now - began + len(mail) * overheads.client)
 
     def _answer(self, now: int, reply: int) -> int:
-        overheads, mail, free = self._overheads, self._mail, self._client_free
+        overheads, mail, inbox, free = self._overheads, self._mail, self._inbox, self._client_free
         half = overheads.client // 2
         wire = overheads.wire * self._wake // (overheads.wake or 1)
-        closed_loop, kinds, send = self._closed_loop, self._kinds, self._send
         self._mail, self._mail_posted = [], NEVER
         for visit in mail:
             visit.replied = now
             now += reply
             visit.answered = free = (now + wire if now > free else free) + half
-            if closed_loop:
-                free += half
-                send(Visit(visit.answered, free, next(kinds)))
+            if self._closed_loop:
+                sent = Visit(free, free := free + half, next(self._kinds))
+                self._send(sent) if self.refused else inbox.append(sent)
         self._client_free = free
         self.answered += mail
         self._settled += len(mail)

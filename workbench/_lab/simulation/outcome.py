@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from workbench._lab.simulation.engine import Engine, Execution, Kind
 from workbench._lab.simulation.machine import Costs, Overheads
 from workbench._lab.simulation.setups import Setup
 from workbench._lab.traffic import Traffic
+from workbench._tensors import Array
 
 USUAL_REQUESTS = 5000
 MOST_REQUESTS = 1_000_000
@@ -47,17 +49,17 @@ class Outcome:
         if traffic.concurrency:
             engine.start_clients(traffic.concurrency, workload.kinds)
         else:
-            times = [round(at * 1e9) for at in itertools.islice(traffic._schedule(), count)]
+            times = np.rint(np.fromiter(traffic._schedule(), float, count) * 1e9)
             engine.schedule(times, workload.kinds)
-            last_sent = times[-1]
+            last_sent = int(times[-1])
         engine.run(count)
         self.executions = engine.executions
         answered = engine.answered
-        sent = np.array([visit.sent for visit in answered], np.int64)
-        ended = np.array([visit.answered for visit in answered], np.int64)
-        first = 0 if traffic._replayed else self._after_warmup(len(answered), traffic)
-        self._measured = self.executions[first:]
-        skipped = sum(len(each.batch.requests) for each in self.executions[:first])
+        sent, ended = _column(answered, "sent"), _column(answered, "answered")
+        sizes = np.array([len(each.batch.requests) for each in self.executions], np.int64)
+        first = 0 if traffic._replayed else _after_warmup(sizes, len(answered), traffic)
+        skipped = int(sizes[:first].sum())
+        self._measured, self._sizes = self.executions[first:], sizes[first:]
         began = int(ended[skipped - 1]) if skipped else 0
         latencies = (ended - sent)[skipped:] / 1e6
         self.requests = len(latencies)
@@ -70,24 +72,29 @@ class Outcome:
             self.latency_ms = dict(zip(LATENCY_KEYS, values, strict=True))
         self.overloaded = bool(traffic.rate) and _keeps_growing(latencies, last_sent / 1e6)
 
-    def _after_warmup(self, answered: int, traffic: Traffic) -> int:
-        """The first batch that counts."""
-        warmup = max(answered * _WARMUP_SHARE, 2 * (traffic.concurrency or 0))
-        totals = itertools.accumulate(len(each.batch.requests) for each in self.executions[:-1])
-        return next((index + 1 for index, total in enumerate(totals) if total >= warmup), 0)
-
     def batch_sizes(self) -> dict[int, int]:
-        return dict(sorted(Counter(each.batch.rows for each in self._measured).items()))
+        return dict(sorted(Counter(map(attrgetter("batch.rows"), self._measured)).items()))
 
     def server_ms(self) -> tuple[float, float]:
         """A request's mean time in the queue and in its batch."""
-        queue = compute = 0
-        for each in self._measured:
-            visits = each.batch.requests
-            queue += each.started * len(visits) - sum([visit.queued_ns for visit in visits])
-            compute += (each.ended - each.started) * len(visits)
-        requests = self.requests or math.nan
-        return queue / requests / 1e6, compute / requests / 1e6
+        if not self.requests:
+            return math.nan, math.nan
+        started, ended = (_column(self._measured, name) for name in ("started", "ended"))
+        visits = itertools.chain.from_iterable(map(attrgetter("batch.requests"), self._measured))
+        queue = np.repeat(started, self._sizes) - _column(visits, "queued_ns")
+        compute = np.repeat(ended - started, self._sizes)
+        return float(queue.sum() / self.requests / 1e6), float(compute.sum() / self.requests / 1e6)
+
+
+def _column(things: Iterable[object], name: str) -> Array:
+    return np.fromiter(map(attrgetter(name), things), np.int64)
+
+
+def _after_warmup(sizes: Array, answered: int, traffic: Traffic) -> int:
+    """The first batch that counts."""
+    warmup = max(answered * _WARMUP_SHARE, 2 * (traffic.concurrency or 0))
+    first = int(np.searchsorted(np.cumsum(sizes), warmup)) + 1
+    return first if first < len(sizes) else 0
 
 
 def recording_of(model: str, setup: Setup, executions: Sequence[Execution]) -> Recording:
@@ -130,7 +137,7 @@ def _check_rows(setup: Setup, kinds: Sequence[Kind]) -> None:
         )
 
 
-def _keeps_growing(latencies: "np.ndarray", span_ms: float) -> bool:
+def _keeps_growing(latencies: Array, span_ms: float) -> bool:
     """Whether even the quickest answers fall further and further behind the schedule."""
     if len(latencies) < 40:
         return False
