@@ -3,11 +3,14 @@
 import json
 import shutil
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
 from tests.protocol import rig
-from tests.protocol.rig import INFER, Wire, call, pair_request, post
+from tests.protocol.rig import INFER, Wire, call, pair_request, post, tensor
+from workbench._frontends import NetworkOptions
+from workbench._frontends.http_connection import Connection
 
 SUM = [11, 22, 33, 44]
 BODY = json.dumps(pair_request()).encode()
@@ -161,3 +164,36 @@ def test_named_pages_and_proxies_are_let_in(tmp_path):
             assert reply.headers["Access-Control-Allow-Origin"] == page["Origin"]
         other = call(server.http_url, "POST", INFER, BODY, {"Origin": "https://other.example"})
         assert "'https://other.example' may not call; see --allow-origin" in other.json["error"]
+
+
+def test_a_repeated_head_is_served_as_if_it_were_parsed(wire):
+    def request(first, path=INFER):
+        return post(path, {"inputs": [tensor("a", [[first, 0]]), tensor("b", [[1, 1]])]})
+
+    for first in range(3):
+        wire.send(request(first))
+        assert wire.reply().outputs["sum"] == [first + 1, 1]
+    wire.send(request(1, INFER.replace("pair", "pear")))  # as long, but another head
+    assert wire.reply().status == 404
+    for first, cut in ((3, 0), (4, 20), (5, -3), (6, 0), (7, 0)):
+        wire.send(request(first)[:cut])
+        wire.send(request(first)[cut:])
+        assert wire.reply().outputs["sum"] == [first + 1, 1]
+
+
+def test_a_body_that_looks_like_the_last_request_stays_a_body():
+    seen = []
+
+    def answer(exchange):
+        seen.append((exchange.url, exchange.body))
+        exchange.send(200)
+
+    connection = Connection(answer, NetworkOptions(None, None, None), set())
+    connection.connection_made(Mock(is_closing=lambda: False))
+    inner = b"POST /inner HTTP/1.1\r\nContent-Length: 1\r\n\r\n"
+    outer = b"POST /outer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % (len(inner) + 1)
+    trailing = inner + b"d\r\n"
+    for data in (inner + b"a", inner + b"b", outer, inner + b"c", trailing, trailing):
+        connection.data_received(data)
+    assert [url for url, _ in seen] == [b"/inner"] * 2 + [b"/outer"] + [b"/inner"] * 2
+    assert [body for _, body in seen] == [b"a", b"b", inner + b"c", b"d", b"d"]

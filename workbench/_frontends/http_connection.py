@@ -16,6 +16,7 @@ from workbench._frontends.options import NetworkOptions
 from workbench._messages import InferRequest
 
 _MAX_PIPELINED, _PIPELINED_BYTES = 16, 1 << 20  # past either, the client's next requests wait
+_JOINED_BYTES = 16 << 10
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 JSON_TYPE = b"Content-Type: application/json\r\n"
 _log = logging.getLogger("workbench")
@@ -49,21 +50,20 @@ class Exchange:
         "url",
     )
 
-    def __init__(self, connection: "Connection") -> None:
+    def __init__(self, connection: "Connection", headers: dict[bytes, bytes]) -> None:
         self._connection = connection
         self.received_ns = perf_counter_ns()
-        self.method = self.url = self.body = b""
-        self.headers: dict[bytes, bytes] = {}  # names in lower case
-        self.keep_alive = self.is_http_1_0 = self.logged = self.streaming = False
-        self.authorized = True
-        self.extra_headers = b""
+        self.method = self.url = self.body = self.extra_headers = b""
+        self.headers = headers  # names in lower case; a connection's requests may share them
+        self.is_http_1_0 = self.logged = self.streaming = False
+        self.keep_alive = self.authorized = True
         self.inference: InferRequest | None = None  # cancelled if the client leaves
         self.refusal: tuple[int, str] | None = None
 
     def send(self, status: int, parts: Sequence[bytes] = (), headers: bytes = JSON_TYPE) -> None:
-        length = b"Content-Length: %d\r\n" % sum(map(len, parts))
-        head = self._head(status, headers + length)
-        self._connection.write([head] if self.method == b"HEAD" else [head, *parts])
+        size = sum(map(len, parts))
+        head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, size))
+        self._connection.write([head] if self.method == b"HEAD" else [head, *parts], size)
         self._connection.finish(self)
 
     def send_error(self, status: int, message: str) -> None:
@@ -93,7 +93,7 @@ class Exchange:
             headers += b"Connection: close\r\n"
         elif self.is_http_1_0:
             headers += b"Connection: keep-alive\r\n"
-        return _STATUS_LINES[status] + headers + self.extra_headers + b"\r\n"
+        return b"".join((_STATUS_LINES[status], headers, self.extra_headers, b"\r\n"))
 
     def _log(self, outcome: str) -> None:
         self.logged = False
@@ -110,7 +110,8 @@ class Connection(asyncio.Protocol):
         self._max_body, self._max_head = options.max_input_bytes, options.max_header_bytes
         self._token = options.token and options.token.encode()
         self._parser: Any = httptools.HttpRequestParser(self)
-        self._incoming = Exchange(self)
+        self._incoming = Exchange(self, {})
+        self._last_head, self._last_size = b"", -1  # of `_incoming`, if it came in one piece
         self._chunks: list[bytes] = []
         self._body_bytes = self._head_bytes = self._unparsed_head_bytes = 0
         self._waiting: deque[Exchange] = deque()
@@ -157,6 +158,10 @@ class Connection(asyncio.Protocol):
         if self._refused:
             return
         self._heard = True
+        idle = not (self._mid_request or self._current or self._waiting or self._blocked)
+        if idle and len(data) == self._last_size and data.startswith(self._last_head):
+            self._repeat(data)
+            return
         # The parser holds a header or trailer back until it is whole, so it is counted here.
         self._unparsed_head_bytes += len(data)
         try:
@@ -166,10 +171,27 @@ class Connection(asyncio.Protocol):
         except httptools.HttpParserError as error:
             advice = "gRPC has its own port, and TLS needs --http-use-ssl"
             self._refuse(400, f"this is not valid HTTP/1.1 ({error}); {advice}")
+        else:
+            if idle and len(self._waiting) == 1 and not self._mid_request:
+                self._remember_head(data)
         if self._unparsed_head_bytes > self._max_head:
             self._refuse_head()
         if self._waiting:
             self._advance()
+
+    def _remember_head(self, data: bytes) -> None:
+        """A client often sends the same head each time, which then needs no parsing."""
+        exchange, end = self._incoming, data.find(b"\r\n\r\n") + 4
+        usual = exchange.keep_alive and exchange.authorized and not exchange.is_http_1_0
+        if usual and end + len(exchange.body) == len(data):
+            self._last_head, self._last_size = data[:end], len(data)
+
+    def _repeat(self, data: bytes) -> None:
+        last = self._incoming
+        exchange = self._current = Exchange(self, last.headers)
+        exchange.method, exchange.url = last.method, last.url
+        exchange.body = data[len(self._last_head) :]
+        self._handle(exchange)
 
     def pause_writing(self) -> None:
         self._blocked = True
@@ -180,7 +202,7 @@ class Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._body_bytes = self._head_bytes = self._unparsed_head_bytes = 0
-        self._incoming, self._mid_request = Exchange(self), True
+        self._incoming, self._mid_request, self._last_size = Exchange(self, {}), True, -1
 
     def on_url(self, url: bytes) -> None:
         self._incoming.url += url
@@ -220,8 +242,12 @@ class Connection(asyncio.Protocol):
             self._chunks.clear()
             self._waiting.append(self._incoming)
 
-    def write(self, parts: list[bytes]) -> None:
-        if not self._transport.is_closing():
+    def write(self, parts: list[bytes], size: int = _JOINED_BYTES) -> None:
+        if self._transport.is_closing():
+            return
+        if size < _JOINED_BYTES:  # the event loop has a quicker way for a single buffer
+            self._transport.write(b"".join(parts))
+        else:
             self._transport.writelines(parts)
 
     def finish(self, exchange: Exchange) -> None:
@@ -271,8 +297,8 @@ class Connection(asyncio.Protocol):
         if not self._refused:
             self._refused = True
             self._chunks.clear()
-            exchange = Exchange(self)
-            exchange.refusal = status, message
+            exchange = Exchange(self, {})
+            exchange.refusal, exchange.keep_alive = (status, message), False
             self._waiting.append(exchange)
 
     def _decline_upgrade(self, rest: bytes) -> None:

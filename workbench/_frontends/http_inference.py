@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter_ns
 
 from workbench._errors import RequestError, WorkbenchError, statuses
@@ -26,6 +26,16 @@ def send_failure(exchange: Exchange, error: BaseException) -> None:
     else:
         _log.error("fault while answering %r", exchange.url, exc_info=error)
         exchange.send_error(500, f"fault in the server: {type(error).__name__}: {error}")
+
+
+@lru_cache(256)
+def _json_length(header: bytes) -> int:
+    if not (header.strip().isdigit() and len(header) < 20):
+        raise RequestError(
+            "Inference-Header-Content-Length must be the JSON's length in bytes, got "
+            f"'{header.decode('latin-1')}'"
+        )
+    return int(header)
 
 
 class Intake:
@@ -69,18 +79,17 @@ class HttpInference:
         self._intake = Intake(operations.runtime)
 
     def infer(self, exchange: Exchange, model: str, version: int | None) -> None:
-        contract = self._runtime.route(model, version).contract
         length = exchange.headers.get(b"inference-header-content-length")
-        if length is not None and not (length.strip().isdigit() and len(length) < 20):
-            raise RequestError(
-                "Inference-Header-Content-Length must be the JSON's length in bytes, got "
-                f"'{length.decode('latin-1')}'"
-            )
-        json_length = None if length is None else int(length)
-        if json_length == 0:
-            decoded = http_infer.decode_raw(contract, version, exchange.body, self._limits)
-        else:
-            decoded = self._layouts.decode(model, version, exchange.body, json_length)
+        try:
+            json_length = None if length is None else _json_length(length)
+            if json_length == 0:
+                contract = self._runtime.route(model, version).contract
+                decoded = http_infer.decode_raw(contract, version, exchange.body, self._limits)
+            else:
+                decoded = self._layouts.decode(model, version, exchange.body, json_length)
+        except WorkbenchError:
+            self._runtime.route(model, version)  # an unknown model is the first thing to tell
+            raise
         decoded.request.respond = partial(self._post, self._reply, exchange, decoded)
         self._intake.add(exchange, decoded.request)
 

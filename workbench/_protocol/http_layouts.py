@@ -56,11 +56,14 @@ class Layouts:
 
     def decode(self, model: str, version: int | None, body: bytes, length: int | None) -> Decoded:
         """The same result or error as `http_infer.decode`."""
-        text, request_id, numbers = _take_apart(body, length)
-        layout = self._known.get(text)
+        text, request_id, numbers = body[: min(length or 0, _LONGEST_JSON + 1)], "", b""
+        if not (layout := self._known.get(text)):
+            text, request_id, numbers = _take_apart(body, length)
+            layout = self._known.get(text)
         if layout and (inputs := layout.read(body, length, numbers)):
             outputs, parameters = layout.outputs.copy(), layout.parameters.copy()
             request = InferRequest(model, version, inputs, request_id, outputs, parameters)
+            request.layout = text
             return Decoded(request, layout.all_binary)
         decoded = http_infer.decode(model, version, body, length, self._shared, self._limits)
         if text and not _CHANGEABLE.search(text):
