@@ -1,10 +1,12 @@
 """The switch interval is the whole process's, so it is borrowed and given back."""
 
 import sys
+import time
 
 import pytest
 
 import workbench as wb
+from tests.protocol.rig import eventually
 from workbench._api import switching
 
 FREE = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
@@ -16,8 +18,10 @@ def microseconds():
 
 @pytest.fixture(autouse=True)
 def no_other_server(monkeypatch):
+    if switching._switch:  # a server that another test left running
+        monkeypatch.setattr(switching._switch, "_ours", None)
     before = sys.getswitchinterval()
-    for name, value in {"_servers": set(), "_before": 0, "_ours": 0}.items():
+    for name, value in {"_servers": set(), "_switch": None}.items():
         monkeypatch.setattr(switching, name, value)
     sys.setswitchinterval(0.004)
     yield
@@ -27,11 +31,18 @@ def no_other_server(monkeypatch):
 def test_it_is_short_until_the_last_server_stops(server, tmp_path):
     with wb.serve(tmp_path, **FREE):
         server.stop()
-        assert microseconds() == 50
+        assert microseconds() <= 1000
     assert microseconds() == 4000
 
 
+def test_it_is_shortest_only_while_the_main_thread_computes(server):
+    deadline = time.monotonic() + 60
+    while microseconds() != 50:
+        assert time.monotonic() < deadline
+    eventually(lambda: microseconds() == 1000)
+
+
 def test_a_value_that_the_user_sets_meanwhile_stays(server):
-    sys.setswitchinterval(0.001)
+    sys.setswitchinterval(0.002)
     server.stop()
-    assert microseconds() == 1000
+    assert microseconds() == 2000

@@ -63,8 +63,10 @@ class ArrayInstance(Instance):
         else:
             responses, start = [], 0
             for request in requests:
-                end = start + request.rows
-                responses.append(InferResponse({n: a[start:end] for n, a in stacked.items()}))
+                outputs, end = {}, start + request.rows
+                for name in stacked:  # quicker than a comprehension, which is a call
+                    outputs[name] = stacked[name][start:end]
+                responses.append(InferResponse(outputs))
                 start = end
         for name, source in self._scattered.items():
             pieces = self._scatter(name, result[name], [r.inputs[source] for r in requests])

@@ -73,11 +73,7 @@ class Operations:
 
     def statistics(self, name: str, version: int | None) -> Json:
         """An empty name means every model."""
-        try:
-            if name:
-                self.runtime.route(name, version)
-        except NotFoundError as error:  # Triton answers 400 here, unlike elsewhere
-            raise RequestError(str(error)) from None
+        self._check_served(name, version)
         entries = [self.runtime.entry(name)] if name else self.runtime.serving()
         return {
             "model_stats": [
@@ -134,17 +130,20 @@ class Operations:
         self.runtime.unload(name, with_members=parameters.get("unload_dependents") is True)
 
     def trace_settings(self, name: str, changes: Mapping[str, Any]) -> Json:
-        try:
-            if name:
-                self.runtime.route(name, None)
-        except NotFoundError as error:
-            raise RequestError(str(error)) from None
+        self._check_served(name, None)
         return self._trace_settings.update(name, changes)
 
     def register_cuda_memory(self) -> None:
         raise UnsupportedError(
             "CUDA shared memory is not supported; use system shared memory or send the tensors"
         )
+
+    def _check_served(self, name: str, version: int | None) -> None:
+        try:
+            if name:
+                self.runtime.route(name, version)
+        except NotFoundError as error:  # Triton answers 400 to these calls, unlike to others
+            raise RequestError(str(error)) from None
 
     def _check_explicit_mode(self) -> None:
         if (mode := self.runtime.options.control_mode) != "explicit":

@@ -156,7 +156,7 @@ def _placements(config: ModelConfig, backend: Backend) -> tuple[Placement, ...]:
     if not 0 < count <= MAX_INSTANCES:
         message = f"a model needs 1 to {MAX_INSTANCES} instances that are not passive, not {count}"
         raise UnservedError([error(message, "instance_group")])
-    threads = max(1, _cores() // count) if backend.graph else 1
+    threads = max(1, core_count() // count) if backend.graph else 1
     return tuple(
         Placement(f"{group.name}_{index}", gpu, threads)
         for group in groups
@@ -165,7 +165,7 @@ def _placements(config: ModelConfig, backend: Backend) -> tuple[Placement, ...]:
     )
 
 
-def _cores() -> int:
+def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

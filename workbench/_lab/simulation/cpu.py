@@ -7,10 +7,6 @@ import time
 import psutil
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def own_seconds() -> float:
     """CPU time of this process and its children, in which instances and loads run."""
     times = os.times()
