@@ -92,6 +92,8 @@ class Instance(ABC):
     """
 
     notes: Sequence[str] = ()  # sentences on how it was loaded, for the model's notices
+    # Its batches start no thread or process, which would inherit a core that it is kept on.
+    may_be_pinned = False
 
     @abstractmethod
     def gather(self, requests: Sequence[InferRequest]) -> Any: ...

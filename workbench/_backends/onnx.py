@@ -61,6 +61,8 @@ class OnnxBackend(Backend):
 
 
 class OnnxInstance(ArrayInstance):
+    may_be_pinned = True
+
     def __init__(self, config: ModelConfig, session: Any) -> None:
         super().__init__(config)
         self._session = session

@@ -47,6 +47,8 @@ class Call:
 
 
 class SessionInstance(ArrayInstance):
+    may_be_pinned = True
+
     def __init__(
         self,
         config: ModelConfig,

@@ -12,7 +12,7 @@ from workbench._frontends.operations import Operations
 from workbench._messages import InferRequest, InferResponse
 from workbench._protocol import compression, generate, http_infer
 from workbench._protocol.http_layouts import Layouts
-from workbench._runtime import Runtime
+from workbench._runtime import Runtime, cores
 
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\n"
@@ -55,6 +55,7 @@ class Intake:
         now = perf_counter_ns()
         if not self._held:
             self._due_ns = now + _LONGEST_HOLD_NS
+            cores.follow(now)
             asyncio.get_running_loop().call_soon(self._submit)
         self._held.append((exchange, request))
         if now > self._due_ns:  # large bodies make a long turn, and the instances would stand idle

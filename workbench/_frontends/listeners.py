@@ -24,6 +24,7 @@ from workbench._frontends.options import NetworkOptions, Tls
 from workbench._frontends.ports import claim, url_of
 from workbench._frontends.settings import LogSettings
 from workbench._runtime import Runtime
+from workbench._runtime.cores import roam
 from workbench._runtime.timers import sharpen_timers
 
 if sys.platform == "win32":
@@ -53,7 +54,7 @@ class Listeners:
         self._servers: list[asyncio.Server] = []
         self._grpc: grpc.Server | None = None
         self._grpc_pool = ThreadPoolExecutor(_GRPC_CALLS_AT_ONCE, "workbench-grpc")
-        self._slow_pool = ThreadPoolExecutor(32, "workbench-http-slow")
+        self._slow_pool = ThreadPoolExecutor(32, "workbench-http-slow", roam)
         wanted = {"HTTP": options.http, "gRPC": options.grpc, "metrics": options.metrics}
         self._tls = {
             service: credentials.http_context(listen.tls)

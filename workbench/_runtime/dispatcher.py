@@ -15,6 +15,7 @@ from workbench._backends.base import Instance, Placement
 from workbench._errors import WorkbenchError
 from workbench._messages import InferRequest
 from workbench._runtime.backlog import Backlog
+from workbench._runtime.cores import Seat
 from workbench._runtime.timers import sharpen_timers
 from workbench._scheduling import NEVER, Action, Batch, Batcher, BatchSettings, Policy, Refusal
 from workbench._telemetry import BatchRecord
@@ -197,6 +198,8 @@ class Dispatcher:
         sharpen_timers()
         policy, finished = self._policy, False
         record: BatchRecord | None = None
+        on_cpu = worker.placement.gpu is None
+        seat = Seat() if on_cpu and worker.instance.may_be_pinned else None
         try:
             while True:
                 with self._lock:
@@ -221,6 +224,8 @@ class Dispatcher:
                 if batch:
                     worker.assigned = None
                     record, finished = self._run(worker, batch), True
+                    if seat and record:
+                        seat.ran(len(batch.requests), record.ended_ns)
                     batch.requests = []  # or an idle instance would hold their tensors
         finally:
             worker.instance.close()

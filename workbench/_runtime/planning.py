@@ -1,6 +1,5 @@
 """From a written config to what would be served. Planning loads and changes nothing."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +21,7 @@ from workbench._config.rules_tensors import unfinished_tensors
 from workbench._errors import LoadError
 from workbench._proxies import beside_server
 from workbench._repository import ModelFolder, select_versions
+from workbench._runtime.cores import core_count
 from workbench._runtime.devices import fit_to_devices
 from workbench._runtime.options import RuntimeOptions
 
@@ -163,10 +163,6 @@ def _placements(config: ModelConfig, backend: Backend) -> tuple[Placement, ...]:
         for index in range(group.count)
         for gpu in group.gpus or [None]
     )
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:

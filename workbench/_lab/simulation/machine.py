@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from workbench._lab.simulation.costs import CostCurve, interpolate
-from workbench._runtime.planning import core_count
+from workbench._runtime.cores import core_count
 
 _TAKING_TURNS = 1.6  # two instances that slow each other this much share one resource
 

@@ -18,8 +18,9 @@ from workbench._lab.simulation.machine import Costs, Timing
 from workbench._lab.simulation.subject import Subject
 from workbench._messages import InferRequest
 from workbench._runtime.building import build_instances, close_instances
+from workbench._runtime.cores import core_count
 from workbench._runtime.execution import execute
-from workbench._runtime.planning import Plan, core_count
+from workbench._runtime.planning import Plan
 from workbench._runtime.warmup import unanswered
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
