@@ -18,6 +18,7 @@ from workbench._frontends.operations import Operations
 from workbench._messages import InferRequest, InferResponse
 from workbench._protocol import grpc_infer
 from workbench._protocol.grpc_layouts import Layouts
+from workbench._runtime import cores
 
 _MAX_UNSENT = 1024  # replies on a stream; past this, a client that reads none is not read either
 _log = logging.getLogger("workbench")
@@ -32,6 +33,7 @@ class GrpcInference:
 
     def infer(self, message: Any, context: grpc.ServicerContext) -> Any:
         received_ns = perf_counter_ns()
+        cores.follow(received_ns)
         request = self._layouts.decode(message)
         request.received_ns = received_ns
         inbox: SimpleQueue[InferResponse] = SimpleQueue()
@@ -53,6 +55,7 @@ class GrpcInference:
         return reply
 
     def stream(self, messages: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
+        cores.roam()  # a stream may outlast the core's lease
         return _Stream(self._operations, self._layouts, messages, context).replies()
 
 

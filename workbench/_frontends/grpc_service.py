@@ -15,9 +15,17 @@ from workbench._frontends.grpc_inference import GrpcInference, log_call
 from workbench._frontends.operations import Json, Operations
 from workbench._frontends.settings import LogSettings
 from workbench._protocol.grpc_infer import parse, read_parameters, read_version
+from workbench._runtime import cores
 
 _MAX_DETAILS = 2400  # bytes, each escaped as up to three; clients drop trailers past 8 KB
 _log = logging.getLogger("workbench")
+
+
+class _Follower(grpc.GenericRpcHandler):
+    """Handles nothing. It is our one way onto the thread on which gRPC accepts each call."""
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> None:
+        cores.follow(perf_counter_ns())
 
 
 def handlers(operations: Operations) -> list[grpc.GenericRpcHandler]:
@@ -40,6 +48,7 @@ def handlers(operations: Operations) -> list[grpc.GenericRpcHandler]:
         log,
     )
     return [
+        _Follower(),
         grpc.method_handlers_generic_handler(service.full_name, calls),
         grpc.method_handlers_generic_handler(health.full_name, {"Check": check}),
     ]
@@ -101,9 +110,12 @@ def _answering_with_json(
     method: Any, operation: Callable[[Any], Json | None], log: LogSettings
 ) -> "grpc.RpcMethodHandler[Any, Any]":
     reply = message_factory.GetMessageClass(method.output_type)
-    return _unary(
-        method, lambda asked, _: json_format.ParseDict(operation(asked) or {}, reply()), log
-    )
+
+    def answer(asked: Any, _: grpc.ServicerContext) -> Any:
+        cores.roam()  # a load starts threads and processes
+        return json_format.ParseDict(operation(asked) or {}, reply())
+
+    return _unary(method, answer, log)
 
 
 def _unary(

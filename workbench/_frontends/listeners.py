@@ -53,7 +53,7 @@ class Listeners:
         self._connections: set[Connection] = set()
         self._servers: list[asyncio.Server] = []
         self._grpc: grpc.Server | None = None
-        self._grpc_pool = ThreadPoolExecutor(_GRPC_CALLS_AT_ONCE, "workbench-grpc")
+        self._grpc_pool = ThreadPoolExecutor(_GRPC_CALLS_AT_ONCE, "workbench-grpc", roam)
         self._slow_pool = ThreadPoolExecutor(32, "workbench-http-slow", roam)
         wanted = {"HTTP": options.http, "gRPC": options.grpc, "metrics": options.metrics}
         self._tls = {

@@ -1,4 +1,4 @@
-"""Keeps the event loop and the instances of very cheap models on one core.
+"""Keeps the instances of very cheap models on one core with the threads that feed them.
 
 They take turns under the GIL anyway. On separate cores each turn waits for a core to wake and
 finds its caches cold, and beside a busy cell it may wait for the scheduler's next tick.
