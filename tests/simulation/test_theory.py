@@ -1,10 +1,13 @@
 """The engine on an ideal server, against what can be worked out on paper."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from workbench._errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
+from workbench._lab.simulation.simulator import Simulator
 
 FLAT = CostCurve({1: 2, 64: 2})  # any batch takes 2 ms
 
@@ -43,6 +46,13 @@ def test_a_delay_gathers_one_request_and_those_that_arrive_during_it():
 def test_a_lone_client_only_pays_the_delay():
     predictions = FLAT.simulate(1, max_queue_delay_microseconds=[0, 500, 3000])
     assert [each.latency_ms["p99"] for each in predictions] == pytest.approx([2, 2.5, 5])
+
+
+def test_a_model_that_stood_idle_is_slower_up_to_a_point():
+    ideal = Simulator.ideal(FLAT)
+    cooling = replace(ideal, costs=replace(ideal.costs, cooling=0.1))
+    predictions = cooling.simulate(1, max_queue_delay_microseconds=[0, 3000, 50_000])
+    assert [each.compute_ms for each in predictions] == pytest.approx([2, 2.3, 2.6])
 
 
 @pytest.mark.parametrize(("slowdown", "throughput"), [(1, 2000), (2, 500)])

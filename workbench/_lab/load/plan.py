@@ -3,13 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any, TypeAlias, TypedDict
 
 from workbench._client import Client, Endpoint, failures, http
 from workbench._client.arguments import Version, version_number, version_text
 from workbench._client.endpoint import CHANNEL_OPTIONS
 from workbench._errors import RequestError, WorkbenchError
+from workbench._lab.collector import no_full_collections
 from workbench._lab.load.declared import ModelInputs
 from workbench._lab.load.inputs import Inputs, build_requests
 from workbench._lab.load.messages import Ending, Failure, Order, Report
@@ -24,6 +25,7 @@ from workbench._tensors import Tensors
 
 _WARMUP_SECONDS = 0.25
 _LOOKUP_SECONDS = 10.0
+_SHORT_SECONDS = 60
 
 # Gives the server's trace since a time on `perf_counter_ns`, marked with the tensors' encoding.
 Recorder: TypeAlias = Callable[[int, str], Recording]
@@ -93,7 +95,8 @@ class Plan:
         self, traffic: Traffic, stopping: threading.Event, heard: Callable[[Report], None]
     ) -> Run:
         order, tally = self._order(traffic), Tally()
-        with self._client() as client:
+        is_short = self.seconds is not None and self.seconds <= _SHORT_SECONDS
+        with self._client() as client, no_full_collections() if is_short else nullcontext():
             batching = batching_of(self._optional(client.config))
             before = after = self._optional(client.statistics)
             warming, since_ns = order.warmup > 0, time.perf_counter_ns()

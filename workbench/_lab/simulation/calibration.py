@@ -26,6 +26,7 @@ from workbench._tensors import Array
 _SECONDS, _WARMUP_SECONDS = 0.5, 0.1
 _SLOWEST_NS = 150_000_000  # a probe with a longer round would not finish in time
 _CROWD = 48
+_WAITING_US = 4000
 _USUAL_OVERHEAD_NS = 100_000  # for one request; it only sets how hard a probe pushes
 _STALL_NS = 300_000  # anything that takes this much longer than usual was held up
 _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the batches
@@ -54,7 +55,12 @@ def learn(costs: Costs, probes: Mapping[str, Probe]) -> tuple[Costs, Overheads]:
     if sparse := probes.get("sparse"):
         lag = _outside_ns(sparse.run) - _outside_ns(lone)
         overheads = replace(overheads, lag=max(overheads.lag, lag))
-    return fit(_live_costs(costs, lone.recording), overheads, list(probes.values()))
+    costs = _live_costs(costs, lone.recording)
+    if waiting := probes.get("waiting"):
+        delay = waiting.setup.batching.delay_ns
+        excess = (waiting.run.latency_ms["p50"] - lone.latency_ms["p50"]) * 1e6 - delay
+        costs = replace(costs, cooling=max(0, excess - overheads.late) / delay)
+    return fit(costs, overheads, list(probes.values()))
 
 
 def _probes(subject: Subject, costs: Costs) -> dict[str, tuple[Traffic, dict[str, Any]]]:
@@ -78,6 +84,8 @@ def _probes(subject: Subject, costs: Costs) -> dict[str, tuple[Traffic, dict[str
         return probes
     if (rate := 0.3e9 / (round_ns(1, 1) / 2 + 5 * _USUAL_OVERHEAD_NS)) * _SECONDS > 20:
         probes["sparse"] = Traffic._of(rate=rate, arrivals="even"), settings(1, delay=300)
+    if limit > rows:
+        probes["waiting"] = Traffic._of(concurrency=1), settings(1, delay=_WAITING_US)
     crowd = _CROWD if round_ns(_CROWD, limit) < _SLOWEST_NS else 5
     probes["crowd"] = Traffic._of(concurrency=crowd), settings(1)
     if limit > 1 and round_ns(11, 1) < _SLOWEST_NS:

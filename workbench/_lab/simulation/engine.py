@@ -20,6 +20,7 @@ from workbench._scheduling import NEVER, Action, Batch, Batcher, BatchSettings
 
 Kind: TypeAlias = tuple[int, Hashable, int]  # a request's rows, shape and priority
 _CHILLED_NS = 500_000  # after this long idle, a core has gone to sleep and its caches are cold
+_COLD_NS = 6_000_000  # and after this long, nothing of the model's is left in them
 _RETRY_NS = 10_000_000  # as the load generator waits after an error
 
 
@@ -57,7 +58,7 @@ class Device:
 
     def __init__(self, pace: Pace) -> None:
         self._cost, self._slowdowns, self._crowdings = pace.cost, pace.slowdowns, pace.crowding
-        self.crowding = 0.0
+        self._cooling, self.crowding = pace.cooling, 0.0
         self._jitter = cycle(pace.jitter)
         self.running: list[tuple[float, int, Execution]] = []
         self._work = 0.0
@@ -73,6 +74,8 @@ class Device:
             heapq.heappush(running, (self._work + work, batch.instance, execution))
             self._plan(now)
         else:
+            if self._cooling:
+                work += self._cooling * min(now - self._since, _COLD_NS)
             running.append((work, batch.instance, execution))
             self._work, self._since, self.crowding = 0.0, now, self._crowdings[1]
             self.due = now + int(work + 0.5) if work > 0 else now
@@ -83,7 +86,7 @@ class Device:
         if self.running:
             self._plan(self.due)
         else:
-            self.due, self.crowding = NEVER, 0.0
+            self._since, self.due, self.crowding = self.due, NEVER, 0.0
         return execution
 
     def crowd(self, cpu_ns: int) -> None:
@@ -165,7 +168,7 @@ class Engine:
                 due = threads[0][0]
             if due < now:
                 due = now + handover
-            if due >= device.due <= loop_due:
+            if device.due <= due and device.due <= loop_due:
                 if device.due == NEVER:
                     return
                 threads.append((device.due, device.finish()))
@@ -218,7 +221,10 @@ class Engine:
             visit.answered = free = (now + wire if now > free else free) + half
             if self._closed_loop:
                 sent = Visit(free, free := free + half, next(self._kinds))
-                self._send(sent) if self.refused else inbox.append(sent)
+                if self.refused:  # a retry may be due later than this
+                    self._send(sent)
+                else:
+                    inbox.append(sent)
         self._client_free = free
         self.answered += mail
         self._settled += len(mail)

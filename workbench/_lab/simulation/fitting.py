@@ -25,6 +25,7 @@ _DOUBT = {
     "sharing": 0.15,
     "hiccups": 0.6,
     "crowding": 0.5,
+    "cooling": 0.4,
 }
 _MEAN_NOISE, _TAIL_NOISE = 0.05, 0.25  # of a probe's figures, likewise
 _ROUNDS = 2
@@ -77,7 +78,12 @@ def _scaled(costs: Costs, overheads: Overheads, point: Array) -> tuple[Costs, Ov
     }
     jitter = [each * by["hiccups"] if each > 0 else each for each in costs.jitter]
     costs = replace(
-        costs, timings=timings, jitter=jitter, sharing=by["sharing"], crowding=by["crowding"]
+        costs,
+        timings=timings,
+        jitter=jitter,
+        sharing=by["sharing"],
+        crowding=by["crowding"],
+        cooling=costs.cooling * by["cooling"],
     )
     old = overheads
     return costs, replace(

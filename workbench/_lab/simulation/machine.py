@@ -44,6 +44,7 @@ class Pace:
     crowding: Sequence[float]
     # Added in turn, times the root of the cost: a longer batch meets more hiccups, which even out.
     jitter: Sequence[float] = (0.0,)
+    cooling: float = 0  # added to a batch for each nanosecond that the model stood idle
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Costs:
     slowdown: float = 1  # of two batches that run at once
     jitter: Sequence[float] = (0.0,)
     extra: float = 0  # that a batch takes in a live server
+    cooling: float = 0  # as in `Pace`
     sharing: float = 1  # a factor on the slowdowns
     crowding: float = 1  # a factor on what other threads' work costs a running batch
 
@@ -87,6 +89,7 @@ class Costs:
                 for demand in demands
             ],
             self.jitter,
+            self.cooling,
         )
 
     def _slowdown(self, running: int, share: float) -> float:

@@ -10,6 +10,7 @@ from operator import attrgetter
 import numpy as np
 
 from workbench._errors import RequestError
+from workbench._lab.collector import no_full_collections
 from workbench._lab.recording import REASON_CODES, Batches, Period, Recording, Requests
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES
 from workbench._lab.simulation.engine import Engine, Execution, Kind
@@ -39,6 +40,7 @@ class Workload:
 class Outcome:
     """The figures leave out a warm-up, as a measurement's do. A replay has none."""
 
+    @no_full_collections()
     def __init__(
         self, setup: Setup, workload: Workload, costs: Costs, overheads: Overheads
     ) -> None:
@@ -97,6 +99,7 @@ def _after_warmup(sizes: Array, answered: int, traffic: Traffic) -> int:
     return first if first < len(sizes) else 0
 
 
+@no_full_collections()
 def recording_of(model: str, setup: Setup, executions: Sequence[Execution]) -> Recording:
     shapes: dict[object, int] = {}
     requests = [
