@@ -12,7 +12,7 @@ from time import thread_time_ns
 import psutil
 
 # A batch that takes less CPU time than this loses more to the turns than a second core gives it.
-_BATCH_NS, _REQUEST_NS = 350_000, 15_000
+_BATCH_NS, _REQUEST_NS = 500_000, 15_000
 _REVIEW_NS = 50_000_000
 # Between leases the threads roam, so that the system can move them off a core that others need.
 _LEASE_NS, _ROAM_NS = 1_000_000_000, 10_000_000
