@@ -22,6 +22,7 @@ _DOUBT = {
     "handover": 0.7,
     "chill": 0.5,
     "compute": 0.1,
+    "fewer threads": 0.25,  # those timings were taken at another moment, and machines drift
     "sharing": 0.15,
     "hiccups": 0.6,
     "crowding": 0.5,
@@ -72,8 +73,9 @@ def _errors(probe: Probe, costs: Costs, overheads: Overheads) -> list[float]:
 
 def _scaled(costs: Costs, overheads: Overheads, point: Array) -> tuple[Costs, Overheads]:
     by = {name: math.exp(doubt * x) for (name, doubt), x in zip(_DOUBT.items(), point, strict=True)}
+    alone = costs.timing(1)
     timings = {
-        count: replace(timing, ns={size: ns * by["compute"] for size, ns in timing.ns.items()})
+        count: timing.times(by["compute"] * (1 if timing is alone else by["fewer threads"]))
         for count, timing in costs.timings.items()
     }
     jitter = [each * by["hiccups"] if each > 0 else each for each in costs.jitter]

@@ -54,6 +54,9 @@ class Timing:
     ns: Mapping[int, float]  # by batch size
     cores: float = 0  # how many a running batch keeps busy
 
+    def times(self, factor: float) -> "Timing":
+        return Timing({size: ns * factor for size, ns in self.ns.items()}, self.cores)
+
 
 @dataclass(frozen=True)
 class Costs:
