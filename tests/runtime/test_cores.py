@@ -51,6 +51,11 @@ def test_it_roams_between_leases(run_batch):
     assert [run_batch(at, 0.1) for at in (0, 999, 1001, 1005, 1020)] == [1, 1, every, every, 1]
 
 
+def test_it_stays_unpinned_where_the_system_hides_its_core(monkeypatch, run_batch):
+    monkeypatch.setattr(cores.threading, "get_native_id", lambda: 2**22 + 1)  # past any real id
+    assert run_batch(0, 0.1) == cores.core_count()
+
+
 def test_a_follower_keeps_to_the_lease(monkeypatch, on_thread):
     every = os.sched_getaffinity(0)
     monkeypatch.setattr(cores, "_core", max(every))

@@ -51,6 +51,16 @@ def _move(core: int | None) -> None:
             os.sched_setaffinity(0, os.sched_getaffinity(os.getpid()) if core is None else {core})
 
 
+def _lease_this_core(now: int) -> bool:
+    global _core, _until_ns
+    try:
+        _core = psutil.Process(threading.get_native_id()).cpu_num()
+    except (psutil.Error, OSError):  # a sandbox may hide its threads
+        return False
+    _until_ns = now + _LEASE_NS
+    return True
+
+
 class Seat:
     """Decides for the thread of one instance."""
 
@@ -59,7 +69,6 @@ class Seat:
         self._review_ns, self._allowed_ns = 0, thread_time_ns()
 
     def ran(self, requests: int, now: int) -> None:
-        global _core, _until_ns
         self._allowed_ns += _BATCH_NS + _REQUEST_NS * requests
         if now >= self._review_ns:
             used = thread_time_ns()
@@ -67,8 +76,7 @@ class Seat:
             self._review_ns, self._allowed_ns = now + _REVIEW_NS, used
         if self._cheap:
             if now > _until_ns + _ROAM_NS and _place.core is None:
-                here = psutil.Process(threading.get_native_id()).cpu_num()
-                _core, _until_ns = here, now + _LEASE_NS
+                self._cheap = _lease_this_core(now)
             follow(now)
         elif _place.core is not None:
             roam()
