@@ -20,7 +20,7 @@ def test_the_charts_move_under_load_and_mark_a_change(lab, open_tab, mnist, scre
     expect(panel).to_contain_text("Live in")
     assert "max_queue_delay_microseconds: 10000" in mnist.read_text()
     expect(panel.get_by_role("list", name="Config changes")).to_contain_text("10")
-    wait_until(throughput, "plot.layout.shapes.at(-1).x0 > -1.5")
+    wait_until(throughput, "plot.layout.shapes.at(-1)?.x0 > -1.5")
     wait_until(throughput, "plot.layout.shapes.at(-1).x0 < -1.5")
     screenshot("batching")
 
