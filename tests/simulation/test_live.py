@@ -15,6 +15,7 @@ from workbench._lab.recording import REASONS
 from workbench._lab.simulation import tuning
 from workbench._lab.simulation.engine import Engine
 from workbench._lab.simulation.machine import Overheads, Pace
+from workbench._runtime.loader import Loader
 
 PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
 
@@ -122,6 +123,39 @@ def test_measurements_are_kept_while_only_the_batching_changes(model):
     typed = model.simulate(1, cost={1: 50})
     assert typed.latency_ms["p50"] > 50
     assert "typed-in cost and this server's overheads" in repr(typed)
+
+
+def served_delay(model):
+    return model._subject(None, None).setups.changed({}).settings["max_queue_delay_microseconds"]
+
+
+def test_a_prediction_begun_as_a_config_goes_live_is_about_that_config(server, monkeypatch):
+    dense_network(server.repository / "dense", [4, 4])
+    model, seen = server.load("dense"), []
+    watcher = threading.Thread(target=lambda: seen.append(served_delay(model)))
+    swap = Loader.swap
+
+    def swap_and_linger(*arguments):
+        summary = swap(*arguments)
+        watcher.start()
+        watcher.join(0.2)
+        return summary
+
+    monkeypatch.setattr(Loader, "swap", swap_and_linger)
+    model.configure(max_queue_delay_microseconds=700)
+    watcher.join()
+    assert seen == [700]
+
+
+def test_a_config_that_failed_to_load_is_not_the_one_predicted(server):
+    dense_network(server.repository / "dense", [4, 4])
+    model = server.load("dense")
+    model.configure(max_queue_delay_microseconds=700)
+    broken = model.config_text.replace("700", "900") + "max_batch: 1"
+    (server.repository / "dense/config.pbtxt").write_text(broken)
+    with pytest.raises(wb.WorkbenchError, match="max_batch"):
+        server.load("dense")
+    assert served_delay(model) == 700
 
 
 def test_the_tuner_measures_its_finalists_and_applies_the_winner(model, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 from workbench import _progress
 from workbench._backends import Backends
 from workbench._backends.python.saved_code import saved_code
-from workbench._config import ConfigError, Finding, ModelConfig, locate, parse
+from workbench._config import ConfigError, Finding, ModelConfig, locate, parse, to_text
 from workbench._errors import (
     ConflictError,
     LoadError,
@@ -135,6 +135,7 @@ class Runtime:
             written = parse(text) if override is None else override
             summary = self._serve(entry, folder, written)
         entry.override = override
+        entry.written_text = text if override is None else to_text(override)
         return summary
 
     def _serve(self, entry: ModelEntry, folder: ModelFolder, written: ModelConfig) -> str:
@@ -172,6 +173,8 @@ class Runtime:
                     advice = f"config.pbtxt changed too; server.load({entry.name!r}) takes that in"
                     self.backends.python.log(entry.name).write("", logging.WARNING, advice)
                 self._serve(entry, folder, written)
+            if not was_serving:
+                entry.written_text = text
         if not was_serving:
             self._retry_ensembles()
 
@@ -242,7 +245,7 @@ class Runtime:
             self._load_members(name, written, only_missing=True)
             code = saved_code(folder.path) if entry.code_folder else entry.code
             summary = self._loader.swap(entry, self._loader.plan(folder, written), store)
-            entry.written, entry.code = written, code
+            entry.written, entry.written_text, entry.code = written, text, code
             entry.config_text, entry.override, entry.stamp = text, None, stamp(folder)
             return summary
 

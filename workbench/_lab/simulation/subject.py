@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from workbench._client import Endpoint
-from workbench._config import ModelConfig, parse, to_text
+from workbench._config import ModelConfig, parse
 from workbench._errors import UnsupportedError
 from workbench._frontends import Listen, Listeners, NetworkOptions
 from workbench._frontends.settings import LogSettings
@@ -35,14 +35,15 @@ class Subject:
         inputs: Inputs = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
-        served, entry = runtime.route(name, None), runtime.entry(name)
+        entry = runtime.entry(name)
+        with entry.lock:  # or, during a change, the text could be that of the config before
+            served, text = runtime.route(name, None), entry.written_text
         _check_supported(served)
         self.name = name
         self.config = served.config
         self._served = served.plan
         self._runtime = runtime
         self._folder = runtime.folder(name)
-        text = to_text(entry.override) if entry.override else entry.config_text or ""
         self.setups = Setups(text, self._complete)
         declared = _declared(served)
         self.requests = build_requests(declared, inputs, shapes)
