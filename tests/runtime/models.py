@@ -49,6 +49,8 @@ class Gate:
         self.entered = threading.Semaphore(0)
         self.model = None
         self.model = server.add(name, self._call, example=ROW)
+        # With a delay, the batches would depend on how fast the test sends.
+        self.model.configure(max_queue_delay_microseconds=0)
 
     def _call(self, x):
         if self.model:
