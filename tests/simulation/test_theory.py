@@ -7,6 +7,7 @@ import pytest
 
 from workbench._errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
+from workbench._lab.simulation.machine import Overheads
 from workbench._lab.simulation.simulator import Simulator
 
 FLAT = CostCurve({1: 2, 64: 2})  # any batch takes 2 ms
@@ -77,6 +78,17 @@ def test_the_recording_holds_the_same_traffic_and_replays_under_another_config()
     assert np.array_equal(same._batches.rows, first.recording._batches.rows)
     capped = FLAT.simulate(arrivals=first.recording, max_batch_size=4)
     assert (capped.requests, max(capped.batch_sizes)) == (800, 4)
+
+
+@pytest.mark.parametrize("requests", range(100, 110))
+def test_a_prediction_that_ends_on_a_refusal_has_answered_all_that_it_computed(requests):
+    ideal = Simulator.ideal(FLAT)
+    limit = "{ default_queue_policy { default_timeout_microseconds: 1000 } }"
+    setups = replace(ideal.setups, text=ideal.setups.text.replace("{ }", limit))
+    slow_to_wake = replace(ideal, setups=setups, overheads=Overheads(wake=900_000, client=300_000))
+    prediction = slow_to_wake.simulate(16, max_batch_size=2, requests=requests)
+    columns = prediction.recording._requests
+    assert (columns.replied > columns.queued).all()
 
 
 def test_a_typed_curve_is_labelled_and_cannot_be_measured():

@@ -150,7 +150,7 @@ class Engine:
         policy, device, inbox, threads = self._policy, self._device, self._inbox, self._threads
         late, handover = self._overheads.late, self._overheads.handover
         expires = _has_timeouts(policy.settings)
-        while self._settled < requests:
+        while self._settled < requests or self._mail:  # a refusal may be the last to settle
             now, loop_due = self._now, self._mail_posted
             if inbox and inbox[0].arrives < loop_due:
                 loop_due = inbox[0].arrives
