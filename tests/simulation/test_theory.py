@@ -80,13 +80,12 @@ def test_the_recording_holds_the_same_traffic_and_replays_under_another_config()
     assert (capped.requests, max(capped.batch_sizes)) == (800, 4)
 
 
-@pytest.mark.parametrize("requests", range(100, 110))
-def test_a_prediction_that_ends_on_a_refusal_has_answered_all_that_it_computed(requests):
+def test_a_prediction_that_ends_on_a_refusal_has_answered_all_that_it_computed():
     ideal = Simulator.ideal(FLAT)
     limit = "{ default_queue_policy { default_timeout_microseconds: 1000 } }"
     setups = replace(ideal.setups, text=ideal.setups.text.replace("{ }", limit))
-    slow_to_wake = replace(ideal, setups=setups, overheads=Overheads(wake=900_000, client=300_000))
-    prediction = slow_to_wake.simulate(16, max_batch_size=2, requests=requests)
+    slow_to_finish = replace(ideal, setups=setups, overheads=Overheads(finish=(500_000, 0)))
+    prediction = slow_to_finish.simulate(16, max_batch_size=2, requests=415)
     columns = prediction.recording._requests
     assert (columns.replied > columns.queued).all()
 

@@ -17,8 +17,8 @@ from workbench._debug.following import follow
 from workbench._debug.probe import Probe
 from workbench._errors import RequestError
 from workbench._jobs import Job
-from workbench._lab.ranges import whole_number
 from workbench._paths import as_path
+from workbench._ranges import whole_number
 from workbench._runtime.ensemble import EnsembleVersion
 from workbench._runtime.planning import Plan, plan_model
 

@@ -10,7 +10,6 @@ from workbench._api.handle import ModelHandle
 from workbench._api.results import diff_of
 from workbench._errors import RequestError
 from workbench._lab.load.inputs import Inputs
-from workbench._lab.ranges import number
 from workbench._lab.recording import Recording
 from workbench._lab.simulation.cases import cases_of, traffic_of
 from workbench._lab.simulation.costs import CostCurve
@@ -20,6 +19,7 @@ from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.study import Preparation, Study
 from workbench._lab.simulation.subject import Subject
 from workbench._lab.simulation.tuning import Editor, Tuner
+from workbench._ranges import number
 
 Shapes = Mapping[str, Sequence[int]] | None
 Cost = CostCurve | Mapping[int, float] | None

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from workbench._config import ModelConfig
 from workbench._errors import LoadError
-from workbench._lab.ranges import whole_number
 from workbench._lab.simulation.replicas import MAX_REPLICAS
+from workbench._ranges import whole_number
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from workbench._errors import WorkbenchError
 from workbench._paths import as_path
+from workbench._ranges import whole_number
 from workbench._tables import ShownAsTable, Table
 from workbench.mnist import _tfds
-from workbench.mnist._arguments import whole_number
 from workbench.mnist._download import DownloadError, download
 from workbench.mnist._files import read_folder
 from workbench.mnist._watch import Watch

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 
 from workbench._errors import CancelledError, WorkbenchError
 from workbench._jobs import Job
+from workbench._ranges import whole_number
 from workbench._tables import ShownAsTable, Table
 from workbench._tensorflow import import_tensorflow
-from workbench.mnist._arguments import whole_number
 from workbench.mnist._data import Digits, Folder, choose_source, load_from
 from workbench.mnist._learner import Learner
 from workbench.mnist._networks import NETWORKS

@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench._errors import RequestError
 from workbench._lab.load.declared import Input, ModelInputs, check_size
-from workbench._lab.ranges import whole_number
+from workbench._ranges import whole_number
 from workbench._tensors import Array, Tensors, split_bytes
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -12,8 +12,8 @@ from workbench._client.arguments import by_name
 from workbench._errors import RequestError
 from workbench._lab.load.declared import Input, ModelInputs, check_size
 from workbench._lab.load.input_data import Shapes, parse_shape, read_samples
-from workbench._lab.ranges import whole_number
 from workbench._paths import as_path
+from workbench._ranges import whole_number
 from workbench._tensors import Array, Tensors
 
 Inputs: TypeAlias = str | os.PathLike[str] | Array | Mapping[str, Any] | Sequence[Any] | None

@@ -17,10 +17,10 @@ from workbench._lab.load.messages import Ending, Failure, Order, Report
 from workbench._lab.load.process import generate
 from workbench._lab.load.statistics import batching_of, server_side
 from workbench._lab.load.tally import Tally
-from workbench._lab.ranges import number
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run, Settings
 from workbench._lab.traffic import MAX_SECONDS, Traffic
+from workbench._ranges import number
 from workbench._tensors import Tensors
 
 _WARMUP_SECONDS = 0.25

@@ -7,8 +7,8 @@ import numpy as np
 
 from workbench._errors import RequestError
 from workbench._lab.figures import figure
-from workbench._lab.ranges import number, whole_number
 from workbench._lab.simulation.setups import Setups
+from workbench._ranges import number, whole_number
 from workbench._tables import ShownAsTable, Table
 
 if TYPE_CHECKING:

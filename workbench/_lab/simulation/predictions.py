@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from workbench._errors import CancelledError
 from workbench._jobs import Job
 from workbench._lab.figures import figure
-from workbench._lab.ranges import number
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run
 from workbench._lab.simulation.outcome import Outcome, Workload, recording_of
 from workbench._lab.simulation.setups import Setup, describe
 from workbench._lab.traffic import MAX_SECONDS, Traffic
+from workbench._ranges import number
 from workbench._tables import ShownAsTable, Table, TableOf
 
 if TYPE_CHECKING:

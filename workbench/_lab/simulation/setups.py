@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench._config import ModelConfig, batching_of, edit_batching, parse, with_defaults
 from workbench._errors import RequestError
-from workbench._lab.ranges import whole_number
+from workbench._ranges import whole_number
 from workbench._scheduling import BatchSettings
 
 SETTINGS = (
