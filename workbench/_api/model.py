@@ -127,8 +127,8 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
     def _with_batching(self, text: str, **settings: Any) -> str:
         """Preferred sizes need a written maximum, so one that was only completed is written in."""
         sizes, maximum = settings.get("preferred_batch_size"), settings.get("max_batch_size")
-        completed = self._entry.served and not parse(text).max_batch_size
-        if sizes is not None and maximum is None and completed:
+        needs_maximum = sizes is not None and maximum is None
+        if needs_maximum and self._entry.served and not parse(text).max_batch_size:
             settings["max_batch_size"] = self.config["max_batch_size"] or None
         return edit_batching(text, **settings)
 

@@ -51,17 +51,19 @@ def subfolders(folder: Path) -> list[str]:
 
 def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, os.stat_result]]:
     """The files below `folder`, in order. Links are followed, but not in circles."""
-    real = os.path.realpath(folder)
-    paths = []
-    if real not in above:
-        with suppress(OSError):
-            paths = sorted(path for path in folder.iterdir() if not is_clutter(path.name))
-    for path in paths:
+    # Beside a busy server each system call waits for the interpreter, so this makes few.
+    above, entries = above or (os.path.realpath(folder),), []
+    with suppress(OSError), os.scandir(folder) as listing:
+        entries = [each for each in listing if not is_clutter(each.name)]
+    for entry in sorted(entries, key=Path):
+        path = Path(entry)
         with suppress(OSError):  # a dangling link, or a file that has just been removed
-            if path.is_dir():
-                yield from walk(path, (*above, real))
-            else:
+            if not entry.is_dir():
                 yield path, path.stat()
+                continue
+            real = os.path.realpath(path) if entry.is_symlink() else str(Path(above[-1], path.name))
+            if real not in above:
+                yield from walk(path, (*above, real))
 
 
 @contextmanager
