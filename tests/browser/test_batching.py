@@ -20,9 +20,16 @@ def test_the_charts_move_under_load_and_mark_a_change(lab, open_tab, mnist, scre
     expect(panel).to_contain_text("Live in")
     assert "max_queue_delay_microseconds: 10000" in mnist.read_text()
     expect(panel.get_by_role("list", name="Config changes")).to_contain_text("10")
-    wait_until(throughput, "plot.layout.shapes.at(-1)?.x0 > -1.5")
-    wait_until(throughput, "plot.layout.shapes.at(-1).x0 < -1.5")
+    wait_until(throughput, "plot.layout.annotations?.at(-1)?.x > -1.5")
+    wait_until(throughput, "plot.layout.annotations.at(-1).x < -1.5")
+    expect(throughput.locator(".shapelayer path")).to_have_count(1)
     screenshot("batching")
+
+    # Changes in quick succession each get a line, and only the last a label.
+    lab.execute("for delay in (1, 2, 3): mnist.configure(max_queue_delay_microseconds=delay)")
+    wait_until(throughput, "plot.layout.annotations.at(-1)?.hovertext === 'delay 3 µs'")
+    layout = throughput.locator(".js-plotly-plot").evaluate("plot => plot.layout")
+    assert layout["shapes"][0]["path"].count("M") > len(layout["annotations"])
 
     panel.get_by_role("button", name="Stop load").click()
     expect(panel.locator(".wb-headline")).to_contain_text("Idle")

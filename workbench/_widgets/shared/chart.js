@@ -1,10 +1,13 @@
 // Plotly charts in the panels' own colours. Titles and legends are plain page text.
 
 import { h, refill, setText } from "./dom.js";
-import { latestOnly } from "./panel.js";
+import { latestOnly, repliesArrived } from "./panel.js";
 import { keepPainted, themeOf } from "./theme.js";
 
 const PLOTLY = Symbol.for("workbench.plotly");
+const GAP_MS = 16;
+const YIELD_TO_REPLIES_MS = 200;
+const LABEL_PIXELS = 18;
 
 /** One copy serves the whole page. `reference` is from `assets.plotly_reference()`. */
 function loadPlotly(host, reference) {
@@ -24,9 +27,13 @@ function loadPlotly(host, reference) {
 
 let lastTurn = Promise.resolve();
 
-/** Charts draw one at a time, with a gap in which input and replies get through. */
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** Charts draw one at a time, and let input and the replies that a person waits for go first. */
 function ownTurn() {
-  return (lastTurn = lastTurn.then(() => new Promise((resolve) => setTimeout(resolve, 16))));
+  return (lastTurn = lastTurn
+    .then(() => pause(GAP_MS))
+    .then(() => repliesArrived(YIELD_TO_REPLIES_MS)));
 }
 
 /** Plotly reads a subset of HTML in labels, so any text in one goes through this. */
@@ -37,7 +44,7 @@ export function plotlyText(text) {
 /**
  * A titled chart. `draw(reference, figure)` takes `{series, x, y, marks, layout}`, or null for
  * the empty state. A series is a plotly trace whose `color` is 1 to 4; `x` and `y` are plotly
- * axes; a mark is `{x, label, text}`.
+ * axes; marks are `{x, label, text}`, in order, and need `x.range`.
  */
 export function chart(panel, title, { empty, height = 150 }) {
   const plot = h(".wb-plot", { role: "img", "aria-label": `${title} chart` });
@@ -131,16 +138,8 @@ function themed({ series, x = {}, y = {}, marks = [], layout = {} }, plot) {
         ...structuredClone(x),
       },
       yaxis: { ...axis, nticks: 5, ticklabelstandoff: 4, ...structuredClone(y) },
-      shapes: marks.map((mark) => ({
-        type: "line",
-        x0: mark.x,
-        x1: mark.x,
-        yref: "paper",
-        y0: 0,
-        y1: 1,
-        line: { color: token("muted"), width: 1, dash: "dot" },
-      })),
-      annotations: marks.map((mark) => ({
+      shapes: marks.length ? [markLines(marks, token("muted"))] : [],
+      annotations: legible(marks, x.range, plot.clientWidth).map((mark) => ({
         x: mark.x,
         yref: "paper",
         y: 1,
@@ -153,4 +152,20 @@ function themed({ series, x = {}, y = {}, marks = [], layout = {} }, plot) {
       ...layout,
     },
   };
+}
+
+/** One shape for all, since each costs Plotly a millisecond in every drawing. */
+function markLines(marks, color) {
+  const path = marks.map(({ x }) => `M${x.toFixed(2)},0L${x.toFixed(2)},1`).join("");
+  return { type: "path", path, yref: "paper", line: { color, width: 1, dash: "dot" } };
+}
+
+/** Of labels that would print over each other, the latest. */
+function legible(marks, range, width) {
+  const kept = [];
+  for (const mark of marks.toReversed()) {
+    const pixels = kept.length ? (width * (kept[0].x - mark.x)) / (range[1] - range[0]) : Infinity;
+    if (pixels >= LABEL_PIXELS) kept.unshift(mark);
+  }
+  return kept;
 }

@@ -51,6 +51,17 @@ const STOPPED = "The server has stopped. Run the cell that started it, then this
 const QUEUED = "Waiting for the kernel. It answers clicks once the running cell ends.";
 const QUEUED_AFTER_MS = 1500;
 
+const calls = new Set();
+
+/** Resolves when each call of the last `ms` has its reply or is that old. */
+export function repliesArrived(ms) {
+  const waits = [...calls].map(({ reply, since }) => {
+    const left = since + ms - performance.now();
+    return left > 0 && Promise.race([reply, new Promise((resolve) => setTimeout(resolve, left))]);
+  });
+  return Promise.allSettled(waits);
+}
+
 function caller(model, root) {
   const queued = h(".wb-toast", { role: "status" });
   root.append(queued);
@@ -61,7 +72,7 @@ function caller(model, root) {
     if (error === undefined) promise?.resolve(result);
     else promise?.reject(Object.assign(new Error(error), { kind }));
   });
-  return (action, args = {}, buffers = []) =>
+  const send = (action, args = {}, buffers = []) =>
     new Promise((resolve, reject) => {
       const id = uniqueId();
       waiting.set(id, { resolve, reject });
@@ -77,6 +88,11 @@ function caller(model, root) {
         reject(new Error("The kernel behind this panel has ended. Run the cell again."));
       }
     });
+  return (...message) => {
+    const call = { reply: send(...message), since: performance.now() };
+    calls.add(call);
+    return call.reply.finally(() => calls.delete(call));
+  };
 }
 
 /** Runs `work` one call at a time. Of the calls made meanwhile, only the last one follows. */
