@@ -1,7 +1,8 @@
 """How far predictions are from measurements: python benchmarks/prediction.py [--seed N]
 
-Each model is calibrated once. Settings are then drawn at random, predicted, and measured. None of
-them is one that calibration uses. Run it on an idle machine; it takes under three minutes.
+Settings are drawn at random, and none is one that calibration uses. In each round, each model is
+calibrated afresh, and then each of its settings is predicted and measured. Run it on an idle
+machine; a round takes under three minutes.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import random
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, field
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from statistics import median
 
@@ -64,22 +67,41 @@ def draw(model, load, chance):
     return settings | {"rate": round(capacity * share), "arrivals": arrivals}
 
 
-def judge(model, settings, deadline):
-    predicted = model.simulate(**settings)
-    comparison, share = undisturbed(lambda: predicted.measure().result(), deadline)
-    run, error = comparison.measured, comparison.error
-    measured = {"throughput": run.throughput, **run.latency_ms}
-    cells = "".join(f"{measured[key]:10,.2f} {error[key]:+5.0%}" for key in TARGETS)
-    config = " ".join(map(str, predicted.settings.values()))
-    print(f"{model.name:9}{predicted.traffic!s:17}{config:20}{cells}{share:6.0%}", flush=True)
-    return predicted, measured, error
+@dataclass
+class Setting:
+    model: str
+    load: str
+    arguments: dict
+    rounds: list = field(default_factory=list)  # of figures: (predicted, measured)
+
+    def judge(self, model, deadline):
+        predicted = model.simulate(**self.arguments)
+        comparison, share = undisturbed(lambda: predicted.measure().result(), deadline)
+        measured, error = figures(comparison.measured), comparison.error
+        self.rounds.append((figures(predicted), measured))
+        cells = "".join(f"{measured[key]:10,.2f} {error[key]:+5.0%}" for key in TARGETS)
+        config = " ".join(map(str, predicted.settings.values()))
+        print(f"{model.name:9}{predicted.traffic!s:17}{config:20}{cells}{share:6.0%}", flush=True)
+
+    def errors(self):
+        return [error_of(*pair) for pair in self.rounds]
+
+    def error_of_medians(self):
+        """With much of the machine's noise taken out of both sides."""
+        sides = zip(*self.rounds, strict=True)
+        return error_of(*({key: median(f[key] for f in side) for key in TARGETS} for side in sides))
+
+    def drifts(self):
+        """The error of taking one round's measurement as the prediction for the next."""
+        return [error_of(*pair) for pair in pairwise(measured for _, measured in self.rounds)]
 
 
-def repeat_error(predicted, measured):
-    """How far a second measurement is from the first: the machine's own noise."""
-    run = predicted.measure().result().measured
-    again = {"throughput": run.throughput, **run.latency_ms}
-    return {key: again[key] / measured[key] - 1 for key in TARGETS}
+def figures(run):
+    return {"throughput": run.throughput, **run.latency_ms}
+
+
+def error_of(predicted, measured):
+    return {key: predicted[key] / measured[key] - 1 for key in TARGETS}
 
 
 def summarize(name, errors):
@@ -87,7 +109,22 @@ def summarize(name, errors):
     for key in TARGETS:
         sizes = [abs(error[key]) for error in errors]
         cells.append(f"{key} {median(sizes):.1%} (worst {max(sizes):.0%})")
-    print(f"{name:16}{len(errors):3} settings: {', '.join(cells)}")
+    print(f"{name:24}{len(errors):4} errors: {', '.join(cells)}")
+
+
+def report(settings):
+    print("\nMedian error")
+    for group in dict.fromkeys([each.model for each in settings] + [s.load for s in settings]):
+        members = [each for each in settings if group in (each.model, each.load)]
+        summarize(group, [error for each in members for error in each.errors()])
+    errors = [error for each in settings for error in each.errors()]
+    summarize("all", errors)
+    if drifts := [drift for each in settings for drift in each.drifts()]:
+        summarize("the rounds' medians", [each.error_of_medians() for each in settings])
+        summarize("measurement to the next", drifts)
+    for key, target in TARGETS.items():
+        met = median(abs(error[key]) for error in errors) < target
+        print(f"Target for {key}, under {target:.0%}: {'met' if met else 'MISSED'}")
 
 
 def main():
@@ -101,10 +138,10 @@ def main():
         default=0,
         help="for this many seconds, repeat whatever other programs disturbed",
     )
-    parser.add_argument("--twice", action="store_true", help="also measure each setting again")
+    parser.add_argument("--rounds", type=int, default=1, help="several also show the noise")
     args = parser.parse_args()
     deadline = time.monotonic() + args.patience
-    chance, results, repeats = random.Random(args.seed), [], []
+    chance, drawn = random.Random(args.seed), {}
     print("Measured requests/s, mean ms and p99 ms, each with the prediction's error.")
     print("A config is the delay in µs, preferred sizes, max batch and instances.")
     print("The last column is the share of the CPU that other programs used.")
@@ -112,23 +149,14 @@ def main():
         for name in args.models:
             MODELS[name](Path(root, name))
         with wb.serve(root, http_port=0, grpc_port=0, metrics_port=0) as server:
-            for name in args.models:
+            for name in args.models * args.rounds:
                 calibrate(server[name], deadline)
-                for index in range(args.settings):
-                    load = LOADS[index % len(LOADS)]
-                    settings = draw(server[name], load, chance)
-                    predicted, measured, error = judge(server[name], settings, deadline)
-                    results.append(({name, load, "all"}, error))
-                    if args.twice:
-                        repeats.append(repeat_error(predicted, measured))
-    print("\nMedian error")
-    for group in (*args.models, *dict.fromkeys(LOADS[: args.settings]), "all"):
-        summarize(group, [error for groups, error in results if group in groups])
-    if repeats:
-        summarize("measured again", repeats)
-    for key, target in TARGETS.items():
-        met = median(abs(error[key]) for _, error in results) < target
-        print(f"Target for {key}, under {target:.0%}: {'met' if met else 'MISSED'}")
+                if name not in drawn:
+                    loads = islice(cycle(LOADS), args.settings)
+                    drawn[name] = [Setting(name, x, draw(server[name], x, chance)) for x in loads]
+                for setting in drawn[name]:
+                    setting.judge(server[name], deadline)
+    report([setting for settings in drawn.values() for setting in settings])
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def _overheads(lone: Recording, crowd: Recording) -> Overheads:
     gather = int(np.median(batches.executing - batches.started))
     gather_each = max(0, int(np.percentile((busy.executing - busy.started - gather) / sizes, 10)))
     return Overheads(
-        client=reply,
+        client=reply * 3 // 2,  # it reads as well as writes
         wire=wake,
         decode=decode,
         enqueue=enqueue,

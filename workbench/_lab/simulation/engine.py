@@ -63,30 +63,31 @@ class Device:
         self.running: list[tuple[float, int, Execution]] = []
         self._work = 0.0
         self._since = 0
+        self._idle_since = [0] * len(pace.slowdowns)  # by instance: each has its own weights
         self.due = NEVER  # when the next batch ends
 
     def start(self, execution: Execution, now: int) -> None:
         running, batch = self.running, execution.batch
         cost = self._cost(batch.rows)
         work = cost + cost**0.5 * next(self._jitter)
+        if self._cooling:
+            work += self._cooling * min(now - self._idle_since[batch.instance], _COLD_NS)
         if running:
             self._work += (now - self._since) / self._slowdowns[len(running)]
             heapq.heappush(running, (self._work + work, batch.instance, execution))
             self._plan(now)
         else:
-            if self._cooling:
-                work += self._cooling * min(now - self._since, _COLD_NS)
             running.append((work, batch.instance, execution))
             self._work, self._since, self.crowding = 0.0, now, self._crowdings[1]
             self.due = now + int(work + 0.5) if work > 0 else now
 
     def finish(self) -> Execution:
         self._work, _, execution = heapq.heappop(self.running)
-        execution.splitting = self.due
+        execution.splitting = self._idle_since[execution.batch.instance] = self.due
         if self.running:
             self._plan(self.due)
         else:
-            self._since, self.due, self.crowding = self.due, NEVER, 0.0
+            self.due, self.crowding = NEVER, 0.0
         return execution
 
     def crowd(self, cpu_ns: int) -> None:
@@ -187,8 +188,8 @@ class Engine:
         now = began
         if began != self._loop_stopped:
             now += overheads.turn
-            if began - self._now > _CHILLED_NS:
-                now += overheads.chill
+            if overheads.chill:
+                now += overheads.chill * min(began - self._now, _CHILLED_NS) // _CHILLED_NS
             self._wake = next(self._wakes)
         if began >= self._stall_due:
             now += self._stall

@@ -21,7 +21,7 @@ class Overheads:
     enqueue: int = 0  # to queue it, once it has read all that came together
     reply: int = 0  # and to answer it
     turn: int = 0  # its extra work each time that it wakes
-    chill: int = 0  # more again, when it has been idle for long
+    chill: int = 0  # and up to this much more, the longer it has been idle
     wake: int = 0  # for a sleeping thread to start running
     handover: int = 0  # and for one that had to wait for another to stop
     lag: int = 0  # of the load generator's timer
@@ -44,7 +44,7 @@ class Pace:
     crowding: Sequence[float]
     # Added in turn, times the root of the cost: a longer batch meets more hiccups, which even out.
     jitter: Sequence[float] = (0.0,)
-    cooling: float = 0  # added to a batch for each nanosecond that the model stood idle
+    cooling: float = 0  # added to a batch for each nanosecond that its instance stood idle
 
 
 @dataclass(frozen=True)
