@@ -133,12 +133,14 @@ class Runtime:
             text = entry.config_text = folder.read_config() or ""
         with explained(folder, text if override is None else None):
             written = parse(text) if override is None else override
-            summary = self._serve(entry, folder, written)
+            as_text = text if override is None else to_text(override)
+            summary = self._serve(entry, folder, written, as_text)
         entry.override = override
-        entry.written_text = text if override is None else to_text(override)
         return summary
 
-    def _serve(self, entry: ModelEntry, folder: ModelFolder, written: ModelConfig) -> str:
+    def _serve(
+        self, entry: ModelEntry, folder: ModelFolder, written: ModelConfig, text: str
+    ) -> str:
         versions = select_versions(written, folder.versions())
         new = [version for version in versions if version not in entry.served]
         entry.retired |= dict.fromkeys(new, (State.LOADING, ""))
@@ -149,7 +151,7 @@ class Runtime:
             why = self.options.as_given(str(error))
             entry.retired |= dict.fromkeys(new, (State.UNAVAILABLE, why))
             raise
-        entry.written = written
+        entry.written, entry.written_text = written, text
         return summary
 
     def _note_code(self, entry: ModelEntry, folder: ModelFolder) -> None:
@@ -172,9 +174,7 @@ class Runtime:
                 if was_serving and text != entry.config_text:
                     advice = f"config.pbtxt changed too; server.load({entry.name!r}) takes that in"
                     self.backends.python.log(entry.name).write("", logging.WARNING, advice)
-                self._serve(entry, folder, written)
-            if not was_serving:
-                entry.written_text = text
+                self._serve(entry, folder, written, entry.written_text if was_serving else text)
         if not was_serving:
             self._retry_ensembles()
 

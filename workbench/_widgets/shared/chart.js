@@ -1,7 +1,7 @@
 // Plotly charts in the panels' own colours. Titles and legends are plain page text.
 
 import { h, refill, setText } from "./dom.js";
-import { latestOnly, repliesArrived } from "./panel.js";
+import { latestOnly, pause, repliesArrived } from "./panel.js";
 import { keepPainted, themeOf } from "./theme.js";
 
 const PLOTLY = Symbol.for("workbench.plotly");
@@ -26,8 +26,6 @@ function loadPlotly(host, reference) {
 }
 
 let lastTurn = Promise.resolve();
-
-const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Charts draw one at a time, and let input and the replies that a person waits for go first. */
 function ownTurn() {

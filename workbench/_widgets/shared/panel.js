@@ -53,11 +53,13 @@ const QUEUED_AFTER_MS = 1500;
 
 const calls = new Set();
 
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
 /** Resolves when each call of the last `ms` has its reply or is that old. */
 export function repliesArrived(ms) {
   const waits = [...calls].map(({ reply, since }) => {
     const left = since + ms - performance.now();
-    return left > 0 && Promise.race([reply, new Promise((resolve) => setTimeout(resolve, left))]);
+    return left > 0 && Promise.race([reply, pause(left)]);
   });
   return Promise.allSettled(waits);
 }
