@@ -184,7 +184,11 @@ def test_nothing_of_the_users_is_overwritten(root, tmp_path):
         ("triton", {"models": ["ehco"]}, "no model 'ehco'; the repository holds echo"),
         ("triton", {"image": "a; rm ${HOME}"}, "is not an image's name"),
         ("triton", {"gpu": "false"}, "True or False"),
-        ("kserve", {"replicas": 3, "max_replicas": 2}, "must be a whole number from 3"),
+        (
+            "kserve",
+            {"replicas": 3, "max_replicas": 2},
+            "max_replicas must be a whole number from 3",
+        ),
     ],
 )
 def test_bad_options(root, tmp_path, target, options, message):

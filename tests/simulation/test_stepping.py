@@ -47,7 +47,7 @@ def test_another_shape_closes_the_batch():
 def test_bad_actions_change_nothing():
     stepper = CURVE.stepper()
     for action in (lambda: stepper.send(rows=9), lambda: stepper.send(0), lambda: stepper.wait(-1)):
-        with pytest.raises(WorkbenchError, match="number from"):
+        with pytest.raises(WorkbenchError, match=r"must be a (whole )?number from"):
             action()
     assert (stepper.log, stepper.now_ms) == ([], 0)
 
