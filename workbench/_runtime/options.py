@@ -24,6 +24,7 @@ class RuntimeOptions:
     drain_seconds: float = 30
     execution_seconds: float = 300  # for one batch; 0 waits for ever
     max_queued_bytes: int = 1 << 30  # for each version of each model
+    pin_cpus: bool = True  # off, every thread and process keeps the affinity it started with
     as_given: Callable[[str], str] = str  # puts the user's paths for links in a load's error
 
     def autofill(self, backend: str) -> Autofill:
