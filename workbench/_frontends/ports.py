@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from numbers import Integral
 
 from workbench._errors import UnavailableError
 from workbench._frontends.options import Listen
@@ -12,12 +13,13 @@ _BACKLOG = 4096
 
 def claim(service: str, listen: Listen, notices: list[str]) -> socket.socket:
     """A listening socket. `notices` gains a sentence if it is not on the usual port."""
-    if type(listen.port) is not int or not 0 <= listen.port <= 65535:
+    port = listen.port
+    if isinstance(port, bool) or not (isinstance(port, Integral) and 0 <= port <= 65535):
         raise UnavailableError(
-            f"the {service} port must be a number from 0 to 65535, got {listen.port!r}"
+            f"the {service} port must be a number from 0 to 65535, got {port!r}"
         )
     try:
-        return _listen(listen.address, listen.port)
+        return _listen(listen.address, int(port))
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
