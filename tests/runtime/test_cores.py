@@ -8,10 +8,11 @@ import tritonclient.grpc
 import tritonclient.http
 
 from tests.protocol import rig
+from workbench._cpus import core_count
 from workbench._runtime import cores
 
 pytestmark = pytest.mark.skipif(
-    not hasattr(os, "sched_setaffinity") or cores.core_count() < 2, reason="needs Linux on 2 cores"
+    not hasattr(os, "sched_setaffinity") or core_count() < 2, reason="needs Linux on 2 cores"
 )
 MS = 1_000_000
 LATER = 1 << 61  # past any lease that a real server holds
@@ -41,19 +42,19 @@ def run_batch(monkeypatch, on_thread):
 
 
 def test_an_instance_is_pinned_only_while_its_batches_are_cheap(run_batch):
-    every = cores.core_count()
+    every = core_count()
     costs = [2, 0.1, 0.1, 2, 0.1]
     assert [run_batch(100 * n, ms) for n, ms in enumerate(costs)] == [every, 1, 1, every, 1]
 
 
 def test_it_roams_between_leases(run_batch):
-    every = cores.core_count()
+    every = core_count()
     assert [run_batch(at, 0.1) for at in (0, 999, 1001, 1005, 1020)] == [1, 1, every, every, 1]
 
 
 def test_it_stays_unpinned_where_the_system_hides_its_core(monkeypatch, run_batch):
     monkeypatch.setattr(cores.threading, "get_native_id", lambda: 2**22 + 1)  # past any real id
-    assert run_batch(0, 0.1) == cores.core_count()
+    assert run_batch(0, 0.1) == core_count()
 
 
 def test_a_follower_keeps_to_the_lease(monkeypatch, on_thread):

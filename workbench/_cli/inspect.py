@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench._doctor.inspection import inspect
-    from workbench._repository import disk
+    from workbench._files import explained
 
     inspection = inspect(args.file)
     table, config = inspection.table().text(), inspection.config()
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     target = as_path(args.output)
     target = target / "config.pbtxt" if target.is_dir() else target
-    with disk.explained(f"write {target}"):
+    with explained(f"write {target}"):
         try:
             with target.open("x", encoding="utf-8") as file:
                 file.write(config)

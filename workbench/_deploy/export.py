@@ -17,6 +17,7 @@ from workbench._deploy.carrying import Carried, carry, gpus_wanted
 from workbench._deploy.scaling import Replicas, refuse_sequences
 from workbench._deploy.selection import Chosen, choose
 from workbench._errors import LoadError, NotFoundError, RequestError, WorkbenchError
+from workbench._files import explained, scratch
 from workbench._paths import as_path
 from workbench._repository import disk
 from workbench._runtime.ensemble import Step
@@ -82,10 +83,10 @@ def export(
     name = manifests.service_name(path.name)
     image = manifests.checked_image(options.get("image") or name)
     chosen, gpu = choose(repositories, options.get("models")), options.get("gpu")
-    with disk.explained(f"export to {path}"):
+    with explained(f"export to {path}"):
         _check_place(path, repositories, options.get("overwrite", False))
         path.parent.mkdir(parents=True, exist_ok=True)
-        with disk.scratch(path if path.exists() else path.parent) as draft:
+        with scratch(path if path.exists() else path.parent) as draft:
             models = _carry_all(chosen, draft / manifests.MODELS, gpu)
             configs = [model.config for model in models]
             requirements = sorted({each for model in models for each in model.requirements})
@@ -177,7 +178,7 @@ def _publish(draft: Path, path: Path) -> None:
     if not path.exists():
         draft.rename(path)
         return
-    with disk.scratch(path) as replaced, ExitStack() as undo:  # files that the user added stay
+    with scratch(path) as replaced, ExitStack() as undo:  # files that the user added stay
         replaced.mkdir()
         moves = [(path / name, replaced / name) for name in _OURS if os.path.lexists(path / name)]
         for source, target in [*moves, *((each, path / each.name) for each in draft.iterdir())]:

@@ -14,6 +14,7 @@ from workbench._config.findings import Fix, nearest, setting
 from workbench._doctor.kinds import SAVED_MODEL, backend_names, kind_of
 from workbench._doctor.problems import Edit, Move, Problem, Remedy
 from workbench._errors import LoadError
+from workbench._files import explained
 from workbench._repository import ModelFolder, disk
 
 _NEAR_VERSION = re.compile(r"(?:v|ver|version)?[ _.-]?0*([0-9]{1,9})(?:\.0)*", re.IGNORECASE)
@@ -24,7 +25,7 @@ _SAVED_MODEL_PARTS = (*PROTO_FILES, "variables", "assets", "fingerprint.pb", "ke
 def entries(folder: Path) -> list[Path]:
     if not folder.is_dir():
         return []
-    with disk.explained(f"read {folder}"):
+    with explained(f"read {folder}"):
         return sorted(path for path in folder.iterdir() if not disk.is_clutter(path.name))
 
 

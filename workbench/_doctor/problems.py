@@ -10,7 +10,7 @@ from workbench._config import Finding, read_text
 from workbench._config.editing import fixed
 from workbench._config.findings import Fix
 from workbench._errors import ConflictError
-from workbench._repository import disk
+from workbench._files import explained, write_file
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Edit:
             raise ConflictError(f"{self.file} has changed since it was checked; check it again")
 
     def run(self) -> None:
-        with disk.explained(f"write {self.file}"):
-            disk.replace_file(self.file, self.after().encode())
+        with explained(f"write {self.file}"):
+            write_file(self.file, self.after().encode())
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Move:
             raise ConflictError(f"{self.target} is there already, and nothing is overwritten")
 
     def run(self) -> None:
-        with disk.explained(f"move {self.source}" if self.source else f"make {self.target}"):
+        with explained(f"move {self.source}" if self.source else f"make {self.target}"):
             if self.source and self.target:
                 self.target.parent.mkdir(parents=True, exist_ok=True)
                 self.source.rename(self.target)

@@ -17,12 +17,12 @@ import numpy as np
 import orjson
 
 from workbench._errors import NotFoundError, WorkbenchError
+from workbench._files import explained
 from workbench._lab.files import write
 from workbench._lab.recording import REASON_CODES, REASONS, Batches, Period, Recording, Requests
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings
 from workbench._lab.traffic import Traffic
 from workbench._paths import as_path
-from workbench._repository.disk import explained
 from workbench._scheduling import BatchSettings, QueuePolicy
 from workbench._tensors import Array
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from workbench._config import parse, set_field
 from workbench._errors import LoadError, NotFoundError, WorkbenchError
+from workbench._files import explained
 from workbench._repository import disk
 from workbench._repository.folders import ModelFolder, Repository
 
@@ -29,7 +30,7 @@ class BasePath:
 
     def check(self) -> None:
         path = self.path
-        with disk.explained(f"read {path}"):
+        with explained(f"read {path}"):
             if not path.exists():
                 raise NotFoundError(f"there is no {path}; name the folder that holds the versions")
             if path.is_file() or self.versions():
@@ -55,7 +56,7 @@ class LinkedRepository:
         faults = []
         for model, folder in self._models:
             try:
-                with disk.explained(f"link to {model.path}"):
+                with explained(f"link to {model.path}"):
                     _follow(model, folder)
             except WorkbenchError as error:
                 faults.append(error)

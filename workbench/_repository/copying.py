@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from workbench._files import explained, scratch
 from workbench._repository import disk
 
 
@@ -15,7 +16,7 @@ def copy_missing(
     A folder is copied whole or not at all, so nothing is mixed into the user's own. Copies are
     writable, whatever the source's permissions.
     """
-    with disk.explained(f"copy {source} to {target}"):
+    with explained(f"copy {source} to {target}"):
         originals = [each for each in _contents(Path(source)) if each.match(only)]
         Path(target).mkdir(parents=True, exist_ok=True)
         return [file for each in originals for file in _copy(each, Path(target) / each.name)]
@@ -28,7 +29,7 @@ def _contents(folder: Path) -> list[Path]:
 def _copy(source: Path, target: Path) -> list[Path]:
     if os.path.lexists(target):
         return []
-    with disk.scratch(target.parent) as draft:
+    with scratch(target.parent) as draft:
         if source.is_dir():
             files = [target / file.relative_to(draft) for file in copy_missing(source, draft)]
         else:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from workbench._config import read_text
 from workbench._errors import WorkbenchError
+from workbench._files import explained, flush, flush_tree, scratch, write_file
 from workbench._paths import as_path
 from workbench._repository import disk
 
@@ -41,35 +42,35 @@ class ModelFolder:
 
     @property
     def exists(self) -> bool:
-        with disk.explained(f"read {self.path}"):
+        with explained(f"read {self.path}"):
             return self.path.is_dir()
 
     def versions(self) -> list[int]:
         return sorted(int(name) for name in disk.subfolders(self.path) if _VERSION.fullmatch(name))
 
     def read_config(self) -> str | None:
-        with disk.explained(f"read {self.config_path}"):
+        with explained(f"read {self.config_path}"):
             is_there = self.config_path.is_symlink() or self.config_path.exists()
         return read_text(self.config_path) if is_there else None
 
     def write_config(self, text: str) -> None:
         content = _encoded(text)
-        with disk.explained(f"write {self.config_path}"):
+        with explained(f"write {self.config_path}"):
             if self.exists:
-                disk.replace_file(self.config_path, content)
+                write_file(self.config_path, content)
                 return
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with disk.scratch(self.path.parent) as draft:
+            with scratch(self.path.parent) as draft:
                 draft.mkdir()
-                disk.replace_file(draft / _CONFIG, content)
+                write_file(draft / _CONFIG, content)
                 draft.rename(self.path)
-            disk.flush(self.path.parent)
+            flush(self.path.parent)
 
     def fingerprint(self, version: int) -> Hashable:
         """A value that changes when a file of the version does."""
         folder = self.path / str(version)
         return tuple(
-            (path.relative_to(folder).as_posix(), status.st_size, status.st_mtime_ns)
+            (path.relative_to(folder).as_posix(), disk.file_identity(status))
             for path, status in disk.walk(folder)
         )
 
@@ -77,7 +78,7 @@ class ModelFolder:
         """The same for the files that all versions share, apart from config.pbtxt."""
         files = [(path.relative_to(self.path), status) for path, status in disk.walk(self.path)]
         return tuple(
-            (path.as_posix(), status.st_size, status.st_mtime_ns)
+            (path.as_posix(), disk.file_identity(status))
             for path, status in files
             if not path.parts[0].isdecimal() and path.parts != (_CONFIG,)
         )
@@ -95,16 +96,16 @@ class ModelFolder:
 
         A new model is staged whole, so its folder never appears without a version in it.
         """
-        with disk.explained(f"write a new version of '{self.name}' in {self.path.parent}"):
+        with explained(f"write a new version of '{self.name}' in {self.path.parent}"):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with disk.scratch(self.path if self.exists else self.path.parent) as draft:
+            with scratch(self.path if self.exists else self.path.parent) as draft:
                 number = self._next_number()
                 staged = StagedVersion(number, draft / str(number))
                 staged.path.mkdir(parents=True)
                 yield staged
                 if staged.config is not None:
                     (draft / _CONFIG).write_bytes(_encoded(staged.config))
-                disk.flush_tree(draft)
+                flush_tree(draft)
                 if not self._publish_model(draft):
                     self._publish_version(staged)
                 staged.path = self.path / str(staged.number)
@@ -124,7 +125,7 @@ class ModelFolder:
             if self.exists:  # another export made it just now
                 return False
             raise
-        disk.flush(self.path.parent)
+        flush(self.path.parent)
         return True
 
     def _publish_version(self, staged: StagedVersion) -> None:
@@ -143,7 +144,7 @@ class ModelFolder:
         except BaseException:
             target.rename(staged.path)
             raise
-        disk.flush(self.path)
+        flush(self.path)
 
 
 def _encoded(text: str) -> bytes:

@@ -21,10 +21,6 @@ _CAN_PIN = hasattr(os, "sched_setaffinity")
 _core, _until_ns = 0, 0  # the whole process has one lease, as it has one GIL
 
 
-def core_count() -> int:
-    return len(os.sched_getaffinity(os.getpid())) if _CAN_PIN else os.cpu_count() or 1
-
-
 class _Place(threading.local):
     core: int | None = None
 

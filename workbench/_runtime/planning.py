@@ -18,10 +18,10 @@ from workbench._config import (
 from workbench._config.findings import UnservedError, error, setting, warning
 from workbench._config.proto import copy_of
 from workbench._config.rules_tensors import unfinished_tensors
+from workbench._cpus import core_count
 from workbench._errors import LoadError
 from workbench._proxies import beside_server
 from workbench._repository import ModelFolder, select_versions
-from workbench._runtime.cores import core_count
 from workbench._runtime.devices import fit_to_devices
 from workbench._runtime.options import RuntimeOptions
 

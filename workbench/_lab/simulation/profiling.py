@@ -11,6 +11,7 @@ from statistics import median, median_low
 from workbench._backends.base import Instance
 from workbench._config import edit_batching
 from workbench._config.contract import Contract
+from workbench._cpus import core_count
 from workbench._errors import CancelledError, ModelError, WorkbenchError
 from workbench._lab.simulation.costs import CostCurve, interpolate
 from workbench._lab.simulation.cpu import own_seconds
@@ -18,7 +19,6 @@ from workbench._lab.simulation.machine import Costs, Timing
 from workbench._lab.simulation.subject import Subject
 from workbench._messages import InferRequest
 from workbench._runtime.building import build_instances, close_instances
-from workbench._runtime.cores import core_count
 from workbench._runtime.execution import execute
 from workbench._runtime.planning import Plan
 from workbench._runtime.warmup import unanswered
