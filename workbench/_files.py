@@ -1,4 +1,4 @@
-"""Reading users' text, and writing files so that a failure never leaves half a result."""
+"""Reading users' files, and writing them so that a failure never leaves half a result."""
 
 import errno
 import json
@@ -7,7 +7,7 @@ import shutil
 import stat
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,6 +34,14 @@ def encoding_of(content: bytes) -> str:
 def decode_text(content: bytes, errors: str = "strict") -> str:
     """A file's text without its byte-order mark. Line ends stay as they are."""
     return content.decode(encoding_of(content), errors)
+
+
+def file_identity(status: os.stat_result) -> Hashable:
+    """A value that changes when a file is written or replaced.
+
+    `cp -p` and unzip can keep the size and the modification time, but not the change time.
+    """
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @contextmanager

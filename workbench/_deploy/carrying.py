@@ -191,9 +191,8 @@ def _check_inside(relative: str, setting: str) -> None:
 
 def _copy(source: Path, target: Path, wanted: Callable[[str], bool]) -> None:
     """Links are followed, since what they lead to will not be in the image."""
-    for file, status in disk.walk(source):
-        relative = file.relative_to(source)
-        if wanted(relative.parts[0]):
-            (target / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target / relative)
-            (target / relative).chmod(0o755 if status.st_mode & 0o100 else 0o644)
+    for file, status in disk.walk(source, wanted):
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+        copy.chmod(0o755 if status.st_mode & 0o100 else 0o644)

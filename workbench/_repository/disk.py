@@ -1,7 +1,7 @@
 """Reading folders as people leave them."""
 
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,12 +26,17 @@ def subfolders(folder: Path) -> list[str]:
     return []
 
 
-def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, os.stat_result]]:
-    """The files below `folder`, in order. Links are followed, but not in circles."""
+def walk(
+    folder: Path, wanted: Callable[[str], bool] = bool, above: tuple[str, ...] = ()
+) -> Iterator[tuple[Path, os.stat_result]]:
+    """The files below `folder`, in order. `wanted` chooses among the names at its top.
+
+    Links are followed, but not in circles.
+    """
     # Beside a busy server each system call waits for the interpreter, so this makes few.
     above, entries = above or (os.path.realpath(folder),), []
     with suppress(OSError), os.scandir(folder) as listing:
-        entries = [each for each in listing if not is_clutter(each.name)]
+        entries = [each for each in listing if wanted(each.name) and not is_clutter(each.name)]
     for entry in sorted(entries, key=Path):
         path = Path(entry)
         with suppress(OSError):  # a dangling link, or a file that has just been removed
@@ -40,12 +45,4 @@ def walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[tuple[Path, os.s
                 continue
             real = os.path.realpath(path) if entry.is_symlink() else str(Path(above[-1], path.name))
             if real not in above:
-                yield from walk(path, (*above, real))
-
-
-def file_identity(status: os.stat_result) -> Hashable:
-    """A value that changes when a file is written or replaced.
-
-    `cp -p` and unzip can keep the size and the modification time, but not the change time.
-    """
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+                yield from walk(path, above=(*above, real))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workbench._config import read_text
 from workbench._errors import WorkbenchError
-from workbench._files import explained, flush, flush_tree, scratch, write_file
+from workbench._files import explained, file_identity, flush, flush_tree, scratch, write_file
 from workbench._paths import as_path
 from workbench._repository import disk
 
@@ -67,21 +67,15 @@ class ModelFolder:
             flush(self.path.parent)
 
     def fingerprint(self, version: int) -> Hashable:
-        """A value that changes when a file of the version does."""
-        folder = self.path / str(version)
-        return tuple(
-            (path.relative_to(folder).as_posix(), disk.file_identity(status))
-            for path, status in disk.walk(folder)
-        )
+        """A value that changes when a file of the version does, or one that all versions share.
 
-    def shared_fingerprint(self) -> Hashable:
-        """The same for the files that all versions share, apart from config.pbtxt."""
-        files = [(path.relative_to(self.path), status) for path, status in disk.walk(self.path)]
-        return tuple(
-            (path.as_posix(), disk.file_identity(status))
-            for path, status in files
-            if not path.parts[0].isdecimal() and path.parts != (_CONFIG,)
-        )
+        config.pbtxt does not count, nor do backups of it: configs are compared by their content.
+        """
+
+        def counts(top: str) -> bool:
+            return top == str(version) or not (top.isdecimal() or top.startswith(_CONFIG))
+
+        return tuple((path, file_identity(status)) for path, status in disk.walk(self.path, counts))
 
     def files(self) -> list[tuple[str, int]]:
         """Each file's path from the model's folder, and its size in bytes."""

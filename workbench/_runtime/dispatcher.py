@@ -76,9 +76,10 @@ class Dispatcher:
         refuse: Callable[[InferRequest, WorkbenchError], None],
         on_start: Callable[[Batch[InferRequest]], None],
         max_queued_bytes: int,
+        pin_cpus: bool = True,
     ) -> None:
         """`on_start` is called under the lock, so in the order that batches start."""
-        self._policy = policy
+        self._policy, self._pin_cpus = policy, pin_cpus
         self._backlog = Backlog(max_queued_bytes)
         self._run, self._refuse, self._on_start = run, refuse, on_start
         self._lock = threading.Lock()
@@ -199,7 +200,7 @@ class Dispatcher:
         policy, finished = self._policy, False
         record: BatchRecord | None = None
         on_cpu = worker.placement.gpu is None
-        seat = Seat() if on_cpu and worker.instance.may_be_pinned else None
+        seat = Seat() if self._pin_cpus and on_cpu and worker.instance.may_be_pinned else None
         try:
             while True:
                 with self._lock:

@@ -18,6 +18,8 @@ class _Drain:
     def _run(self) -> None:
         number = self._version.version
         self._version.close(self._out_of_time)
+        if not self.entry.served:
+            self.entry.captures.clear()
         if self.entry.retired.get(number) == (State.UNLOADING, ""):
             self.entry.retired[number] = (State.UNAVAILABLE, "unloaded")
         self._drains.forget(self)

@@ -36,7 +36,12 @@ class BackendVersion(ServedVersion):
         self._works_in_place = self.config.backend == "function"
         self._order = ResponseOrder()
         self._dispatcher = Dispatcher(
-            policy, self._run, self._fail, self._reserve_order, options.max_queued_bytes
+            policy,
+            self._run,
+            self._fail,
+            self._reserve_order,
+            options.max_queued_bytes,
+            options.pin_cpus,
         )
         self._warmups: list[BatchRecord] = []
         built = build_instances(plan, plan.placements)

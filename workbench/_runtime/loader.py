@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from workbench._backends import Backends
+from workbench._backends.python.environments import environment_identity
 from workbench._config import ConfigError, ModelConfig, locate
 from workbench._errors import LoadError, UnavailableError, WorkbenchError
+from workbench._frameworks import importing_frameworks
 from workbench._repository import ModelFolder
 from workbench._runtime.cache import ResponseCache
 from workbench._runtime.draining import Drains
@@ -27,7 +29,8 @@ _log = logging.getLogger("workbench")
 def explained(folder: ModelFolder, text: str | None) -> Iterator[None]:
     """Gives whatever goes wrong in a load its file, line and cause."""
     try:
-        yield
+        with importing_frameworks():
+            yield
     except ConfigError as error:
         findings = locate(error.findings, text) if text else error.findings
         raise ConfigError(findings, str(folder.config_path)) from None
@@ -49,13 +52,13 @@ class Loader:
         for plan in plans:
             if plan.backend is None:
                 check_members(plan.source.config, self._route)
-        return [_with_shared_files(plan, folder) for plan in plans]
+        return [_with_environment(plan) for plan in plans]
 
     def swap(
         self, entry: ModelEntry, plans: list[Plan], commit: Callable[[], None] = lambda: None
     ) -> str:
         """Serve `plans`. `commit` is the last thing that may fail before they go live."""
-        swap = Swap(entry)
+        swap, before = Swap(entry), entry.served
         try:
             for plan in plans:
                 swap.prepare(plan, lambda plan: self._build(entry, plan))
@@ -66,6 +69,8 @@ class Loader:
             swap.discard()
             raise
         summary, replaced = swap.flip()
+        if self._cache and entry.served != before:
+            self._cache.note_model_change()
         entry.error = ""
         entry.warnings = list(dict.fromkeys(w for plan in plans for w in plan.warnings))
         entry.retired = {n: s for n, s in entry.retired.items() if n not in entry.served}
@@ -82,6 +87,8 @@ class Loader:
         entry.retired |= dict.fromkeys(served, (State.UNLOADING, ""))
         entry.served, entry.error, entry.warnings = {}, "", []
         entry.override = entry.uploaded = None
+        if self._cache:
+            self._cache.note_model_change()
         self._drains.start(entry, list(served.values()))
         self._drains.limit(entry)
 
@@ -101,10 +108,10 @@ class Loader:
         return BackendVersion(plan, ledger, self._options)
 
 
-def _with_shared_files(plan: Plan, folder: ModelFolder) -> Plan:
-    """A Python model also changes with the modules and data beside its config.pbtxt."""
+def _with_environment(plan: Plan) -> Plan:
+    """A Python model also changes with its environment."""
     source = plan.source
     if source.config.backend != "python":
         return plan
-    fingerprint = (source.fingerprint, folder.shared_fingerprint())
+    fingerprint = (source.fingerprint, environment_identity(source))
     return replace(plan, source=replace(source, fingerprint=fingerprint))

@@ -74,7 +74,7 @@ def _saved_files(entry: ModelEntry, code: SavedCode) -> list[str]:
     return sorted(
         {
             "/".join(path)
-            for path, _, _ in code ^ entry.code
+            for path, _ in code ^ entry.code
             if entry.error or path[0] in served or not path[0].isdecimal()
         }
     )

@@ -42,7 +42,7 @@ class ServedVersion(ABC):
         self.statistics = ledger.statistics
         self._trace, self._captures = ledger.trace, ledger.captures
         self._cache = ledger.cache if plan.source.config.response_cache.enable else None
-        self._cache_scope = object()  # a reloaded model never sees the old copy's answers
+        self._cache_owner = object()  # a reloaded model never sees the old copy's answers
         self._entering: list[None] = []  # one item for each `submit` under way
         self._closed = False
         self.load_seconds = 0.0
@@ -136,22 +136,26 @@ class ServedVersion(ABC):
         while self._entering:
             time.sleep(0.001)
         self._drain(out_of_time)
+        if self._cache:
+            self._cache.forget(self._cache_owner)
 
     def _answer_from_cache(self, cache: ResponseCache, request: InferRequest) -> bool:
-        started = perf_counter_ns()
-        key = cache.key(self._cache_scope, request)
-        outputs = cache.get(key)
+        if request.sequence_id:  # an ensemble's answer then depends on the steps before
+            return False
+        started, backend = perf_counter_ns(), self.plan.backend
+        key = cache.key(self._cache_owner, request, not (backend and backend.graph))
+        cached = cache.get(key)
         now = perf_counter_ns()
-        if outputs is not None:
+        if cached is not None:
             self.statistics.record_cache_hit(now - started, now - request.received_ns)
-            request.respond(InferResponse(outputs))
+            request.respond(cached)
             return True
         self.statistics.record_cache_miss(now - started)
         respond: Callable[[InferResponse], None] = request.respond
 
         def keep_and_send(response: InferResponse) -> None:
             if response.error is None:
-                cache.put(key, response.outputs)
+                cache.put(key, response)
             respond(response)
 
         request.respond = keep_and_send

@@ -140,6 +140,12 @@ class Captures:
         batch.refused = True
         self.fail(batch, [error])
 
+    def clear(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._recent_bytes = 0
+            self._failed.clear()
+
     def recent(self) -> list[KeptBatch]:
         """Newest first."""
         with self._lock:

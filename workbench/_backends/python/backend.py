@@ -12,13 +12,12 @@ from prometheus_client import Metric
 
 from workbench._backends.base import Autofill, Backend, Host, Instance, ModelSource, Placement
 from workbench._backends.python.completion import may_complete, merged, what_matters
-from workbench._backends.python.environments import Environments, environment_path
+from workbench._backends.python.environments import Environments, environment_identity
 from workbench._backends.python.failures import as_load_error
 from workbench._backends.python.instance import PythonInstance
 from workbench._backends.python.metrics import CustomMetrics
 from workbench._backends.python.model_log import ModelLog
 from workbench._backends.python.process import ModelProcess
-from workbench._backends.python.saved_code import saved_code
 from workbench._backends.python.services import Services, Surroundings
 from workbench._backends.python.wire import Failure, FailureError
 from workbench._config import ConfigError, ModelConfig, from_json, signature_of, to_json
@@ -51,12 +50,11 @@ class PythonBackend(Backend):
     def complete(self, source: ModelSource, autofill: Autofill) -> ModelConfig:
         if os.name != "posix":
             raise LoadError("Python models need Linux or macOS; on Windows, use WSL")
-        environment_path(source)  # so that a wrong one shows while it is edited
+        environment = environment_identity(source)  # also, a wrong path shows while it is edited
         if not (may_complete(source.file) and autofill.enabled):
             return source.config
         # The editor asks at each keystroke, and each new answer costs a process.
-        shared = saved_code(source.folder, versions=False)
-        key = (source.file, source.fingerprint, shared, what_matters(source.config))
+        key = (source.file, source.fingerprint, environment, what_matters(source.config))
         if (outcome := self._completed.get(key)) is None:
             outcome = self.auto_complete(source)
             with self._lock:

@@ -34,12 +34,10 @@ def may_complete(file: Path) -> bool:
 
 
 def what_matters(config: ModelConfig) -> Hashable:
-    """Equal for configs that differ only in how requests are batched and spread."""
+    """Equal for configs that differ only in the queue delay, which a slider changes often."""
     config = copy_of(config)
-    for field in ("instance_group", "version_policy", "optimization", "model_warmup"):
-        config.ClearField(field)
     if config.HasField("dynamic_batching"):
-        config.dynamic_batching.Clear()
+        config.dynamic_batching.max_queue_delay_microseconds = 0
     key: bytes = config.SerializeToString(deterministic=True)
     return key
 

@@ -1,11 +1,8 @@
 """A model's own Python, which its config names in the parameter EXECUTION_ENV_PATH."""
 
 import os
-import shutil
 import subprocess
-import tempfile
 import threading
-import weakref
 from collections.abc import Hashable
 from pathlib import Path
 
@@ -15,6 +12,8 @@ from workbench._backends.options import text_parameter
 from workbench._config import ConfigError, Finding
 from workbench._config.paths import keyed
 from workbench._errors import LoadError
+from workbench._files import file_identity
+from workbench._forks import TemporaryFolder
 
 PARAMETER = "EXECUTION_ENV_PATH"
 _MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
@@ -37,8 +36,8 @@ class Environment:
     def __init__(self, path: Path) -> None:
         self._root = path
         if not path.is_dir():
-            self._root = Path(tempfile.mkdtemp(prefix="workbench-env-", dir=_temporary.parent))
-            weakref.finalize(self, shutil.rmtree, self._root, ignore_errors=True)
+            self._unpacked = TemporaryFolder("workbench-env-", _temporary.parent)
+            self._root = self._unpacked.path
             _unpack(path, self._root)
         if not os.access(self._root / "bin/python", os.X_OK):
             raise LoadError(
@@ -67,8 +66,7 @@ class Environments:
         if path.is_dir():
             return Environment(path)
         with self._locks.setdefault(path, threading.Lock()):
-            status = path.stat()
-            stamp = (status.st_size, status.st_mtime_ns)
+            stamp = file_identity(path.stat())
             if path not in self._unpacked or self._unpacked[path][0] != stamp:
                 self._unpacked[path] = stamp, Environment(path)
             return self._unpacked[path][1]
@@ -86,6 +84,12 @@ def environment_path(source: ModelSource) -> Path | None:
         )
         raise ConfigError([Finding("error", message, keyed("parameters", PARAMETER))])
     return path.resolve()
+
+
+def environment_identity(source: ModelSource) -> Hashable:
+    """A value that changes when the archive does, which may lie outside the model's folder."""
+    path = environment_path(source)
+    return file_identity(path.stat()) if path and path.is_file() else path
 
 
 def _unpack(archive: Path, folder: Path) -> None:

@@ -154,9 +154,9 @@ def _own_imports(source: ModelSource) -> Iterator[None]:
 
     before = sys.modules.copy()
     hidden = {name: sys.modules.pop(name) for name in before if name.partition(".")[0] in names}
-    path = sys.path.copy()
+    path, hooks = sys.path.copy(), sys.path_hooks.copy()
     sys.path[:] = [*installed, *own, *(each for each in path if each in local)]
-    importlib.invalidate_caches()
+    _forget_finders(source.folder)
     try:
         yield
     finally:
@@ -164,4 +164,11 @@ def _own_imports(source: ModelSource) -> Iterator[None]:
             if (name in hidden or name not in before) and is_own(name, module):
                 del sys.modules[name]
         sys.modules.update(hidden)
-        sys.path[:] = path
+        sys.path[:], sys.path_hooks[:] = path, hooks
+        _forget_finders(source.folder)
+
+
+def _forget_finders(folder: Path) -> None:
+    for place in [each for each in sys.path_importer_cache if Path(each).is_relative_to(folder)]:
+        del sys.path_importer_cache[place]
+    importlib.invalidate_caches()

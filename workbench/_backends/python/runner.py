@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from workbench._backends.python import pb_utils
+from workbench._backends.python import pb_utils, source_imports
 from workbench._backends.python.pb_utils import InferenceRequest, InferenceResponse, link
 from workbench._backends.python.pb_utils.config import ConfigConflictError, ModelConfig
 from workbench._backends.python.pb_utils.request import from_question
@@ -85,15 +85,17 @@ class Runner:
     def _import(self) -> ModuleType:
         file = Path(self._file)
         sys.modules["triton_python_backend_utils"] = pb_utils
+        sys.path_hooks.insert(0, source_imports.path_hook(self._folder))
         sys.path += [str(file.parent), self._folder]
         # As in Triton, the version folder is a package, so `from .helper import x` works too.
         package = ModuleType(file.parent.name.replace(".", "_"))
         package.__path__ = [str(file.parent)]
-        spec = importlib.util.spec_from_file_location(f"{package.__name__}.{file.stem}", file)
-        assert spec and spec.loader
+        loader = source_imports.SourceLoader(f"{package.__name__}.{file.stem}", self._file)
+        spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
+        assert spec
         module = importlib.util.module_from_spec(spec)
         sys.modules.update({package.__name__: package, spec.name: module})
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
         return module
 
     def _execute(self, requests: list[InferenceRequest]) -> list[Answer | None]:
