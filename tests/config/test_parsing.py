@@ -29,9 +29,15 @@ def failure_of(function, argument):
 def test_a_config_reads_the_same_however_it_is_saved(form, tmp_path):
     text = SAVED_AS[form](DIGITS)
     (tmp_path / "config.pbtxt").write_bytes(text.encode())
-    assert read_text(tmp_path / "config.pbtxt") == text
+    assert read_text(tmp_path / "config.pbtxt") == text.removeprefix("\ufeff")
     assert parse(text) == parse(DIGITS)
     assert list(parse(text).input[0].dims) == [28, 28, 1]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_config_saved_as_utf_16_reads_as_any_other(encoding, tmp_path):
+    (tmp_path / "config.pbtxt").write_bytes(f"\ufeff# 猫\r\n{DIGITS}".encode(encoding))
+    assert read_text(tmp_path / "config.pbtxt") == f"# 猫\r\n{DIGITS}"
 
 
 @pytest.mark.parametrize("form", ["clean", "crlf", "cr", "bom"])
@@ -100,10 +106,10 @@ def test_the_error_lists_each_cause_under_its_file():
     ("content", "words"),
     [
         ('name: "m"\n# größe'.encode("latin-1"), "config.pbtxt:2: the file is not UTF-8"),
-        ('name: "m"'.encode("utf-16"), "it is UTF-16"),
+        ('name: "m"'.encode("utf-16")[:-1], "the file is not UTF-16"),
         (b"#" * 1_000_001, "larger than 1 MB"),
     ],
-    ids=["latin-1", "utf-16", "large"],
+    ids=["latin-1", "half of utf-16", "large"],
 )
 def test_a_file_that_is_no_config_text_is_refused(content, words, tmp_path):
     (tmp_path / "config.pbtxt").write_bytes(content)

@@ -11,7 +11,7 @@ from workbench._export import export_keras, exporter
 from workbench._repository import ModelFolder
 
 CONFIG = (
-    "\ufeff# tuned by hand\r\n"
+    "# tuned by hand\r\n"
     'platform: "tensorflow_savedmodel"  # for now\r\n'
     "max_batch_size:   8\r\n"
     'input [{ name: "flatten_input" data_type: TYPE_FP32 dims: [2] }]\r\n'

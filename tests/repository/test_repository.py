@@ -89,7 +89,7 @@ def test_files_and_fingerprint(model):
 
 
 def test_writing_a_config_keeps_bytes_permissions_and_links(tmp_path, model):
-    text = '\ufeffname: "m" # é\r\n'
+    text = 'name: "m" # é\r\n'
     model.write_config("old")
     kept = model.config_path.rename(tmp_path / "kept.pbtxt")
     kept.chmod(0o640)

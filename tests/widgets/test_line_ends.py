@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from workbench._widgets.line_ends import in_form_of, plain
 
-FILES = st.builds(str.__add__, st.sampled_from(["", "\ufeff"]), st.text("ab \r\n\x0c\u2028"))
+FILES = st.text("ab \r\n\x0c\u2028")
 
 
 @settings(derandomize=True)
@@ -17,7 +17,6 @@ def test_an_unedited_file_comes_back_unchanged(file):
     ("original", "edited", "saved"),
     [
         ("a\r\nb\r\n", "a\nnew\nb\n", "a\r\nnew\r\nb\r\n"),
-        ("\ufeffa\nb", "c\nb", "\ufeffc\nb"),
         ("a\r\nb\nc\r\n", "a\nb\nchanged\n", "a\r\nb\nchanged\r\n"),
         ("a\r\n", "\ufeffa\r\nb\r\n", "a\r\nb\r\n"),
         ("", "a\n", "a\n"),

@@ -1,6 +1,5 @@
 """From a file to a ModelConfig, with errors in plain words."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
@@ -36,6 +35,7 @@ from workbench._config.tokens import (
     error_at,
     position,
 )
+from workbench._files import decode_text
 
 _MAX_TRIED_CHARACTERS = 50_000  # a longer text is not read again for each possible fix
 _BELONGS = "; it belongs"
@@ -58,21 +58,20 @@ _Fault: TypeAlias = tuple[str, Fix | None]
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A config file's text, with its line ends and byte-order mark as they are."""
+    """A config file's text, with its line ends as they are."""
     try:
         with Path(path).open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
         check_size(len(raw))
-        return raw.decode()
+        return decode_text(raw)
     except ConfigError as failure:
         raise ConfigError(failure.findings, path) from None
     except OSError as failure:
         raise ConfigError([error(f"cannot read the file: {failure.strerror}")], path) from failure
     except UnicodeDecodeError as failure:
-        before = raw[: failure.start].decode()
-        is_wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        cause = "it is UTF-16" if is_wide else f"it has the byte 0x{raw[failure.start]:02X}"
-        message = f"the file is not UTF-8 text ({cause}); save it again as UTF-8"
+        before = decode_text(failure.object[: failure.start], "replace")
+        cause = f"it has the byte 0x{failure.object[failure.start]:02X}"
+        message = f"the file is not {failure.encoding.upper()} text ({cause}); save it as UTF-8"
         raise ConfigError([error_at(before, len(before), message)], path) from None
 
 

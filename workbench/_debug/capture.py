@@ -14,6 +14,7 @@ from workbench._client import Endpoint, InferResult, curl_start, http
 from workbench._client.arguments import version_number
 from workbench._config.contract import Contract, reshaped
 from workbench._errors import RequestError, WorkbenchError
+from workbench._files import write_file
 from workbench._messages import InferRequest, InferResponse, Parameters
 from workbench._paths import as_path
 from workbench._proxies import beside_server
@@ -100,10 +101,7 @@ class Capture(ShownAsTable):
                 "JSON cannot hold this request's FP16, BF16 or raw bytes; "
                 f"save it as {file.with_suffix('.bin').name}"
             )
-        try:
-            file.write_bytes(header + binary)
-        except OSError as error:
-            raise WorkbenchError(f"cannot write {file}: {error.strerror}") from None
+        write_file(file, header + binary)
         words = ["--data-binary", f"@{file}"]
         if binary:
             words += ["-H", f"{http.JSON_LENGTH}: {len(header)}"]

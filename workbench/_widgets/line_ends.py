@@ -1,16 +1,15 @@
-"""A text box knows only LF line ends. This gives an edited file its own form back."""
+"""A text box knows only LF line ends. This gives an edited file its own back."""
 
 import difflib
 import re
 from collections import Counter
 
-_BYTE_ORDER_MARK = "\ufeff"
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
 def plain(text: str) -> str:
     """The text as a text box holds it."""
-    return _LINE_END.sub("\n", text.removeprefix(_BYTE_ORDER_MARK))
+    return _LINE_END.sub("\n", text.removeprefix("\ufeff"))
 
 
 def in_form_of(original: str, edited: str) -> str:
@@ -22,5 +21,4 @@ def in_form_of(original: str, edited: str) -> str:
     matcher = difflib.SequenceMatcher(None, plain(original).split("\n")[:-1], lines)
     for old, new, count in matcher.get_matching_blocks():
         ends[new : new + count] = old_ends[old : old + count]
-    mark = _BYTE_ORDER_MARK if original.startswith(_BYTE_ORDER_MARK) else ""
-    return mark + "".join(map(str.__add__, lines, ends)) + unended
+    return "".join(map(str.__add__, lines, ends)) + unended

@@ -5,6 +5,7 @@ pure Python does not compete with the server and the widgets for the interpreter
 """
 
 import gzip
+import io
 import os
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench._errors import WorkbenchError
+from workbench._files import write_file
 from workbench.mnist._watch import Watch
 
 Arrays = dict[str, NDArray[np.uint8]]
@@ -46,8 +48,7 @@ def read_cache(watch: Watch) -> Arrays:
             f"tensorflow-datasets could not read {cache_folder() / _DATASET}: {error}\n"
             "If that folder is damaged, delete it and it will be made again."
         ) from None
-    with suppress(OSError):
-        _keep_decoded(arrays)
+    _keep_decoded(arrays)
     return arrays
 
 
@@ -76,8 +77,10 @@ def _keep(built: Path, target: Path) -> None:
 
 
 def _keep_decoded(arrays: Arrays) -> None:
-    # A copy that is cut short fails its zip checks, and is then written again.
-    np.savez(cache_folder() / _DECODED, **cast("dict[str, Any]", arrays))
+    content = io.BytesIO()
+    np.savez(content, **cast("dict[str, Any]", arrays))
+    with suppress(WorkbenchError):  # without it, the next kernel only takes longer
+        write_file(cache_folder() / _DECODED, content.getvalue())
 
 
 def _read_arrays(path: Path) -> Arrays:

@@ -4,7 +4,6 @@ import hashlib
 import json
 import logging
 import os
-import uuid
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +11,8 @@ from pathlib import Path
 from workbench._backends.base import ModelSource
 from workbench._backends.options import text_parameter
 from workbench._backends.tensorrt.recipe import Recipe
+from workbench._errors import WorkbenchError
+from workbench._files import write_file
 
 _FORMAT = 1  # raise it when the same model and recipe would give another engine
 _MAX_BYTES = 8 << 30
@@ -53,16 +54,12 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, plan: bytes) -> None:
     """A cache that cannot be written costs only the next build."""
-    partial = folder() / f"{uuid.uuid4().hex}.engine"
     try:
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(hashlib.sha256(plan).digest() + plan)
-        partial.replace(partial.with_stem(key))
+        folder().mkdir(parents=True, exist_ok=True)
+        write_file(folder() / f"{key}.engine", hashlib.sha256(plan).digest() + plan)
         _trim()
-    except OSError as error:
+    except (OSError, WorkbenchError) as error:
         _log.warning("the engine will be built again next time: cannot store it: %s", error)
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _trim() -> None:
