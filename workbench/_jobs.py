@@ -1,9 +1,12 @@
 """Long work that runs beside the notebook, so that clicks and cells do not wait for it."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import Future, wait
 from typing import Generic, TypeVar
+
+from workbench._errors import UnavailableError
 
 Result = TypeVar("Result")
 
@@ -12,6 +15,7 @@ class Job(ABC, Generic[Result]):
     """A handle on background work. Subclasses set their own state, then call `__init__`."""
 
     def __init__(self) -> None:
+        self._process_id = os.getpid()
         self._stopping = threading.Event()
         self._outcome: Future[Result] = Future()
         name = f"workbench-{type(self).__name__.lower()}"
@@ -42,6 +46,10 @@ class Job(ABC, Generic[Result]):
 
     def result(self) -> Result:
         """Wait for the work to end. A kernel interrupt here stops it."""
+        if self._process_id != os.getpid() and not self.done:
+            raise UnavailableError(
+                "this job runs in the parent process; wait for it before forking"
+            )
         try:
             # Short waits, because an endless one cannot be interrupted on Windows.
             while not self.done:

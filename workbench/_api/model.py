@@ -14,6 +14,7 @@ from workbench._api.replaying import Replaying
 from workbench._api.results import Change, diff_of
 from workbench._client import InferResult
 from workbench._client.arguments import version_number
+from workbench._client.description import describe
 from workbench._config import Finding, batching_of, edit_batching, locate, parse
 from workbench._errors import RequestError, UnavailableError
 from workbench._runtime import State
@@ -49,6 +50,8 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
     @property
     def config(self) -> dict[str, Any]:
         """The config being served, completed, as the protocol gives it."""
+        if self._server._is_inherited:
+            return self._server._client.config(self.name)
         return self._operations.model_config(self.name, None)
 
     @property
@@ -57,10 +60,14 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
         return self._runtime.folder(self.name).read_config() or ""
 
     def metadata(self) -> dict[str, Any]:
+        if self._server._is_inherited:
+            return self._server._client.metadata(self.name)
         return self._operations.model_metadata(self.name, None)
 
     def statistics(self) -> dict[str, Any]:
         """The protocol's statistics: `model_stats` has an entry for each version served."""
+        if self._server._is_inherited:
+            return self._server._client.statistics(self.name)
         return self._operations.statistics(self.name, None)
 
     def infer(
@@ -71,10 +78,22 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
         protocol: str = "http",
     ) -> InferResult:
         """Send one real request: an array, a dict of arrays by input name, or a data frame."""
+        client = self._server._client
+        if self._server._is_inherited:
+            described = describe(client, self.name, version)
+            tensors = as_inputs(
+                self.name, described.inputs, inputs, described.columns, described.config["backend"]
+            )
+            return client.infer(self.name, tensors, version=version, protocol=protocol)
         self._wait_until_loaded()
         served = self._runtime.route(self.name, version_number(version))
-        tensors = as_inputs(self.name, served.contract.inputs.values(), inputs, served.columns)
-        client = self._server._client
+        tensors = as_inputs(
+            self.name,
+            served.contract.inputs.values(),
+            inputs,
+            served.columns,
+            served.config.backend,
+        )
         try:
             return client.infer(self.name, tensors, version=version, protocol=protocol)
         except UnavailableError:

@@ -4,14 +4,14 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Self, Unpack
 from weakref import WeakSet
 
-from workbench import _progress
-from workbench._api import switching
+from workbench import _forks, _progress
+from workbench._api import no_proxy, switching
 from workbench._api.access import own_endpoint
 from workbench._api.adding import Format, forget_retired_functions, store
 from workbench._api.model import Model
@@ -19,19 +19,22 @@ from workbench._api.results import RepositoryIndex
 from workbench._client import Client
 from workbench._deploy.export import Export, ExportOptions, Target, export
 from workbench._errors import UnavailableError, WorkbenchError
+from workbench._frameworks import importing_frameworks
 from workbench._frontends import NetworkOptions
+from workbench._frontends.operations import Operations
 from workbench._frontends.settings import LogSettings
 from workbench._isolation.parts import open_parts
 from workbench._isolation.process import STOPPED, ServerProcess
 from workbench._jobs import Job
 from workbench._lab.shelf import Shelf
 from workbench._lab.simulation.study import Study
-from workbench._runtime import ModelEntry, RuntimeOptions, State
+from workbench._runtime import ModelEntry, Runtime, RuntimeOptions, State
 from workbench._tables import ShownAsTable, Table
 
 _STOP_SECONDS = 15  # beyond the drain, before a process that does not answer is killed
 
 _unstopped: set["Server"] = set()
+_inherited: list["Server"] = []
 
 
 def _stop_all() -> None:
@@ -41,8 +44,21 @@ def _stop_all() -> None:
 
 # Python waits for thread pools before it runs `atexit` hooks, and ours end only on `stop`.
 getattr(threading, "_register_atexit", atexit.register)(_stop_all)
-if hasattr(os, "register_at_fork"):  # a fork has none of their threads, and must leave them be
-    os.register_at_fork(after_in_child=_unstopped.clear)
+
+
+def _inherit_all() -> None:
+    """A forked child has none of their threads, so it must neither stop nor free them."""
+    _inherited.extend(_unstopped)
+    _unstopped.clear()
+
+
+_forks.after_fork(_inherit_all)
+
+
+class _Parts(NamedTuple):
+    runtime: Runtime
+    operations: Operations
+    entry: Callable[[str], ModelEntry]
 
 
 class Server(ShownAsTable):
@@ -59,11 +75,11 @@ class Server(ShownAsTable):
     ) -> None:
         self._process = ServerProcess() if process else None
         start = partial(open_parts, repositories, options, network, log_settings)
-        self._runtime, self._listeners = self._process.start(start) if self._process else start()
+        runtime, self._listeners = self._process.start(start) if self._process else start()
         self._repository, self._drain_seconds = repositories[0], options.drain_seconds
         self._urls, self._notices = self._listeners.urls, self._listeners.notices
-        self._operations = self._listeners.operations
-        self._entry = cache(self._runtime.entry)  # so that a model still shows once a process ends
+        self._parts = _Parts(runtime, self._listeners.operations, cache(runtime.entry))
+        self._process_id = os.getpid()
         self._endpoint = own_endpoint(self._urls, network)
         self._client = Client(self._endpoint)
         # By model, since every handle on one shares them.
@@ -73,6 +89,7 @@ class Server(ShownAsTable):
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
         self._stop_lock = threading.Lock()
         self._running, self._stopped = True, False
+        no_proxy.exempt_loopback()
         _unstopped.add(self)
         self._runtime.start()
 
@@ -106,12 +123,40 @@ class Server(ShownAsTable):
     def _why_ended(self) -> str:
         return self._process.link.ended if self._process else ""
 
+    @property
+    def _is_inherited(self) -> bool:
+        """Whether this is a forked child, where the server's state is only a frozen copy."""
+        return self._process_id != os.getpid()
+
+    def _own_parts(self) -> _Parts:
+        if self._is_inherited:
+            raise UnavailableError(
+                "this server belongs to the parent process. A forked child can use a model's "
+                f"infer, config, metadata and statistics, or wb.connect({self.http_url!r})"
+            )
+        return self._parts
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._own_parts().runtime
+
+    @property
+    def _operations(self) -> Operations:
+        return self._own_parts().operations
+
+    def _entry(self, name: str) -> ModelEntry:
+        return self._own_parts().entry(name)
+
     def __getitem__(self, name: str) -> Model:
-        if name not in self:
+        if self._is_inherited:
+            self._client.metadata(name)  # raises for a model that is not served
+        elif name not in self:
             self._runtime.folder(name)  # raises, naming the models that there are
         return Model(self, name)
 
     def __iter__(self) -> Iterator[str]:
+        if self._is_inherited:
+            return iter(self._client.model_names())
         return iter([entry.name for entry in self._runtime.entries()] if self.running else [])
 
     def add(
@@ -131,7 +176,7 @@ class Server(ShownAsTable):
         """
         self._check_running()
         self._runtime.catalog.scratch.model(name)  # refuses a name that no folder could have
-        with self._runtime.entry(name).lock:
+        with self._runtime.entry(name).lock, importing_frameworks():
             notes = store(self._runtime, name, model, format, example)
             added = self.load(name)
             forget_retired_functions(self._runtime, name)
@@ -192,6 +237,8 @@ class Server(ShownAsTable):
 
     def stop(self) -> None:
         """Answer what is queued, then free every thread, port and child process."""
+        if self._is_inherited:  # as when a forked child leaves its parent's `with` block
+            return
         with self._stop_lock:
             if self._stopped:
                 return

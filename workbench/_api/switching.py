@@ -9,6 +9,8 @@ import sys
 import threading
 import time
 
+from workbench import _forks
+
 _CALM_SECONDS, _BUSY_SECONDS = 1e-3, 50e-6
 _LOOK_SECONDS = 0.05
 _BUSY_SHARE = 0.1  # of a core; a cell that competes with a saturated server still gets this
@@ -65,3 +67,14 @@ def restore(server: object) -> None:
         if _switch and not _servers:
             _switch.put_back()
             _switch = None
+
+
+def _restore_in_fork() -> None:
+    global _lock, _switch
+    if _switch:
+        _switch._set(_switch._before)
+    _lock, _switch = threading.Lock(), None
+    _servers.clear()
+
+
+_forks.after_fork(_restore_in_fork)

@@ -1,5 +1,6 @@
 """What a server says about one of its models."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,11 @@ class Description:
             )
             for each in self.metadata.get("inputs") or []
         ]
+
+    def columns(self) -> list[str]:
+        """The names of a tabular model's columns, which a workbench server gives in its config."""
+        listed = self.config.get("parameters", {}).get("COLUMNS", {}).get("string_value")
+        return json.loads(listed) if listed and self.config.get("backend") != "python" else []
 
     @property
     def max_batch_size(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from google.protobuf.message import Message
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from workbench import _forks
 from workbench._client import failures
 from workbench._client.endpoint import CHANNEL_OPTIONS, Address
 from workbench._errors import RequestError
@@ -56,6 +57,7 @@ def _as_http_gives(message: Message) -> dict[str, Any]:
 
 class GrpcTransport:
     def __init__(self, address: Address, timeout: float) -> None:
+        _forks.claim_grpc()
         self._address = address
         self._timeout = timeout
         self._metadata = tuple(address.access.headers.items())
@@ -79,11 +81,13 @@ class GrpcTransport:
         index = self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest())
         return [model.name for model in index.models]
 
-    def infer(self, model: str, version: str, inputs: Tensors) -> tuple[Tensors, str, float]:
+    def infer(
+        self, model: str, version: str, inputs: Tensors, timeout: float | None
+    ) -> tuple[Tensors, str, float]:
         """The outputs, the version that gave them and the round trip in seconds."""
         request = encode_request(model, version, inputs)
         start = time.perf_counter()
-        response = self._call("ModelInfer", request)
+        response = self._send("ModelInfer", request, timeout)
         seconds = time.perf_counter() - start
         try:
             outputs = {
@@ -111,10 +115,13 @@ class GrpcTransport:
         return self._connection
 
     def _call(self, method: str, request: Message) -> Any:
+        return self._send(method, request, self._timeout)
+
+    def _send(self, method: str, request: Message, timeout: float | None) -> Any:
         with self._lock:
             connection = self._connect()
         try:
-            return getattr(connection[1], method)(request, self._timeout, self._metadata)
+            return getattr(connection[1], method)(request, timeout, self._metadata)
         except ValueError:  # another thread closed the channel just now
             raise failures.unreachable(self._address, "the connection was closed") from None
         except grpc.RpcError as error:

@@ -1,6 +1,7 @@
 """KServe v2 over HTTP."""
 
 import json
+import socket
 import time
 from typing import Any
 from urllib.parse import quote
@@ -24,6 +25,11 @@ from workbench._tensors import (
 JSON_LENGTH = "Inference-Header-Content-Length"
 _KEPT_CONNECTIONS = 32
 _CONNECT_SECONDS = 5.0
+# With no timeout, only keepalive ends the wait for a host that has vanished.
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+]
 
 
 def model_path(model: str, version: str) -> str:
@@ -103,7 +109,7 @@ class HttpTransport:
         self._pool = kind(
             address.host,
             address.port,
-            timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_SECONDS), read=timeout),
+            socket_options=_SOCKET_OPTIONS,
             maxsize=_KEPT_CONNECTIONS,
             retries=False,
             **tls,
@@ -119,7 +125,7 @@ class HttpTransport:
         return self._get(f"{model_path(model, version)}/stats")
 
     def model_names(self) -> list[str]:
-        response = self._request("POST", "/v2/repository/index", b"{}")
+        response = self._request("POST", "/v2/repository/index", self._timeout, b"{}")
         try:
             return [model["name"] for model in json.loads(response.data)]
         except (ValueError, LookupError, TypeError) as error:
@@ -137,12 +143,16 @@ class HttpTransport:
             self._takes_binary = "binary_tensor_data" in extensions
         return self._takes_binary
 
-    def infer(self, model: str, version: str, inputs: Tensors) -> tuple[Tensors, str, float]:
+    def infer(
+        self, model: str, version: str, inputs: Tensors, timeout: float | None
+    ) -> tuple[Tensors, str, float]:
         """The outputs, the version that gave them and the round trip in seconds."""
         binary = self.takes_binary() or not all(map(fits_json, inputs.values()))
         headers, body = encode_request(inputs, binary=binary)
         start = time.perf_counter()
-        response = self._request("POST", f"{model_path(model, version)}/infer", body, headers)
+        response = self._request(
+            "POST", f"{model_path(model, version)}/infer", timeout, body, headers
+        )
         seconds = time.perf_counter() - start
         try:
             json_length = int(response.headers.get(JSON_LENGTH, len(response.data)))
@@ -154,7 +164,7 @@ class HttpTransport:
         self._pool.close()
 
     def _get(self, path: str) -> dict[str, Any]:
-        response = self._request("GET", path)
+        response = self._request("GET", path, self._timeout)
         try:
             return {**json.loads(response.data)}
         except (ValueError, TypeError):
@@ -164,14 +174,16 @@ class HttpTransport:
         self,
         method: str,
         path: str,
+        timeout: float | None,
         body: bytes | None = None,
         headers: dict[str, str] | None = None,
     ) -> urllib3.BaseHTTPResponse:
         address = self._address
         headers = address.access.headers | (headers or {})
+        limits = urllib3.Timeout(connect=min(self._timeout, _CONNECT_SECONDS), read=timeout)
         try:
             response = self._pool.urlopen(
-                method, address.prefix + path, body, headers, redirect=False
+                method, address.prefix + path, body, headers, redirect=False, timeout=limits
             )
         except urllib3.exceptions.ClosedPoolError:
             raise failures.closed(address) from None

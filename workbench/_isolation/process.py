@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
+from workbench import _forks
 from workbench._backends.python.channel import Channel
 from workbench._isolation.link import Link
 from workbench._telemetry.captures import OUR_FILES
@@ -38,7 +39,8 @@ class ServerProcess:
         self._output: deque[str] = deque(maxlen=_LAST_LINES)
         self._temporary = tempfile.mkdtemp(prefix="workbench-")
         near, far = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
+        lifeline, held = os.pipe()
+        self._lifeline = os.fdopen(held, "wb", 0)
         descriptors = [far.fileno(), lifeline]
         # The notebook's own folder comes later, so that a random.py there stands in for nothing.
         path = [*(each for each in sys.path if each not in ("", os.getcwd())), ""]  # noqa: PTH109
@@ -54,6 +56,8 @@ class ServerProcess:
                 pass_fds=descriptors,
                 start_new_session=True,  # out of reach of Ctrl-C and of a kernel's interrupt
             )
+        assert self._child.stdout
+        _forks.withhold(near, self._lifeline, self._child.stdout)
         self._listener = threading.Thread(target=self._hear, name="workbench-link", daemon=True)
         self._listener.start()
         self._channel = Channel(near)
@@ -106,7 +110,7 @@ class ServerProcess:
             self._child.wait(_EXIT_SECONDS)  # its socket closes a moment before it ends
         self._kill_group()
         status = self._child.wait()
-        os.close(self._lifeline)
+        self._lifeline.close()
         shutil.rmtree(self._temporary, ignore_errors=True)
         self._listener.join(_EXIT_SECONDS)
         if self._closing:

@@ -2,6 +2,7 @@
 
 import atexit
 import math
+import os
 import time
 from concurrent.futures import wait
 from dataclasses import dataclass
@@ -116,7 +117,8 @@ class Training(ShownAsTable, Job[Any]):
     def _end_before_exit(self) -> None:
         # Python aborts if it exits while another thread is inside TensorFlow.
         self.stop()
-        wait([self._outcome], timeout=10)
+        if self._process_id == os.getpid():
+            wait([self._outcome], timeout=10)
 
     def _work(self) -> Any:
         try:

@@ -14,11 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from workbench import _forks
 from workbench._backends.base import ModelSource
 from workbench._backends.python.channel import Channel
 from workbench._backends.python.environments import Environment
 from workbench._backends.python.prints import Prints
 from workbench._backends.python.wire import Failure, FailureError
+from workbench._cpus import TENSORFLOW_THREADS, thread_limits
 
 # The path is for a workbench that is importable here without being installed.
 _PROGRAM = (
@@ -67,6 +69,7 @@ class ModelProcess:
         self.death: Failure | None = None  # set once it has ended, for whatever cause
         self._spawn(source, environment.command if environment else _OWN_PYTHON)
         assert self._child.stdout
+        _forks.withhold(self._child.stdout)
         self._prints = Prints(self._child.stdout, self._hear)
         self._readers = [self._thread(self._prints.follow), self._thread(self._read_services)]
         self._watcher = self._thread(self._watch)
@@ -106,12 +109,13 @@ class ModelProcess:
             channels, descriptors = [], []
             for _ in range(2):
                 near, far = socket.socketpair()
+                _forks.withhold(near, far)
                 descriptors.append(theirs.enter_context(far).fileno())
                 channels.append(ours.enter_context(contextlib.closing(Channel(near))))
             self._calls, self._services = channels
             lifeline, held = os.pipe()
             theirs.callback(os.close, lifeline)
-            ours.callback(os.close, held)
+            _forks.withhold(ours.enter_context(os.fdopen(held, "wb", 0)))
             descriptors.append(lifeline)
             model = [self._name, source.folder.absolute(), source.file.absolute(), *descriptors]
             self._child = subprocess.Popen(
@@ -119,7 +123,9 @@ class ModelProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=os.environ | _ENVIRONMENT,
+                env=os.environ
+                | _ENVIRONMENT
+                | thread_limits("OMP_NUM_THREADS", *TENSORFLOW_THREADS),
                 pass_fds=descriptors,
                 start_new_session=True,  # out of reach of Ctrl-C and of a kernel's interrupt
             )
