@@ -10,6 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from workbench._cpus import TENSORFLOW_THREADS, thread_limits
+from workbench._frameworks import importing_frameworks
+
 _lock = threading.Lock()
 # tf2onnx logs as errors the faults that an export then raises.
 _LOG_LEVELS = {"tensorflow": logging.ERROR, "tf2onnx": logging.CRITICAL}
@@ -19,11 +22,12 @@ _CPP_LOG_LINE = re.compile(rb"[IWE]\d{4} \d\d:\d\d:[\d.]+ |WARNING: All log mess
 
 def import_tensorflow() -> Any:
     """TensorFlow, quiet unless the user chose a log level."""
-    with _lock:
+    with _lock, importing_frameworks():
         # A user who asks for the C++ logs wants the Python ones too.
         quiet = os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") == "3"
         # Otherwise the first session's thread count holds for the process, training included.
         os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
+        os.environ.update(thread_limits(*TENSORFLOW_THREADS))
         if not quiet:
             return importlib.import_module("tensorflow")
         levels = {name: logging.getLogger(name).level or ours for name, ours in _LOG_LEVELS.items()}

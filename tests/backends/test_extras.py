@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from workbench import _frameworks
 from workbench._backends import Backends, extras
 from workbench._backends.base import NoHost
 
@@ -33,6 +34,7 @@ def test_with_no_clone_the_command_names_the_packages(tmp_path, monkeypatch):
         'b; os_name == "posix" and extra == "x"',
         "c; extra == 'y'",
     ]
-    monkeypatch.setattr(extras, "_CLONE", tmp_path)
+    monkeypatch.setattr(_frameworks, "_CLONE", tmp_path)
     monkeypatch.setattr(importlib.metadata, "requires", lambda name: listed)
-    assert extras.install_command("x").endswith("-m pip install 'a>=1' b")
+    assert _frameworks.install_command("x").endswith("-m pip install 'a>=1' b")
+    assert _frameworks.install_command().endswith("-m pip install numpy")

@@ -17,6 +17,7 @@ from workbench._backends.options import text_parameter
 from workbench._backends.savedmodel import import_frozen, is_frozen, read_signature
 from workbench._backends.savedmodel_files import choose_signature
 from workbench._errors import LoadError
+from workbench._frameworks import importing_frameworks
 from workbench._tensorflow import import_tensorflow
 
 _OPSET = 17
@@ -85,7 +86,8 @@ def savedmodel_to_onnx(
 def _import_tf2onnx() -> Any:
     import_tensorflow()
     log_level = os.environ["TF_CPP_MIN_LOG_LEVEL"]
-    import tf2onnx.tf_loader
+    with importing_frameworks():
+        import tf2onnx.tf_loader
 
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = log_level  # importing tf2onnx overwrites it
     return tf2onnx

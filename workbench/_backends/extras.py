@@ -1,14 +1,9 @@
 """Frameworks that are installed only when they are asked for."""
 
-import importlib.metadata
 import importlib.util
-import shlex
-import sys
-from pathlib import Path
 
 from workbench._errors import LoadError
-
-_CLONE = Path(__file__).resolve().parents[2]
+from workbench._frameworks import install_command
 
 
 class MissingExtraError(LoadError):
@@ -23,14 +18,3 @@ def require(extra: str, *modules: str) -> None:
             raise MissingExtraError(
                 f"this needs {module}, which is not installed; run: {install_command(extra)}"
             )
-
-
-def install_command(extra: str) -> str:
-    """The project is in no package index, so the command cannot ask for it by name."""
-    if (_CLONE / "pyproject.toml").is_file():
-        wanted = ["-e", f"{_CLONE}[{extra}]"]
-    else:  # installed from a clone that may be gone
-        listed = importlib.metadata.requires("inference-workbench") or []
-        marker = f"extra == '{extra}'"
-        wanted = [each.partition(";")[0] for each in listed if marker in each.replace('"', "'")]
-    return shlex.join([sys.executable, "-m", "pip", "install", *wanted])

@@ -18,6 +18,7 @@ from workbench._cli import (
     simulate,
 )
 from workbench._errors import WorkbenchError
+from workbench._frameworks import importing_frameworks
 
 _COMMANDS = {
     "lab": (lab, "open JupyterLab on the first notebook"),
@@ -48,7 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if args.passed_on and args.command != "lab":
         parser.error(f"unknown flag {args.passed_on[0]}; see workbench {args.command} --help")
     try:
-        return int(_COMMANDS[args.command][0].run(args))
+        with importing_frameworks():
+            return int(_COMMANDS[args.command][0].run(args))
     except WorkbenchError as error:
         print(f"workbench {args.command}: {error}", file=sys.stderr)
         return 1

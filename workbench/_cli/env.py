@@ -98,8 +98,8 @@ def _ask(runtime: Runtime) -> str:
 
 def _advice(working: set[str], driver_cuda: int | None) -> Iterator[str]:
     """`driver_cuda` is None where there is no GPU."""
-    from workbench._backends.extras import install_command
     from workbench._backends.tensorrt.library import why_unusable
+    from workbench._frameworks import install_command
 
     is_mixed = _installed(["onnxruntime"]) and _installed(["onnxruntime-gpu"])
     if is_mixed:

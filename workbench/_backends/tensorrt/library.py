@@ -7,8 +7,8 @@ import threading
 from typing import Any
 
 from workbench import _gpus
-from workbench._backends.extras import install_command
 from workbench._backends.tensorrt import cuda
+from workbench._frameworks import install_command
 
 # The protocol's name for each type that an engine's inputs and outputs may have.
 DATATYPES = {"FLOAT": "FP32", "HALF": "FP16"} | {
