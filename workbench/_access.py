@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._errors import RequestError
+from workbench._files import decode_text
 from workbench._paths import FilePath, as_path
 
 # Generated code gets saved and shared, so it reads the token from here and never holds it.
@@ -24,10 +25,9 @@ def checked_token(token: object) -> str:
 
 
 def read_token(file: FilePath) -> str:
-    content = read_credential(file)
-    wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))  # as Windows PowerShell's > writes
+    text = decode_text(read_credential(file), "replace")
     try:
-        return checked_token(content.decode("utf-16" if wide else "utf-8", "replace"))
+        return checked_token(text)
     except RequestError as error:
         raise RequestError(f"cannot use {file}: {error}") from None
 

@@ -14,6 +14,7 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+import workbench as wb
 from tests.protocol.rig import call, eventually, store_doubler, tensor
 from workbench._cli import main, serve_flags, serve_options
 from workbench._frontends import Listen
@@ -66,6 +67,45 @@ def test_by_default_it_is_closed_to_other_machines_and_to_uploads():
     listens = [network.http, network.grpc, network.metrics]
     assert listens == [Listen(port, "127.0.0.1") for port in (8000, 8001, 8002)]
     assert not (network.allow_client_shm or network.allow_model_upload)
+
+
+class StartedError(Exception):
+    """Ends `workbench serve` once it has started."""
+
+
+@pytest.mark.parametrize(
+    ("flags", "ports"),
+    [
+        ("--model-repository={}", [8000, 8001, 8002]),
+        ("--model-repository={} --http-port=8000", [8000, 8001, 8002]),
+        ("--model-repository={} --port=9000", [9000, 8001, 8002]),
+        ("--model_base_path={}/double", [8500, 8001, 8002]),
+        ("--model_base_path={}/double --rest_api_port=8501 --port=8500", [8501, 8500, 8002]),
+    ],
+)
+def test_it_starts_with_every_default(repository, monkeypatch, flags, ports):
+    asked, listen = [], socket.create_server
+
+    def on_a_free_port(address, **options):
+        asked.append(address)
+        return listen((address[0], 0), **options)
+
+    def report(server, _):
+        raise StartedError(call(server.http_url, "GET", "/v2/health/ready").status)
+
+    monkeypatch.setattr(socket, "create_server", on_a_free_port)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("workbench._cli.serve._start_log", lambda *_: None)
+    monkeypatch.setattr("workbench._cli.serve._report", report)
+    with pytest.raises(StartedError, match="200"):
+        main(["serve", *[flag.format(repository) for flag in flags.split()]])
+    assert asked == [("127.0.0.1", port) for port in ports]
+
+
+def test_cpu_pinning_has_an_off_switch(tmp_path):
+    assert [parse(flag)[1].pin_cpus for flag in ("", "--pin-cpus=false")] == [True, False]
+    with wb.serve(tmp_path, pin_cpus=False, http_port=0, grpc_port=0, metrics_port=0) as server:
+        assert not server._runtime.options.pin_cpus
 
 
 @pytest.mark.parametrize(

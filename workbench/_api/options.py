@@ -28,6 +28,8 @@ _LIMITS = {
     "stall_timeout_secs": ("stall_seconds", 0, _DAY),
 }
 
+_SWITCHES = ("allow_other_accounts", "allow_model_upload", "strict_devices", "pin_cpus")
+
 
 class ServeOptions(TypedDict, total=False):
     """The further keyword arguments of `serve`. docs/limits-and-security.md explains them."""
@@ -36,7 +38,10 @@ class ServeOptions(TypedDict, total=False):
     token: str | None
     tls_cert: FilePath | None
     tls_key: FilePath | None
+    allow_other_accounts: bool
+    allow_model_upload: bool
     strict_devices: bool
+    pin_cpus: bool
     http_max_input_size: int
     grpc_max_input_size: int
     max_header_size: int
@@ -65,6 +70,15 @@ def with_limits(options: Options, given: Mapping[str, Any]) -> Options:
     return replace(options, **changes)
 
 
+def with_switches(options: Options, given: Mapping[str, Any]) -> Options:
+    """`options`, changed by those of the given switches that belong to it."""
+    changes = {name: given[name] for name in _SWITCHES if name in given and hasattr(options, name)}
+    for name, value in changes.items():
+        if value not in (True, False):  # "false" must not open a server
+            raise RequestError(f"{name} must be True or False, not {value!r}")
+    return replace(options, **changes)
+
+
 def network_options(listens: Sequence[Listen], given: ServeOptions) -> NetworkOptions:
     """For `serve`, whose ports share one address and one certificate."""
     known = ServeOptions.__annotations__
@@ -81,7 +95,8 @@ def network_options(listens: Sequence[Listen], given: ServeOptions) -> NetworkOp
     tls = None if cert is None or key is None else Tls(_absolute(cert), _absolute(key))
     http, grpc, metrics = [replace(each, address=address, tls=tls) for each in listens]
     token = None if token is None else checked_token(token)
-    return with_limits(NetworkOptions(http, grpc, metrics, token=token), given)
+    network = NetworkOptions(http, grpc, metrics, token=token)
+    return with_limits(with_switches(network, given), given)
 
 
 def _absolute(file: FilePath) -> Path:

@@ -3,14 +3,14 @@
 import os
 import threading
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 from weakref import WeakKeyDictionary
 
+from workbench import _forks
 from workbench._api import switching
 from workbench._api.examples import working_copy
-from workbench._api.options import ServeOptions, network_options, with_limits
+from workbench._api.options import ServeOptions, network_options, with_limits, with_switches
 from workbench._api.server import Server
 from workbench._errors import LoadError, RequestError
 from workbench._frontends import Listen, NetworkOptions
@@ -23,6 +23,16 @@ _RUNTIME = RuntimeOptions(cache_bytes=64 << 20, drain_seconds=5, reload_on_save=
 _lock = threading.Lock()
 _started: list[Server] = []
 _options_of: WeakKeyDictionary[Server, ServeOptions] = WeakKeyDictionary()
+_served_here = _is_fork_of_server = False
+
+
+def _forget_parents_servers() -> None:
+    global _lock, _is_fork_of_server
+    _lock, _is_fork_of_server = threading.Lock(), _served_here
+    _started.clear()
+
+
+_forks.after_fork(_forget_parents_servers)
 
 
 def serve(
@@ -44,11 +54,16 @@ def serve(
     one of its `.py` files is saved.
 
     With `process=True` the server gets a process of its own, which no cell can slow down or crash.
+    That is the default in a fork of a process that has served, where gRPC cannot start again.
 
-    `token` is a bearer token that callers must send, and `tls_cert` and `tls_key` are PEM files
-    that switch TLS on. With `strict_devices=True` a model that asks for a missing GPU fails to
-    load. The other options are limits, named after the flags of `workbench serve`.
+    `token` is a bearer token that callers must send. With none, other accounts on this host are
+    refused, unless `allow_other_accounts=True`. `tls_cert` and `tls_key` are PEM files that switch
+    TLS on. With `allow_model_upload=True` a load call may bring files, or a config that names new
+    ones. With `strict_devices=True` a model that asks for a missing GPU fails to load, and with
+    `pin_cpus=False` no thread is kept on one core. The other options are limits, named after the
+    flags of `workbench serve`.
     """
+    global _served_here
     root = _root(repository)
     ports = (http_port, grpc_port, metrics_port)
     listens = [
@@ -61,9 +76,11 @@ def serve(
         if server is None:
             if warning := exposure(network):
                 warnings.warn(warning, stacklevel=2)
-            server = Server([root], runtime, network, process=bool(process))
-            _options_of[server] = options
-            switching.shorten(server)
+            apart = _is_fork_of_server if process is None else bool(process)
+            server = Server([root], runtime, network, process=apart)
+            _options_of[server], _served_here = options, True
+            if not apart:
+                switching.shorten(server)
         elif process not in (None, bool(server._process)) or _changes(server, listens, options):
             raise RequestError(
                 f"{root} is already being served with other options; stop that server first, "
@@ -84,7 +101,7 @@ def _configured(
     listens: list[Listen], given: ServeOptions
 ) -> tuple[RuntimeOptions, NetworkOptions]:
     network, runtime = network_options(listens, given), with_limits(_RUNTIME, given)
-    return replace(runtime, strict_devices=given.get("strict_devices", False)), network
+    return with_switches(runtime, given), network
 
 
 def _changes(server: Server, listens: list[Listen], given: ServeOptions) -> bool:

@@ -99,6 +99,7 @@ def _add_model_flags(group: Any) -> None:
     add_switch(group, "--strict-model-config", False, "do not complete configs from model files")
     add("--disable-auto-complete-config", action="store_true", help="the same")
     add_switch(group, "--strict-devices", False, "fail a model whose GPU or accelerator is missing")
+    add_switch(group, "--pin-cpus", True, "keep the threads of cheap models on one core")
     add_switch(group, "--strict-readiness", True, "not ready while a model has failed to load")
     add_switch(group, "--exit-on-error", True, "exit if a model fails to load at start")
     add("--exit-timeout-secs", type=seconds, default=30, metavar="S", help="default 30")
@@ -123,7 +124,10 @@ def _add_network_flags(group: Any) -> None:
         add_switch(group, f"--allow-{device}-metrics", True, f"report the {device.upper()}'s use")
     add_switch(group, "--allow-client-shm", False, "let clients register system shared memory")
     add_switch(
-        group, "--allow-model-upload", False, "let load calls bring model files, and so code"
+        group, "--allow-model-upload", False, "let load calls bring or name files, and so code"
+    )
+    add_switch(
+        group, "--allow-other-accounts", False, "let anyone on this host load, unload and set"
     )
     add(
         "--allow-origin",

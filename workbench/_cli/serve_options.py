@@ -39,6 +39,7 @@ def runtime_options(args: argparse.Namespace, ignored: list[str]) -> RuntimeOpti
         strict_config=args.strict_model_config or args.disable_auto_complete_config,
         strict_readiness=args.strict_readiness,
         strict_devices=args.strict_devices,
+        pin_cpus=args.pin_cpus,
         cache_bytes=_cache_bytes(args.cache_config) or args.response_cache_byte_size,
         default_max_batch_sizes=sizes,
         drain_seconds=args.exit_timeout_secs,
@@ -74,6 +75,8 @@ def network_options(args: argparse.Namespace) -> NetworkOptions:
         gpu_metrics=args.allow_gpu_metrics,
         allow_client_shm=args.allow_client_shm,
         allow_model_upload=args.allow_model_upload,
+        allow_other_accounts=args.allow_other_accounts,
+        open_inference=True,  # as in Triton
         allowed_origins=tuple(args.allow_origin),
         allowed_hosts=tuple(args.allow_host),
     )

@@ -14,7 +14,7 @@ from workbench._frontends.options import Tls
 NO_TOKEN = "this server needs its token, in the header 'Authorization: Bearer TOKEN'"
 # Probes cannot carry a secret, and these calls tell them nothing else.
 OPEN_PATHS = frozenset({b"/v2/health/live", b"/v2/health/ready", b"/health"})
-_OPEN_CALLS = frozenset(
+OPEN_CALLS = frozenset(
     {
         "/inference.GRPCInferenceService/ServerLive",
         "/inference.GRPCInferenceService/ServerReady",
@@ -40,7 +40,7 @@ class TokenCheck(grpc.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Any], call: grpc.HandlerCallDetails
     ) -> Any:
         given = str(dict(call.invocation_metadata).get("authorization", ""))
-        if call.method in _OPEN_CALLS or bears(self._token, given.encode(errors="replace")):
+        if call.method in OPEN_CALLS or bears(self._token, given.encode(errors="replace")):
             return continuation(call)
         return self._refusal
 

@@ -1,8 +1,9 @@
-"""Keeps web pages in the user's browser from driving the server, and checks its token."""
+"""Keeps web pages in the user's browser from driving the server, and checks who calls."""
 
 import ipaddress
 from urllib.parse import urlsplit
 
+from workbench._frontends.accounts import NOT_OWNER
 from workbench._frontends.credentials import NO_TOKEN, OPEN_PATHS, certified_names
 from workbench._frontends.http_connection import Exchange
 from workbench._frontends.options import Listen, NetworkOptions
@@ -52,8 +53,11 @@ class Guard:
             return False
         if exchange.authorized or exchange.url.partition(b"?")[0] in OPEN_PATHS:
             return True
-        exchange.extra_headers += b"WWW-Authenticate: Bearer\r\n"
-        exchange.send_error(401, NO_TOKEN)
+        if exchange.caller.admitted:
+            exchange.extra_headers += b"WWW-Authenticate: Bearer\r\n"
+            exchange.send_error(401, NO_TOKEN)
+        else:
+            exchange.send_error(403, NOT_OWNER)
         return False
 
     def _admits_page(self, exchange: Exchange, origin: bytes) -> bool:

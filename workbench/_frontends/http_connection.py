@@ -11,6 +11,7 @@ from typing import Any, cast
 import httptools
 import orjson
 
+from workbench._frontends.accounts import TRUSTED, Caller
 from workbench._frontends.credentials import bears
 from workbench._frontends.options import NetworkOptions
 from workbench._messages import InferRequest
@@ -60,6 +61,10 @@ class Exchange:
         self.inference: InferRequest | None = None  # cancelled if the client leaves
         self.refusal: tuple[int, str] | None = None
 
+    @property
+    def caller(self) -> Caller:
+        return self._connection.caller
+
     def send(self, status: int, parts: Sequence[bytes] = (), headers: bytes = JSON_TYPE) -> None:
         size = sum(map(len, parts))
         head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, size))
@@ -104,9 +109,13 @@ class Exchange:
 
 class Connection(asyncio.Protocol):
     def __init__(
-        self, handle: Callable[[Exchange], None], options: NetworkOptions, opened: set["Connection"]
+        self,
+        handle: Callable[[Exchange], None],
+        options: NetworkOptions,
+        opened: set["Connection"],
+        caller: Caller = TRUSTED,
     ) -> None:
-        self._handle, self._opened = handle, opened
+        self._handle, self._opened, self.caller = handle, opened, caller
         self._max_body, self._max_head = options.max_input_bytes, options.max_header_bytes
         self._token = options.token and options.token.encode()
         self._parser: Any = httptools.HttpRequestParser(self)
@@ -219,6 +228,8 @@ class Connection(asyncio.Protocol):
             raise _RefusedError
         if self._token:
             exchange.authorized = bears(self._token, exchange.headers.get(b"authorization", b""))
+        else:
+            exchange.authorized = self.caller.admitted
         if int(exchange.headers.get(b"content-length", 0)) > self._max_body:
             self._refuse_body()
         if not exchange.keep_alive or b"connection" in exchange.headers:

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from workbench._errors import NotFoundError, RequestError
+from workbench._frontends.accounts import Caller
 from workbench._frontends.guard import Guard
 from workbench._frontends.http_connection import Exchange
 from workbench._frontends.http_inference import HttpInference, send_failure
@@ -30,6 +31,7 @@ class _Call:
     name: str  # of the model or region in the path, if any
     version: int | None
     fields: dict[str, Any]  # the JSON body
+    caller: Caller
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -50,6 +52,7 @@ class HttpRoutes:
 
     def _table(self) -> list[tuple[str, str, Handler]]:
         ops, quick, slow = self._operations, self._quick, self._slow
+        control, settings = self._control, self._settings
         inference, shared = HttpInference(ops, self._mailbox), ops.shared_memory
         repository = f"/v2/repository/models/{_NAME}"
         system, cuda = f"/v2/systemsharedmemory{_REGION}", f"/v2/cudasharedmemory{_REGION}"
@@ -71,10 +74,10 @@ class HttpRoutes:
                 "/v2/repository/index",
                 slow(lambda c: ops.index(json_values.read_flag(c.fields, "ready"))),
             ),
-            ("POST", f"{repository}/load", slow(lambda c: ops.load(c.name, _with_files(c)))),
-            ("POST", f"{repository}/unload", slow(lambda c: ops.unload(c.name, c.parameters))),
-            ("GET POST", trace, quick(lambda c: ops.trace_settings(c.name, c.fields))),
-            ("GET POST", "/v2/logging", quick(lambda c: ops.log_settings.update(c.fields))),
+            ("POST", f"{repository}/load", control(lambda c: ops.load(c.name, _with_files(c)))),
+            ("POST", f"{repository}/unload", control(lambda c: ops.unload(c.name, c.parameters))),
+            ("GET POST", trace, settings(lambda c: ops.trace_settings(c.name, c.fields))),
+            ("GET POST", "/v2/logging", settings(lambda c: ops.log_settings.update(c.fields))),
             ("GET", f"{system}/status", quick(lambda c: shared.status(c.name))),
             ("POST", f"/v2/systemsharedmemory/region/{_NAME}/register", quick(self._register)),
             ("POST", f"{system}/unregister", quick(lambda c: shared.unregister(c.name))),
@@ -134,6 +137,22 @@ class HttpRoutes:
 
         return handle
 
+    def _control(self, operation: Callable[[_Call], object]) -> Handler:
+        def checked(call: _Call) -> object:
+            call.caller.check_control()
+            return operation(call)
+
+        return self._slow(checked)
+
+    def _settings(self, operation: Callable[[_Call], object]) -> Handler:
+        """Reading them is no control call."""
+        read, change = self._quick(operation), self._control(operation)
+
+        def handle(exchange: Exchange, name: str, version: int | None) -> None:
+            (read if exchange.method == b"GET" else change)(exchange, name, version)
+
+        return handle
+
     def _register(self, call: _Call) -> None:
         fields = call.fields
         self._operations.shared_memory.register(
@@ -143,7 +162,7 @@ class HttpRoutes:
     def _call(self, exchange: Exchange, name: str, version: int | None) -> _Call:
         has_fields = exchange.method == b"POST" and exchange.body.strip()
         fields = json_values.loads(exchange.body, self._operations.options) if has_fields else {}
-        return _Call(name, version, fields)
+        return _Call(name, version, fields, exchange.caller)
 
 
 def _with_files(call: _Call) -> dict[str, Any]:

@@ -11,16 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import grpc
+import psutil
 
+from workbench import _forks, _open_files
 from workbench._errors import UnavailableError
 from workbench._frontends import credentials, grpc_service
-from workbench._frontends.guard import Guard, exposure
+from workbench._frontends.acceptor import Acceptor
+from workbench._frontends.accounts import OwnerCheck
+from workbench._frontends.guard import Guard, exposure, is_loopback
 from workbench._frontends.http_connection import Connection, Exchange
 from workbench._frontends.http_routes import HttpRoutes
 from workbench._frontends.mailbox import Mailbox
 from workbench._frontends.metrics import Metrics
 from workbench._frontends.operations import Operations
-from workbench._frontends.options import NetworkOptions, Tls
+from workbench._frontends.options import Listen, NetworkOptions, Tls
 from workbench._frontends.ports import claim, url_of
 from workbench._frontends.settings import LogSettings
 from workbench._runtime import Runtime
@@ -40,6 +44,7 @@ _GRPC_OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 ]
 _LAST_REPLIES_SECONDS = 2
+_GRPC_LOOK_SECONDS = 1
 _log = logging.getLogger("workbench")
 
 
@@ -51,8 +56,10 @@ class Listeners:
         self.notices: list[str] = []
         self._options = options
         self._connections: set[Connection] = set()
-        self._servers: list[asyncio.Server] = []
+        self._acceptors: list[Acceptor] = []
+        self._owner_checks: dict[str, OwnerCheck] = {}
         self._grpc: grpc.Server | None = None
+        self._grpc_watch: asyncio.Task[None] | None = None
         self._grpc_pool = ThreadPoolExecutor(_GRPC_CALLS_AT_ONCE, "workbench-grpc", roam)
         self._slow_pool = ThreadPoolExecutor(32, "workbench-http-slow", roam)
         wanted = {"HTTP": options.http, "gRPC": options.grpc, "metrics": options.metrics}
@@ -61,13 +68,18 @@ class Listeners:
             for service, listen in wanted.items()
             if listen and listen.tls
         }
+        _open_files.raise_limit()
         with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._release)
             sockets = {
                 service: on_failure.enter_context(claim(service, listen, self.notices))
                 for service, listen in wanted.items()
                 if listen
             }
             self.urls = {service: url_of(claimed) for service, claimed in sockets.items()}
+            for service, claimed in sockets.items():
+                _forks.withhold_address(self, *claimed.getsockname()[:2])
+                self._guard_from_other_accounts(service, claimed, wanted[service])
             if options.grpc:
                 self._start_grpc(sockets.pop("gRPC"), options.grpc.tls)
             on_failure.pop_all()
@@ -84,12 +96,34 @@ class Listeners:
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start_http(sockets), self._loop).result()
 
+    def _guard_from_other_accounts(
+        self, service: str, claimed: socket.socket, listen: Listen | None
+    ) -> None:
+        options, address = self._options, claimed.getsockname()[:2]
+        has_credentials = options.token or (listen and listen.tls and listen.tls.client_ca)
+        if options.allow_other_accounts or has_credentials or not is_loopback(address[0]):
+            return
+        check = self._owner_checks[service] = OwnerCheck(address, not options.open_inference)
+        if sys.platform == "linux" and not (check.private or options.open_inference):
+            self._note(
+                "this system does not tell which account a connection is from, so the others on "
+                "it can call the models; give the server a token to keep them out"
+            )
+
+    def _note(self, message: str) -> None:
+        if (sentence := f"{message[0].upper()}{message[1:]}.") not in self.notices:
+            self.notices.append(sentence)
+            _log.warning("%s", message)
+
     def _start_grpc(self, claimed: socket.socket, tls: Tls | None) -> None:
+        _forks.claim_grpc()
         # gRPC binds for itself. Claiming the port first spares users its log of a failed bind.
-        url = url_of(claimed)
+        url, self._grpc_port = url_of(claimed), claimed.getsockname()[1]
         claimed.close()
-        handlers, options = grpc_service.handlers(self.operations), self._options
+        handlers = grpc_service.handlers(self.operations, self._owner_checks.get("gRPC"))
+        options, self._grpc_most = self._options, _open_files.promise(self)
         limits = [
+            ("grpc.max_allowed_incoming_connections", self._grpc_most),
             ("grpc.max_receive_message_length", options.max_grpc_bytes),
             ("grpc.max_metadata_size", options.max_header_bytes),
             ("grpc.absolute_max_metadata_size", options.max_header_bytes),
@@ -118,13 +152,29 @@ class Listeners:
             handlers["metrics"] = partial(_send_metrics, metrics, Guard(options.metrics, options))
         for service, handle in handlers.items():
             connect = partial(Connection, handle, options, self._connections)
-            self._servers.append(
-                await self._loop.create_server(
-                    connect, sock=sockets[service], backlog=4096, ssl=self._tls.get(service)
-                )
+            tls, owner_check = self._tls.get(service), self._owner_checks.get(service)
+            self._acceptors.append(
+                Acceptor(sockets[service], connect, tls, owner_check, self._note)
             )
         if options.stall_seconds:
             self._end_stalled_connections()
+        if self._grpc and sys.platform != "win32":
+            self._grpc_watch = self._loop.create_task(self._note_when_grpc_is_full())
+
+    async def _note_when_grpc_is_full(self) -> None:
+        """gRPC closes the connections past its cap, and tells neither them nor us why."""
+        await asyncio.sleep(_GRPC_LOOK_SECONDS)
+        while not await self._loop.run_in_executor(self._slow_pool, self._grpc_is_full):
+            await asyncio.sleep(_GRPC_LOOK_SECONDS)
+        self._note(_open_files.refusal(f"than {self._grpc_most} gRPC connections"))
+
+    def _grpc_is_full(self) -> bool:
+        with contextlib.suppress(OSError, psutil.Error):
+            process = psutil.Process()
+            if process.num_fds() >= self._grpc_most + len(self._connections):  # counting is slow
+                ports = [each.laddr[1] for each in process.net_connections("tcp") if each.raddr]
+                return ports.count(self._grpc_port) >= self._grpc_most
+        return False
 
     def _end_stalled_connections(self) -> None:
         seconds = self._options.stall_seconds
@@ -144,10 +194,19 @@ class Listeners:
         self._grpc_pool.shutdown()
         self._slow_pool.shutdown()
         self.operations.shared_memory.close()
+        self._release()
+
+    def _release(self) -> None:
+        for check in self._owner_checks.values():
+            check.close()
+        _forks.release_addresses(self)
+        _open_files.release(self)
 
     async def _stop_http(self) -> None:
-        for server in self._servers:
-            server.close()
+        if self._grpc_watch:
+            self._grpc_watch.cancel()
+        for acceptor in self._acceptors:
+            await acceptor.close()
         deadline = self._loop.time() + _LAST_REPLIES_SECONDS
         while any(each.busy for each in self._connections) and self._loop.time() < deadline:
             await asyncio.sleep(0.01)

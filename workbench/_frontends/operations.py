@@ -15,6 +15,7 @@ from workbench._errors import (
     WorkbenchError,
 )
 from workbench._frontends.options import NetworkOptions
+from workbench._frontends.overrides import HOW_TO_ALLOW, check_override
 from workbench._frontends.settings import LogSettings, TraceSettings
 from workbench._protocol.shared_memory import SharedMemory
 from workbench._runtime import Runtime, State
@@ -110,12 +111,15 @@ class Operations:
         if files and not self.options.allow_model_upload:
             raise RequestError(
                 "uploading model files is off, since a model can run code; copy them into the "
-                "repository, or start the server with --allow-model-upload=true"
+                f"repository, or {HOW_TO_ALLOW}"
             )
         if files and (config is None or not all(isinstance(c, bytes) for c in files.values())):
             raise RequestError("uploaded files must be bytes, and need the parameter 'config' too")
         try:
-            self.runtime.load(name, from_json(config) if config else None, files)
+            override = from_json(config) if config else None
+            if override is not None and not self.options.allow_model_upload:
+                check_override(self.runtime, name, override)
+            self.runtime.load(name, override, files)
         except NotFoundError as error:
             # NVIDIA's example clients look for both of these phrases.
             phrase = "failed to poll from model repository"

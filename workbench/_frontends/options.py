@@ -32,6 +32,9 @@ class NetworkOptions(Limits):
     gpu_metrics: bool = True
     allow_client_shm: bool = False
     allow_model_upload: bool = False
+    # On loopback with no token, other accounts get only health probes, unless one of these is set.
+    allow_other_accounts: bool = False
+    open_inference: bool = False  # everything but loads, unloads and settings
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     token: str | None = field(default=None, repr=False)
