@@ -53,7 +53,7 @@ class HttpRoutes:
     def _table(self) -> list[tuple[str, str, Handler]]:
         ops, quick, slow = self._operations, self._quick, self._slow
         control, settings = self._control, self._settings
-        inference, shared = HttpInference(ops, self._mailbox), ops.shared_memory
+        inference, shared = HttpInference(ops, self._mailbox, self._pool), ops.shared_memory
         repository = f"/v2/repository/models/{_NAME}"
         system, cuda = f"/v2/systemsharedmemory{_REGION}", f"/v2/cudasharedmemory{_REGION}"
         trace = f"(?:/v2|{_MODEL})/trace/setting"
@@ -132,7 +132,7 @@ class HttpRoutes:
         """For what reads the disk or waits, and so must not hold up the event loop."""
 
         def handle(exchange: Exchange, name: str, version: int | None) -> None:
-            future = self._pool.submit(operation, self._call(exchange, name, version))
+            future = self._pool.submit(lambda: operation(self._call(exchange, name, version)))
             future.add_done_callback(partial(self._mailbox.post, _send_outcome, exchange))
 
         return handle
