@@ -1,8 +1,8 @@
 """Sets one field of a config by changing its text as little as possible."""
 
 import difflib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from workbench._config import splices
 from workbench._config.findings import ConfigError, Fix, Splice, error
@@ -11,11 +11,14 @@ from workbench._config.outline import Value, outline
 from workbench._config.paths import Step, find, items_of, key_of, keyed, steps_of
 from workbench._config.proto import entry_part, is_map, is_repeated
 
+_Settings: TypeAlias = Sequence[tuple[str, object]]
+
 
 def fixed(text: str, fix: Fix) -> str:
     """The text in which a finding was made, with one of that finding's fixes applied."""
     text = splices.apply(text, list(fix.splices))
-    for path, value in fix.settings:
+    text, settings = _set_in_place(text, fix.settings)
+    for path, value in settings:
         if path.endswith("#key"):
             text = _rekey(text, path.removesuffix("#key"), value)
         elif path.endswith("#field"):
@@ -25,6 +28,21 @@ def fixed(text: str, fix: Fix) -> str:
         else:
             text = set_field(text, path, value)
     return text
+
+
+def _set_in_place(text: str, settings: _Settings) -> tuple[str, _Settings]:
+    """A fix may rewrite the dims of every tensor, which takes one reading. Gives what is left."""
+    lists = {path: value for path, value in settings if path.endswith("].dims") and value}
+    if len(lists) < 2 or any(path.endswith("]") and value is None for path, value in settings):
+        return text, settings  # removing an item renumbers the others
+    root, changes = outline(text), []
+    for path, value in list(lists.items()):
+        block, (step, *deeper) = _descend(text, root, steps_of(path))
+        if deeper or not block.named(step.field.name):
+            del lists[path]
+        else:
+            changes += _list_changes(text, block, step, value)
+    return splices.apply(text, changes), [each for each in settings if each[0] not in lists]
 
 
 def _rekey(text: str, path: str, key: object) -> str:
@@ -105,8 +123,7 @@ def _set(text: str, steps: list[Step], value: object) -> str:
     is_list = len(remaining) == 1 and is_repeated(step.field) and step.index is None
     found = find(text, block, step) if len(remaining) == 1 else None
     if is_list and block.named(step.field.name):
-        wanted = [literal(step.field, item) for item in as_list(step.field.name, value)]
-        return splices.apply(text, _list_changes(text, block, step.field.name, wanted))
+        return splices.apply(text, _list_changes(text, block, step, value))
     if found is None:
         return splices.apply(text, [_addition(text, root, block, remaining, value)])
     if step.field.message_type is not None:
@@ -114,7 +131,9 @@ def _set(text: str, steps: list[Step], value: object) -> str:
     return splices.apply(text, splices.replacing(text, found[1], literal(step.field, value)))
 
 
-def _list_changes(text: str, block: Value, name: str, wanted: list[str]) -> list[Splice]:
+def _list_changes(text: str, block: Value, step: Step, items_wanted: object) -> list[Splice]:
+    name = step.field.name
+    wanted = [literal(step.field, item) for item in as_list(name, items_wanted)]
     fields = block.named(name)
     written = [text[value.start : value.end] for _, value in items_of(block, name)]
     if not written:

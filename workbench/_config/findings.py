@@ -4,9 +4,12 @@ import dataclasses
 import difflib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from workbench._errors import LoadError
+
+_MAX_QUOTED = 100  # names in one message
 
 
 class Splice(NamedTuple):
@@ -105,7 +108,15 @@ def is_slip(word: str, guess: str, choices: Iterable[str]) -> bool:
 
 
 def quoted(names: Iterable[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names) or "none"
+    first = [f"'{name}'" for name in islice(names, _MAX_QUOTED + 1)]
+    return ", ".join(first[:_MAX_QUOTED]) + " and more" * (len(first) > _MAX_QUOTED) or "none"
+
+
+def spelled(name: str, dims: Sequence[int]) -> str:
+    """A shape as a config writes it. A scalar has to be written as a reshape."""
+    if not dims:
+        return "dims: [ 1 ] and reshape { shape: [ ] }"
+    return f"{name}: [ {', '.join(map(str, dims))} ]"
 
 
 def brief(text: str) -> str:

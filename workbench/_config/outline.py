@@ -5,6 +5,7 @@ keeps the places, for messages that point at a line and for edits that leave the
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NoReturn
 
 from workbench._config.closing import closing_fixes
@@ -25,7 +26,19 @@ class Value:
     comma: int | None = None  # the comma that follows it in a list
 
     def named(self, name: str) -> "list[Field]":
-        return [each for each in self.fields or () if each.name == name]
+        return self._by_name.get(name, [])
+
+    @cached_property
+    def indexes(self) -> "dict[str, dict[int | str | None, tuple[Field, Value]]]":
+        """What `paths.find` has worked out about this block's fields."""
+        return {}
+
+    @cached_property
+    def _by_name(self) -> "dict[str, list[Field]]":
+        by_name: dict[str, list[Field]] = {}
+        for each in self.fields or ():
+            by_name.setdefault(each.name, []).append(each)
+        return by_name
 
 
 @dataclass

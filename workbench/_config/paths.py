@@ -12,7 +12,7 @@ from workbench._config.findings import ConfigError, Finding, brief, error
 from workbench._config.outline import Field, Value, outline
 from workbench._config.parsing import unknown_field
 from workbench._config.proto import ModelConfig, entry_part, is_map, is_repeated
-from workbench._config.tokens import position
+from workbench._config.tokens import Lines
 
 _STEP = re.compile(r'(\w+)(?:\[(0|[1-9][0-9]{0,19}|"(?:[^"\\]|\\.)*")\])?(?:\.(?!\Z)|\Z)')
 
@@ -69,14 +69,18 @@ def items_of(block: Value, name: str) -> list[tuple[Field, Value]]:
 
 def find(text: str, block: Value, step: Step) -> tuple[Field, Value] | None:
     """The value that a step leads to. Where it is written twice the last counts, as in protobuf."""
-    items = items_of(block, step.field.name)
-    if is_map(step.field) and step.index is not None:
-        items = [item for item in items if key_of(text, item[1], step.field) == step.index]
-    elif isinstance(step.index, int):
-        items = items[step.index : step.index + 1]
-    elif is_repeated(step.field):
-        items = items[:1]
-    return items[-1] if items else None
+    return _indexed(text, block, step.field).get(step.index)
+
+
+def _indexed(text: str, block: Value, field: Any) -> dict[int | str | None, tuple[Field, Value]]:
+    """A field's values, by each index that a step may have. They are kept with the block."""
+    if field.name not in block.indexes:
+        items = items_of(block, field.name)
+        keys = (key_of(text, v, field) for _, v in items) if is_map(field) else range(len(items))
+        block.indexes[field.name] = dict(zip(keys, items, strict=True))
+        if items:
+            block.indexes[field.name][None] = items[0 if is_repeated(field) else -1]
+    return block.indexes[field.name]
 
 
 def key_of(text: str, entry: Value, field: Any) -> int | str | None:
@@ -97,11 +101,11 @@ def locate(findings: Iterable[Finding], text: str) -> list[Finding]:
         root = outline(text)
     except ConfigError:
         return list(findings)
-    located = []
+    located, lines = [], Lines(text)
     for finding in findings:
         offset = _offset(text, root, finding.field) if finding.line is None else None
         if offset is not None:
-            line, column = position(text, offset)
+            line, column = lines.position(offset)
             finding = replace(finding, line=line, column=column)
         located.append(finding)
     return located

@@ -90,10 +90,11 @@ def _supply_findings(config: ModelConfig) -> Iterator[Finding]:
 
     wanted = {tensor for tensor, _, _ in _mapped(config, "input_map")}
     wanted |= {output.name for output in config.output}
-    unused = [name for name in available if name not in wanted]
+    unused = dict.fromkeys(name for name in available if name not in wanted)
 
     def reading(name: str, path: str) -> list[Fix]:
-        if not (guess := unused[0] if len(unused) == 1 else nearest(name, unused or available)):
+        guess = next(iter(unused)) if len(unused) == 1 else nearest(name, unused or available)
+        if not guess:
             return []
         certain = guess in unused and is_slip(name, guess, unused)
         return [setting(f"read '{guess}' instead", path, guess, certain=certain)]

@@ -8,6 +8,8 @@ from workbench._config.paths import keyed
 from workbench._config.proto import ModelConfig, schema
 from workbench._tensors import format_shape, shape_fits
 
+_MAX_ELEMENTS = 2**127  # a product of many sizes would take ever longer to work out
+
 
 def _tensors(config: ModelConfig) -> Iterator[tuple[str, str, Any]]:
     """Each input and output with its path and the words that name it."""
@@ -50,6 +52,8 @@ def unfinished_tensors(
                 continue
             message = f"{label} must specify '{name}', as in {name}: {example}"
             if is_ensemble or severity == "error":
+                if name == "dims" and config.max_batch_size > 0 and not is_ensemble:
+                    message += ". For a tensor with only the batch axis, add reshape { shape: [ ] }"
                 yield error(message, f"{path}.{name}")
             else:
                 yield warning(f"{message}, unless the model supplies it", f"{path}.{name}")
@@ -87,13 +91,13 @@ def _runs(shape: Sequence[int]) -> list[int]:
         if size == -1:
             runs.append(1)
         else:
-            runs[-1] *= size
+            runs[-1] = min(runs[-1] * size, _MAX_ELEMENTS)
     return runs
 
 
 def _batch_io_findings(config: ModelConfig) -> Iterator[Finding]:
-    inputs = [tensor.name for tensor in config.input]
-    outputs = [tensor.name for tensor in config.output]
+    inputs = dict.fromkeys(tensor.name for tensor in config.input)
+    outputs = dict.fromkeys(tensor.name for tensor in config.output)
     for side in ("batch_input", "batch_output"):
         for index, item in enumerate(getattr(config, side)):
             path = f"{side}[{index}]"
@@ -110,18 +114,21 @@ def _batch_io_findings(config: ModelConfig) -> Iterator[Finding]:
             message = "a batch_input's data_type must be TYPE_INT32 or TYPE_FP32"
             yield error(message, f"batch_input[{index}].data_type")
     for index, item in enumerate(config.batch_output):
+        seen = set()
         for number, name in enumerate(item.target_name):
             path = f"batch_output[{index}].target_name[{number}]"
             if outputs and name not in outputs:
                 yield error(
                     f"unknown target_name '{name}'; the outputs are {quoted(outputs)}", path
                 )
-            elif name in item.target_name[:number]:
+            elif name in seen:
                 yield error(f"the target_name '{name}' is listed twice", path)
+            seen.add(name)
 
 
 def warmup_findings(config: ModelConfig) -> Iterator[Finding]:
     inputs = {tensor.name: tensor for tensor in config.input}
+    needed = [name for name, tensor in inputs.items() if not tensor.optional]
     for index, sample in enumerate(config.model_warmup):
         path = f"model_warmup[{index}]"
         if sample.batch_size == 0:
@@ -139,7 +146,6 @@ def warmup_findings(config: ModelConfig) -> Iterator[Finding]:
         elif config.max_batch_size == 0 and sample.batch_size > 1:
             message = "a model that does not batch needs a warm-up batch_size of 1"
             yield warning(message, f"{path}.batch_size")
-        needed = [name for name, tensor in inputs.items() if not tensor.optional]
         if missing := [name for name in needed if name not in sample.inputs]:
             yield error(f"warm-up sample '{sample.name}' has no data for {quoted(missing)}", path)
         for name in sorted(sample.inputs):

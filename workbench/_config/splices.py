@@ -6,9 +6,11 @@ from workbench._config.tokens import (
     BOM,
     LINE_END,
     indent_at,
+    is_inline_space,
     line_end,
     line_start,
     newline_of,
+    space_start,
     starts_line,
     tokenize,
 )
@@ -21,21 +23,25 @@ def apply(text: str, splices: list[Splice]) -> str:
         if both_erase and not text[merged[-1].end : splice.start].strip(" \t"):
             splice = Splice(merged.pop().start, splice.end)
         merged.append(splice)
+    # From the end. The result is always text[:kept] and then `rest`, which is stored backwards.
+    kept, rest = len(text), list[str]()
     for start, end, new in reversed(merged):
-        text = text[:start] + new + text[end:] if new else _erase(text, start, end)
-    return text
+        rest += reversed(new + text[end:kept])
+        kept = start if new else _tidy(text, start, rest)
+    return text[:kept] + "".join(reversed(rest))
 
 
-def _erase(text: str, start: int, end: int) -> str:
-    first, (last, following) = line_start(text, start), line_end(text, end)
-    before, after = text[first:start], text[end:last]
-    if not before.strip() and not after.strip():
-        return text[:first] + text[following:]
-    if not after.strip():
-        before, after = before.rstrip(), ""
-    elif not before or before[-1].isspace() or before[-1] in "[{<":
-        after = after.lstrip()
-    return text[:first] + before + after + text[last:]
+def _tidy(text: str, start: int, rest: list[str]) -> int:
+    """Drop the space around an erasure, and its line if that is empty. Gives the new `start`."""
+    following = len(rest)
+    while following and is_inline_space(rest[following - 1]):
+        following -= 1
+    ends_line, is_first = not following or rest[following - 1] in "\r\n", starts_line(text, start)
+    if ends_line or is_first or text[start - 1].isspace() or text[start - 1] in "[{<":
+        del rest[following:]
+    if ends_line and is_first:
+        del rest[-2 if rest[-2:] == ["\n", "\r"] else -1 :]
+    return space_start(text, start) if ends_line else start
 
 
 def erasing(text: str, start: int, end: int) -> list[Splice]:

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from bisect import bisect_right
 from typing import NamedTuple
 
 from workbench._config.findings import ConfigError, Finding, Fix, Splice, brief, respelling
@@ -13,6 +14,7 @@ LINE_END = re.compile(r"\r\n|\r|\n")
 COMMENT = r"#[^\r\n]*"
 STRING = r""""(?:[^"\\\r\n]|\\[^\r\n])*+"|'(?:[^'\\\r\n]|\\[^\r\n])*+'"""
 
+_STRIDE = 256
 _CURLY = "“”„‘’«»"  # noqa: RUF001
 _TOKEN = re.compile(
     rf"(?P<space>\s+|\A{BOM})|(?P<comment>{COMMENT})|(?P<string>{STRING})"
@@ -28,16 +30,31 @@ class Token(NamedTuple):
     end: int
 
 
+class Lines:
+    """A text's lines, read once so that any number of offsets can be placed."""
+
+    def __init__(self, text: str) -> None:
+        self._first = int(text.startswith(BOM))
+        self._starts = [match.end() for match in LINE_END.finditer(text)]
+
+    def position(self, offset: int) -> tuple[int, int]:
+        """The line and column of an offset, as an editor shows them."""
+        above = bisect_right(self._starts, offset)
+        start = self._starts[above - 1] if above else self._first
+        return above + 1, 1 + max(0, offset - start)
+
+
 def position(text: str, offset: int) -> tuple[int, int]:
-    """The line and column of an offset, as an editor shows them."""
-    before = text[:offset]
-    line = 1 + before.count("\n") + before.count("\r") - before.count("\r\n")
-    return line, 1 + max(0, offset - line_start(text, offset))
+    return Lines(text[:offset]).position(offset)
 
 
 def line_start(text: str, offset: int) -> int:
-    start = text.rfind("\n", 0, offset) + 1
-    return max(start, text.rfind("\r", start, offset) + 1, text.startswith(BOM))
+    # In steps, since a search for a kind of line end that the text lacks would read all of it.
+    for end in range(offset, 0, -_STRIDE):
+        first = max(0, end - _STRIDE)
+        if start := max(text.rfind("\n", first, end), text.rfind("\r", first, end)) + 1:
+            return start
+    return int(text.startswith(BOM))
 
 
 def line_end(text: str, offset: int) -> tuple[int, int]:
@@ -52,7 +69,19 @@ def indent_at(text: str, offset: int) -> str:
 
 
 def starts_line(text: str, offset: int) -> bool:
-    return not text[line_start(text, offset) : offset].strip()
+    start = space_start(text, offset)
+    return start <= text.startswith(BOM) or text[start - 1] in "\r\n"
+
+
+def space_start(text: str, offset: int) -> int:
+    """Where the white space before an offset begins, on that line."""
+    while offset and is_inline_space(text[offset - 1]):
+        offset -= 1
+    return offset
+
+
+def is_inline_space(character: str) -> bool:
+    return character.isspace() and character not in "\r\n"
 
 
 def newline_of(text: str) -> str:

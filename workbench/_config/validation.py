@@ -15,7 +15,7 @@ from workbench._config.rules_schedulers import scheduler_findings
 from workbench._config.rules_tensors import tensor_findings, warmup_findings
 from workbench._config.tokens import PLACEHOLDER
 
-_MAX_FINDINGS = 50  # of each severity; nobody reads more
+MAX_FINDINGS = 50  # of each severity; nobody reads more
 _RETIRED_PLATFORMS = ("custom", "caffe2_netdef")
 _BACKEND_OF_PLATFORM = {
     "tensorflow_savedmodel": "tensorflow",
@@ -45,9 +45,9 @@ def validate(config: ModelConfig, folder_name: str | None) -> list[Finding]:
     counts = {"error": 0, "warning": 0}
     for finding in findings:
         counts[finding.severity] += 1
-        if counts["error"] > _MAX_FINDINGS:
+        if counts["error"] > MAX_FINDINGS:
             break
-        if counts[finding.severity] <= _MAX_FINDINGS:
+        if counts[finding.severity] <= MAX_FINDINGS:
             kept.append(finding)
     return kept
 

@@ -1,12 +1,14 @@
 """Whether an ensemble's steps fit the models that they name."""
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import TypeAlias
 
 from workbench._config import Finding, ModelConfig
 from workbench._config.contract import Contract, Port
 from workbench._config.findings import Fix, error, is_slip, nearest, raise_errors, setting
 from workbench._config.paths import keyed
+from workbench._config.validation import MAX_FINDINGS
 from workbench._errors import WorkbenchError
 from workbench._runtime.ensemble import Route, Step
 from workbench._tensors import format_shape
@@ -31,6 +33,12 @@ def member_findings(
     config: ModelConfig, contract_of: Callable[[Step], Contract | None]
 ) -> Iterator[Finding]:
     """`contract_of` raises for a member that is not to be had, and gives None if it cannot tell."""
+    return islice(_step_findings(config, contract_of), MAX_FINDINGS)
+
+
+def _step_findings(
+    config: ModelConfig, contract_of: Callable[[Step], Contract | None]
+) -> Iterator[Finding]:
     own = Contract(config)
     uses: _Uses = {
         port.name: (config.name, port, own.max_batch_size > 0)
@@ -57,8 +65,8 @@ def member_findings(
 
 
 def _map_findings(step: Step, path: str, member: Contract, uses: _Uses) -> Iterator[Finding]:
+    has_wrong_key = step.inputs.keys() - member.inputs.keys()  # which is then the cause
     for port in member.inputs.values():
-        has_wrong_key = step.inputs.keys() - member.inputs.keys()  # which is then the cause
         if port.name not in step.inputs and not port.optional and not has_wrong_key:
             yield error(f"input_map gives '{step.model}' nothing for its input '{port.name}'", path)
     sides = [("input", step.inputs, member.inputs), ("output", step.outputs, member.outputs)]
