@@ -1,11 +1,11 @@
 """TensorFlow SavedModels and frozen graphs, served from a graph session as Triton serves them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from workbench._backends import graphdef
+from workbench._backends import graphdef, tf_state
 from workbench._backends import savedmodel_files as files
 from workbench._backends.base import Autofill, Backend, Instance, ModelSource, Placement
 from workbench._backends.options import count_parameter, outputs_to_fetch, text_parameter
@@ -34,6 +34,11 @@ class SavedModelBackend(Backend):
         {"TF_GRAPH_TAG", "TF_SIGNATURE_DEF", "TF_NUM_INTRA_THREADS", "TF_NUM_INTER_THREADS"}
     )
 
+    def __init__(self) -> None:
+        super().__init__()
+        # The editor asks at each keystroke. Each file has its latest answer, with what gave it.
+        self._keeps_state: dict[Path, tuple[Hashable, bool]] = {}
+
     @classmethod
     def fill_in(cls, config: ModelConfig, version_folder: Path) -> None:
         written = Path(config.default_model_filename)
@@ -57,6 +62,15 @@ class SavedModelBackend(Backend):
         if is_frozen(source):
             return _describe_frozen(source)
         return files.signature_of(read_signature(source)[1])
+
+    def keeps_state(self, source: ModelSource) -> bool:
+        config = source.config
+        outputs = tuple(outputs_to_fetch(config)) if is_frozen(source) else None
+        asked = (source.fingerprint, text_parameter(config, "TF_GRAPH_TAG"), outputs)
+        known = self._keeps_state.get(source.file)
+        if known is None or known[0] != asked:
+            known = self._keeps_state[source.file] = asked, _changes_state(source)
+        return known[1]
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         tf = import_tensorflow()
@@ -93,26 +107,38 @@ def _with_unknown_ranks(config: ModelConfig, signature: Signature) -> ModelConfi
 
 def read_signature(source: ModelSource) -> tuple[list[str], Any]:
     """The tags of the graph and the signature that the config selects."""
-    tags, definitions, key = _read_signatures(source)
-    return tags, definitions[key]
+    tags, graph, key = _read_graph(source)
+    return tags, graph.signature_def[key]
 
 
-def _read_signatures(source: ModelSource) -> tuple[list[str], Any, str]:
+def _read_graph(source: ModelSource) -> tuple[list[str], Any, str]:
+    """The tags, the MetaGraphDef and the signature's key."""
     tag, wanted = (
         text_parameter(source.config, key) for key in ("TF_GRAPH_TAG", "TF_SIGNATURE_DEF")
     )
     tags, graph = files.choose_graph(
         files.read_saved_model(source.file.resolve()).meta_graphs, tag or "serve"
     )
-    return tags, graph.signature_def, files.choose_signature(graph.signature_def, wanted)
+    return tags, graph, files.choose_signature(graph.signature_def, wanted)
+
+
+def _changes_state(source: ModelSource) -> bool:
+    if is_frozen(source):  # it has no variables, but may have tables
+        names = outputs_to_fetch(source.config)
+        return tf_state.changes_state(graphdef.read_graph(source.file), names)
+    graph = _read_graph(source)[1]
+    return tf_state.changes_state(graph.graph_def, files.served_outputs(graph.signature_def))
 
 
 def _load_saved(source: ModelSource, session: Any) -> tuple[Call, dict[str, NamedSignature]]:
-    tags, definitions, key = _read_signatures(source)
+    tags, graph, key = _read_graph(source)
+    definitions = graph.signature_def
     feeds = files.graph_names(sorted(definitions[key].inputs), definitions[key].inputs)
     fetches = files.graph_names(outputs_to_fetch(source.config), definitions[key].outputs)
     saved_model = import_tensorflow().compat.v1.saved_model
     saved_model.load(session, tags, str(source.file), clear_devices=True)
+    every = files.served_outputs(definitions)
+    tf_state.refuse_unset(session, graph.graph_def, fetches.values(), every, source.file)
     return Call(session, feeds, fetches), files.named_signatures(definitions, key)
 
 

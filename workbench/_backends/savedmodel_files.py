@@ -96,6 +96,12 @@ def choose_signature(signatures: Sequence[str], wanted: str) -> str:
     return wanted
 
 
+def served_outputs(definitions: Any) -> list[str]:
+    """The graph's names for the outputs of every signature, since a request may name any."""
+    served = (definitions[key] for key in definitions if key not in _NOT_FOR_SERVING)
+    return [info.name for definition in served for info in definition.outputs.values()]
+
+
 def signature_of(definition: Any) -> Signature:
     # A protobuf map has no order of its own.
     return Signature(
