@@ -87,7 +87,8 @@ def test_a_mistake_is_placed_and_its_fix_loads(served, old, new, line, words, re
         assert after.findings == []
         assert after.changes
         text = (folder / "config.pbtxt").read_bytes().decode()
-        assert text == form(CONFIG) if restores else text.count("ept") == CONFIG.count("ept")
+        saved = form(CONFIG).removeprefix("\ufeff")  # which Triton refuses
+        assert text == saved if restores else text.count("ept") == CONFIG.count("ept")
         assert served.load("m").infer(np.ones((1, 3), np.float32))["scores"].tolist() == [[3, 3]]
 
 

@@ -23,7 +23,7 @@ class Diagnosing(ModelHandle):
         """Files that are being served have been through the rest of a load already."""
         entry = self._entry
         is_served = entry.served and entry.stamp == stamp(self._runtime.folder(self.name))
-        return Depth.PLAN if is_served and not entry.error else Depth.LOAD
+        return Depth.SERVED if is_served and not entry.error else Depth.LOAD
 
     def _load_mended(self) -> None:
         if self._server.running and (self._entry.served or self._entry.error):

@@ -57,6 +57,7 @@ class ArrayInstance(Instance):
             {name: value for name, value in result.items() if name in self._stacked},
             rows=sum([request.rows for request in requests]),
             required=self._stacked,
+            requests=len(requests),
         )
         if len(requests) == 1:
             responses = [InferResponse(stacked)]

@@ -19,13 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench._doctor import Depth, Problem, Report, standalone_examiner
-    from workbench._doctor.targets import targets_in
+    from workbench._doctor.targets import deeper_repositories, targets_in
 
     depth = Depth.LOAD if args.load else Depth.IMPORT
     examiner = standalone_examiner()
     try:
-        report = Report(examiner, targets_in(args.path), lambda: depth)
+        targets = targets_in(args.path)
+        report = Report(examiner, targets, lambda: depth)
         report = report.fix() if args.fix else report._run()
+        report.findings[:0] = deeper_repositories(args.path, targets)
     except WorkbenchError as error:
         if not args.json:
             raise

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from workbench._config.findings import quoted
-from workbench._config.proto import ModelConfig, protocol_type
+from workbench._config.mismatches import Sent, output_advice
+from workbench._config.proto import ModelConfig, config_type, protocol_type
 from workbench._errors import ModelError, RequestError
 from workbench._messages import InferRequest
 from workbench._tensors import (
@@ -21,6 +22,8 @@ from workbench._tensors import (
 )
 
 _REMEMBERED_LAYOUTS = 256
+# A model.py and TorchScript tell no types or shapes, and an ensemble has no backend and no file.
+_UNCHECKED_BACKENDS = ("python", "pytorch", "")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Port:
 class Contract:
     def __init__(self, config: ModelConfig) -> None:
         self.model: str = config.name
+        self.backend: str = config.backend
         self.max_batch_size: int = config.max_batch_size
         batched = self.max_batch_size > 0
         self.inputs, self.outputs = _ports(config.input, batched), _ports(config.output, batched)
@@ -102,21 +106,20 @@ class Contract:
         return self._rows(inputs), shapes
 
     def _check_input(self, port: Port, array: Array) -> None:
-        if (sent := datatype_of(array.dtype)) != port.datatype:
+        datatype = datatype_of(array.dtype)
+        if datatype == port.datatype and shape_fits(array.shape, port.shape):
+            return
+        batched, unchecked = self.max_batch_size > 0, self.backend in _UNCHECKED_BACKENDS
+        sent = Sent(port.name, datatype, array.shape, port.datatype, port.shape, batched, unchecked)
+        if datatype != port.datatype:
             raise RequestError(
-                f"inference input '{port.name}' data-type is '{sent}', but model "
-                f"'{self.model}' expects '{port.datatype}'; the server does not convert. "
-                + _client_line(port, array)
+                f"inference input '{port.name}' data-type is '{datatype}', but model "
+                f"'{self.model}' expects '{port.datatype}'; {sent.type_advice()}"
             )
-        if not shape_fits(array.shape, port.shape):
-            hint = ""
-            if self.max_batch_size and shape_fits(array.shape, port.shape[1:]):
-                hint = f"; put the batch axis first: {format_shape((1, *array.shape))}. "
-                hint += _client_line(port, array)
-            raise RequestError(
-                f"unexpected shape for input '{port.name}' for model '{self.model}'. "
-                f"Expected {format_shape(port.shape)}, got {format_shape(array.shape)}{hint}"
-            )
+        raise RequestError(
+            f"unexpected shape for input '{port.name}' for model '{self.model}'. Expected "
+            f"{format_shape(port.shape)}, got {format_shape(array.shape)}{sent.shape_advice()}"
+        )
 
     def _rows(self, inputs: Tensors) -> int:
         sizes = {name: len(array) for name, array in inputs.items()}
@@ -135,15 +138,24 @@ class Contract:
         return rows
 
     def check_outputs(
-        self, outputs: Mapping[str, Any], *, rows: int | None, required: Collection[str]
+        self,
+        outputs: Mapping[str, Any],
+        *,
+        rows: int | None,
+        required: Collection[str],
+        requests: int = 1,
     ) -> Tensors:
-        """A model's answer as clients get it, or a ModelError that names the model's mistake."""
+        """A model's answer as clients get it, or a ModelError that names the model's mistake.
+
+        `rows` were sent to it, merged from so many `requests`.
+        """
         if not self.outputs:  # a Python model may declare none
             return dict(outputs)
         checked = {}
         for name, value in outputs.items():
             if name in self.outputs:
-                checked[name] = self._check_output(self.outputs[name], np.asarray(value), rows)
+                port = self.outputs[name]
+                checked[name] = self._check_output(port, np.asarray(value), rows, requests)
             elif name in self.states:
                 checked[name] = np.asarray(value)
         missing = [name for name in required if name not in checked]
@@ -158,36 +170,27 @@ class Contract:
             raise ModelError(f"model '{self.model}' did not return its output '{missing[0]}'")
         return checked
 
-    def _check_output(self, port: Port, array: Array, rows: int | None) -> Array:
+    def _check_output(self, port: Port, array: Array, rows: int | None, requests: int) -> Array:
         if (given := datatype_of(array.dtype)) != port.datatype:
             raise ModelError(
                 f"model '{self.model}' returned output '{port.name}' as {given}, "
-                f"but its config says {port.datatype}"
+                f"but its config says {port.datatype}; cast it in the model"
+                + (f", or write data_type: {config_type(given)}" if given in DTYPES else "")
             )
         expected = port.model_shape
         if self.max_batch_size and rows is not None:
             expected = (rows, *expected[1:])
         if array.shape != expected and not shape_fits(array.shape, expected):
+            batched, is_reshaped = self.max_batch_size > 0, port.shape != port.model_shape
             raise ModelError(
                 f"model '{self.model}' returned output '{port.name}' with shape "
                 f"{format_shape(array.shape)}, but its config calls for {format_shape(expected)}"
-                + (", batch axis first" if self.max_batch_size else "")
+                + (", batch axis first; " if batched else "; ")
+                + output_advice(array.shape, expected, batched, is_reshaped, requests)
             )
         if port.shape != port.model_shape:
             array = reshaped(array, port.model_shape, port.shape)
         return as_bytes_tensor(array) if given == "BYTES" else array
-
-
-def _client_line(port: Port, array: Array) -> str:
-    """The tritonclient call that sends `x`, the array that was sent, as the model takes it."""
-    value, shape = "x", array.shape
-    if port.shape[:1] == (-1,) and shape_fits(shape, port.shape[1:]):
-        value, shape = "x[None]", (1, *shape)
-    if datatype_of(array.dtype) != port.datatype:
-        others = {"BYTES": "object", "BOOL": "bool", "BF16": "ml_dtypes.bfloat16"}
-        value += f".astype({others.get(port.datatype, f'np.{DTYPES[port.datatype].name}')})"
-    described = f"{port.name!r}, {list(shape)}, {port.datatype!r}"
-    return f"In the client, write: InferInput({described}).set_data_from_numpy({value})"
 
 
 def _ports(tensors: Any, batched: bool) -> dict[str, Port]:

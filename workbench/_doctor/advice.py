@@ -8,12 +8,16 @@ from pathlib import Path
 
 from workbench._backends.base import Backend
 from workbench._config import Finding, ModelConfig
+from workbench._config.completion import can_batch, signature_of
 from workbench._config.findings import Fix, Splice, setting, warning
 from workbench._config.proto import copy_of
 from workbench._config.tokens import COMMENT, STRING, position
 from workbench._runtime.devices import use_present_devices
+from workbench._runtime.planning import Plan
 
-_ODD_SPACE = re.compile(rf"{STRING}|{COMMENT}|([^\S \t\r\n\f\v]+)")
+# Strings and comments are passed over, and so is the rest of a line whose quote is never closed.
+_ODD_SPACE = re.compile(rf"""{STRING}|{COMMENT}|["'][^\r\n]*|([^\S \t\r\n\f\v]+)""")
+_MAX_AXES = 64  # NumPy's limit
 
 
 def odd_spaces(text: str) -> Iterator[Finding]:
@@ -67,6 +71,50 @@ def missing_scheduler(
     )
 
 
+def idle_batcher(served: ModelConfig) -> Iterator[Finding]:
+    """A model that cannot batch may have the block for its queue policy."""
+    may_batch = served.backend == "python" or can_batch(signature_of(served))
+    if may_batch and served.max_batch_size == 0 and served.HasField("dynamic_batching"):
+        yield warning(
+            "dynamic_batching merges nothing while max_batch_size is 0; to batch, raise that and "
+            "leave the batch axis out of dims",
+            "dynamic_batching",
+        )
+
+
+def scalars(written: ModelConfig, served: ModelConfig) -> Iterator[Finding]:
+    """The scalars that completion has reshaped. `validate` speaks of those that were written so."""
+    if served.max_batch_size > 0 or served.backend == "onnxruntime":  # which takes dims [ 1 ]
+        return
+    for side in ("input", "output"):
+        known = {each.name for each in getattr(written, side) if each.HasField("reshape")}
+        for each in getattr(served, side):
+            if each.HasField("reshape") and not each.reshape.shape and each.name not in known:
+                yield warning(
+                    f"{side} '{each.name}' is a scalar, which is served here with the shape [1], "
+                    "but Triton would refuse the model; export it with the shape [1]",
+                    side,
+                )
+
+
+def split_state(written: ModelConfig, plan: Plan) -> Iterator[Finding]:
+    if not plan.keeps_state:
+        return
+    cause, count = "the model changes its own variables or tables", len(plan.placements)
+    one = [("instance_group", [{"count": 1}])]
+    fix = Fix("write one instance_group, with count: 1", (), one, certain=False)
+    if len(written.instance_group) == 1 and written.instance_group[0].count != 1:
+        fix = setting("write count: 1", "instance_group[0].count", 1, certain=False)
+    if count > 1:
+        outcome = f"each of its {count} instances keeps a state of its own"
+        yield warning(f"{cause}, and {outcome}", "instance_group", fix)
+    elif not any(group.count for group in written.instance_group):
+        outcome = "so it has one instance here; on a CPU, Triton would start two, each with a state"
+        yield warning(f"{cause}, {outcome}", "instance_group", fix)
+    if written.response_cache.enable:
+        yield warning(f"{cause}, so a cached answer may be out of date", "response_cache")
+
+
 def absent_gpu(written: ModelConfig, backend: Backend | None) -> Sequence[Finding]:
     """For a model that cannot be planned: asking a framework about GPUs would take seconds."""
     if shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists() or backend is None:
@@ -76,12 +124,12 @@ def absent_gpu(written: ModelConfig, backend: Backend | None) -> Sequence[Findin
     return use_present_devices(config, [])
 
 
-def label_count(config: ModelConfig, index: int, labels: Sequence[str]) -> Iterator[Finding]:
+def label_count(config: ModelConfig, index: int, count: int) -> Iterator[Finding]:
     output = config.output[index]
     sizes = output.dims[1:] if config.max_batch_size == 0 and output.dims[1:] else output.dims
-    count = max((number for number, label in enumerate(labels, 1) if label.strip()), default=0)
     # One value for each row is a class's number or a score, so any count of labels may be right.
-    if sizes and min(sizes) > 0 and (classes := math.prod(sizes)) > 1 and count != classes:
+    is_fixed = 0 < len(sizes) <= _MAX_AXES and min(sizes) > 0
+    if is_fixed and (classes := math.prod(sizes)) > 1 and count != classes:
         yield warning(
             f"{output.label_filename} has {count} lines, but output '{output.name}' has {classes} "
             "classes; line 1 names class 0, so a header or a blank line shifts every label",

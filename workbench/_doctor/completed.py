@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from workbench._config import ModelConfig, to_text
 from workbench._config.outline import Value, outline
-from workbench._config.tokens import position
+from workbench._config.tokens import Lines
 
 _FROM_THE_MODEL = ("input", "output", "max_batch_size")
 
@@ -14,12 +14,13 @@ def completed_lines(written: ModelConfig, served: ModelConfig) -> list[tuple[str
     before, text = to_text(written), to_text(served)
     known = {path: value for path, value, _ in _parts(before, outline(before), "")}
     origins: dict[int, str] = {}
+    lines = Lines(text)
     for path, value, offsets in _parts(text, outline(text), ""):
         if path not in known:
             origin = "model" if path.split("/")[1] in _FROM_THE_MODEL else "default"
         else:
             origin = "" if known[path] == value else "changed"
-        origins |= {position(text, offset)[0]: origin for offset in offsets}
+        origins |= {lines.position(offset)[0]: origin for offset in offsets}
     return [(line, origins.get(n, "")) for n, line in enumerate(text.split("\n")[:-1], 1)]
 
 

@@ -7,7 +7,7 @@ from workbench._doctor.cases import Examination
 from workbench._doctor.completed import completed_lines
 from workbench._doctor.examination import Examiner
 from workbench._doctor.problems import Edit, Problem, Remedy
-from workbench._doctor.report import certain_remedies
+from workbench._doctor.report import certain_remedies, most_fixes
 from workbench._doctor.trial import Depth
 from workbench._errors import ConflictError
 from workbench._repository import ModelFolder
@@ -29,7 +29,7 @@ class DraftDoctor:
         }
 
     def fix(self, text: str, message: str, line: int | None, title: str) -> str:
-        """The draft after a fix that `check` offered. One that moves files does so at once."""
+        """The draft after a fix that `check` offered. One for other files is made at once."""
         # The draft may have been edited since, so the finding is known by its words.
         problems = [each for each in self._examine(text).problems if each.message == message]
         problems.sort(key=lambda each: abs((each.line or 0) - (line or 0)))
@@ -44,7 +44,7 @@ class DraftDoctor:
     def fix_all(self, text: str) -> str:
         """The draft after every certain edit. No file is moved."""
         seen = {text}
-        while len(seen) <= _MAX_FIXES:
+        while len(seen) <= min(_MAX_FIXES, most_fixes(text)):
             remedies = certain_remedies(self._examine(text).problems, seen)
             if not (edit := next(filter(None, map(_edit_of, remedies)), None)):
                 break

@@ -1,5 +1,6 @@
 """Runs the loader's stages on one model, and keeps whatever each of them finds."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,8 @@ from workbench._config import (
     without_effect,
 )
 from workbench._config.findings import UnservedError, is_slip, nearest, setting
-from workbench._doctor import advice, layout
+from workbench._config.validation import MAX_FINDINGS
+from workbench._doctor import advice, encodings, layout
 from workbench._doctor.cases import Examination
 from workbench._doctor.members import Members
 from workbench._doctor.problems import Problem
@@ -53,7 +55,7 @@ class Examiner:
         """`text` stands in for the stored config. `within` names the ensembles that led here."""
         folder = target if isinstance(target, ModelFolder) else None
         file = target.config_path if isinstance(target, ModelFolder) else target
-        case = Examination(file, "")
+        case, is_stored = Examination(file, ""), text is None
         with case.stage(file):
             if text is None:
                 text = folder.read_config() if folder else read_text(file)
@@ -63,6 +65,8 @@ class Examiner:
             slips, case.mended, case.written = read_past_slips(case.text)
             slips += advice.odd_spaces(case.text)
             case.problems += [Problem._of(finding, file, case.text) for finding in slips]
+            if is_stored:
+                case.problems += encodings.config_encoding(file)
         written = case.written or ModelConfig()
         case.findings += validate(written, folder.name if folder else None)
         if folder:
@@ -84,7 +88,9 @@ class Examiner:
             case.findings += without_effect(written, backend.parameters if backend else frozenset())
         case.findings += advice.retired_backend(written, backend)
         case.findings += advice.missing_scheduler(written, backend, case.newest)
-        if not case.served:
+        if served := case.newest:
+            case.findings += [*advice.idle_batcher(served), *advice.scalars(written, served)]
+        else:
             case.findings += advice.absent_gpu(written, backend)
 
     def _suggest_backend(self, case: Examination, written: ModelConfig) -> None:
@@ -117,7 +123,8 @@ class Examiner:
             return
         if written.HasField("ensemble_scheduling"):
             chain = (*within, folder.name)
-            examine = partial(self.examine, depth=depth, within=chain)
+            inner = Depth.PLAN if depth is Depth.SERVED else depth  # only errors matter here
+            examine = partial(self.examine, depth=inner, within=chain)
             case.findings += Members(folder, chain, self._find, examine).findings(written)
         elif versions:
             case.problems += layout.stray_versions(folder, versions)
@@ -155,13 +162,14 @@ class Examiner:
                 try:
                     plan = planning.plan_version(source, case.backend, self._options)
                     case.served[version] = plan.source.config
-                    case.findings += plan.warnings
+                    case.findings += [*plan.warnings, *advice.split_state(written, plan)]
                 except ConfigError as failure:
                     if isinstance(failure, UnservedError) and not source.file.exists():
                         raise LoadError(f"{source.file} is missing") from None  # on any machine
                     case.keep(failure)
                     plan = None
-                try_loading(source, case.backend, None if case.errors else plan, depth)
+                sound = None if case.errors else plan
+                case.findings += try_loading(source, case.backend, sound, depth)
 
 
 def standalone_examiner() -> Examiner:
@@ -170,9 +178,10 @@ def standalone_examiner() -> Examiner:
 
 def _merged(by_version: dict[int, list[Finding]]) -> Iterator[Finding]:
     """Where the versions differ, a fix that suits one may break another."""
+    counts = Counter(finding for findings in by_version.values() for finding in set(findings))
     for version, findings in by_version.items():
         for finding in findings:
-            if all(finding in others for others in by_version.values()):
+            if counts[finding] == len(by_version):
                 yield finding
             else:
                 fixes = [replace(fix, certain=False) for fix in finding._fixes]
@@ -182,19 +191,32 @@ def _merged(by_version: dict[int, list[Finding]]) -> Iterator[Finding]:
 
 
 def _examine_labels(case: Examination, folder: ModelFolder, config: ModelConfig) -> None:
+    failed = {each.field for each in case.errors}
+    counts: dict[str, int] = {}  # by file, since many outputs may share one
+    unread: list[Finding] = []
+    names: list[str] = []
     for index, output in enumerate(config.output):
-        path, name = f"output[{index}].label_filename", output.label_filename
-        if not name or _fails_at(case, path):
+        name = output.label_filename
+        if not name or f"output[{index}].label_filename" in failed or len(unread) >= MAX_FINDINGS:
             continue
         try:
-            labels = planning.read_label_file(folder.path, name, index)
-            case.findings += advice.label_count(config, index, labels)
+            if name not in counts:
+                labels = planning.read_label_file(folder.path, name, index)
+                counts[name] = max(
+                    (n for n, each in enumerate(labels, 1) if each.strip()), default=0
+                )
+                is_shared = config.backend == "python"
+                case.problems += encodings.label_encoding(folder.path / name, is_shared)
+            case.findings += advice.label_count(config, index, counts[name])
         except UnservedError as failure:
             case.keep(failure)
         except ConfigError as failure:
-            [finding] = as_found_in(case.text, case.mended, locate(failure.findings, case.mended))
-            fixes = layout.label_fixes(folder, name, path, case.text)
-            case.problems.append(replace(Problem._of(finding, case.file, case.text), fixes=fixes))
+            unread += failure.findings
+            names.append(name)
+    placed = as_found_in(case.text, case.mended, locate(unread, case.mended)) if unread else []
+    for finding, name in zip(placed, names, strict=True):
+        fixes = layout.label_fixes(folder, name, finding.field, case.text)
+        case.problems.append(replace(Problem._of(finding, case.file, case.text), fixes=fixes))
 
 
 def _fails_at(case: Examination, *fields: str) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from workbench._backends import Backends
 from workbench._backends.base import Backend, ModelSource, NoHost
+from workbench._backends.formats import why_unreadable
 from workbench._backends.slots import Slot, with_ragged_inputs
 from workbench._config import ModelConfig, config_for, set_field, to_text
 from workbench._config.proto import config_type
@@ -64,9 +65,11 @@ def inspect(given: Path) -> Inspection:
 def _model_in(path: Path) -> tuple[Path, str]:
     if not path.exists():
         raise NotFoundError(f"there is no {path}; name a model's file or folder")
+    place = path
     if path.is_dir():
         versions = ModelFolder(path).versions()
-        found = layout.model_files(path / str(versions[-1]) if versions else path)
+        place = path / str(versions[-1]) if versions else path
+        found = layout.model_files(place)
     else:
         found = {path: kind_of(path)}
     readable = [(file, kind) for file, kind in found.items() if kind not in ("", "model.py")]
@@ -76,8 +79,9 @@ def _model_in(path: Path) -> tuple[Path, str]:
     if not readable:
         kinds = ", ".join(kind for kind in backend_names() if kind != "model.py")
         raise RequestError(
-            f"{path} is neither a model file that tells its inputs and outputs nor a folder with "
-            f"one; such files are like {kinds}"
+            why_unreadable(place, path if path.is_dir() else None)
+            or f"{path} is neither a model file that tells its inputs and outputs nor a folder "
+            f"with one; such files are like {kinds}"
         )
     file, kind = readable[0]
     return (file.parent if kind == SAVED_MODEL and file.is_file() else file), kind

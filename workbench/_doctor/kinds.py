@@ -5,6 +5,7 @@ from pathlib import Path
 
 from workbench._backends import Backends
 from workbench._backends.base import NoHost
+from workbench._backends.formats import format_of
 from workbench._backends.kinds import holds
 from workbench._backends.savedmodel_files import PROTO_FILES
 
@@ -21,11 +22,14 @@ def backend_names() -> dict[str, str]:
 
 
 def kind_of(file: Path) -> str:
-    """Empty if it does not look like a model."""
+    """Empty if it does not look like a model that a backend reads."""
     if file.name in PROTO_FILES:
         return SAVED_MODEL
     suffix = file.suffix.lower()
     kinds = [kind for kind in backend_names() if Path(kind).suffix == suffix]
     if suffix in _COMMON_SUFFIXES:
         kinds = [kind for kind in kinds if holds(file, kind)]
-    return kinds[0] if kinds else ""
+    kind, known = kinds[0] if kinds else "", format_of(file)
+    if known is None or not file.stat().st_size or backend_names().get(kind) in known.readers:
+        return kind
+    return known.filename  # its content says otherwise than its name

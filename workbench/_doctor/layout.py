@@ -154,7 +154,7 @@ def _name_to_give(kind: str, wanted: str, text: str) -> str:
     if _is_like(wanted, kind):
         return wanted
     # Only a config that names nothing but the backend takes each of its kinds.
-    is_open = not re.search(r"^\s*(platform|default_model_filename)\b", text, re.MULTILINE)
+    is_open = not re.search(r"^[ \t]*(platform|default_model_filename)\b", text, re.MULTILINE)
     return kind if is_open and backend_names().get(wanted) == backend_names()[kind] else ""
 
 

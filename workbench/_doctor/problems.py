@@ -9,8 +9,9 @@ from typing import Literal
 from workbench._config import Finding, read_text
 from workbench._config.editing import fixed
 from workbench._config.findings import Fix
+from workbench._config.tokens import LINE_END
 from workbench._errors import ConflictError
-from workbench._files import explained, write_file
+from workbench._files import decode_text, explained, write_file
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,32 @@ class Edit:
 
     def check(self) -> None:
         if (read_text(self.file) if self.file.exists() else "") != self.before:
-            raise ConflictError(f"{self.file} has changed since it was checked; check it again")
+            raise _changed(self.file)
 
     def run(self) -> None:
-        with explained(f"write {self.file}"):
-            write_file(self.file, self.after().encode())
+        write_file(self.file, self.after().encode())
+
+
+@dataclass(frozen=True)
+class Recode:
+    """Saves a file's text as UTF-8, with no byte-order mark."""
+
+    file: Path
+    before: bytes
+    unix_lines: bool = False
+
+    def check(self) -> None:
+        with explained(f"read {self.file}"):
+            if self.file.read_bytes() != self.before:
+                raise _changed(self.file)
+
+    def run(self) -> None:
+        text = decode_text(self.before)
+        write_file(self.file, (LINE_END.sub("\n", text) if self.unix_lines else text).encode())
+
+
+def _changed(file: Path) -> ConflictError:
+    return ConflictError(f"{file} has changed since it was checked; check it again")
 
 
 @dataclass(frozen=True)
@@ -61,7 +83,8 @@ class Remedy:
 
     title: str
     certain: bool
-    _steps: Sequence[Edit | Move] = field(default=(), repr=False)  # none: it waits for another
+    # With none, it waits for another remedy.
+    _steps: Sequence[Edit | Recode | Move] = field(default=(), repr=False)
 
     def _apply(self) -> None:
         if not self._steps:

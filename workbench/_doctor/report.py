@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -9,21 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from workbench._config import ConfigError
-from workbench._config.tokens import BOM, LINE_END
+from workbench._config.tokens import LINE_END
 from workbench._doctor.examination import Examiner
-from workbench._doctor.problems import Edit, Problem, Remedy
+from workbench._doctor.problems import Edit, Problem, Recode, Remedy
 from workbench._doctor.trial import Depth
 from workbench._errors import RequestError, WorkbenchError
 from workbench._repository import ModelFolder
 
 _FORMAT_VERSION = 1
-_MAX_FIXES = 500  # for each model in one call
+# Each fix has the config read again, so one call makes fewer of them in a long one.
+_MAX_FIXES, _MAX_REREAD_CHARACTERS = 500, 5_000_000
+_MAX_ALIGNED_LINES = 1000  # aligning a diff takes time in the square of its lines
 _COLOURS = {"error": "var(--jp-error-color1, #c62828)", "warning": "var(--jp-warn-color0, #b45309)"}
 
 
 @dataclass(frozen=True)
 class Applied:
-    """A fix that was carried out. `diff` has the changed lines, and is empty for a move."""
+    """A fix that was carried out. `diff` has the changed lines, and is empty if none did."""
 
     file: Path
     title: str
@@ -48,6 +51,7 @@ class Report:
         self._notes: list[str] = []
         # Each config's texts so far, so that no fix undoes another.
         self._seen: dict[Path, set[str]] = {}
+        self._counts: Counter[ModelFolder | Path] = Counter()  # of the fixes made
 
     @property
     def ok(self) -> bool:
@@ -81,12 +85,17 @@ class Report:
     def _mend(self, target: ModelFolder | Path) -> int:
         """One fix at a time, since each may move or settle the others. Gives their number."""
         before = len(self.changes)
-        while len(self.changes) < _MAX_FIXES * len(self._targets):
+        while True:
             case = self._examiner.examine(target, Depth.PLAN)
             seen = self._seen.setdefault(case.file, set())
             seen.add(case.text)
-            if not any(map(self._attempt, certain_remedies(case.problems, seen))):
+            remedies = certain_remedies(case.problems, seen)
+            if (count := self._counts[target]) >= most_fixes(case.text) and any(remedies):
+                self._refusals.append(f"Stopped after {count} fixes of {case.file}; fix it again.")
                 break
+            if not any(map(self._attempt, remedies)):
+                break
+            self._counts[target] += 1
         return len(self.changes) - before
 
     def _attempt(self, remedy: Remedy) -> bool:
@@ -102,6 +111,8 @@ class Report:
         step = remedy._steps[0]
         if isinstance(step, Edit):
             self.changes.append(Applied(step.file, remedy.title, _diff(step)))
+        elif isinstance(step, Recode):
+            self.changes.append(Applied(step.file, remedy.title, ""))
         else:
             self.changes.append(Applied(step.target or step.source or Path(), remedy.title, ""))
 
@@ -170,6 +181,10 @@ class Report:
         }
 
 
+def most_fixes(text: str) -> int:
+    return min(_MAX_FIXES, _MAX_REREAD_CHARACTERS // (len(text) + 1))
+
+
 def certain_remedies(problems: Sequence[Problem], seen: Container[str]) -> Iterator[Remedy]:
     """Those that can be applied now, and that lead to no text that has been `seen`."""
     for remedy in (fix for problem in problems for fix in problem.fixes):
@@ -196,6 +211,10 @@ def _place(file: Path, line: int | None = None, root: Path | None = None) -> str
 
 
 def _diff(edit: Edit) -> str:
-    old, new = (LINE_END.split(text.removeprefix(BOM)) for text in (edit.before, edit.after()))
+    old, new = (LINE_END.split(text) for text in (edit.before, edit.after()))
+    if len(old) > _MAX_ALIGNED_LINES:
+        gone, added = Counter(old) - Counter(new), Counter(new) - Counter(old)
+        signed = (("-", gone), ("+", added))
+        return "\n".join(sign + line for sign, lines in signed for line in lines.elements())
     lines = list(difflib.unified_diff(old, new, lineterm="", n=0))[2:]
     return "\n".join(line for line in lines if not line.startswith("@@"))

@@ -36,7 +36,7 @@ def read_past_slips(text: str) -> tuple[list[Finding], str, ModelConfig | None]:
 
 def as_found_in(text: str, mended: str, findings: list[Finding]) -> list[Finding]:
     """Findings in `mended` at their places in `text`. Their fixes keep only the title."""
-    if mended == text:
+    if mended == text or not findings:
         return findings
     old, new = LINE_END.split(text), LINE_END.split(mended)
     lines = {}

@@ -1,11 +1,13 @@
 """What a path given to the doctor stands for."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from workbench._backends.formats import why_unreadable
 from workbench._doctor import layout
 from workbench._doctor.kinds import kind_of
+from workbench._doctor.problems import Problem
 from workbench._errors import NotFoundError, RequestError
 from workbench._paths import as_path
 from workbench._repository import ModelFolder
@@ -16,11 +18,13 @@ _MODEL_SUFFIXES = (".pb", ".py", ".keras", ".h5")  # beside those that a backend
 
 def targets_in(given: Path) -> list[ModelFolder | Path]:
     """Model folders, and configs that are to be checked alone."""
-    # Not resolved, since a link's own name is the model's name.
-    path = Path(os.path.abspath(as_path(given)))  # noqa: PTH100
+    path = _absolute(given)
     if not path.exists():
         raise NotFoundError(f"there is no {given}; name a repository, a model's folder or a config")
     if not path.is_dir():
+        is_config = path.suffix == ".pbtxt" or not path.stat().st_size
+        if not (is_config or kind_of(path)) and (cause := why_unreadable(path, None)):
+            raise RequestError(cause)
         if path.suffix in _MODEL_SUFFIXES or kind_of(path):
             raise RequestError(
                 f"{given} is a model file; name its model's folder, or try workbench inspect"
@@ -32,8 +36,22 @@ def targets_in(given: Path) -> list[ModelFolder | Path]:
         return targets
     raise NotFoundError(
         f"{given} holds no model; a repository has NAME/config.pbtxt and NAME/1/model.onnx or the "
-        "like for each"
+        "like for each" + (f". {cause}" if (cause := why_unreadable(path, None)) else "")
     )
+
+
+def deeper_repositories(given: Path, targets: Sequence[ModelFolder | Path]) -> Iterator[Problem]:
+    """The doctor searches below the folder that it is given, and a server does not."""
+    path = _absolute(given)
+    for root in dict.fromkeys(t.path.parent for t in targets if isinstance(t, ModelFolder)):
+        if path in root.parents:
+            message = "this is the model repository; give a server this folder, not one above it"
+            yield Problem("warning", message, root)
+
+
+def _absolute(given: Path) -> Path:
+    # Not resolved, since a link's own name is the model's name.
+    return Path(os.path.abspath(as_path(given)))  # noqa: PTH100
 
 
 def _search(path: Path, depth: int) -> Iterator[ModelFolder | Path]:

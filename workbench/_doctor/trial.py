@@ -8,18 +8,24 @@ from enum import IntEnum
 from workbench._backends.base import Backend, ModelSource, NoHost
 from workbench._backends.extras import MissingExtraError
 from workbench._backends.python.backend import PythonBackend
-from workbench._config import ConfigError
+from workbench._config import ConfigError, Finding, ModelConfig
+from workbench._config.findings import Fix, warning
+from workbench._config.template import unbatching
 from workbench._errors import LoadError
 from workbench._runtime.building import build_instances, close_instances
+from workbench._runtime.execution import blank_call
 from workbench._runtime.planning import Plan
+from workbench._runtime.row_check import check_rows
+from workbench._runtime.row_comparison import Rows
 
 _SECONDS = 60
 
 
 class Depth(IntEnum):
     PLAN = 0  # as fast as typing; of a Python model, only `auto_complete_config` is run
-    IMPORT = 1  # a graph is loaded and warmed up, and a model.py is imported
-    LOAD = 2  # a model.py is initialized and warmed up too
+    SERVED = 1  # the files are known to load, so a copy only answers trial requests
+    IMPORT = 2  # a graph is loaded, warmed up and tried, and a model.py is imported
+    LOAD = 3  # a model.py is initialized, warmed up and tried too
 
 
 class InconclusiveError(LoadError):
@@ -28,14 +34,53 @@ class InconclusiveError(LoadError):
 
 def try_loading(
     source: ModelSource, backend: Backend | None, plan: Plan | None, depth: Depth
-) -> None:
-    """With no plan, because the config has errors, a model.py can still be imported."""
-    if depth is Depth.PLAN:
-        return
+) -> list[Finding]:
+    """With no plan, because the config has errors, a model.py can still be imported.
+
+    Every trial runs on a copy of its own, so that a served model's state and statistics stay.
+    """
+    if depth is Depth.PLAN or backend is None:
+        return []
     if isinstance(backend, PythonBackend) and (plan is None or depth is Depth.IMPORT):
-        backend.auto_complete(source)
-    elif backend and plan:
-        close_instances(build_instances(plan, plan.placements[:1]))
+        if depth is not Depth.SERVED:
+            backend.auto_complete(source)
+        return []
+    if plan is None:
+        return []
+    failure = ""
+    # A GPU that holds the served model may have no room for a copy.
+    if depth is not Depth.SERVED or (backend.graph and plan.placements[0].gpu is None):
+        built = build_instances(plan, plan.placements[:1])
+        try:
+            failure = blank_call(plan.source, built[0].instance) if backend.graph else ""
+        finally:
+            close_instances(built)
+    return [warning(failure)] if failure else list(_row_findings(source.config, plan, backend))
+
+
+def _row_findings(written: ModelConfig, plan: Plan, backend: Backend) -> Iterator[Finding]:
+    """For a max_batch_size that was written. One that is inferred has been tested already."""
+    served = plan.source.config
+    if written.max_batch_size < 2 or served.model_transaction_policy.decoupled:
+        return
+    verdict = check_rows(plan.source, backend)
+    if verdict.rows not in (Rows.DEPENDENT, Rows.FAIL_TOGETHER):
+        return
+    if served.WhichOneof("scheduling_choice") is None:
+        outcome = "A request of several rows is affected, and any request would be once merged"
+    elif isinstance(backend, PythonBackend):
+        outcome = "If model.py joins the requests of a batch, clients affect each other"
+    elif verdict.rows is Rows.DEPENDENT:
+        outcome = "Requests that are merged get wrong answers"
+    else:
+        outcome = "Requests that are merged fail"
+    settings = [("max_batch_size", 1), ("dynamic_batching.preferred_batch_size", None)]
+    fixes = [Fix("write max_batch_size: 1, for requests of one row", (), settings, False)]
+    if verdict.rows is Rows.DEPENDENT and not served.HasField("sequence_batching"):
+        title = "turn batching off, for requests of any length"
+        fixes.insert(0, Fix(title, (), unbatching(written), False))
+    message = f"max_batch_size is {written.max_batch_size}, but {verdict.reason}. {outcome}"
+    yield warning(message, "max_batch_size", *fixes)
 
 
 @contextmanager

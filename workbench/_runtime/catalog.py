@@ -1,11 +1,14 @@
 """Where a server's models are stored: its repositories, and a scratch one that ends with it."""
 
+import shutil
 import tempfile
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 from workbench import _temporary
 from workbench._errors import LoadError, NotFoundError, RequestError
+from workbench._files import file_identity
+from workbench._forks import TemporaryFolder
 from workbench._repository import ModelFolder, Repository
 
 
@@ -19,10 +22,10 @@ class Catalog:
                 )
             if (root / "config.pbtxt").exists() and ModelFolder(root).versions():
                 raise LoadError(f"{root} is one model; its repository is {root.parent}")
-        self._temporary = tempfile.TemporaryDirectory(prefix="workbench-", dir=_temporary.parent)
+        self._temporary = TemporaryFolder("workbench-", _temporary.parent)
         self.repositories = [Repository(root) for root in roots]
         # Functions cannot be stored, so their configs must not outlast the server either.
-        self.scratch = Repository(Path(tempfile.mkdtemp(dir=self._temporary.name)))
+        self.scratch = self._new_repository()
 
     def names(self) -> list[str]:
         return sorted(
@@ -40,21 +43,33 @@ class Catalog:
         return found[0] if found else None
 
     def store_upload(self, name: str, files: Mapping[str, bytes]) -> ModelFolder:
-        folder = Repository(Path(tempfile.mkdtemp(dir=self._temporary.name))).model(name)
-        for relative, content in files.items():
-            path = (folder.path / relative).resolve()
-            if folder.path.resolve() not in path.parents:
-                raise RequestError(f"the file '{relative}' would lie outside the model's folder")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+        repository = self._new_repository()
+        try:
+            folder = repository.model(name)
+            for relative, content in files.items():
+                _store(folder, relative, content)
+        except BaseException:
+            shutil.rmtree(repository.root, ignore_errors=True)
+            raise
         return folder
 
     def close(self) -> None:
-        self._temporary.cleanup()
+        self._temporary.remove()
+
+    def _new_repository(self) -> Repository:
+        return Repository(tempfile.mkdtemp(dir=self._temporary.path))
+
+
+def _store(folder: ModelFolder, relative: str, content: bytes) -> None:
+    path = (folder.path / relative).resolve()
+    if folder.path.resolve() not in path.parents:
+        raise RequestError(f"the file '{relative}' would lie outside the model's folder")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
 
 
 def stamp(folder: ModelFolder) -> Hashable:
     """Differs whenever a file that a load would read does."""
     config = folder.config_path.stat() if folder.config_path.exists() else None
-    files = [config and (config.st_size, config.st_mtime_ns), folder.shared_fingerprint()]
-    return (*files, *[(version, folder.fingerprint(version)) for version in folder.versions()])
+    versions = [(version, folder.fingerprint(version)) for version in folder.versions()]
+    return config and file_identity(config), *versions

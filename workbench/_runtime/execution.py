@@ -5,11 +5,34 @@ import traceback
 from collections.abc import Sequence
 from time import perf_counter_ns
 
-from workbench._backends.base import Instance
+from workbench._backends.base import Instance, ModelSource
+from workbench._config.completion import server_inputs
+from workbench._config.contract import Contract
 from workbench._errors import ModelError, WorkbenchError
 from workbench._messages import InferRequest, InferResponse
+from workbench._runtime.warmup import blank_request
 
 _log = logging.getLogger("workbench")
+
+
+def blank_call(source: ModelSource, instance: Instance) -> str:
+    """Run one row of zeros, for the runtime's first-call work. Gives a notice if that is telling.
+
+    It is not where the sizes were a guess, or where an empty string stood for a picture, say.
+    """
+    contract = Contract(source.config)
+    try:
+        requests = [blank_request(source, contract)]
+        instance.split(instance.execute(instance.gather(requests)), requests)
+    except Exception as error:  # zeros need not be a valid input, so this is no verdict
+        config, batched = source.config, contract.max_batch_size > 0
+        is_exact = not server_inputs(config) and all(
+            port.datatype != "BYTES" and not port.optional and -1 not in port.shape[batched:]
+            for port in contract.inputs.values()
+        )
+        if is_exact and isinstance(error, ModelError):
+            return f"a trial request of zeros failed, so real ones may too: {error}"
+    return ""
 
 
 def execute(
