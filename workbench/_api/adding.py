@@ -3,14 +3,17 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from workbench._backends.base import ModelSource
 from workbench._backends.extras import require
-from workbench._backends.function import ArrayFunction
+from workbench._backends.function import ArrayFunction, FunctionBackend
 from workbench._backends.pytorch.programs import Script, kind_of
-from workbench._config import complete, config_for, parse
+from workbench._config import ModelConfig, complete, config_for, parse
+from workbench._config.template import has_guessed_batching, without_batching
 from workbench._errors import ConflictError, LoadError
 from workbench._export import export_keras
 from workbench._export.arrivals.base import Arrival
@@ -23,6 +26,10 @@ from workbench._jobs import Job
 from workbench._paths import as_path
 from workbench._repository import ModelFolder
 from workbench._runtime import Runtime
+from workbench._runtime.completing import unbatched_note
+from workbench._runtime.row_check import check_rows
+from workbench._runtime.row_comparison import Rows, RowVerdict
+from workbench._tensors import Signature, as_array, as_bytes_tensor
 
 Format = Literal["savedmodel", "onnx", "plan"]
 
@@ -115,18 +122,49 @@ def _store_function(
     if (stored := runtime.catalog.find(name)) and stored.path != folder.path:
         raise ConflictError(f"'{name}' is a model in {stored.path.parent}; choose another name")
     function, signature = ArrayFunction.learn(call, example)
+    write = partial(config_for, name, signature, platform="", backend=FunctionBackend.name)
     text, notes = folder.read_config(), []
+    if text == write(max_batch_size=0):  # it was written for an earlier function's rows
+        text = None
     if text is not None:
         try:
             complete(parse(text), signature)
         except LoadError:
             text, notes = None, ["The function's tensors changed, so its config is a new one."]
-    if text is None:
-        text = config_for(name, signature, platform="", backend=runtime.backends.functions.name)
+    text = write() if text is None else text
+    if has_guessed_batching(text):
+        verdict = _check_function(folder, function, signature, parse(text), example)
+        if verdict.rows is Rows.DEPENDENT:
+            text = write(max_batch_size=0) if text == write() else without_batching(text)
+            notes.append(unbatched_note(verdict))
+        elif not verdict.independent:  # `add` documents that a function's first axis is the batch
+            notes.append(
+                f"The function is batched on trust: {verdict.reason}. If one row can change the "
+                "answer to another, call configure(max_batch_size=1)."
+            )
     with folder.new_version() as version:
         runtime.backends.functions.register(name, version.number, function, signature)
     folder.write_config(text)
     return notes
+
+
+def _check_function(
+    folder: ModelFolder,
+    function: ArrayFunction,
+    signature: Signature,
+    config: ModelConfig,
+    example: object,
+) -> RowVerdict:
+    """In this process and before it is registered, so that the server never sees the test."""
+    backend = FunctionBackend()
+    backend.register(folder.name, 1, function, signature)
+    config.name, config.backend = folder.name, backend.name
+    named = example if isinstance(example, Mapping) else {signature.inputs[0].name: example}
+    rows = {}
+    for spec in signature.inputs:
+        array = as_array(named[spec.name])
+        rows[spec.name] = as_bytes_tensor(array) if spec.datatype == "BYTES" else array
+    return check_rows(ModelSource(folder.path, 1, config), backend, rows)
 
 
 def forget_retired_functions(runtime: Runtime, name: str) -> None:

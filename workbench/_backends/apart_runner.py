@@ -11,6 +11,7 @@ from workbench._backends.python.failures import as_failure
 from workbench._backends.python.wire import Failure, FailureError, Packed, pack, unpack
 from workbench._config import ModelConfig
 from workbench._errors import WorkbenchError
+from workbench._frameworks import importing_frameworks
 
 
 class Job(NamedTuple):
@@ -50,7 +51,8 @@ class BackendRunner:
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
         try:
-            return work()
+            with importing_frameworks():
+                return work()
         except WorkbenchError as error:
             raise FailureError(as_failure(error)) from None
         except Exception as error:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, Protocol
@@ -46,6 +47,11 @@ class Autofill:
 
     enabled: bool = True
     max_batch_size: int = 4
+
+
+@dataclass(frozen=True)
+class StatefulSignature(Signature):
+    """That of a model which changes itself as it runs."""
 
 
 class Routed(Protocol):
@@ -157,6 +163,7 @@ class Backend(ABC):
 
     def __init__(self) -> None:
         self._signatures: dict[Hashable, Signature] = {}
+        self.row_checks: dict[Hashable, Future[Any]] = {}  # the runtime's, kept as long as these
 
     @classmethod
     def files(cls) -> dict[str, str]:
@@ -199,7 +206,7 @@ class Backend(ABC):
         # The editor asks at each keystroke, and reading a model file is slow.
         config = source.config
         parameters = sorted((key, value.string_value) for key, value in config.parameters.items())
-        key = (source.file, source.fingerprint, bool(config.output), *parameters)
+        key = (source.file, source.fingerprint, *parameters)
         if key not in self._signatures or not self.graph:
             self._signatures[key] = self.describe(source)
         return self._signatures[key]
@@ -207,6 +214,14 @@ class Backend(ABC):
     def columns(self, source: ModelSource) -> tuple[str, ...]:
         """The names of the model's columns, if it takes a table."""
         return ()
+
+    def keeps_state(self, source: ModelSource) -> bool:
+        """Whether running the model changes it, so that two copies would drift apart."""
+        return False
+
+    def scores_rows_alone(self, source: ModelSource) -> bool:
+        """Whether it is certain, with no test, that no row of a batch affects another."""
+        return False
 
     def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
         """What `describe` gave, under the config's names and with what only the config tells."""

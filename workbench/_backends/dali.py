@@ -58,6 +58,9 @@ class DaliBackend(ApartBackend):
             tensor.allow_ragged_batch = True
         return config
 
+    def scores_rows_alone(self, source: ModelSource) -> bool:
+        return True  # a pipeline's batch is a list of samples, and it cannot run without one
+
     def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
         # A ragged input is not flattened here, as completion would expect.
         ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}

@@ -10,6 +10,7 @@ from workbench._backends.savedmodel_files import PROTO_FILES
 from workbench._backends.tf_sessions import cause_of, tensor_spec
 from workbench._config.findings import nearest, quoted
 from workbench._errors import LoadError
+from workbench._files import decode_text
 from workbench._tensorflow import import_tensorflow
 from workbench._tensors import TensorSpec
 
@@ -31,7 +32,7 @@ def read_graph(file: Path) -> Any:
         graph = new.FromString(content)
     except message.DecodeError:
         try:
-            graph = text_format.Parse(content.decode("utf-8-sig"), new())
+            graph = text_format.Parse(decode_text(content), new())
         except (text_format.ParseError, UnicodeDecodeError):
             graph = new()
     if not graph.node:

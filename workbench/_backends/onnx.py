@@ -2,23 +2,27 @@
 
 import functools
 import itertools
+import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from workbench._backends.arrays import ArrayInstance, as_text
-from workbench._backends.base import Backend, Instance, ModelSource, Placement
+from workbench._backends.base import Backend, Instance, ModelSource, Placement, StatefulSignature
 from workbench._backends.options import count_parameter, outputs_to_fetch
 from workbench._config import ModelConfig
 from workbench._errors import LoadError, ModelError
+from workbench._frameworks import importing_frameworks
 from workbench._tensors import Signature, Tensors, TensorSpec, as_bytes_tensor
 
 _CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 _FATAL = 4  # the log severity; a lesser error also arrives as an exception
+_RANDOM_OPS = b"Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 _DATATYPES = {
     "tensor(bool)": "BOOL",
     "tensor(float16)": "FP16",
@@ -38,6 +42,13 @@ class OnnxBackend(Backend):
     batches_listed = False
     parameters = frozenset({"intra_op_thread_count", "inter_op_thread_count", "execution_mode"})
 
+    def _described(self, source: ModelSource) -> Signature:
+        asked = (source.fingerprint, bool(source.config.output))  # see `describe`
+        return super()._described(replace(source, fingerprint=asked))
+
+    def keeps_state(self, source: ModelSource) -> bool:
+        return isinstance(self._described(source), StatefulSignature)
+
     def describe(self, source: ModelSource) -> Signature:
         _options(source.config, threads=1)  # so that a bad parameter shows while it is edited
         options = _options(ModelConfig(), threads=1)
@@ -50,7 +61,31 @@ class OnnxBackend(Backend):
             for output in session.get_outputs()
             if output.type in _DATATYPES or not source.config.output
         ]
-        return Signature(tuple(map(_spec, session.get_inputs())), tuple(map(_spec, outputs)))
+        inputs = session.get_inputs()
+        # The runtime reports a scalar and an unknown rank alike, but the file tells them apart.
+        has_empty_shape = not all(tensor.shape for tensor in (*inputs, *outputs))
+        scalars = _scalars(model_file(source.file)) if has_empty_shape else set()
+        kind = StatefulSignature if _draws_random_numbers(model_file(source.file)) else Signature
+        return kind(
+            tuple(_spec(tensor, scalars) for tensor in inputs),
+            tuple(_spec(tensor, scalars) for tensor in outputs),
+        )
+
+    def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
+        """Some exporters call a tensor of any shape a scalar, so written dims overrule that."""
+        shaped = {
+            tensor.name
+            for tensor in (*config.input, *config.output)
+            if tensor.dims and (config.max_batch_size or tensor.dims != [1])
+        }
+
+        def loosened(specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+            return tuple(
+                replace(spec, shape=None) if spec.shape == () and spec.name in shaped else spec
+                for spec in specs
+            )
+
+        return Signature(loosened(signature.inputs), loosened(signature.outputs))
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         options = _options(source.config, placement.threads)
@@ -89,7 +124,8 @@ class OnnxInstance(ArrayInstance):
 
 def import_runtime() -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, at import
-    import onnxruntime
+    with importing_frameworks():
+        import onnxruntime
 
     if os.environ["ORT_DISABLE_TELEMETRY"] == "1":
         onnxruntime.disable_telemetry_events()  # for builds that predate the variable
@@ -177,15 +213,30 @@ def _usable_gpus() -> tuple[int, ...]:
     return tuple(itertools.takewhile(works, itertools.count()))
 
 
-def _spec(tensor: Any) -> TensorSpec:
+def _draws_random_numbers(file: Path) -> bool:
+    """Each session starts from the same seed, so two instances would give every draw twice."""
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        # A node's op_type as protobuf stores it. Parsing the file would take its size in memory.
+        return any(data.find(b"\x22%c%b" % (len(op), op)) >= 0 for op in _RANDOM_OPS.split())
+
+
+def _scalars(file: Path) -> set[str]:
+    import onnx
+
+    graph = onnx.load(file, "protobuf", load_external_data=False).graph
+    types = {each.name: each.type.tensor_type for each in (*graph.input, *graph.output)}
+    return {name for name, each in types.items() if each.HasField("shape") and not each.shape.dim}
+
+
+def _spec(tensor: Any, scalars: Collection[str]) -> TensorSpec:
     if tensor.type not in _DATATYPES:
         raise LoadError(
             f"tensor '{tensor.name}' has the ONNX type {tensor.type}, which cannot be served; "
             "export it as a plain tensor or, if it is an output, list the others in config.pbtxt"
         )
     shape = tuple(size if isinstance(size, int) and size >= 0 else -1 for size in tensor.shape)
-    # The runtime reports a scalar and an unknown rank alike, so the config has to say which.
-    return TensorSpec(tensor.name, _DATATYPES[tensor.type], shape or None)
+    is_known = shape or tensor.name in scalars
+    return TensorSpec(tensor.name, _DATATYPES[tensor.type], shape if is_known else None)
 
 
 def _text_tensors(tensors: Sequence[Any]) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from workbench._backends import extras
 from workbench._backends.accelerator import Accelerator
 from workbench._backends.arrays import ArrayInstance
-from workbench._backends.base import Backend, Instance, ModelSource, Placement
+from workbench._backends.base import Backend, Instance, ModelSource, Placement, StatefulSignature
 from workbench._backends.onnx import model_file
 from workbench._backends.options import count_parameter, flag_parameter, outputs_to_fetch
 from workbench._backends.slots import Slot, as_slots, declared
@@ -36,7 +36,11 @@ class OpenVinoBackend(Backend):
     def describe(self, source: ModelSource) -> Signature:
         _properties(source.config, threads=1)  # so that a bad parameter shows while it is edited
         model = _read(source.file)
-        return Signature(_slots("input", model.inputs), _slots("output", model.outputs))
+        kind = StatefulSignature if model.get_variables() else Signature
+        return kind(_slots("input", model.inputs), _slots("output", model.outputs))
+
+    def keeps_state(self, source: ModelSource) -> bool:
+        return isinstance(self._described(source), StatefulSignature)
 
     def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
         reshapes = flag_parameter(config, "RESHAPE_IO_LAYERS")

@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", dest="http_address", metavar="ADDRESS", help="the same as --http-address")
     add("--file_system_poll_wait_seconds", type=seconds, default=1, metavar="S", help="default 1")
     meaning = f"up to {_BATCH_SIZE} rows, for models with no config"
-    add_switch(group, "--enable_batching", True, meaning)
+    add_switch(group, "--enable_batching", False, meaning)
+    parser.set_defaults(enable_batching=None)  # with a repository alone, Triton's default holds
     for flag in (*_WITHOUT_EFFECT.split(), *_IMPLIED):
         parser.add_argument(f"--{flag}", help=argparse.SUPPRESS)
     ports = ("http_port", "grpc_port", "metrics_port")
@@ -77,7 +78,7 @@ def translate(args: argparse.Namespace, has_base_paths: bool) -> None:
     if has_base_paths and args.model_control_mode == "none":
         args.model_control_mode = "poll"
         args.repository_poll_secs = args.file_system_poll_wait_seconds
-    if has_base_paths or not args.enable_batching:
+    if has_base_paths or args.enable_batching is not None:
         size = _BATCH_SIZE if args.enable_batching else 0
         args.backend_config = [f"default-max-batch-size={size}", *args.backend_config]
 

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench._doctor.inspection import inspect
-    from workbench._files import explained
+    from workbench._files import explained, write_file
 
     inspection = inspect(args.file)
     table, config = inspection.table().text(), inspection.config()
@@ -26,12 +26,10 @@ def run(args: argparse.Namespace) -> int:
     target = as_path(args.output)
     target = target / "config.pbtxt" if target.is_dir() else target
     with explained(f"write {target}"):
-        try:
-            with target.open("x", encoding="utf-8") as file:
-                file.write(config)
-        except FileExistsError:
+        if target.is_file():
             raise ConflictError(
                 f"{target} is there already; name another file, or check it with workbench doctor"
-            ) from None
+            )
+    write_file(target, config.encode())
     print(f"{table}\nWrote {target}")
     return 0

@@ -6,7 +6,6 @@ axis when it is 0. A `Signature` always includes every axis.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from workbench._config.findings import (
@@ -18,6 +17,7 @@ from workbench._config.findings import (
     quoted,
     raise_errors,
     setting,
+    spelled,
 )
 from workbench._config.proto import (
     FLAG_TYPES,
@@ -156,6 +156,7 @@ def _complete_side(
                 tensors.add(name=spec.name, **({"optional": True} if spec.optional else {}))
     listed = hidden | {tensor.name for tensor in tensors}
     unlisted = [spec for spec in specs if spec.name not in listed]
+    unknown = len(listed - set(by_name))
     for name, datatype, path in internal:
         if name not in by_name:
             yield error(_unknown_name(side, name, specs, unlisted), path)
@@ -167,13 +168,13 @@ def _complete_side(
             yield from _complete_tensor(config, side, path, tensor, by_name[tensor.name])
         else:
             message = _unknown_name(side, tensor.name, specs, unlisted)
-            fixes = _renamings(f"{path}.name", tensor.name, unlisted, len(listed - set(by_name)))
+            fixes = _renamings(f"{path}.name", tensor.name, unlisted, unknown)
             yield error(message, f"{path}.name", *fixes)
             if fixes and fixes[0].certain:  # so that its other faults show in the same run
                 meant = by_name[str(fixes[0].settings[0][1])]
                 yield from _complete_tensor(config, side, path, tensor, meant)
     missing = [spec for spec in unlisted if not spec.optional]
-    if side == "input" and missing and listed <= set(by_name):  # else a wrong name is the cause
+    if side == "input" and missing and not unknown:  # else a wrong name is the cause
         message = f"the model also needs the input {_describe(missing)}; add it"
         yield error(message, "input", _adding(config, missing))
 
@@ -240,9 +241,13 @@ def _complete_tensor(
         if not tensor.dims:
             yield error(f"the model does not tell the shape of {label}; give its dims", path)
     elif config.max_batch_size > 0 and spec.shape[:1] != (-1,):
+        fault = (
+            f"has the shape {format_shape(spec.shape)} in the model, with a fixed first axis"
+            if spec.shape
+            else "is a scalar in the model, which has no batch axis"
+        )
         yield error(
-            f"max_batch_size is {config.max_batch_size}, but {label} has the shape "
-            f"{format_shape(spec.shape)} in the model, with a fixed first axis or none; export "
+            f"max_batch_size is {config.max_batch_size}, but {label} {fault}; export "
             "it with a variable first axis, or set max_batch_size: 0 and write every axis in dims",
             "max_batch_size",
         )
@@ -268,7 +273,7 @@ def _reshapings(
     settings: list[tuple[str, object]] = [(f"{path}.dims", dims or [1]), (f"{path}.reshape", None)]
     if not dims:
         settings.append((f"{path}.reshape.shape", []))
-    title = f"write {_spelled('dims', dims)}" + ("" if is_plain or not dims else " with no reshape")
+    title = f"write {spelled('dims', dims)}" + ("" if is_plain or not dims else " with no reshape")
     yield Fix(title, (), settings, certain)
     if lacks_axis:
         yield setting("write max_batch_size: 8", "max_batch_size", 8, certain=False)
@@ -301,21 +306,16 @@ def _complete_shape(tensor: Any, shape: tuple[int, ...], batches: bool) -> str |
     )
 
 
-def _spelled(name: str, dims: Sequence[int]) -> str:
-    if not dims:
-        return "dims: [ 1 ] and reshape { shape: [ ] }"
-    return f"{name}: [ {', '.join(map(str, dims))} ]"
-
-
 def _shape_fix(name: str, written: tuple[int, ...], shape: tuple[int, ...], batches: bool) -> str:
-    spelled = partial(_spelled, name)
     if not batches:
         if shape[:1] == (-1,) and shape_fits(written, shape[1:]):
-            return f"set max_batch_size above 0, or write the first axis too: {spelled(shape)}"
-        return f"write {spelled(shape)}"
+            return (
+                f"set max_batch_size above 0, or write the first axis too: {spelled(name, shape)}"
+            )
+        return f"write {spelled(name, shape)}"
     if len(written) == len(shape) > 1 and shape_fits(written[1:], shape[1:]):
         return (
             f"max_batch_size already adds the batch axis, so drop the leading {written[0]}: "
-            f"write {spelled(written[1:])}"
+            f"write {spelled(name, written[1:])}"
         )
-    return f"the first axis is the batch, so write {spelled(shape[1:])}"
+    return f"the first axis is the batch, so write {spelled(name, shape[1:])}"

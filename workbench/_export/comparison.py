@@ -9,14 +9,19 @@ import numpy as np
 from workbench._backends.base import Instance
 from workbench._errors import WorkbenchError
 from workbench._export.interface import plain
+from workbench._runtime.samples import (
+    HALF_PRECISION_TOLERANCE,
+    TOLERANCE,
+    allowed_difference,
+    difference_between,
+    only_nan,
+    sample_shape,
+    sample_tensor,
+)
 from workbench._tensorflow import import_tensorflow
-from workbench._tensors import DTYPES, Array, Signature, Tensors, TensorSpec, format_shape
+from workbench._tensors import Array, Signature, Tensors, TensorSpec, format_shape
 
 _BATCH_SIZES = (1, 5)
-# Fractions of the output's largest value. Fused kernels round differently from Keras's own.
-_TOLERANCE = 1e-3
-HALF_PRECISION_TOLERANCE = 5e-2
-_NOISE_FLOOR = 1e-6
 
 
 class Original(Protocol):
@@ -30,6 +35,8 @@ class Original(Protocol):
 
 @dataclass
 class Comparison:
+    half_precision: bool
+    inputs: Tensors = field(default_factory=dict)  # the largest batch that was tried
     max_difference: float = 0.0
     unchecked: set[str] = field(default_factory=set)  # outputs that are random, or only NaN
 
@@ -41,12 +48,13 @@ def compare(
 
     `engine_rows` is the largest batch of a TensorRT engine. Even in FP32 it multiplies in TF32.
     """
-    half = any("float16" in layer.compute_dtype for layer in interface.layers)
-    tolerance = HALF_PRECISION_TOLERANCE if half or engine_rows is not None else _TOLERANCE
+    half = engine_rows is not None or any("float16" in e.compute_dtype for e in interface.layers)
+    tolerance = HALF_PRECISION_TOLERANCE if half else TOLERANCE
     names = [tensor.name for tensor in signature.outputs]
-    comparison = Comparison()
+    comparison = Comparison(half)
     for rows in dict.fromkeys(min(size, engine_rows or size) for size in _BATCH_SIZES):
         inputs, results = _sample_run(interface, signature.inputs, rows)
+        comparison.inputs = inputs
         live = dict(zip(names, results, strict=True))
         again = dict(zip(names, _run(interface, inputs), strict=True))
         for name, exported in instance.execute(inputs).items():
@@ -55,7 +63,7 @@ def compare(
                 shapes = f"{format_shape(exported.shape)}, not {format_shape(expected.shape)}"
                 raise _mismatch(name, rows, f"has the shape {shapes}")
             allowed = allowed_difference(expected, tolerance)
-            if difference_between(expected, again[name]) > allowed or _only_nan(expected):
+            if difference_between(expected, again[name]) > allowed or only_nan(expected):
                 comparison.unchecked.add(name)
                 continue
             difference = difference_between(expected, exported)
@@ -72,32 +80,6 @@ def _mismatch(name: str, rows: int, how: str) -> WorkbenchError:
     )
 
 
-def _is_float(array: Array) -> bool:
-    return "float" in array.dtype.name  # bfloat16 is not one of NumPy's floating types
-
-
-def _only_nan(array: Array) -> bool:
-    return _is_float(array) and bool(np.isnan(array).all())
-
-
-def allowed_difference(expected: Array, tolerance: float = _TOLERANCE) -> float:
-    if not _is_float(expected):
-        return 0.0
-    largest = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return tolerance * float(largest) + _NOISE_FLOOR
-
-
-def difference_between(expected: Array, actual: Array) -> float:
-    if expected.shape != actual.shape:
-        return np.inf
-    if expected.dtype == object:
-        return 0.0 if np.array_equal(expected, actual) else np.inf
-    first, second = expected.astype(np.float64), actual.astype(np.float64)
-    differs = (first != second) & ~(np.isnan(first) & np.isnan(second))
-    gaps = np.abs(first[differs] - second[differs])
-    return np.inf if np.isnan(gaps).any() else float(gaps.max(initial=0))
-
-
 def _run(interface: Original, inputs: Tensors) -> list[Array]:
     tf = import_tensorflow()
     with tf.device("/CPU:0"):  # a GPU multiplies float32 with fewer bits
@@ -111,22 +93,16 @@ def _sample_run(
     """Inputs that the live model accepts, and its outputs for them."""
     words = _vocabulary(interface.layers)
     ids = _smallest_embedding(interface.layers)
+    span = None if ids and not _has_integers(tensors) else (0, 1)  # Embedding takes floats as ids
     # A model does not say what range or image size it needs, so the safer ones follow.
     for limit, free_size in ((ids or 100, 32), (2, 32), (2, 224)):
         random = np.random.default_rng(rows)
         inputs = {}
-        for tensor in tensors:
-            sizes = enumerate((-1,) if tensor.shape is None else tensor.shape)
-            shape = [n if n >= 0 else free_size if axis else rows for axis, n in sizes]
-            if tensor.datatype == "BYTES":
-                values = random.choice(words, shape)
-            elif tensor.datatype == "BOOL":
-                values = random.integers(2, size=shape)
-            elif "INT" in tensor.datatype or (ids and not _has_integers(tensors)):
-                values = random.integers(limit, size=shape)  # Embedding takes floats as ids
-            else:
-                values = random.random(shape)
-            inputs[tensor.name] = values.astype(DTYPES[tensor.datatype])
+        for spec in tensors:
+            shape = sample_shape(spec, rows, free_size)
+            inputs[spec.name] = sample_tensor(
+                random, spec.datatype, shape, words=words, limit=limit, span=span
+            )
         try:
             return inputs, _run(interface, inputs)
         except Exception as error:  # the model's own code runs here
@@ -148,10 +124,10 @@ def _smallest_embedding(layers: Sequence[Any]) -> int | None:
     return min(sizes, default=None)
 
 
-def _vocabulary(layers: Sequence[Any]) -> Array:
+def _vocabulary(layers: Sequence[Any]) -> list[bytes]:
     """Words that the model knows, so that a lost table shows, and one that it may not."""
     words = ["1"]
     for layer in layers:
         if hasattr(layer, "get_vocabulary"):
             words += map(str, layer.get_vocabulary(include_special_tokens=False)[:100])
-    return np.array([word.encode() for word in words], dtype=object)
+    return [word.encode() for word in words]

@@ -18,6 +18,7 @@ from workbench._export.interface import Interface, plain
 from workbench._export.plan import GPU, write_plan
 from workbench._export.target import Target
 from workbench._repository import ModelFolder
+from workbench._runtime.row_check import KEEPS_STATE, RowTrial
 from workbench._tensors import Signature
 
 
@@ -71,7 +72,7 @@ def publish(
         if in_version_folder:
             source.config.default_model_filename = IN_VERSION_FOLDER
         _write(target.format, write, source)
-        comparison = _check(target, original, signature, source)
+        comparison = _check(target, original, signature, source, stores_config)
     notes = target.notes + [
         f"Only the shape of '{name}' was checked: the live model's values are random or NaN."
         for name in sorted(comparison.unchecked)
@@ -104,7 +105,11 @@ def _write(kind: str, write: Callable[[ModelSource], None], source: ModelSource)
 
 
 def _check(
-    target: Target, original: Original, signature: Signature, source: ModelSource
+    target: Target,
+    original: Original,
+    signature: Signature,
+    source: ModelSource,
+    stores_config: bool,
 ) -> Comparison:
     gpu = GPU if target.format == "plan" else None
     try:
@@ -116,7 +121,17 @@ def _check(
         raise _unwritable(target.format, error) from error
     with closing(instance):
         most_rows = None if gpu is None else loadable.config.max_batch_size
-        return compare(original, signature, instance, most_rows)
+        comparison = compare(original, signature, instance, most_rows)
+        trial = RowTrial(loadable, comparison.inputs)
+        if stores_config:
+            target.batch_only_if(
+                lambda: (
+                    KEEPS_STATE
+                    if target.backend.keeps_state(loadable)
+                    else trial.compare(instance, half_precision=comparison.half_precision)
+                )
+            )
+        return comparison
 
 
 def _unwritable(kind: str, error: Exception) -> WorkbenchError:

@@ -11,15 +11,16 @@ import numpy as np
 
 from workbench._backends import graphdef
 from workbench._backends.conversion import savedmodel_to_onnx
+from workbench._backends.formats import CHECKPOINT_PART
 from workbench._backends.tf_sessions import cause_of
 from workbench._config.findings import quoted
+from workbench._cpus import core_count
 from workbench._errors import LoadError
 from workbench._tensorflow import import_tensorflow
 from workbench._tensors import Signature
 
 Names = Mapping[str, str]  # each name to serve, and the source's own for it ("" if not given)
 _LAST_LAYERS = re.compile("(Softmax|Sigmoid|ArgMax|(Bias)?Add|(Batch)?MatMul)(V[0-9])?")
-_CHECKPOINT_PART = re.compile(r"\.(meta|index|data-\d+-of-\d+)$")
 
 
 def checkpoint_prefix(path: Path) -> Path | None:
@@ -29,7 +30,7 @@ def checkpoint_prefix(path: Path) -> Path | None:
         if len(metas) > 1:
             raise LoadError(f"{path} holds several checkpoints; name one, such as {metas[-1]}")
         return metas[0].with_suffix("") if metas else None
-    prefix = path.with_name(_CHECKPOINT_PART.sub("", path.name))
+    prefix = path.with_name(CHECKPOINT_PART.sub("", path.name))
     if Path(f"{prefix}.meta").is_file():
         return prefix
     if Path(f"{prefix}.index").is_file():
@@ -47,9 +48,12 @@ class Graph:
         """`shapes` and `values` are for placeholders, by their names in the graph."""
         self._tf = tf = import_tensorflow()
         self._prefix = checkpoint_prefix(path)
-        self._session = tf.compat.v1.Session(
-            graph=tf.Graph(), config=tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+        config = tf.compat.v1.ConfigProto(
+            device_count={"GPU": 0},
+            intra_op_parallelism_threads=core_count(),
+            inter_op_parallelism_threads=core_count(),
         )
+        self._session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
         self._feeds: dict[str, Any] = {}
         self._fetches: dict[str, Any] = {}
         with self._session.graph.as_default() as graph:

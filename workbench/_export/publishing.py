@@ -1,6 +1,6 @@
 """A model's next version and the config that goes with it: published together, or not at all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,10 +16,13 @@ from workbench._config import (
     set_field,
     validate,
 )
+from workbench._config.template import BATCH_SIZE, has_guessed_batching, without_batching
 from workbench._errors import ConflictError, LoadError
 from workbench._repository import ModelFolder, StagedVersion, select_versions
 from workbench._runtime import RuntimeOptions
+from workbench._runtime.completing import unbatched_note
 from workbench._runtime.planning import choose_source, plan_version
+from workbench._runtime.row_comparison import RowVerdict
 from workbench._tensors import Signature
 
 
@@ -33,6 +36,7 @@ class Publication:
         self.old_text = self.text = folder.read_config()
         self.old_config = parse(self.old_text or "", folder.config_path)
         self.notes: list[str] = []
+        self._written_from: Signature | None = None
 
     def choose(self, filename: str) -> None:
         """Take the format that has this file name. Only the lines that name another one change."""
@@ -56,10 +60,26 @@ class Publication:
             if self.folder.versions():
                 self.notes.append("The older versions are in another format and cannot be served.")
 
-    def write_config(self, signature: Signature) -> None:
-        platform = self.backend.files()[self._filename]
-        text = config_for(self.folder.name, signature, platform=platform, backend=self.backend.name)
+    def write_config(self, signature: Signature, max_batch_size: int = BATCH_SIZE) -> None:
+        self._written_from = signature
+        text = config_for(
+            self.folder.name,
+            signature,
+            platform=self.backend.files()[self._filename],
+            backend=self.backend.name,
+            max_batch_size=max_batch_size,
+        )
         self.text = with_ragged_inputs(text, signature)
+
+    def batch_only_if(self, check: Callable[[], RowVerdict]) -> None:
+        """Take back a max_batch_size that was only guessed, unless the check bears it out."""
+        if not has_guessed_batching(self.text or "") or (verdict := check()).independent:
+            return
+        if self._written_from:  # no client knows its shapes yet, so they can be the model's own
+            self.write_config(self._written_from, max_batch_size=0)
+        else:
+            self.text = without_batching(self.text or "")
+        self.notes.append(unbatched_note(verdict))
 
     def source(self, staged: StagedVersion) -> ModelSource:
         config = parse(self.text or "")

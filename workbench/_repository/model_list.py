@@ -10,7 +10,7 @@ from google.protobuf import text_format, wrappers_pb2
 from workbench._config import ConfigError, read_text
 from workbench._config.findings import brief, nearest, quoted
 from workbench._config.outline import Value, outline
-from workbench._config.tokens import BOM, error_at
+from workbench._config.tokens import error_at
 from workbench._errors import LoadError
 from workbench._paths import as_path
 from workbench._repository.base_paths import BasePath
@@ -23,7 +23,7 @@ _REPEATED = ("config", "versions", "version_labels")
 
 def read_model_list(file: Path) -> tuple[list[BasePath], list[str]]:
     """The models, and the settings that have no effect."""
-    text = read_text(file).removeprefix(BOM)
+    text = read_text(file)
     try:
         is_json = text.lstrip().startswith(("{", "[")) or '"model_config_list":' in text
         fields = _from_json(text) if is_json else _from_text(text, outline(text))

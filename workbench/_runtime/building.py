@@ -12,9 +12,9 @@ from workbench._config.contract import Contract
 from workbench._errors import LoadError
 from workbench._messages import InferRequest, RequestTrace
 from workbench._proxies import beside_server
-from workbench._runtime.execution import execute
+from workbench._runtime.execution import blank_call, execute
 from workbench._runtime.planning import Plan
-from workbench._runtime.warmup import blank_request, configured_warmups
+from workbench._runtime.warmup import configured_warmups
 from workbench._telemetry import BatchRecord
 
 
@@ -65,9 +65,9 @@ def _build(plan: Plan, placement: Placement) -> Built:
     built, contract = Built(placement, instance), Contract(plan.source.config)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(instance.close)
-        if plan.backend.graph:
-            with contextlib.suppress(Exception):  # zeros need not be a valid input
-                instance.execute(instance.gather([blank_request(plan.source, contract)]))
+        has_no_effects = plan.backend.graph and not plan.keeps_state
+        if has_no_effects and (notice := blank_call(plan.source, instance)):
+            instance.notes = [*instance.notes, notice]
         for name, requests in configured_warmups(plan.source, contract):
             built.warmups.append(_warm(built, plan.source.version, name, requests))
         on_failure.pop_all()

@@ -38,12 +38,18 @@ class _Wish:
     obstacle: str
 
 
-def fit_to_devices(completed: ModelConfig, backend: Backend, strict: bool) -> Fitted:
-    """With `strict`, a missing device or accelerator is an error, as it is on Triton."""
+def fit_to_devices(
+    completed: ModelConfig, backend: Backend, strict: bool, keeps_state: bool = False
+) -> Fitted:
+    """With `strict`, a missing device or accelerator is an error, as it is on Triton.
+
+    A model that `keeps_state` has one instance, and so one state, unless its config asks for more.
+    """
     wishes = [] if backend.reads_accelerators else list(_wishes(completed, backend))
     on_gpu = next((w.accelerator for w in wishes if w.device == "gpu" and not w.obstacle), None)
     gpus = list((on_gpu or backend).gpus())
-    config = with_defaults(completed, cpu_instances=backend.cpu_instances, gpus=gpus)
+    count, usual_gpus = (1, gpus[:1]) if keeps_state else (backend.cpu_instances, gpus)
+    config = with_defaults(completed, cpu_instances=count, gpus=usual_gpus)
     notices = use_present_devices(config, gpus, strict)
     used = {"gpu" if group.gpus else "cpu" for group in config.instance_group if not group.passive}
     chosen: dict[Device, Accelerator] = {}

@@ -1,5 +1,6 @@
 """From a written config to what would be served. Planning loads and changes nothing."""
 
+import io
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from workbench._backends import Backends
 from workbench._backends.accelerator import Accelerator, Device
 from workbench._backends.base import Backend, Instance, ModelSource, Placement
+from workbench._backends.formats import explaining_format
 from workbench._config import (
     ConfigError,
     Finding,
@@ -20,8 +22,11 @@ from workbench._config.proto import copy_of
 from workbench._config.rules_tensors import unfinished_tensors
 from workbench._cpus import core_count
 from workbench._errors import LoadError
+from workbench._files import decode_text
 from workbench._proxies import beside_server
 from workbench._repository import ModelFolder, select_versions
+from workbench._repository.nesting import refuse_repository
+from workbench._runtime.completing import completed_config
 from workbench._runtime.devices import fit_to_devices
 from workbench._runtime.options import RuntimeOptions
 
@@ -38,12 +43,14 @@ class Plan:
     labels: dict[str, list[str]]
     warnings: tuple[Finding, ...]
     accelerators: Mapping[Device, Accelerator] = field(default_factory=dict)
+    keeps_state: bool = False  # running the model changes it
 
     def load(self, placement: Placement) -> Instance:
         """One instance, from the accelerator of its device or else from the backend."""
         assert self.backend
         runtime = self.accelerators.get("cpu" if placement.gpu is None else "gpu", self.backend)
-        return runtime.load(self.source, placement)
+        with explaining_format(self.source.file, self.source.folder, self.backend.name):
+            return runtime.load(self.source, placement)
 
     def differs_only_in_batching(self, other: "Plan") -> bool:
         """Whether the instances built for `other` can go on serving under this plan."""
@@ -99,10 +106,12 @@ def unused_cache(written: ModelConfig, options: RuntimeOptions) -> list[Finding]
 def versions_to_serve(folder: ModelFolder, written: ModelConfig) -> tuple[list[int], list[Finding]]:
     available = folder.versions()
     if not available:
-        raise LoadError(
-            f"{folder.path} has no version folder; put the model in {folder.path / '1'}"
-            + (" (an ensemble's is empty)" if written.HasField("ensemble_scheduling") else "")
-        )
+        refuse_repository(folder.path)
+        with explaining_format(folder.path, folder.path):
+            raise LoadError(
+                f"{folder.path} has no version folder; put the model in {folder.path / '1'}"
+                + (" (an ensemble's is empty)" if written.HasField("ensemble_scheduling") else "")
+            )
     versions = select_versions(written, available)
     if not versions:
         message = f"version_policy selects none of the stored versions, which are {available}"
@@ -124,7 +133,8 @@ def choose_source(
     if config.HasField("ensemble_scheduling"):
         config.platform = "ensemble"
         return source, None
-    backend = choose_backend(config, folder.path / str(version), backends)
+    with explaining_format(folder.path / str(version), folder.path):
+        backend = choose_backend(config, folder.path / str(version), backends)
     backend.fill_in(config, folder.path / str(version))
     return source, backend
 
@@ -144,10 +154,12 @@ def plan_version(source: ModelSource, backend: Backend | None, options: RuntimeO
     if options.strict_config and not (source.config.input and source.config.output):
         message = "the server was told not to complete configs, so list every input and output"
         raise ConfigError([error(message)])
-    completed = backend.complete(source, options.autofill(backend.name))
-    fitted = fit_to_devices(completed, backend, options.strict_devices)
+    completed, notices = completed_config(source, backend, options.autofill(backend.name))
+    keeps_state = backend.keeps_state(replace(source, config=completed))
+    fitted = fit_to_devices(completed, backend, options.strict_devices, keeps_state)
     source, placements = replace(source, config=fitted.config), _placements(fitted.config, backend)
-    return Plan(source, backend, placements, {}, tuple(fitted.notices), fitted.accelerators)
+    warnings = (*notices, *fitted.notices)
+    return Plan(source, backend, placements, {}, warnings, fitted.accelerators, keeps_state)
 
 
 def _placements(config: ModelConfig, backend: Backend) -> tuple[Placement, ...]:
@@ -176,7 +188,8 @@ def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
 def read_label_file(folder: Path, name: str, output: int) -> list[str]:
     path, place = folder / name, f"output[{output}].label_filename"
     try:
-        lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
+        text = io.StringIO(decode_text(path.read_bytes()), newline=None).read()  # any line ends
+        lines = text.removesuffix("\n").split("\n")
         return [line.rstrip(" \t") for line in lines]
     except OSError as failure:
         message = f"cannot read the label file {path}: {failure.strerror}"

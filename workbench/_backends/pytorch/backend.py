@@ -5,11 +5,12 @@ from typing import ClassVar
 
 from workbench._backends.apart import ApartBackend
 from workbench._backends.arrays import ArrayInstance
-from workbench._backends.base import Autofill, Instance, ModelSource, Placement
+from workbench._backends.base import Autofill, Instance, ModelSource, Placement, StatefulSignature
 from workbench._backends.pytorch.instance import PARAMETERS, Settings, TorchInstance
 from workbench._backends.pytorch.programs import Script, kind_of, open_program
 from workbench._backends.slots import as_slots, by_position
 from workbench._config import ModelConfig
+from workbench._cpus import core_count
 from workbench._tensors import Signature
 
 
@@ -38,6 +39,9 @@ class PyTorchBackend(ApartBackend):
         self._gpus = self.gpus_here()
         return self.describe_here(source)
 
+    def keeps_state(self, source: ModelSource) -> bool:
+        return isinstance(self._described(source), StatefulSignature)
+
     def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
         return Signature(
             by_position(config, "input", as_slots(signature.inputs)),
@@ -47,12 +51,18 @@ class PyTorchBackend(ApartBackend):
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         if kind_of(source.file) is not Script:
             return super().load(source, placement)
-        # The thread count is the whole process's, so here only the config may change it.
-        return TorchInstance(source, placement.gpu, default_threads=0)
+        import torch
+
+        # The thread count is the whole process's, so it is lowered only to a container's quota.
+        threads = core_count() if torch.get_num_threads() > core_count() else 0
+        return TorchInstance(source, placement.gpu, threads)
 
     @classmethod
     def describe_here(cls, source: ModelSource) -> Signature:
-        return open_program(source.file, None).signature()
+        program = open_program(source.file, None)
+        signature = program.signature()
+        kind = StatefulSignature if program.keeps_state() else Signature
+        return kind(signature.inputs, signature.outputs)
 
     @classmethod
     def load_here(cls, source: ModelSource, placement: Placement) -> ArrayInstance:

@@ -1,5 +1,6 @@
 """The kinds of PyTorch file, each as a function from tensors by position to tensors by position."""
 
+import warnings
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,10 @@ class Program(ABC):
     def __call__(self, arguments: dict[int, Any]) -> Any:
         """Gives a tensor, or tensors in tuples, lists and dicts."""
 
+    def keeps_state(self) -> bool:
+        """Whether a call changes its buffers or attributes, as far as the file shows."""
+        return False
+
 
 class Script(Program):
     def __init__(self, file: Path, device: str | None) -> None:
@@ -51,6 +56,17 @@ class Script(Program):
 
     def __call__(self, arguments: dict[int, Any]) -> Any:
         return self._module(**{self._names[index]: value for index, value in arguments.items()})
+
+    def keeps_state(self) -> bool:
+        import torch
+
+        # Freezing makes a constant of each attribute that no call changes in `eval` mode.
+        try:
+            with warnings.catch_warnings(action="ignore"):  # that TorchScript is deprecated
+                graph = torch.jit.freeze(self._module, optimize_numerics=False).graph
+        except RuntimeError:  # not every module can be frozen
+            return False
+        return any(graph.findAllNodes(kind) for kind in ("prim::GetAttr", "prim::SetAttr"))
 
 
 class Exported(Program):
@@ -85,6 +101,18 @@ class Exported(Program):
     def __call__(self, arguments: dict[int, Any]) -> Any:
         positional, keywords = self._tree.unflatten(_in_order(arguments))
         return self._module(*positional, **keywords)
+
+    def keeps_state(self) -> bool:
+        described = self._program.graph_signature
+        held = {*described.inputs_to_buffers, *described.inputs_to_parameters}
+        for node in self._program.graph.nodes:
+            arguments = getattr(getattr(node.target, "_schema", None), "arguments", ())
+            for argument, value in zip(arguments, node.args, strict=False):
+                if argument.alias_info and getattr(value, "name", None) in held:
+                    if argument.alias_info.is_write:
+                        return True
+                    held.add(node.name)  # a view of it
+        return bool(described.buffers_to_mutate)
 
 
 class Compiled(Program):

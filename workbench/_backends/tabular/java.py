@@ -11,9 +11,11 @@ from workbench._backends.apart import ApartBackend
 from workbench._backends.base import Instance, ModelSource, Placement
 from workbench._backends.blame import BlamesOne
 from workbench._backends.tabular.table import TabularBackend
+from workbench._cpus import core_count
 from workbench._errors import LoadError
 
-JVM_OPTIONS = ["-XX:+UseSerialGC"]  # an instance scores on one thread
+# An instance scores on one thread, but the JVM sizes its compiler's pool by the cores.
+JVM_OPTIONS = ["-XX:+UseSerialGC", f"-XX:ActiveProcessorCount={core_count()}"]
 
 
 class JavaBackend(TabularBackend, ApartBackend):

@@ -51,6 +51,7 @@ class Estimator(Predictor):
     def __init__(self, estimator: Any) -> None:
         _check(estimator)
         self._estimator = estimator
+        self.runs_own_code = _has_own_code(estimator)
         self._named = hasattr(estimator, "feature_names_in_")
         # K-means takes only the type that it was fitted on.
         last = getattr(estimator, "best_estimator_", estimator)
@@ -127,6 +128,17 @@ def _check(estimator: Any) -> None:
         check_is_fitted(estimator)
     except NotFittedError:
         raise LoadError(f"the {kind} is not fitted; call its fit() first") from None
+
+
+def _has_own_code(estimator: Any) -> bool:
+    """scikit-learn's own estimators promise to score each row by itself."""
+    steps = (estimator, *estimator.get_params(deep=True).values())
+    return any(
+        getattr(step, "func", None) is not None  # a FunctionTransformer
+        or type(step).__module__.partition(".")[0] not in ("sklearn", "xgboost")
+        for step in steps
+        if hasattr(step, "fit")
+    )
 
 
 def _known_values(step: Any, names: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:

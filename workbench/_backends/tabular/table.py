@@ -1,8 +1,9 @@
 """How a table travels as tensors: as one matrix of numbers, or as one input for each column."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -24,6 +25,7 @@ from workbench._tensors import (
 )
 
 FEATURES, PREDICTION, PROBABILITIES = "features", "prediction", "probabilities"
+COLUMNS = "COLUMNS"  # a parameter of the served config
 NUMBER, TEXT = "FP64", "BYTES"
 
 Table: TypeAlias = Array | dict[str, Array]  # a matrix, or flat columns whose text is `str`
@@ -36,6 +38,7 @@ class Predictor(ABC):
     outputs: tuple[TensorSpec, ...]
     # The file does not record its columns' types, so a config may correct them.
     guesses_types = False
+    runs_own_code = False  # some of the user's, which need not score each row by itself
 
     @abstractmethod
     def predict(self, table: Table) -> Mapping[str, Any]:
@@ -50,26 +53,46 @@ class Predictor(ABC):
         ]
 
 
+@dataclass(frozen=True)
+class _WithOwnCode(Signature):
+    """That of a predictor which `runs_own_code`."""
+
+
 class TabularBackend(Backend):
     """The `_here` methods run wherever the framework does: in the server, or in a child."""
+
+    parameters = frozenset({COLUMNS})
 
     @classmethod
     @abstractmethod
     def open(cls, file: Path, config: ModelConfig, threads: int) -> Predictor: ...
 
     def complete(self, source: ModelSource, autofill: Autofill) -> ModelConfig:
+        config = super().complete(source, autofill)
+        # For clients in other processes, which match a data frame's columns by these names.
+        config.parameters.pop(COLUMNS, None)
+        columns = self.columns(source)
+        if columns != tuple(f"x{index}" for index in range(len(columns))):
+            config.parameters[COLUMNS].string_value = json.dumps(columns)
+        return config
+
+    def _described(self, source: ModelSource) -> Signature:
         # The signature follows the config's inputs, so it is remembered for each set of them.
         inputs = tuple((each.name, each.data_type) for each in source.config.input)
-        return super().complete(replace(source, fingerprint=(source.fingerprint, inputs)), autofill)
+        return super()._described(replace(source, fingerprint=(source.fingerprint, inputs)))
 
     def columns(self, source: ModelSource) -> tuple[str, ...]:
         return self._described(source).columns
+
+    def scores_rows_alone(self, source: ModelSource) -> bool:
+        return not isinstance(self._described(source), _WithOwnCode)
 
     @classmethod
     def describe_here(cls, source: ModelSource) -> Signature:
         predictor = cls._opened(source, threads=1)
         columns = tuple(predictor.columns)
-        return Signature(_inputs(predictor, source.config), predictor.outputs, columns=columns)
+        kind = _WithOwnCode if predictor.runs_own_code else Signature
+        return kind(_inputs(predictor, source.config), predictor.outputs, columns=columns)
 
     @classmethod
     def load_here(cls, source: ModelSource, placement: Placement) -> ArrayInstance:

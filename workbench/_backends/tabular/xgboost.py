@@ -1,6 +1,5 @@
 """XGBoost's JSON and UBJSON models, also under the config of Triton's FIL backend."""
 
-import codecs
 import json
 import re
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 
 from workbench._backends.options import flag_parameter, text_parameter
 from workbench._backends.tabular.table import (
+    COLUMNS,
     NUMBER,
     PREDICTION,
     PROBABILITIES,
@@ -20,8 +20,10 @@ from workbench._backends.tabular.table import (
 )
 from workbench._config import ModelConfig
 from workbench._errors import LoadError, RequestError
+from workbench._files import decode_text
 from workbench._tensors import Array, TensorSpec
 
+_UBJSON = b"{L"  # an object whose first key has a 64-bit length, as XGBoost writes it
 _FIL_OUTPUT = "output__0"
 
 
@@ -39,7 +41,7 @@ class XgboostBackend(LocalTabularBackend):
 class FilBackend(XgboostBackend):
     name = "fil"
     parameters = frozenset(
-        {"model_type", "is_classifier", "output_class", "predict_proba", "threshold"}
+        {COLUMNS, "model_type", "is_classifier", "output_class", "predict_proba", "threshold"}
     )
 
     @classmethod
@@ -51,7 +53,9 @@ class Booster(Predictor):
     def __init__(self, file: Path, threads: int) -> None:
         import xgboost
 
-        content = file.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
+        content = file.read_bytes()
+        if not content.startswith(_UBJSON):
+            content = decode_text(content, "replace").lstrip().encode()
         if not content.startswith(b"{"):
             raise LoadError(
                 f"{file} is not XGBoost's JSON or UBJSON. If it is in the old binary format or a "

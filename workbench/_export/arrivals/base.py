@@ -35,3 +35,7 @@ class Arrival(ABC):
     def trials(self, config: ModelConfig) -> Iterable[Trial]:
         """A file that is only copied has no live model to differ from."""
         return ()
+
+    def example(self, config: ModelConfig) -> Tensors | None:
+        """Rows that the model takes, if any are known."""
+        return next((trial.inputs for trial in self.trials(config)), None)

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from workbench._backends.formats import why_unreadable
 from workbench._backends.kinds import WEIGHTS, holds
 from workbench._backends.onnx import external_data
 from workbench._backends.savedmodel_files import PROTO_FILES, is_savedmodel
@@ -77,6 +78,8 @@ def _served_name(path: Path, known: Collection[str]) -> str:
     if suffix not in by_suffix:
         if checkpoint_prefix(path):
             raise LoadError(f"{path} is part of a checkpoint; run workbench convert on it")
+        if cause := why_unreadable(path, None):
+            raise LoadError(cause)
         raise LoadError(
             f"cannot tell what kind of model {path} is; its name must end in one of "
             f"{', '.join(['.keras', '.h5', *by_suffix])}"

@@ -9,7 +9,6 @@ from workbench._backends.base import Instance, ModelSource
 from workbench._config import ConfigError, Finding
 from workbench._errors import LoadError
 from workbench._export.arrivals.base import Arrival, Trial
-from workbench._export.comparison import allowed_difference, difference_between
 from workbench._export.publishing import Publication
 from workbench._proxies import beside_server
 from workbench._repository import ModelFolder
@@ -17,6 +16,9 @@ from workbench._runtime import Runtime
 from workbench._runtime.building import build_instances, close_instances
 from workbench._runtime.execution import execute
 from workbench._runtime.planning import Plan, plan_version
+from workbench._runtime.row_check import check_rows
+from workbench._runtime.row_comparison import RowVerdict
+from workbench._runtime.samples import allowed_difference, difference_between
 from workbench._runtime.warmup import unanswered
 
 
@@ -32,7 +34,11 @@ def publish(arrival: Arrival, folder: ModelFolder, runtime: Runtime) -> list[str
             if publication.text is None and backend.graph:  # a model.py completes its own
                 publication.write_config(arrival.signature(backend, source))
                 source = publication.source(staged)
-            verdict = _check(arrival, plan_version(source, backend, runtime.options))
+            plan = plan_version(source, backend, runtime.options)
+            publication.batch_only_if(lambda: _check_rows(arrival, plan))
+            if (unbatched := publication.source(staged)).config != source.config:
+                plan = plan_version(unbatched, backend, runtime.options)
+            verdict = _check(arrival, plan)
     added = f"Added version {staged.number} as {source.config.default_model_filename}. {verdict}"
     return [added, *publication.notes, *arrival.notes]
 
@@ -46,6 +52,11 @@ def _naming_the_original(arrival: Arrival, copy: ModelSource) -> Iterator[None]:
         if not arrival.original or str(copy.file) not in str(error):
             raise
         raise LoadError(str(error).replace(str(copy.file), str(arrival.original))) from error
+
+
+def _check_rows(arrival: Arrival, plan: Plan) -> RowVerdict:
+    assert plan.backend
+    return check_rows(plan.source, plan.backend, arrival.example(plan.source.config))
 
 
 def _check(arrival: Arrival, plan: Plan) -> str:

@@ -17,7 +17,7 @@ from workbench._backends.slots import declared, positions
 from workbench._config import ModelConfig
 from workbench._errors import LoadError
 from workbench._export.arrivals.base import Arrival, Trial
-from workbench._export.comparison import allowed_difference, difference_between
+from workbench._runtime.samples import allowed_difference, difference_between
 from workbench._tensors import DTYPES, Array, Signature, Tensors, TensorSpec, datatype_of
 
 _BATCH_SIZES = (1, 5)

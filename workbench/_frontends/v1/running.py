@@ -1,6 +1,10 @@
-"""Runs one /v1 request. Its clients know no max_batch_size, so it is cut into pieces that fit."""
+"""Runs one /v1 request. Its clients know no max_batch_size, so it is cut into pieces that fit.
+
+That happens only where it cannot change the answer, which `row_checks` finds out.
+"""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from time import perf_counter_ns
@@ -14,6 +18,7 @@ from workbench._frontends.http_connection import Exchange
 from workbench._frontends.http_inference import send_failure
 from workbench._frontends.mailbox import Mailbox
 from workbench._frontends.v1.offers import Offer
+from workbench._frontends.v1.row_checks import refuse_harmful_cut, row_checks
 from workbench._messages import InferRequest, InferResponse
 from workbench._protocol import json_values
 from workbench._runtime import Runtime
@@ -53,7 +58,22 @@ class Run:
 
     def start(self) -> None:
         self._exchange.body = b""
-        self._guarded(self._send_more)
+        self._guarded(self._check_rows)
+
+    def _check_rows(self) -> None:
+        """Then send. A config vouches only for its own signature, and only up to a size."""
+        offer = self._offer
+        if len(self._starts) > 1 or (self._rows and not offer.by_config):
+            checks = row_checks(self._runtime, offer, self._inputs)
+            if pending := next((each for each in checks.values() if not each.done()), None):
+                pending.add_done_callback(lambda _: self._post(self._guarded, self._check_rows))
+                return
+            verdicts = {model: each.result() for model, each in checks.items()}
+            if offer.by_config:
+                refuse_harmful_cut(verdicts, self._rows, self._contract.max_batch_size)
+            elif not all(verdict.independent for verdict in verdicts.values()):
+                self._rows, self._starts = 0, range(1)
+        self._send_more()
 
     def _checked(self, inputs: Tensors) -> Tensors:
         """In the shapes that the runtime takes, which under `reshape` are not the model's own."""
@@ -124,9 +144,13 @@ class Run:
         self._answers[request] = response.outputs
         if len(self._answers) < len(self._starts):
             self._send_more()
-        elif len({each.version for each in self._sent}) > 1:  # a new version went live meanwhile
+        elif len(self._sent) > 1 and any(
+            each.version != self._offer.served.version for each in self._sent
+        ):  # a new version went live meanwhile
+            served = self._runtime.route(self._contract.model, self._version)
+            self._offer = replace(self._offer, served=served)
             self._sent, self._answers = [], {}
-            self._send_more()
+            self._check_rows()
         else:
             body = json_values.dumps(self._encode(self._joined()))
             now = perf_counter_ns()
