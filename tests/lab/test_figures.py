@@ -2,11 +2,14 @@
 
 import csv
 from array import array
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from workbench._lab.load.messages import Report
+from workbench._lab.load.messages import Edge, Ending, Event, Order, Report
+from workbench._lab.load.observation import Observation
+from workbench._lab.load.settling import Timing
 from workbench._lab.load.statistics import server_side
 from workbench._lab.load.tally import Tally, window
 from workbench._lab.run import Run, Runs, Settings
@@ -16,13 +19,13 @@ from workbench._lab.traffic import Traffic
 def report(start, latencies_ms, failures=0, **more):
     """One second in which every request was due at its start."""
     rows = [(start, start + ms / 1000, 1) for ms in latencies_ms] + [(start, start, 0)] * failures
-    return Report(start, True, end=start + 1, requests=array("d", np.ravel(rows)), **more)
+    return Report(start, end=start + 1, requests=array("d", np.ravel(rows)), **more)
 
 
 def test_failures_are_counted_but_have_no_latency():
-    tally, second = Tally(), report(5, range(1, 102), failures=2)
+    tally, second = Tally(5), report(5, range(1, 102), failures=2)
     tally.add(second)
-    assert (tally.seconds, tally.requests, tally.errors) == (1, 101, 2)
+    assert (tally.requests, tally.errors) == (101, 2)
     expected = {"mean": 51, "p50": 51, "p90": 91, "p95": 96, "p99": 100}
     assert tally.latency_ms() == pytest.approx(expected)
     sent, finished = tally.times()
@@ -55,7 +58,8 @@ def test_a_long_load_keeps_few_requests_yet_its_percentiles_cover_all():
 def test_the_generators_own_limits_are_told(strain, words):
     tally = Tally()
     tally.add(report(0, [5] * 100, **strain))
-    assert [words in sentence for sentence in tally.shortcomings()] == [True] * bool(words)
+    tally.close(1)
+    assert [words in sentence for sentence in tally.shortcomings(512)] == [True] * bool(words)
 
 
 def statistics(requests, sizes, version="1"):
@@ -82,6 +86,76 @@ def test_the_servers_side_is_what_its_statistics_gained():
 def test_statistics_that_a_reload_set_back_give_no_figures():
     assert server_side(statistics(7, {1: 7}), statistics(2, {1: 2})) is None
     assert server_side(statistics(7, {1: 7}), statistics(16, {8: 2})) is None
+
+
+def answers(*rows):
+    """A report of requests, each as when it was due, when it finished and whether it succeeded."""
+    return Report(0, requests=array("d", np.ravel(rows)))
+
+
+@pytest.mark.parametrize(("completed", "mean_ms", "errors"), [(True, 2050, 1), (False, 400, 0)])
+def test_requests_in_flight_at_the_end_count_or_else_those_at_the_start(completed, mean_ms, errors):
+    tally = Tally(start=1)
+    tally.add(answers((0.5, 1.2, 1), (1.2, 1.3, 1)))
+    tally.close(2)
+    tally.add(answers((1.3, 5.3, 1), (1.9, 6, 0), (2.1, 2.2, 1)))
+    tally.finish(completed)
+    assert (tally.requests, tally.errors) == (2, errors)
+    assert tally.latency_ms()["mean"] == pytest.approx(mean_ms)
+
+
+def observed(traffic, rows, served=(0, 0, 0), failure=None, **ending):
+    """The doubts about a window from 1 s to 2 s, which follows ten requests of warm-up.
+
+    `served` is the server's count before the load, as the window opens, and from its end on.
+    """
+    order = Order("http", "", 0, False, (), [], Traffic._of(**traffic), Timing(), 60, 512)
+    counts = iter([*served, served[-1]])
+    seen = Observation(order, 1, lambda: statistics(count := next(counts), {1: count}))
+    seen.add(answers(*[(0, 0.5, 1)] * 10))
+    seen.note(Edge(Event.OPENED, 1, 0))
+    seen.add(replace(answers(*rows), first_failure=failure))
+    seen.note(Edge(Event.CLOSED, 2, 0))
+    seen.finish(Ending(seconds=1, **ending))
+    return seen.doubts()
+
+
+LONE_CLIENT = [(1 + n / 10, 1.1 + n / 10, 1) for n in range(10)]
+
+
+def test_a_closed_loop_is_checked_against_littles_law():
+    assert not observed({"concurrency": 1}, LONE_CLIENT)
+    assert "fit 1.00 clients, not 2" in observed({"concurrency": 2}, LONE_CLIENT)["unsettled"]
+    refused = [(1 + n / 100, 1 + n / 100, 0) for n in range(100)]  # its pauses are a client's time
+    assert not observed({"concurrency": 2}, LONE_CLIENT + refused)
+
+
+@pytest.mark.parametrize(
+    ("served", "unanswered", "marks"),
+    [
+        ((5, 15, 25), 0, []),
+        ((5, 15, 30), 0, ["shared"]),
+        ((5, 40, 50), 0, []),  # the other traffic ended during the warm-up
+        ((5, 14, 25), 0, []),  # the server counted one of the warm-up's requests late
+        ((5, 15, 26), 1, []),  # it finished one whose answer the generator did not wait for
+    ],
+)
+def test_other_traffic_is_what_the_server_counted_beyond_the_runs_own(served, unanswered, marks):
+    assert list(observed({"concurrency": 1}, LONE_CLIENT, served, unanswered=unanswered)) == marks
+
+
+@pytest.mark.parametrize(("status", "marks"), [(503, ["overloaded"]), (500, [])])
+def test_a_rate_that_the_server_refuses_in_part_is_an_overload(status, marks):
+    rows = [*LONE_CLIENT, (1.5, 1.5, 0)]
+    assert list(observed({"rate": 11}, rows, failure=(status, b""))) == marks
+
+
+def test_a_request_that_is_never_answered_is_not_left_out_in_silence():
+    assert (
+        "unanswered after 10.0 s"
+        in observed({"rate": 11}, LONE_CLIENT, longest_wait=10)["unsettled"]
+    )
+    assert not observed({"rate": 11}, LONE_CLIENT, longest_wait=0.1)
 
 
 def test_a_models_name_stays_text_in_a_page_and_in_a_spreadsheet(tmp_path):

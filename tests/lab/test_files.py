@@ -41,6 +41,7 @@ def a_run(name="", traffic=None):
         notices=("1 request failed.",),
         _server=ServerSide(2.0, {2: 1}, 0.1, 0.2, 0.3, 0.4),
         name=name,
+        marks=("unsettled", "shared"),
         recording=recorded(clients=4, requests=12, instances=2, widths=(3, 5), encoding="json"),
     )
 
@@ -115,9 +116,41 @@ def test_the_file_from_version_1_always_opens():
     assert "input 'tokens' came in 2 shapes" in first.explain()[0].text
 
 
+def test_runs_from_version_1_stay_not_checked(tmp_path):
+    wb.read(VERSION_1).save(tmp_path / "a")
+    runs = wb.read(tmp_path / "a")
+    assert [run.marks for run in runs] == [("not checked",)] * 2
+    assert repr(runs).count("not checked") == 2
+
+
+def test_marks_are_saved_shown_and_exported(tmp_path):
+    Runs([a_run(), replace(a_run(), marks=())]).save(tmp_path / "a")
+    runs = wb.read(tmp_path / "a")
+    assert [run.marks for run in runs] == [("unsettled", "shared"), ()]
+    for shown in (repr(runs), runs._repr_html_(), repr(runs[0])):
+        assert shown.count("unsettled, shared") == 1
+    rows = csv.DictReader(runs.to_csv().splitlines())
+    assert [row["marks"] for row in rows] == ["unsettled, shared", ""]
+
+
+def test_what_a_later_workbench_adds_to_version_2_is_skipped(tmp_path):
+    def extend(members):
+        run = members["workbench.json"]["run"]
+        batching = run["recording"]["periods"][0]["settings"]
+        for part in (run, run["server"], run["settings"]["traffic"], batching):
+            part["later"] = {"key": 1}
+        run["marks"].append("later mark")
+        members["later/column"] = b"12345678"
+
+    a_run().save(tmp_path / "a")
+    back = wb.read(rewritten(tmp_path / "a", extend))
+    assert (back.settings, back._server) == (a_run().settings, a_run()._server)
+    assert back.marks == ("unsettled", "shared", "later mark")
+
+
 def test_a_newer_version_says_to_update(saved):
-    rewritten(saved, lambda members: members["workbench.json"].update(version=2, recording=0))
-    with pytest.raises(wb.WorkbenchError, match=r"version 2 of the format.*update"):
+    rewritten(saved, lambda members: members["workbench.json"].update(version=3, recording=0))
+    with pytest.raises(wb.WorkbenchError, match=r"version 3 of the format.*update"):
         wb.read(saved)
 
 

@@ -137,9 +137,16 @@ def test_streams_and_files_are_joined_and_batched_in_order(saved):
     assert values(requests) == [[[1], [2]], [[3], [1]], [[2], [3]]]
 
 
-def test_a_folder_has_a_file_for_each_input(tmp_path):
+def test_input_data_may_be_utf_16(tmp_path):
+    (tmp_path / "data.json").write_bytes('{"data": [{"x": ["é"]}]}'.encode("utf-16"))
+    requests = build_requests(model(x=("BYTES", 1)), tmp_path / "data.json")
+    assert values(requests) == [[["é".encode()]]]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_folder_has_a_file_for_each_input(tmp_path, encoding):
     (tmp_path / "x").write_bytes(np.float32([1, 2]).tobytes())
-    (tmp_path / "words").write_bytes("one\r\ntwo\r\n".encode("utf-8-sig"))
+    (tmp_path / "words").write_bytes("one\r\ntwo\r\n".encode(encoding))
     requests = build_requests(model(x=("FP32", 2), words=("BYTES", 2)), tmp_path)
     assert (values(requests), values(requests, "words")) == ([[[1, 2]]], [[[b"one", b"two"]]])
 
@@ -154,7 +161,7 @@ def test_a_folder_has_a_file_for_each_input(tmp_path):
         (b'{"data": []}', "an object for each sample"),
         (b'{"data": [{"x": [1, 2]}, {"X": [1, 2]}]}', "sample 2: .* no input 'X'"),
         (b'{"data": [{"x": [1, 2, 3]}]}', "a multiple of 2 values, but has 3"),
-        (b'{"data": [{"x": [1, null]}]}', "only numbers"),
+        (b'{"data": [{"x": [1, null]}]}', "has no value at"),
         (b'{"data": [{"x": [1, 1e99]}]}', "cannot hold 1e"),
         (b'{"data": [{"x": {"shape": [1, 2]}}]}', '"content" or "b64"'),
         (b'{"data": [{"x": {"b64": "?"}}]}', "not valid base64"),

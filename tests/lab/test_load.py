@@ -3,6 +3,7 @@
 import _thread
 import argparse
 import csv
+import os
 import threading
 import time
 
@@ -87,6 +88,46 @@ def test_a_stopped_benchmark_keeps_the_level_it_was_on(endpoint):
     assert benchmark.progress < 0.5
 
 
+def sleepy(server, seconds):
+    def sleep(x):
+        time.sleep(seconds)
+        return x
+
+    model = server.add("sleepy", sleep, example=np.zeros((1, 1), np.float32))
+    model.configure(max_batch_size=1)
+    return model
+
+
+def test_a_long_queue_is_measured_in_full_and_not_as_it_builds_up(server):
+    """Each request waits for the 39 before it, however short the warm-up and the window are."""
+    run = sleepy(server, 0.01).start_load(40, warmup=0.02, seconds=0.1).result()
+    assert (run.finish_times - run.send_times).min() > 0.39
+
+
+@pytest.mark.slow
+def test_by_default_a_benchmark_finds_the_steady_state_or_the_overload(server):
+    model = sleepy(server, 0.04)
+    [run] = model.benchmark([64]).result()
+    assert (run.marks, run.errors) == ((), 0)
+    assert run.latency_ms["mean"] > run.queue_ms > 63 * 40 * 0.95
+    assert run.throughput * run.latency_ms["mean"] / 1000 == pytest.approx(64, rel=0.1)
+    [run] = model.benchmark(rate=40, arrivals="even").result()
+    assert run.marks == ("overloaded",)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_other_traffic_marks_a_run_on_any_server(served, endpoint, protocol, monkeypatch):
+    for name in ("http_proxy", "https_proxy", "grpc_proxy"):  # which no load may go through
+        monkeypatch.setenv(name, "http://" + served.metrics_url.removeprefix("http://"))
+    monkeypatch.delenv("no_proxy", raising=False)
+    alone = Load(endpoint, "nap", arrivals=[0, 0.01], protocol=protocol).result()
+    assert (alone.requests, alone.marks) == (2, ())
+    load = Load(endpoint, "nap", arrivals=[0, 0.3], protocol=protocol)
+    while not load.done:
+        served["nap"].infer(np.float32([[1, 2]]))
+    assert load.result().marks == ("shared",)
+
+
 def test_errors_keep_their_kind_over_grpc(endpoint):
     with pytest.raises(NotFoundError, match="unknown model"):
         Load(endpoint, "nowhere", protocol="grpc")
@@ -112,7 +153,7 @@ def test_perf_sweeps_and_writes_perf_analyzers_columns(served, tmp_path, capsys)
     assert file.read_text().startswith(
         "Concurrency,Inferences/Second,Client Send,Network+Server Send/Recv,Server Queue,"
         "Server Compute Input,Server Compute Infer,Server Compute Output,Client Recv,"
-        "p50 latency,p90 latency,p95 latency,p99 latency\n"
+        "p50 latency,p90 latency,p95 latency,p99 latency"
     )
     rows = read_csv(file)
     assert [row["Concurrency"] for row in rows] == ["1", "3"]
@@ -140,11 +181,25 @@ def test_perf_counts_rows_and_keeps_its_results_after_ctrl_c(served, tmp_path, c
     assert float(row["Inferences/Second"]) == pytest.approx(4 * float(line.split()[2]), rel=0.01)
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a named pipe")
+def test_perf_writes_its_marks_and_can_write_to_a_pipe(served, tmp_path, capsys):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    # So short a window holds too few answers to compare.
+    assert (
+        perf.run(parse("-u", served.http_url, "--request-rate-range", 9, "-p", 10, "-f", pipe)) == 0
+    )
+    with os.fdopen(reader) as text:
+        [row] = csv.DictReader(text)
+    assert (row["Marks"], pipe.is_fifo()) == ("unsettled", True)
+    assert "  unsettled\nAt 9/s even: Too few" in capsys.readouterr().out
+
+
 def test_perf_reads_ranges_and_shapes():
     args = parse("--request-rate-range", "0.1:0.3:0.1", "--shape", "input:0:3,224")
     assert (args.request_rate_range, args.shape) == ([0.1, 0.2, 0.3], [("input:0", [3, 224])])
     assert parse("--concurrency-range", "2:4").concurrency_range == [2, 3, 4]
-    assert (parse().concurrency_range, parse().measurement_interval) == ([1], 5000)
+    assert (parse().concurrency_range, parse().measurement_interval) == ([1], None)
 
 
 @pytest.mark.parametrize(

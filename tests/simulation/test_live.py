@@ -1,12 +1,14 @@
 """The simulator against a real server. Nothing here depends on how fast the machine is."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
 import time
 
 import numpy as np
+import onnx
 import pytest
 
 import workbench as wb
@@ -123,6 +125,42 @@ def test_measurements_are_kept_while_only_the_batching_changes(model):
     typed = model.simulate(1, cost={1: 50})
     assert typed.latency_ms["p50"] > 50
     assert "typed-in cost and this server's overheads" in repr(typed)
+
+
+def test_measurements_are_not_kept_for_other_weights_inputs_or_functions(server):
+    def identity(name, **options):
+        return server[name]._subject(options.get("inputs"), None).identity
+
+    dense_network(server.repository / "dense", [4, 4])
+    server.load("dense")
+    seen = [identity("dense"), identity("dense", inputs="zero")]
+    assert seen[0] == identity("dense")
+    weights = server.repository / "dense/1/model.onnx"
+    earlier, graph = weights.stat(), onnx.load(weights)
+    graph.graph.initializer[0].raw_data = bytes(64)
+    onnx.save(graph, weights)
+    os.utime(weights, ns=(earlier.st_atime_ns, earlier.st_mtime_ns))
+    server.load("dense")
+    seen.append(identity("dense"))
+    for function in (np.negative, np.square):
+        server.add("function", lambda x, call=function: call(x), example=np.ones((1, 2), "f"))
+        seen.append(identity("function"))
+    assert len(set(seen)) == len(seen)
+
+
+def test_a_cost_curve_is_that_of_the_instances_and_batch_sizes_being_served(model):
+    def kept():
+        return model._study.is_ready_for(model._subject(None, None))
+
+    curves = {}
+    for count in (1, 2):
+        model.configure(instance_count=count)
+        curves[model._subject(None, None).threads] = model._simulator().result().curve
+    assert len(set(curves.values())) == len(curves)
+    assert kept()
+    model.configure(max_batch_size=128)
+    assert not kept()
+    model.configure(max_batch_size=16)
 
 
 def served_delay(model):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.lab.test_files import a_run
 from workbench._api.results import diff_of
 from workbench._config import batching_of, parse
 from workbench._errors import WorkbenchError
@@ -67,6 +68,24 @@ def test_an_overload_never_meets_a_budget():
     tuning = tune(CostCurve({1: 1}, slowdown=2), 100_000, {}, rate=1500)
     assert not any(point.meets_budget for point in tuning.points)
     assert "no config meets" in tuning.verdict
+
+
+@pytest.mark.parametrize(("rate", "marks"), [(1010, ("overloaded",)), (800, ())])
+def test_a_rate_just_past_capacity_is_an_overload(rate, marks):
+    predicted = CostCurve({1: 1}).simulate(rate=rate, requests=1500)
+    assert (predicted.marks, predicted.overloaded) == (marks, bool(marks))
+    assert Goal(100_000, closed_loop=False).met(predicted) == (not marks)
+
+
+def test_a_slow_closed_loop_is_predicted_past_its_ramp_up():
+    assert CostCurve({1: 100}).simulate(64, requests=100).latency_ms["mean"] == pytest.approx(6400)
+
+
+@pytest.mark.parametrize("mark", ["unsettled", "overloaded", "shared", "not checked"])
+def test_a_marked_run_meets_no_budget(mark):
+    sound = replace(a_run(), errors=0, latency_ms={"p99": 1}, marks=())
+    assert Goal(10, closed_loop=True).met(sound)
+    assert not Goal(10, closed_loop=True).met(replace(sound, marks=(mark,)))
 
 
 def test_it_counts_the_replicas_that_a_rate_needs():

@@ -9,8 +9,10 @@ from typing import Any, Unpack
 from workbench._api.handle import ModelHandle
 from workbench._errors import RequestError
 from workbench._lab.capture import capture
+from workbench._lab.collector import no_full_collections
 from workbench._lab.explanation import Explanation
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
+from workbench._lab.load.plan import Inside
 from workbench._lab.recording import Recording
 from workbench._lab.run import Runs
 from workbench._lab.shelf import Shelf
@@ -39,9 +41,8 @@ class Observing(ModelHandle):
     def start_load(self, concurrency: int | None = None, **options: Unpack[LoadOptions]) -> Load:
         """Send requests from another process until `.stop()`, or for `seconds`."""
         self._wait_until_loaded()
-        recorder = partial(_record, self.name, self._entry.trace)
         load = Load(
-            self._endpoint, self.name, concurrency=concurrency, _recorder=recorder, **options
+            self._endpoint, self.name, concurrency=concurrency, _inside=self._inside(), **options
         )
         self._server._jobs.add(load)
         return load
@@ -49,13 +50,13 @@ class Observing(ModelHandle):
     def benchmark(
         self, concurrency: int | Iterable[int] | None = None, **options: Unpack[BenchmarkOptions]
     ) -> Benchmark:
-        """Measure each level of load in turn, from another process. `runs` keeps the results."""
+        """Measure each level of load until its figures settle. `runs` keeps the results."""
         self._wait_until_loaded()
         benchmark = Benchmark(
             self._endpoint,
             self.name,
             concurrency=concurrency,
-            _recorder=partial(_record, self.name, self._entry.trace),
+            _inside=self._inside(),
             _keep=self._shelf.add,
             **options,
         )
@@ -70,6 +71,10 @@ class Observing(ModelHandle):
     @property
     def _shelf(self) -> Shelf:
         return self._server._shelves.setdefault(self.name, Shelf())
+
+    def _inside(self) -> Inside:
+        trace = self._entry.trace
+        return Inside(partial(_record, self.name, trace), partial(no_full_collections, trace))
 
 
 def checked_seconds(seconds: object) -> float:

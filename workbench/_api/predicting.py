@@ -118,6 +118,9 @@ class Predicting(ModelHandle):
         """For views, which cannot wait for the first measurement."""
         return self._preparation(self._subject(inputs, shapes), cost)
 
+    def _is_calibrated(self, inputs: Inputs = None, shapes: Shapes = None) -> bool:
+        return self._study.is_ready_for(self._subject(inputs, shapes))
+
     @property
     def _study(self) -> Study:
         return self._server._studies.setdefault(self.name, Study())

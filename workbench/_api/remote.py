@@ -122,7 +122,9 @@ class RemoteModel(ClientPanels, ShownAsTable):
     def infer(self, inputs: Mapping[str, Any] | Any, *, version: int | None = None) -> InferResult:
         """Send one request: an array, a dict of arrays by input name, or a data frame."""
         if not (isinstance(inputs, Mapping) and all(hasattr(a, "dtype") for a in inputs.values())):
-            inputs = as_inputs(self.name, describe(self._client, self.name, version).inputs, inputs)
+            described = describe(self._client, self.name, version)
+            backend = described.config.get("backend", "")
+            inputs = as_inputs(self.name, described.inputs, inputs, described.columns, backend)
         return self._client.infer(self.name, inputs, version=version)
 
     def start_load(self, concurrency: int | None = None, **options: Unpack[LoadOptions]) -> Load:
@@ -134,7 +136,7 @@ class RemoteModel(ClientPanels, ShownAsTable):
     def benchmark(
         self, concurrency: int | Iterable[int] | None = None, **options: Unpack[BenchmarkOptions]
     ) -> Benchmark:
-        """Measure each level of load in turn, from another process."""
+        """Measure each level of load until its figures settle."""
         keep = self._watch.shelf.add
         benchmark = Benchmark(
             self._endpoint, self.name, concurrency=concurrency, _keep=keep, **options

@@ -120,6 +120,7 @@ def contract_of(name: str, description: Description) -> Contract:
     shapes = [tensor["shape"] for tensor in metadata.get("inputs") or []]
     looks_batched = all(len(shape) > 1 and shape[0] == -1 for shape in shapes)
     config = ModelConfig(name=name, max_batch_size=int(served.get("max_batch_size", looks_batched)))
+    config.backend = served.get("backend", "")
     optional = {spec.name for spec in description.inputs if spec.optional}
     for tensors, key in ((config.input, "inputs"), (config.output, "outputs")):
         for tensor in metadata.get(key) or []:

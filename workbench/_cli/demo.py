@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epochs", type=int, default=10, help="default 10")
     parser.add_argument("--network", default="tutorial", help="tutorial (default), cnn or wide")
     parser.add_argument("--data-dir", metavar="DIR", help="a folder with the four MNIST files")
-    parser.add_argument("--seconds", type=float, default=3, help="for each measurement; default 3")
+    parser.add_argument(
+        "--seconds", type=float, help="for each measurement; default: until it settles"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -72,17 +74,19 @@ def _accuracy(model: "Model", digits: "Digits", protocol: str) -> float:
     return correct / len(digits.test_labels)
 
 
-def _compare_batching(model: "Model", seconds: float) -> Table:
+def _compare_batching(model: "Model", seconds: float | None) -> Table:
+    from workbench._lab.marks import with_marks
+
     runs = {}
     for label, settings in _SETTINGS.items():
         model.configure(**settings)
-        runs[label] = model.start_load(_CLIENTS, seconds=seconds).result()
+        [runs[label]] = model.benchmark(_CLIENTS, seconds=seconds).result()
     gain = runs["on"].throughput / runs["off"].throughput
     return Table(
         ["batching", "requests/s", "p50 ms", "p99 ms", "mean batch"],
         [
             (
-                label,
+                with_marks(label, run.marks),
                 f"{run.throughput:,.0f}",
                 f"{run.latency_ms['p50']:.2f}",
                 f"{run.latency_ms['p99']:.2f}",
@@ -90,7 +94,14 @@ def _compare_batching(model: "Model", seconds: float) -> Table:
             )
             for label, run in runs.items()
         ],
-        notes=[f"Throughput with batching is {gain:.2f} times that without."],
+        notes=[
+            f"Throughput with batching is {gain:.2f} times that without.",
+            *(
+                f"With batching {label}: {notice}"
+                for label in runs
+                for notice in runs[label].notices
+            ),
+        ],
     )
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import csv
+import io
 import math
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from workbench._cli.values import shape
 from workbench._errors import RequestError, WorkbenchError
+from workbench._files import write_file
 from workbench._paths import as_path
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _INTERRUPTED = 130
 _MAX_LEVELS = 1024
+_PROGRESS_SECONDS = 5
 _CSV_COLUMNS = (
     "Inferences/Second",
     "Client Send",
@@ -47,9 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-p",
         "--measurement-interval",
         type=_milliseconds,
-        default=5000,
         metavar="MS",
-        help="milliseconds to measure each level, after a warm-up (default: 5000)",
+        help="milliseconds to measure each level, after a warm-up (default: until the figures "
+        "settle, for about 30 s at most)",
     )
     traffic = parser.add_mutually_exclusive_group()
     traffic.add_argument(
@@ -105,7 +108,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="csv_file",
         type=as_path,
         help="write perf_analyzer's CSV, with times in microseconds; Client Send and Client Recv "
-        "are empty, as Network+Server Send/Recv includes them",
+        "are empty, as Network+Server Send/Recv includes them. If any level is marked, a last "
+        "column holds the marks",
     )
 
 
@@ -123,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
         benchmark.result()
     finally:  # a failure at a high level should not cost the levels before it
         if benchmark.runs or interrupted:
-            print(benchmark.runs)
+            print(benchmark.runs, flush=True)  # the CSV may go to the same place
         if benchmark.runs and args.csv_file:
             _write_csv(args.csv_file, benchmark.runs)
     if interrupted:
@@ -153,7 +157,7 @@ def _start(args: argparse.Namespace) -> "Benchmark":
         concurrency=None if rates else args.concurrency_range,
         rate=rates,
         arrivals={"constant": "even"}.get(distribution, distribution) if rates else None,
-        seconds=args.measurement_interval / 1000,
+        seconds=args.measurement_interval and args.measurement_interval / 1000,
         binary=args.input_tensor_format and args.input_tensor_format == "binary",
         inputs=sources[0] if len(sources) == 1 else [Path(source) for source in sources],
         shapes=dict(args.shape or ()),
@@ -162,16 +166,20 @@ def _start(args: argparse.Namespace) -> "Benchmark":
 
 
 def _show_progress(benchmark: "Benchmark") -> None:
-    """A line for each level as it ends. They go to stderr, so stdout holds only the table."""
-    shown = 0
+    """A line as each level ends, and now and then during a long one. They go to stderr."""
+    from workbench._lab.marks import with_marks
+
+    shown, last_line = 0, time.monotonic()
     while not benchmark.done:
-        for finished in benchmark.runs[shown:]:
-            shown += 1
-            print(
-                f"{finished.settings.traffic}: {finished.throughput:,.1f} requests/s, "
-                f"mean latency {finished.latency_ms['mean']:,.2f} ms",
-                file=sys.stderr,
-            )
+        lines = [
+            f"{with_marks(run.settings.traffic, run.marks)}: {run.throughput:,.1f} requests/s, "
+            f"mean latency {run.latency_ms['mean']:,.2f} ms"
+            for run in benchmark.runs[shown:]
+        ]
+        shown += len(lines)
+        if lines or time.monotonic() - last_line > _PROGRESS_SECONDS:
+            print("\n".join(lines) or benchmark.stage, file=sys.stderr)
+            last_line = time.monotonic()
         time.sleep(0.05)
 
 
@@ -209,12 +217,15 @@ def _check_writable(path: Path) -> None:
 
 def _write_csv(path: Path, runs: Sequence["Run"]) -> None:
     level = "Request Rate" if runs[0].settings.traffic.rate else "Concurrency"
-    try:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            rows = [(level, *_CSV_COLUMNS), *map(_csv_row, runs)]
-            csv.writer(file, lineterminator="\n").writerows(rows)
-    except OSError as error:
-        raise WorkbenchError(f"cannot write {path}: {error.strerror}") from None
+    rows: list[list[object]] = [[level, *_CSV_COLUMNS], *map(_csv_row, runs)]
+    if any(run.marks for run in runs):
+        for row, marks in zip(
+            rows, ["Marks", *(", ".join(run.marks) for run in runs)], strict=True
+        ):
+            row.append(marks)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    write_file(path, text.getvalue().encode())
 
 
 def _csv_row(run: "Run") -> list[object]:

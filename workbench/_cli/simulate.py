@@ -113,6 +113,7 @@ def _as_json(prediction: "Prediction") -> dict[str, Any]:
         "mean_batch_size": rounded(prediction.mean_batch_size),
         "errors": prediction.errors,
         "settings": prediction.settings,
+        "marks": list(prediction.marks),
         "notices": list(prediction.notices),
     }
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from workbench._lab.files import write
+from workbench._files import write_file
 from workbench._lab.recording import REASON_LABELS, REASONS, Column, Recording
 
 _INSTANCES, _REQUESTS = 1, 2  # shown as two processes
@@ -26,7 +26,7 @@ def export(recording: Recording, path: str | os.PathLike[str]) -> None:
         *exporter.batches(),
         *exporter.requests(),
     ]
-    write(path, orjson.dumps({"displayTimeUnit": "ns", "traceEvents": events}))
+    write_file(path, orjson.dumps({"displayTimeUnit": "ns", "traceEvents": events}))
 
 
 def _name(what: str, process: int, thread: int, name: str) -> Event:

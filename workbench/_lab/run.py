@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from workbench._errors import RequestError, UnsupportedError
+from workbench._files import write_file
 from workbench._jobs import Job
 from workbench._lab.figures import figure
-from workbench._lab.files import write
+from workbench._lab.marks import with_marks
 from workbench._lab.recording import Recording
 from workbench._lab.traffic import Traffic
 from workbench._tables import ShownAsTable, Table, TableOf
@@ -61,13 +62,16 @@ class ServerSide:
 class Run(ShownAsTable):
     """One model under one kind of traffic, after the warm-up.
 
-    `requests` succeeded and `errors` failed in those `seconds`. `latency_ms` has the mean, p50,
-    p90, p95 and p99 of the successes, or NaN if there were none. `send_times` (as scheduled, in
-    order) and `finish_times` (NaN for a failure) are those of the last 250,000 requests, in seconds
-    from the end of the warm-up; pass `send_times` as `arrivals` to replay them. The server's
-    figures count all its traffic to this model, and are None if it offers no statistics.
-    `recording` has the last 20,000 requests as the server saw them, if the run was made through
-    `server[name]`.
+    `marks` is empty if the figures can be taken as they stand. Otherwise it has "unsettled",
+    "overloaded", "shared" or "not checked", and `notices` says more.
+
+    `requests` succeeded in those `seconds`. Of those that were sent in them, `errors` failed, and
+    `latency_ms` has the mean, p50, p90, p95 and p99 of the others, or NaN if there were none.
+    `send_times` (as scheduled, in order) and `finish_times` (NaN for a failure) are those of the
+    last 250,000, in seconds from the end of the warm-up; pass `send_times` as `arrivals` to replay
+    them. The server's figures count all its traffic to this model, and are None if it offers no
+    statistics. `recording` has the last 20,000 requests as the server saw them, if the run was made
+    through `server[name]`.
     """
 
     settings: Settings
@@ -82,6 +86,7 @@ class Run(ShownAsTable):
     _server: ServerSide | None = None
     name: str = ""
     recording: Recording | None = None
+    marks: tuple[str, ...] = ()
 
     @property
     def throughput(self) -> float:
@@ -146,7 +151,7 @@ class Run(ShownAsTable):
             ]
         if self.settings.batching:
             rows.append(("Config", describe_batching(self.settings.batching)))
-        title = f"{_subject(self.settings)}, {self.settings.traffic}"
+        title = f"{_subject(self.settings)}, {with_marks(self.settings.traffic, self.marks)}"
         title = f"{self.name}: {title}" if self.name else title
         return Table(("Figure", "Value"), rows, title, self.notices)
 
@@ -162,7 +167,7 @@ class Runs(TableOf[Run]):
         for run in self:
             writer.writerow({key: _cell(value) for key, value in _record(run).items()})
         if path is not None:
-            write(path, text.getvalue().encode())
+            write_file(path, text.getvalue().encode())
         return text.getvalue()
 
     def plot(self) -> Any:
@@ -182,6 +187,7 @@ class Runs(TableOf[Run]):
         header += ["Queue ms", "Compute ms", "Mean batch", "Errors"]
         names = list(dict.fromkeys(run.name for run in self))
         named = len(names) > 1
+        marked = any(run.marks for run in self)
         rows = [
             (
                 *[run.name] * named,
@@ -190,6 +196,7 @@ class Runs(TableOf[Run]):
                 *(figure(run.latency_ms[key]) for key in ("mean", "p50", "p95", "p99")),
                 *map(figure, (run.queue_ms, run.compute_ms, run.mean_batch_size)),
                 f"{run.errors:,}",
+                *[", ".join(run.marks)] * marked,
             )
             for run in self
         ]
@@ -201,7 +208,8 @@ class Runs(TableOf[Run]):
             for run in self
             for notice in run.notices
         ]
-        return Table(["Name"] * named + header, rows, title or "No run has finished", notes)
+        header = ["Name"] * named + header + ["Marks"] * marked
+        return Table(header, rows, title or "No run has finished", notes)
 
 
 def compare(*runs: "Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]") -> Runs:
@@ -250,7 +258,7 @@ _CSV_COLUMNS = (
     *BATCHING_KEYS,
     *("seconds", "requests", "errors", "throughput"),
     *(f"{key}_ms" for key in LATENCY_KEYS),
-    *("queue_ms", "compute_ms", "mean_batch_size", "kept_up", "notices"),
+    *("queue_ms", "compute_ms", "mean_batch_size", "kept_up", "notices", "marks"),
 )
 
 
@@ -263,6 +271,7 @@ def _record(run: Run) -> dict[str, object]:
         **{f"{key}_ms": ms for key, ms in run.latency_ms.items()},
         "arrivals": "replay" if traffic._replayed else traffic.arrivals,
         "notices": " ".join(run.notices),
+        "marks": ", ".join(run.marks),
     }
     return {key: known.get(key, getattr(run, key, None)) for key in _CSV_COLUMNS}
 

@@ -1,7 +1,8 @@
 """Runs and recordings on disk. docs/lab.md describes the format.
 
 A file is a zip archive: `workbench.json` says what it holds, and each other member is one column
-of little-endian 8-byte numbers. Nothing in it is ever run as code.
+of little-endian 8-byte numbers. Nothing in it is ever run as code. The reader skips keys and
+members that it does not know, so adding one needs no new version.
 """
 
 import io
@@ -9,7 +10,7 @@ import math
 import os
 import zipfile
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ import numpy as np
 import orjson
 
 from workbench._errors import NotFoundError, WorkbenchError
-from workbench._files import explained
-from workbench._lab.files import write
+from workbench._files import explained, write_file
+from workbench._lab.marks import NOT_CHECKED
 from workbench._lab.recording import REASON_CODES, REASONS, Batches, Period, Recording, Requests
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings
 from workbench._lab.traffic import Traffic
@@ -27,7 +28,7 @@ from workbench._scheduling import BatchSettings, QueuePolicy
 from workbench._tensors import Array
 
 SUFFIX = ".wbrun"
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**30  # of a file's content, unpacked
 _MAX_MANIFEST_BYTES = 32 * 2**20
 _FORMAT = "inference-workbench runs"
@@ -59,7 +60,7 @@ def save(subject: Recording | Run | Runs, path: str | os.PathLike[str]) -> None:
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, data in members.items():
             archive.writestr(name, data)
-    write(path, content.getvalue())
+    write_file(path, content.getvalue())
 
 
 def read(path: str | os.PathLike[str]) -> Recording | Run | Runs:
@@ -98,7 +99,7 @@ def _read_archive(archive: zipfile.ZipFile, source: Path) -> Recording | Run | R
             f"{source} is in version {manifest['version']} of the format, and this workbench "
             f"reads up to version {VERSION}; update the workbench"
         )
-    reader = _Reader(archive)
+    reader = _Reader(archive, manifest["version"])
     if "recording" in manifest:
         return reader.recording(manifest["recording"], "")
     if "run" in manifest:
@@ -142,6 +143,7 @@ class _Writer:
         plain = ("name", "seconds", "requests", "errors", "latency_ms", "kept_up", "notices")
         return {
             **{key: getattr(run, key) for key in plain},
+            "marks": run.marks,
             "settings": vars(settings) | {"traffic": pattern},
             "server": run._server and vars(run._server),
             "recording": None if recording is None else self.recording(recording, folder),
@@ -166,8 +168,8 @@ class _Writer:
 class _Reader:
     """Checks as it reads, so that a bad file fails here and not later in a chart."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, archive: zipfile.ZipFile, version: int) -> None:
+        self._archive, self._version = archive, version
 
     def _column(self, name: str, dtype: str) -> Array:
         return np.frombuffer(self._archive.read(name), dtype).astype(dtype[1:])
@@ -176,6 +178,8 @@ class _Reader:
         sent, finished = (self._column(f"{folder}{n}_times", _FLOATS) for n in ("send", "finish"))
         _require(len(sent) == len(finished), "its times differ in length")
         latency, recording = data["latency_ms"], data["recording"]
+        marks = [NOT_CHECKED] if self._version == 1 else data["marks"]
+        _require(isinstance(marks, list), "its marks are no list")
         return Run(
             self._settings(data["settings"], folder),
             float(data["seconds"]),
@@ -189,6 +193,7 @@ class _Reader:
             _server_side(data["server"]) if data["server"] else None,
             str(data["name"]),
             self.recording(recording, folder) if recording else None,
+            tuple(map(str, marks)),
         )
 
     def _settings(self, data: Json, folder: str) -> Settings:
@@ -196,7 +201,7 @@ class _Reader:
         if traffic["arrivals"] == "replay":
             traffic["arrivals"] = self._column(f"{folder}arrivals", _FLOATS).tolist()
         try:
-            checked = Traffic._of(**traffic)
+            checked = Traffic._of(**_known(Traffic, traffic))
         except WorkbenchError as error:
             raise ValueError(error) from None
         delay = batching.get("max_queue_delay_microseconds")
@@ -250,13 +255,23 @@ def _require(condition: object, complaint: str) -> None:
         raise ValueError(complaint)
 
 
+def _known(kind: Any, data: Json) -> Json:
+    """The keys that are fields of that dataclass."""
+    return {field.name: data[field.name] for field in fields(kind) if field.name in data}
+
+
 def _whole(numbers: list[Any]) -> tuple[int, ...]:
     return tuple(map(int, numbers))
 
 
 def _server_side(data: Json) -> ServerSide:
     sizes = {int(size): int(count) for size, count in data.pop("batch_sizes").items()}
-    return ServerSide(batch_sizes=sizes, **{key: float(value) for key, value in data.items()})
+    figures = {key: float(value) for key, value in _known(ServerSide, data).items()}
+    return ServerSide(batch_sizes=sizes, **figures)
+
+
+def _policy(data: Json) -> QueuePolicy:
+    return QueuePolicy(**_known(QueuePolicy, data))
 
 
 def _period(data: Json) -> Period:
@@ -266,11 +281,11 @@ def _period(data: Json) -> Period:
         "max_batch_size": int(settings["max_batch_size"]),
         "delay_ns": int(settings["delay_ns"]),
         "preferred": _whole(settings["preferred"]),
-        "queue_policy": QueuePolicy(**settings["queue_policy"]),
-        "level_policies": {int(level): QueuePolicy(**levels[level]) for level in levels},
+        "queue_policy": _policy(settings["queue_policy"]),
+        "level_policies": {int(level): _policy(levels[level]) for level in levels},
     }
     return Period(
-        BatchSettings(**settings),
+        BatchSettings(**_known(BatchSettings, settings)),
         int(data["instances"]),
         int(data["since"]),
         str(data["summary"]),

@@ -14,6 +14,7 @@ import {
   stat,
 } from "./shared/dom.js";
 import { countOf, formatNumber } from "./shared/format.js";
+import { loadNotes } from "./shared/load_notes.js";
 import { notReady } from "./shared/not_ready.js";
 import { definePanel, latestOnly } from "./shared/panel.js";
 
@@ -95,8 +96,9 @@ export default definePanel("batching", (panel) => {
     headline.update(traffic);
     gpus.update(state.gpus);
     charts.update(state.plotly, traffic, batching);
-    refill(warnings, [state.load_error, traffic?.errors, batching?.dynamic], () => [
-      state.load_error && note("error", `The load ended: ${state.load_error}`),
+    const shown = [state.load_paused, state.load_error, traffic?.errors, batching?.dynamic];
+    refill(warnings, shown, () => [
+      loadNotes(state),
       traffic?.errors > 0 && note("warning", `${countOf(traffic.errors, "request")} failed.`),
       batching?.dynamic === false &&
         !model.address &&

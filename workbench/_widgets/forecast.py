@@ -1,6 +1,7 @@
 """What the simulator panel shows of one prediction, and of the measurement that checks it."""
 
 import base64
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,7 +11,11 @@ from workbench._lab.run import Run
 from workbench._lab.simulation.predictions import Measurement, Prediction
 from workbench._lab.simulation.simulator import Simulator
 from workbench._widgets.panel import State, explain
+from workbench._widgets.panel_load import undisturbed
 from workbench._widgets.timeline_data import pack
+
+if TYPE_CHECKING:
+    from workbench._api import Server
 
 _DRAWN_REQUESTS = 600
 
@@ -25,9 +30,9 @@ class Forecast:
         self._measurement: Measurement | None = None
         self._measured: State | None = None
 
-    def measure(self) -> None:
+    def measure(self, server: "Server") -> None:
         if not self._measurement or self._measurement.done:
-            self._measurement, self._measured = self.prediction.measure(), None
+            self._measurement, self._measured = undisturbed(server, self.prediction.measure), None
 
     def give_way_to(self, other: "Forecast | None") -> None:
         """Apply makes the same prediction anew, and its measurement is still good."""
@@ -65,6 +70,7 @@ def _figures(source: Prediction | Run, overloaded: bool) -> State:
         **source.latency_ms,
         "mean_batch_size": source.mean_batch_size,
         "errors": source.errors,
+        "marks": source.marks,
         "notices": source.notices,
         "timeline": base64.b64encode(pack(drawn)).decode() if drawn else None,
     }

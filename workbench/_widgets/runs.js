@@ -13,7 +13,7 @@ import {
   setOptions,
   setText,
 } from "./shared/dom.js";
-import { formatNumber } from "./shared/format.js";
+import { formatNumber, withMarks } from "./shared/format.js";
 import { notReady } from "./shared/not_ready.js";
 import { definePanel } from "./shared/panel.js";
 
@@ -38,7 +38,8 @@ export default definePanel("runs", (panel) => {
   const instead = h(".wb-stack");
   const failure = h(".wb-stack");
   const toolbar = h(".wb-row", {}, measure.element, h("span.wb-grow"), files.element);
-  const results = h(".wb-stack", {}, charts.element, table);
+  const reasons = h(".wb-stack");
+  const results = h(".wb-stack", {}, charts.element, table, reasons);
   fill(panel.body, toolbar, measure.progress, messages.element, failure, instead, results);
 
   return (state) => {
@@ -49,6 +50,7 @@ export default definePanel("runs", (panel) => {
     refill(failure, state.failure, (error) => error && note("error", error));
     refill(instead, [results.hidden, model], () => results.hidden && noRunsYet(panel, state));
     refill(table, lines, () => runsTable(lines, act));
+    refill(reasons, lines, () => markNotes(lines));
     charts.update(state);
   };
 });
@@ -76,15 +78,17 @@ function measureControls(act) {
     { kind: "primary" },
   );
   const bar = progressBar("Measuring");
-  const element = h(".wb-row", {}, toggle, name);
+  const doing = h("span.wb-muted", { role: "status" });
+  const element = h(".wb-row", {}, toggle, name, doing);
   return {
     element,
     progress: bar.element,
-    update({ model, progress }) {
+    update({ model, progress, stage }) {
       running = progress !== null;
       element.hidden = !model;
       bar.element.hidden = !running;
       bar.set(progress);
+      setText(doing, stage ?? "");
       setText(toggle, running ? "Stop" : "Measure");
       toggle.classList.toggle("wb-primary", !running);
       enable(toggle, running || model?.state === "READY");
@@ -136,32 +140,45 @@ function overlayCharts(panel) {
     });
     const axis = (text) => ({ rangemode: "tozero", title: { text, standoff: 4 } });
     const layout = { hovermode: "closest" };
-    frontier.setSubtitle("lower and further right is better");
+    const isMarked = (point) => point.marks.length > 0;
+    const marks = [...new Set(lines.flatMap(({ points }) => points.flatMap((p) => p.marks)))];
+    frontier.setSubtitle(
+      marks.length ? `✕ is ${marks.join(" or ")}` : "lower and further right is better",
+    );
     frontier.draw(plotly, {
       series: lines.map(({ name, points }, index) => ({
         ...styled(name, index),
         mode: "lines+markers",
-        marker: { size: 7 },
+        marker: {
+          size: points.map((point) => (isMarked(point) ? 11 : 7)),
+          symbol: points.map((point) => (isMarked(point) ? "x" : "circle")),
+          opacity: 1,
+          line: { width: 0 },
+        },
         cliponaxis: false,
         x: points.map((point) => point.throughput),
         y: points.map((point) => point[measure.value]),
-        text: points.map((point) => `${plotlyText(name)}<br>${plotlyText(point.traffic)}`),
+        text: points.map(
+          (point) => `${plotlyText(name)}<br>${plotlyText(withMarks(point.traffic, point.marks))}`,
+        ),
         hovertemplate: "%{text}<br>%{x:,.0f} requests/s, %{y:.3~r} ms<extra></extra>",
       })),
       x: axis("requests/s"),
       y: axis(`${measure.value} latency, ms`),
       layout,
     });
-    spread.setSubtitle("further left is better");
+    const shown = lines.flatMap(({ points }) => points.filter((p) => p.traffic === level.value));
+    spread.setSubtitle(shown.some(isMarked) ? "a dashed run is marked" : "further left is better");
     spread.draw(plotly, {
       series: lines.flatMap(({ name, points }, index) =>
         points
           .filter((point) => point.traffic === level.value)
           .map((point) => ({
-            ...styled(name, index),
+            ...styled(withMarks(name, point.marks), index),
+            ...(isMarked(point) && { line: { dash: "dash" } }),
             x: point.spread,
             y: percents,
-            text: percents.map(() => plotlyText(name)),
+            text: percents.map(() => plotlyText(withMarks(name, point.marks))),
             hovertemplate: "%{text}<br>%{y}% within %{x:.3~r} ms<extra></extra>",
           })),
       ),
@@ -209,7 +226,7 @@ function runsTable(lines, act) {
         "tr",
         {},
         at === 0 && h("td.wb-name", { rowspan }, nameCell(line, index, act)),
-        h("td", {}, point.traffic, point.notices.length > 0 && noticeMark(point.notices)),
+        h("td", {}, point.traffic, badges(point)),
         FIGURES.map(([, key]) => h("td.wb-figure", {}, formatNumber(point[key]) ?? "–")),
         at === 0 && h("td", { rowspan }, remove),
       ),
@@ -219,9 +236,19 @@ function runsTable(lines, act) {
   return h("table.wb-table", {}, h("thead", {}, header), lines.map(body));
 }
 
-function noticeMark(notices) {
-  const text = notices.join(" ");
-  return [" ", h("span.wb-badge.wb-warning", { title: text, "aria-label": text }, "note")];
+function badges({ marks, notices }) {
+  const title = notices.join(" ");
+  const labels = marks.length || !title ? marks : ["note"];
+  return labels.map((label) => [" ", h("span.wb-badge.wb-warning", { title }, label)]);
+}
+
+/** Why each marked run is marked. A tooltip alone would be missed. */
+function markNotes(lines) {
+  return lines.flatMap(({ name, points }) =>
+    points
+      .filter(({ marks, notices }) => marks.length && notices.length)
+      .map(({ traffic, notices }) => h("p.wb-muted", {}, `${name}, ${traffic}: ${notices.join(" ")}`)),
+  );
 }
 
 function nameCell({ name, points }, index, act) {

@@ -1,5 +1,6 @@
 """The runs panel: measurements side by side, to name, overlay, save and open."""
 
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +15,7 @@ from workbench._lab.shelf import Shelf
 from workbench._tables import Table
 from workbench._widgets import assets
 from workbench._widgets.panel import Panel, State, explain
+from workbench._widgets.panel_load import undisturbed
 from workbench._widgets.saving import free_path
 
 if TYPE_CHECKING:
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
     from workbench._lab.load.jobs import Benchmark
 
 _LEVELS = (1, 4, 16, 64)
-_SECONDS = 1.5
 _PERCENTS = (0, 1, 2, *range(5, 96, 5), 97, 98, 99, 99.5)
 _LISTED_FILES = 50
 
@@ -47,6 +48,7 @@ class RunsPanel(Panel):
             "model": model and {"name": model.name, "state": model.state, "reason": model.reason},
             "levels": _LEVELS,
             "progress": benchmark.progress if benchmark and not benchmark.done else None,
+            "stage": benchmark.stage if benchmark and not benchmark.done else None,
             "failure": explain(benchmark.error) if benchmark and benchmark.error else None,
             "lines": lines,
             "percents": _PERCENTS,
@@ -65,6 +67,7 @@ class RunsPanel(Panel):
                 "throughput": run.throughput,
                 **run.latency_ms,
                 "mean_batch_size": run.mean_batch_size,
+                "marks": run.marks,
                 "notices": run.notices,
                 "spread": np.percentile(latencies, _PERCENTS) if len(latencies) else [],
             }
@@ -73,7 +76,8 @@ class RunsPanel(Panel):
     def _on_measure(self, name: str) -> None:
         assert self._model
         self._on_stop()
-        self._benchmark = self._model.benchmark(_LEVELS, seconds=_SECONDS, name=name.strip())
+        start = partial(self._model.benchmark, _LEVELS, name=name.strip())
+        self._benchmark = undisturbed(self._model._server, start)
 
     def _on_stop(self) -> None:
         if self._benchmark:

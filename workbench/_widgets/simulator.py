@@ -16,6 +16,7 @@ from workbench._widgets import assets
 from workbench._widgets.cost import describe_cost, parse_cost
 from workbench._widgets.forecast import Forecast
 from workbench._widgets.panel import ModelPanel, State, explain
+from workbench._widgets.panel_load import loads_paused, undisturbed
 from workbench._widgets.stepper import Lesson, edited
 from workbench._widgets.tuner import Search
 
@@ -85,7 +86,9 @@ class SimulatorPanel(ModelPanel):
 
     def _follow(self) -> None:
         """Keep up with what is served. A change of batching alone needs no new measurement."""
-        served = self._model.versions, self._model.config
+        model = self._model
+        files = model._runtime.route(model.name, None).plan.source.fingerprint
+        served = model.versions, model.config, files
         if served != self._prepared_for:
             self._prepared_for = served
             self._prepare()
@@ -99,7 +102,9 @@ class SimulatorPanel(ModelPanel):
     def _prepare(self) -> None:
         self._failure = None
         try:
-            self._preparation = self._model._simulator(self._cost, **self._samples)
+            start = partial(self._model._simulator, self._cost, **self._samples)
+            calibrated = self._model._is_calibrated(**self._samples)
+            self._preparation = start() if calibrated else undisturbed(self._model._server, start)
         except WorkbenchError as error:
             self._preparation, self._simulator, self._failure = None, None, explain(error)
 
@@ -180,13 +185,14 @@ class SimulatorPanel(ModelPanel):
         self._prepare_and_wait()
 
     def _on_calibrate(self) -> None:
-        self._model.cost_curve(**self._samples)
-        self._prepare_and_wait()
+        with loads_paused(self._model._server):
+            self._model.cost_curve(**self._samples)
+            self._prepare_and_wait()
 
     def _on_measure(self) -> None:
         with self._lock:
             if self._forecast:
-                self._forecast.measure()
+                self._forecast.measure(self._model._server)
 
     def _on_move(self, name: str, arguments: State) -> None:
         with self._lock:
@@ -199,7 +205,8 @@ class SimulatorPanel(ModelPanel):
         with self._lock:
             self._on_stop_tuning()
             options = self._traffic() | self._samples
-            self._search = Search(self._model.tune(p99_ms=p99_ms, cost=self._cost, **options))
+            start = partial(self._model.tune, p99_ms=p99_ms, cost=self._cost, **options)
+            self._search = Search(undisturbed(self._model._server, start))
 
     def _on_stop_tuning(self) -> None:
         if self._search:

@@ -1,5 +1,6 @@
 import { button, emptyState, fill, h, messageArea, note, refill, setText } from "./shared/dom.js";
 import { countOf } from "./shared/format.js";
+import { loadNotes } from "./shared/load_notes.js";
 import { notReady } from "./shared/not_ready.js";
 import { definePanel, latestOnly } from "./shared/panel.js";
 import { unpackRecording } from "./shared/timeline_data.js";
@@ -90,11 +91,7 @@ function timelinePanel(panel, model) {
       h(`span.wb-badge.wb-${tone}`, {}, text),
     );
     refill(instead, [empty, state.model, state.running], () => empty && nothingYet(state));
-    refill(
-      trouble,
-      state.load_error,
-      (error) => error && note("error", `The load ended: ${error}`),
-    );
+    refill(trouble, [state.load_paused, state.load_error], () => loadNotes(state));
   }
 
   function nothingYet({ model: served, running }) {

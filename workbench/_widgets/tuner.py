@@ -90,6 +90,7 @@ def _point(point: Point, winner: Point | None) -> State:
         "config": describe(point.settings),
         "simulated": [point.p99_ms, point.throughput],
         "measured": run and [run.latency_ms["p99"], run.throughput],
+        "marks": {"simulated": point.marks, "measured": run.marks if run else ()},
         "frontier": point.on_frontier,
         "role": "winner" if point is winner else "current" if point.current else None,
     }

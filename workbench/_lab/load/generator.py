@@ -1,7 +1,7 @@
 """The process that sends the load, so that it does not share the server's GIL.
 
-It reads an Order from its standard input and writes Reports, then an Ending, to its standard
-output. One more byte on its input stops it. So does the end of its parent.
+It reads an Order from its standard input and writes Reports and Edges, then an Ending, to its
+standard output. One more byte on its input stops it. So does the end of its parent.
 """
 
 import asyncio
@@ -18,17 +18,27 @@ import threading
 import time
 from collections.abc import Callable
 
-from workbench._lab.load.messages import MAX_UNANSWERED, Ending, Failure, Order, Report
+from workbench._lab.load.messages import (
+    Edge,
+    Ending,
+    Event,
+    Failure,
+    Message,
+    Order,
+    Report,
+)
 from workbench._lab.load.senders import GrpcSender, HttpSender
+from workbench._lab.load.settling import PAUSE_AFTER_FAILURE, Settling
+from workbench._lab.marks import OVERLOADED
+from workbench._open_files import raise_limit
 
 _REPORT_SECONDS = 0.25
-_PAUSE_AFTER_FAILURE = 0.01  # so that a client which is refused at once does not spin
 _HOPELESS_SECONDS, _HOPELESS_FAILURES = 1.0, 3
-_DRAIN_SECONDS = 10.0
+_WAIT_SECONDS, _SHORT_WAIT_SECONDS = 10.0, 1.0  # for requests in flight, after the window
 
 
 class Generator:
-    def __init__(self, order: Order, publish: Callable[[Report | Ending], None]) -> None:
+    def __init__(self, order: Order, publish: Callable[[Message], None]) -> None:
         self._order = order
         self._publish = publish
         self._loop = asyncio.get_running_loop()
@@ -38,15 +48,17 @@ class Generator:
         self._closed_loop = order.traffic.concurrency is not None
         self._schedule = iter(()) if self._closed_loop else order.traffic._schedule()
         self._next_due = next(self._schedule, math.inf)
-        self._held_until = -1.0  # the last time that MAX_UNANSWERED kept a request waiting
+        self._held_until = -1.0  # the last time that `most_unanswered` kept a request waiting
         self._holding = False
         self._tickets = 0
         self._unanswered: dict[int, tuple[float, float]] = {}  # due and sent, oldest first
-        self._answers = 0  # since the start, or since the warm-up once that is over
+        self._window = Settling(order.traffic, order.timing)
+        self._clearing = False  # requests from before the window were out at the last report
+        self._last_due = math.inf  # requests that are due later are not sent
         self._failures = 0  # since the last success
         self._failing_since = 0.0
         self._failure: Failure | None = None
-        self._report = Report(0.0, measured=order.warmup == 0)
+        self._report = Report(0.0)
         self._sending = False
         self._stopped = False
         self._wake = asyncio.Event()
@@ -60,7 +72,7 @@ class Generator:
     async def run(self) -> None:
         clients = self._order.traffic.concurrency
         # A busy server is slow to accept, so an open loop starts with enough for a 0.1 s backlog.
-        spare = min(16 + int((self._order.traffic.rate or 0) * 0.1), MAX_UNANSWERED)
+        spare = min(16 + int((self._order.traffic.rate or 0) * 0.1), self._order.most_unanswered)
         connecting = asyncio.create_task(self._sender.connect(clients or spare))
         connecting.add_done_callback(lambda _: self._wake.set())
         await self._wake.wait()
@@ -72,47 +84,77 @@ class Generator:
         for _ in range(clients or 0):
             self._send_again()
         self._send_what_is_due()
-        ending = await self._watch()
-        self._sending = False
-        self._flush()
-        self._publish(ending)
-        # Leave the server's queue empty for whatever is measured next.
-        deadline = self._now() + _DRAIN_SECONDS
-        while self._unanswered and not self._stopped and self._now() < deadline:
-            await asyncio.sleep(0.005)
+        self._publish(await self._measure() or await self._finish())
 
-    async def _watch(self) -> Ending:
-        """Report a few times a second, until there is a reason to end."""
-        order, report_due = self._order, _REPORT_SECONDS
-        seconds = order.seconds or math.inf
-        phase_end = order.warmup or seconds
-        while not self._stopped:
+    async def _measure(self) -> Ending | None:
+        """Until the window closes. It gives an Ending if the load has failed."""
+        window, report_due = self._window, _REPORT_SECONDS
+        opened = None
+        while window.end is None:
             now = self._now()
-            if ending := self._reason_to_end(now):
-                return ending
-            # A phase goes on until it has an answer: a model's first run can be very slow.
-            if now >= phase_end and self._answers:
-                if self._report.measured:
-                    break
-                self._report.ends_warmup = True
-                self._flush()
-                self._report.measured, self._answers = True, 0
-                phase_end, report_due = now + seconds, now + _REPORT_SECONDS
-            elif now >= report_due:
-                self._flush()
+            if failure := self._reason_to_fail(now):
+                return failure
+            if self._stopped or (self._oldest_due() == math.inf and not self._closed_loop):
+                window.close(now)
+            elif now >= window.due:
+                window.advance(now, self._oldest_due())
+            if window.start is not None and window.start != opened:
+                opened = window.start
+                if opened:
+                    self._flush(now)
+                    report_due = now + _REPORT_SECONDS
+                self._clearing = False
+                self._announce(Event.OPENED, opened)
+            elif now >= report_due or window.end is not None:
+                self._flush(now)
                 report_due = now + _REPORT_SECONDS
-            # A last report of a few milliseconds would make a wild point on a chart.
-            if now < phase_end < report_due + _REPORT_SECONDS / 2:
-                report_due = phase_end
-            self._wake.clear()
-            alarm = self._loop.call_later(max(report_due - now, 0.001), self._wake.set)
-            await self._wake.wait()
-            alarm.cancel()
-        return Ending()
+            if window.end is None:
+                await self._sleep(min(report_due, window.due) - now)
+        return None
 
-    def _reason_to_end(self, now: float) -> Ending | None:
-        if not (self._closed_loop or self._unanswered) and self._next_due == math.inf:
-            return Ending()
+    async def _finish(self) -> Ending:
+        """Wait for the window's last requests, or the slow ones would be the ones left out."""
+        window = self._window
+        end = window.end or 0.0
+        self._announce(Event.CLOSED, end)
+        doubts = window.doubts()
+        if OVERLOADED in doubts:  # otherwise the load goes on, so that they meet the same traffic
+            self._last_due = end
+        longest_wait = 0.0
+        if await self._wait_for(lambda: self._oldest_due() >= end, _WAIT_SECONDS):
+            self._flush(self._now())
+            self._announce(Event.COMPLETED, self._now())
+        else:
+            longest_wait = self._now() - self._oldest_due()
+        self._sending = False
+        # Leave the server's queue empty for whatever is measured next.
+        seconds = _SHORT_WAIT_SECONDS if longest_wait else _WAIT_SECONDS
+        await self._wait_for(lambda: not self._unanswered, seconds)
+        self._flush(self._now())
+        return Ending(None, False, window.seconds, doubts, len(self._unanswered), longest_wait)
+
+    async def _wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
+        began = self._now()
+        if self._order.timing.seconds is None:
+            seconds = min(seconds, max(self._window.limit - began, _SHORT_WAIT_SECONDS))
+        while not (condition() or self._stopped) and (now := self._now()) < began + seconds:
+            if now >= self._report.start + _REPORT_SECONDS:
+                self._flush(now)
+            await asyncio.sleep(0.005)
+        return condition()
+
+    async def _sleep(self, seconds: float) -> None:
+        self._wake.clear()
+        alarm = self._loop.call_later(max(seconds, 0.001), self._wake.set)
+        await self._wake.wait()
+        alarm.cancel()
+
+    def _oldest_due(self) -> float:
+        """Of the requests that are unanswered or have yet to be sent."""
+        due, _ = next(iter(self._unanswered.values()), (self._next_due, 0.0))
+        return due
+
+    def _reason_to_fail(self, now: float) -> Ending | None:
         _, oldest_sent = next(iter(self._unanswered.values()), (now, now))
         if now - oldest_sent > self._order.timeout:
             return Ending(timed_out=True)
@@ -128,11 +170,21 @@ class Generator:
     def _now(self) -> float:
         return time.perf_counter() - self._origin
 
-    def _flush(self) -> None:
+    def _announce(self, event: Event, at: float) -> None:
+        self._publish(Edge(event, at, time.time() - (self._now() - at)))
+
+    def _flush(self, now: float) -> None:
         report, cpu = self._report, time.process_time()
-        report.end, report.epoch, report.cpu_seconds = self._now(), time.time(), cpu - self._cpu
-        self._report, self._cpu = Report(report.end, report.measured), cpu
+        report.end, report.epoch, report.cpu_seconds = now, time.time(), cpu - self._cpu
+        report.warming, report.progress = self._window.warming, self._window.progress(now)
+        self._report, self._cpu = Report(now), cpu
         self._publish(report)
+        was_clearing, self._clearing = (
+            self._clearing,
+            self._oldest_due() < (self._window.start or 0),
+        )
+        if was_clearing and not self._clearing:
+            self._announce(Event.CLEARED, now)
 
     def _send(self, due: float, now: float) -> None:
         self._tickets += 1
@@ -146,7 +198,7 @@ class Generator:
 
     def _send_what_is_due(self) -> None:
         """The backlog is just the unread part of the schedule, so it takes no memory."""
-        while self._sending and self._next_due < math.inf:
+        while self._sending and self._next_due < self._last_due:
             due, now = self._next_due, self._now()
             if due > now:
                 self._holding = False
@@ -154,7 +206,7 @@ class Generator:
                 return
             if self._holding:
                 self._held_until = now
-            self._holding = len(self._unanswered) >= MAX_UNANSWERED
+            self._holding = len(self._unanswered) >= self._order.most_unanswered
             if self._holding:
                 return
             if due <= self._held_until:
@@ -176,7 +228,7 @@ class Generator:
         now = self._now()
         due, _ = self._unanswered.pop(ticket)
         self._report.requests.extend((due, now, failure is None))
-        self._answers += 1
+        self._window.answered(due, now, failure is None)
         if failure is None:
             self._failures = 0
         else:
@@ -189,14 +241,14 @@ class Generator:
             if failure is None:
                 self._send_again()
             else:
-                self._loop.call_later(_PAUSE_AFTER_FAILURE, self._send_again)
+                self._loop.call_later(PAUSE_AFTER_FAILURE, self._send_again)
         elif self._holding:
             self._send_what_is_due()
         elif self._next_due == math.inf and not self._unanswered:
             self._wake.set()
 
 
-def _write_messages(outbox: "queue.Queue[Report | Ending]", parent: int) -> None:
+def _write_messages(outbox: "queue.Queue[Message]", parent: int) -> None:
     """On a thread of its own, so that a parent which is slow to read does not delay requests."""
     # A fork of the parent may hold the pipes open after it, so watch the parent itself too.
     with contextlib.suppress(OSError):
@@ -210,7 +262,7 @@ def _write_messages(outbox: "queue.Queue[Report | Ending]", parent: int) -> None
 
 async def _generate(order: Order, parent: int) -> None:
     loop = asyncio.get_running_loop()
-    outbox: queue.Queue[Report | Ending] = queue.Queue(maxsize=2400)
+    outbox: queue.Queue[Message] = queue.Queue(maxsize=2400)
     generator = Generator(order, outbox.put)
 
     def await_stop() -> None:
@@ -231,12 +283,9 @@ def main() -> None:
     if sys.platform == "win32":
         asyncio.run(_generate(order, parent))
     else:
-        import resource
-
         import uvloop
 
-        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(4096, most)), most))
+        raise_limit()
         uvloop.run(_generate(order, parent))
 
 

@@ -2,13 +2,16 @@
 
 import base64
 import json
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench._errors import RequestError
+from workbench._files import decode_text
 from workbench._lab.load.declared import Input, ModelInputs, check_size
 from workbench._ranges import whole_number
 from workbench._tensors import Array, Tensors, split_bytes
@@ -22,7 +25,7 @@ def read_samples(path: Path, model: ModelInputs, shapes: Shapes) -> list[Tensors
     try:
         if path.is_dir():
             return [_from_folder(path, model, shapes)]
-        return _from_json(json.loads(_read(path)), model, shapes)
+        return _from_json(json.loads(decode_text(_read(path))), model, shapes)
     except OSError as error:
         raise RequestError(
             f"cannot read the input data {path}: {error.strerror}. Give 'random', 'zero', "
@@ -52,12 +55,20 @@ def _read(path: Path) -> bytes:
     return path.read_bytes()
 
 
+def _lines(content: bytes) -> list[bytes]:
+    """As UTF-8 if the file is text, and otherwise as they are."""
+    with suppress(UnicodeError):
+        if content.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)):
+            content = decode_text(content).encode()
+    return content.splitlines()
+
+
 def _from_folder(folder: Path, model: ModelInputs, shapes: Shapes) -> Tensors:
     sample = {}
     for file in folder.iterdir():
         if tensor := model.inputs.get(file.name):
             if tensor.datatype == "BYTES":
-                flat = tensor.cast(_read(file).removeprefix(b"\xef\xbb\xbf").splitlines())
+                flat = tensor.cast(_lines(_read(file)))
             else:
                 flat = _from_bytes(tensor, _read(file))
             sample[tensor.name] = tensor.arrange(flat, shapes.get(tensor.name))

@@ -1,6 +1,7 @@
 """Loads that run beside the notebook."""
 
 import itertools
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -12,7 +13,8 @@ from workbench._errors import RequestError
 from workbench._jobs import Job
 from workbench._lab.figures import figure
 from workbench._lab.load.messages import Report
-from workbench._lab.load.plan import Options, Plan, Recorder
+from workbench._lab.load.plan import Inside, Options, Plan, checked_seconds
+from workbench._lab.load.settling import Timing
 from workbench._lab.load.tally import window
 from workbench._lab.run import Run, Runs
 from workbench._lab.traffic import Traffic
@@ -37,7 +39,7 @@ class BenchmarkOptions(Options, total=False):
 
     rate: float | Iterable[float] | None
     arrivals: str | None
-    seconds: float
+    seconds: float | None
     seed: int
 
 
@@ -55,8 +57,9 @@ class Load(ShownAsTable, Job[Run]):
         send in turn; or the path of a file or folder as for perf_analyzer's --input-data.
     shapes: {input name: shape without the batch axis}, for inputs of variable size.
     batch_size: the rows in each request. Unless it is given, arrays are sent whole.
-    warmup: seconds at the start that the Run leaves out; 0.25, or 0 for a replay.
-    timeout: the load fails if a request has no answer for this many seconds; 60.
+    warmup: seconds at the start that the Run leaves out. Unless it is given, they last until the
+        first round of requests is answered. A replay has none.
+    timeout: the load fails if a request has no answer for this many seconds; 600.
     name: what the Run is called beside others.
     """
 
@@ -70,7 +73,7 @@ class Load(ShownAsTable, Job[Run]):
         arrivals: str | Iterable[float] | None = None,
         seconds: float | None = None,
         seed: int = 0,
-        _recorder: Recorder | None = None,
+        _inside: Inside | None = None,
         **options: Unpack[Options],
     ) -> None:
         if concurrency is None and rate is None and arrivals is None:
@@ -78,7 +81,9 @@ class Load(ShownAsTable, Job[Run]):
         self._traffic = Traffic._of(
             concurrency=concurrency, rate=rate, arrivals=arrivals, seed=seed
         )
-        self._plan = Plan(endpoint, model, seconds, options, _recorder)
+        timing = Timing(seconds=checked_seconds(seconds) or math.inf)
+        self._plan = Plan(endpoint, model, timing, options, _inside)
+        self._plan.check(self._traffic)
         self._lock = threading.Lock()
         self._windows: deque[dict[str, Any]] = deque(maxlen=_KEPT_WINDOWS)
         super().__init__()
@@ -115,9 +120,10 @@ class Load(ShownAsTable, Job[Run]):
 
 
 class Benchmark(ShownAsTable, Job[Runs]):
-    """One Run of `seconds` for each `concurrency` (1, 4 and 16 unless given) or each `rate`.
+    """One Run for each `concurrency` (1, 4 and 16 unless given) or each `rate`.
 
-    The other arguments are those of `Load`. After `stop()`, the result has the runs so far,
+    Each level runs until its figures settle, for about 30 seconds at most, unless `seconds` is
+    given. The other arguments are those of `Load`. After `stop()`, the result has the runs so far,
     including the one cut short.
     """
 
@@ -129,16 +135,14 @@ class Benchmark(ShownAsTable, Job[Runs]):
         concurrency: int | Iterable[int] | None = None,
         rate: float | Iterable[float] | None = None,
         arrivals: str | None = None,
-        seconds: float = 2,
+        seconds: float | None = None,
         seed: int = 0,
-        _recorder: Recorder | None = None,
+        _inside: Inside | None = None,
         _keep: Callable[[Runs], None] | None = None,
         **options: Unpack[Options],
     ) -> None:
         if concurrency is None and rate is None and arrivals is None:
             concurrency = (1, 4, 16)
-        if seconds is None:
-            raise RequestError("a benchmark needs the seconds to spend on each level")
         if not isinstance(arrivals, str | None):
             raise RequestError(
                 "a benchmark sweeps concurrency or rate; replay send times as a load"
@@ -148,7 +152,12 @@ class Benchmark(ShownAsTable, Job[Runs]):
             for clients in _levels("concurrency", concurrency)
             for level in _levels("rate", rate)
         ]
-        self._plan = Plan(endpoint, model, seconds, options, _recorder)
+        timing = Timing(seconds=checked_seconds(seconds))
+        self._plan = Plan(endpoint, model, timing, options, _inside)
+        for level in self._levels:
+            self._plan.check(level)
+        self._level = 0
+        self._stage = "starting"
         self._keep = _keep
         self._runs = Runs(())
         self._progress = 0.0
@@ -164,6 +173,11 @@ class Benchmark(ShownAsTable, Job[Runs]):
         """From 0 to 1."""
         return self._progress
 
+    @property
+    def stage(self) -> str:
+        """What it is doing, such as "concurrency 64: warming up, 5 s"."""
+        return f"{self._levels[self._level]}: {self._stage}"
+
     def _work(self) -> Runs:
         try:
             return self._sweep()
@@ -172,9 +186,10 @@ class Benchmark(ShownAsTable, Job[Runs]):
                 self._keep(self._runs)
 
     def _sweep(self) -> Runs:
-        for traffic in self._levels:
+        for level, traffic in enumerate(self._levels):
             if self._stopping.is_set():
                 break
+            self._level, self._stage = level, "starting"
             run = self._plan.measure(traffic, self._stopping, self._heard)
             if run.requests:
                 self._runs = Runs((*self._runs, run))
@@ -183,14 +198,14 @@ class Benchmark(ShownAsTable, Job[Runs]):
         return self._runs
 
     def _heard(self, report: Report) -> None:
-        length = self._plan.warmup(self._levels[0]) + (self._plan.seconds or 0)
-        self._progress = (len(self._runs) + min(report.end / length, 0.99)) / len(self._levels)
+        self._progress = (self._level + min(report.progress, 0.99)) / len(self._levels)
+        self._stage = f"{'warming up' if report.warming else 'measuring'}, {report.end:.0f} s"
 
     def _table(self) -> Table:
         table = self._runs._table()
         if self.done and not self.error:
             return table
-        state = f"Failed: {self.error}" if self.error else f"Running, {self.progress:.0%} done."
+        state = f"Failed: {self.error}" if self.error else f"Running {self.stage}."
         return replace(table, notes=[*table.notes, state])
 
 

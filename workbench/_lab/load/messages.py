@@ -2,14 +2,17 @@
 
 from array import array
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TypeAlias
 
 from workbench._access import Access
+from workbench._lab.load.settling import Timing
 from workbench._lab.traffic import Traffic
 
 # An open loop needs a connection for each unanswered request, and a server that shares the kernel's
 # process may have only 1,024 file descriptors. Further requests wait their turn in the generator.
 MAX_UNANSWERED = 512
+OTHER_FILES = 32  # that the generator opens beside its connections
 
 # An HTTP status with its body, a gRPC code with its details, or None with the network's reason.
 Failure: TypeAlias = tuple[int | str | None, bytes]
@@ -24,9 +27,9 @@ class Order:
     channel_options: tuple[tuple[str, int], ...]  # for gRPC
     payloads: list[bytes]  # whole encoded requests, sent in turn
     traffic: Traffic
-    warmup: float
-    seconds: float | None
+    timing: Timing
     timeout: float
+    most_unanswered: int  # in an open loop
     access: Access = field(default_factory=Access)
 
 
@@ -35,16 +38,32 @@ class Report:
     """The requests that finished between two times, in seconds on the generator's clock."""
 
     start: float
-    measured: bool  # False during the warm-up
-    ends_warmup: bool = False
     end: float = 0.0
     epoch: float = 0.0  # `end` on the wall clock
     # Three numbers for each request: when it was due, when it finished, and 1 if it succeeded.
     requests: "array[float]" = field(default_factory=lambda: array("d"))
     first_failure: Failure | None = None
     late_seconds: float = 0.0  # in all, through the generator's own fault
-    held: int = 0  # requests that waited because MAX_UNANSWERED were out
+    held: int = 0  # requests that waited because too many were unanswered
     cpu_seconds: float = 0.0
+    warming: bool = False
+    progress: float = 0.0  # from 0 to 1
+
+
+class Event(Enum):
+    OPENED = auto()  # the measured window; any earlier one was only warm-up
+    CLEARED = auto()  # the requests from before it took a while, and are now answered
+    CLOSED = auto()
+    COMPLETED = auto()  # every request that was due in it is answered
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A moment at which the server's statistics are worth reading."""
+
+    event: Event
+    at: float  # on the generator's clock
+    epoch: float
 
 
 @dataclass(frozen=True)
@@ -53,3 +72,10 @@ class Ending:
 
     failure: Failure | None = None  # what every request met, if the generator gave up
     timed_out: bool = False
+    seconds: float = 0.0  # that the window's answers took
+    doubts: dict[str, str] = field(default_factory=dict)  # sentences by their marks
+    unanswered: int = 0
+    longest_wait: float = 0.0  # of a request that was due in the window and never answered
+
+
+Message: TypeAlias = Report | Edge | Ending

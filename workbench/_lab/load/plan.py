@@ -1,34 +1,53 @@
 """Everything about a load but its traffic: checked, encoded and ready to be measured."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
-from typing import Any, TypeAlias, TypedDict
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypedDict
 
 from workbench._client import Client, Endpoint, failures, http
 from workbench._client.arguments import Version, version_number, version_text
 from workbench._client.endpoint import CHANNEL_OPTIONS
 from workbench._errors import RequestError, WorkbenchError
-from workbench._lab.collector import no_full_collections
 from workbench._lab.load.declared import ModelInputs
 from workbench._lab.load.inputs import Inputs, build_requests
-from workbench._lab.load.messages import Ending, Failure, Order, Report
-from workbench._lab.load.process import generate
-from workbench._lab.load.statistics import batching_of, server_side
-from workbench._lab.load.tally import Tally
+from workbench._lab.load.messages import (
+    MAX_UNANSWERED,
+    OTHER_FILES,
+    Edge,
+    Ending,
+    Failure,
+    Order,
+    Report,
+)
+from workbench._lab.load.observation import Observation
+from workbench._lab.load.process import generate, most_connections
+from workbench._lab.load.settling import Timing
+from workbench._lab.load.statistics import batching_of
+from workbench._lab.marks import UNSETTLED
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run, Settings
 from workbench._lab.traffic import MAX_SECONDS, Traffic
 from workbench._ranges import number
 from workbench._tensors import Tensors
 
-_WARMUP_SECONDS = 0.25
+_TIMEOUT_SECONDS = 600  # the server gives a batch 300, and a request may wait behind another
 _LOOKUP_SECONDS = 10.0
 _SHORT_SECONDS = 60
 
-# Gives the server's trace since a time on `perf_counter_ns`, marked with the tensors' encoding.
-Recorder: TypeAlias = Callable[[int, str], Recording]
+
+@dataclass(frozen=True)
+class Inside:
+    """What a load can do only for a server that was started from here."""
+
+    # Gives the server's trace since a time on `perf_counter_ns`, marked with the tensors' encoding.
+    record: Callable[[int, str], Recording]
+    # Holds back the full garbage collections of the server's own process.
+    hold_collections: Callable[[], AbstractContextManager[None]]
 
 
 class Options(TypedDict, total=False):
@@ -45,14 +64,18 @@ class Options(TypedDict, total=False):
     name: str
 
 
+def checked_seconds(seconds: float | None) -> float | None:
+    return None if seconds is None else number("seconds", seconds, 0.01, MAX_SECONDS)
+
+
 class Plan:
     def __init__(
         self,
         endpoint: Endpoint,
         model: str,
-        seconds: float | None,
+        timing: Timing,
         options: Options,
-        recorder: Recorder | None = None,
+        inside: Inside | None = None,
     ) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise RequestError(
@@ -61,11 +84,13 @@ class Plan:
             )
         self.model = model
         self.name = str(options.get("name") or "")
-        self._recorder = recorder
-        self.seconds = None if seconds is None else number("seconds", seconds, 0.01, MAX_SECONDS)
+        self._inside = inside
         warmup = options.get("warmup")
-        self._warmup = None if warmup is None else number("warmup", warmup, 0, MAX_SECONDS)
-        self._timeout = number("timeout", options.get("timeout", 60), 0.01, MAX_SECONDS)
+        self.timing = replace(
+            timing, warmup=None if warmup is None else number("warmup", warmup, 0, MAX_SECONDS)
+        )
+        timeout = options.get("timeout", _TIMEOUT_SECONDS)
+        self._timeout = number("timeout", timeout, 0.01, MAX_SECONDS)
         self._address = endpoint.address(options.get("protocol"))
         self._endpoint = endpoint
         self._version = options.get("version")
@@ -84,60 +109,74 @@ class Plan:
         )
         self._binary = bool(binary)
         self._rows = sum(map(declared.rows, requests)) / len(requests)
+        self._most_rows = max(map(declared.rows, requests))
         self._payloads = [self._encode(request) for request in requests]
 
-    def warmup(self, traffic: Traffic) -> float:
-        if self._warmup is not None:
-            return self._warmup
-        return 0.0 if traffic._replayed else _WARMUP_SECONDS
+    def check(self, traffic: Traffic) -> None:
+        """Over HTTP each client needs a connection, which is an open file."""
+        clients = traffic.concurrency or 0
+        if self._address.protocol == "http" and clients > (most := most_connections()):
+            raise RequestError(
+                f"{clients:,} clients need {clients + OTHER_FILES:,} open files, and the hard "
+                f"limit here is {most + OTHER_FILES:,}. Raise it (ulimit -Hn, or docker run "
+                f"--ulimit nofile), or use at most {most:,} clients"
+            )
 
     def measure(
         self, traffic: Traffic, stopping: threading.Event, heard: Callable[[Report], None]
     ) -> Run:
-        order, tally = self._order(traffic), Tally()
-        is_short = self.seconds is not None and self.seconds <= _SHORT_SECONDS
-        with self._client() as client, no_full_collections() if is_short else nullcontext():
+        order, inside = self._order(traffic), self._inside
+        is_short = (self.timing.seconds or 0) <= _SHORT_SECONDS
+        held = inside.hold_collections() if inside and is_short else nullcontext()
+        with self._client() as client, held:
             batching = batching_of(self._optional(client.config))
-            before = after = self._optional(client.statistics)
-            warming, since_ns = order.warmup > 0, time.perf_counter_ns()
+            seen = Observation(order, self._most_rows, partial(self._optional, client.statistics))
+            ending = Ending()  # unless a generator that was stopped had to be killed
             with closing(generate(order, stopping)) as messages:
                 for message in messages:
-                    if isinstance(message, Ending):
-                        self._check(message, tally)
-                        after = before if warming else self._optional(client.statistics)
-                        continue
-                    heard(message)
-                    if message.measured:
-                        tally.add(message)
-                    elif message.ends_warmup:
-                        since_ns = time.perf_counter_ns() - int((time.time() - message.epoch) * 1e9)
-                        before, warming = self._optional(client.statistics), False
+                    if isinstance(message, Report):
+                        heard(message)
+                        seen.add(message)
+                    elif isinstance(message, Edge):
+                        seen.note(message)
+                    else:
+                        self._check(ending := message)
+            seen.finish(ending)
             changed = batching_of(self._optional(client.config)) not in (batching, {})
-        encoding = "binary" if self._binary else "json"
-        recording = self._recorder(since_ns, encoding) if self._recorder else None
-        shortcomings = tally.shortcomings()
-        notices = list(shortcomings)
-        if tally.first_failure:
+        tally = seen.tally
+        if tally.errors and math.isnan(tally.latency_ms()["mean"]):
+            self._check(Ending(tally.first_failure))
+        since_ns = time.perf_counter_ns() - int((time.time() - seen.opened_epoch) * 1e9)
+        recording = (
+            inside.record(since_ns, "binary" if self._binary else "json") if inside else None
+        )
+        doubts = seen.doubts()
+        if changed:
+            doubts[UNSETTLED] = (
+                "The model's batching changed during this run; the figures mix both."
+            )
+        shortcomings = tally.shortcomings(order.most_unanswered)
+        notices = [*doubts.values(), *shortcomings]
+        if tally.errors and tally.first_failure:
             first = self._error(tally.first_failure)
             notices.append(f"{tally.errors:,} requests failed. The first error: {first}")
-        if changed:
-            notices.append("The model's batching changed during this run; the figures mix both.")
         version = version_number(self._version)
         settings = Settings(
             self.model, traffic, self._address.protocol, self._binary, self._rows, version, batching
         )
         return Run(
             settings,
-            tally.seconds,
+            seen.seconds,
             tally.requests,
             tally.errors,
             tally.latency_ms(),
             *tally.times(),
             kept_up=not shortcomings,
             notices=tuple(notices),
-            _server=server_side(before, after) if before else None,
+            _server=seen.server_side(),
             name=self.name,
             recording=recording,
+            marks=tuple(doubts),
         )
 
     def _client(self) -> Client:
@@ -166,7 +205,11 @@ class Plan:
         return "\r\n".join(lines).encode() + b"\r\n\r\n" + body
 
     def _order(self, traffic: Traffic) -> Order:
-        address = self._address
+        address, timing, most = self._address, self.timing, MAX_UNANSWERED
+        if traffic._replayed:
+            timing = replace(timing, warmup=timing.warmup or 0, seconds=timing.seconds or math.inf)
+        if address.protocol == "http":
+            most = int(min(most, most_connections()))
         return Order(
             protocol=address.protocol,
             host=address.host,
@@ -175,18 +218,17 @@ class Plan:
             channel_options=CHANNEL_OPTIONS,
             payloads=self._payloads,
             traffic=traffic,
-            warmup=self.warmup(traffic),
-            seconds=self.seconds,
+            timing=timing,
             timeout=self._timeout,
+            most_unanswered=most,
             access=address.access,
         )
 
-    def _check(self, ending: Ending, tally: Tally) -> None:
+    def _check(self, ending: Ending) -> None:
         if ending.timed_out:
             raise failures.timed_out(self._address, self._timeout)
-        failure = ending.failure or (None if tally.requests else tally.first_failure)
-        if failure:
-            error = self._error(failure)
+        if ending.failure:
+            error = self._error(ending.failure)
             raise type(error)(f"the load ended because every request was failing: {error}")
 
     def _error(self, failure: Failure) -> WorkbenchError:

@@ -1,6 +1,7 @@
 """Starting, hearing and ending the generator's process."""
 
 import contextlib
+import math
 import os
 import pickle
 import queue
@@ -14,17 +15,29 @@ from pathlib import Path
 from typing import IO
 
 from workbench._errors import WorkbenchError
-from workbench._lab.load.messages import Ending, Order, Report
+from workbench._forks import withhold
+from workbench._lab.load.messages import OTHER_FILES, Ending, Message, Order
 
 _PATIENCE_SECONDS = 5.0  # with a process that was asked to stop
 
 
-def generate(order: Order, stopping: threading.Event) -> Generator[Report | Ending, None, None]:
+def most_connections() -> float:
+    """That the generator can open, once it has raised its soft limit on open files."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return math.inf if hard == resource.RLIM_INFINITY else max(hard - OTHER_FILES, 1)
+
+
+def generate(order: Order, stopping: threading.Event) -> Generator[Message, None, None]:
     """The generator's messages as they come. The process is gone when this ends."""
     with tempfile.TemporaryFile() as log:
         child = _start(log)
         assert child.stdin and child.stdout
-        inbox: queue.Queue[Report | Ending | None] = queue.Queue()
+        withhold(child.stdin, child.stdout)
+        inbox: queue.Queue[Message | None] = queue.Queue()
         reader = threading.Thread(
             target=_read, args=(child.stdout, inbox), name="workbench-load-reader", daemon=True
         )
@@ -80,7 +93,7 @@ def _write(pipe: IO[bytes], data: bytes) -> None:
         pipe.flush()
 
 
-def _read(pipe: IO[bytes], inbox: "queue.Queue[Report | Ending | None]") -> None:
+def _read(pipe: IO[bytes], inbox: "queue.Queue[Message | None]") -> None:
     try:
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             while True:

@@ -53,6 +53,16 @@ def server_side(before: dict[str, Any], after: dict[str, Any]) -> ServerSide | N
     )
 
 
+def others_share(before: dict[str, Any], after: dict[str, Any], sent: int, rows: int) -> float:
+    """What the model served beyond `sent` requests of at most `rows` rows, as a share of those."""
+    gained = gains(before, after) if before and sent else None
+    if not gained:
+        return 0.0
+    return (
+        max((gained["requests"] + gained["failures"]) / sent, gained["rows"] / rows / sent, 1) - 1
+    )
+
+
 def _counters(entry: dict[str, Any]) -> Counter[str | int]:
     """Totals by name, and the number of batches by their size."""
     times = entry.get("inference_stats", {})
@@ -60,6 +70,7 @@ def _counters(entry: dict[str, Any]) -> Counter[str | int]:
     counters["rows"] = int(entry.get("inference_count", 0))
     counters["batches"] = int(entry.get("execution_count", 0))
     counters["requests"] = int(times.get("success", {}).get("count", 0))
+    counters["failures"] = int(times.get("fail", {}).get("count", 0))
     for step in ("success", *_STEPS):
         counters[step] = int(times.get(step, {}).get("ns", 0))
     for batch in entry.get("batch_stats", []):

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from workbench._errors import CancelledError
+from workbench._lab.load.settling import Timing
+from workbench._lab.marks import OVERLOADED
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run
 from workbench._lab.simulation.costs import interpolate
@@ -23,7 +25,8 @@ from workbench._lab.simulation.subject import Subject
 from workbench._lab.traffic import Traffic
 from workbench._tensors import Array
 
-_SECONDS, _WARMUP_SECONDS = 0.5, 0.1
+_SECONDS = 0.5
+_TIMING = Timing(warmup=0.1, seconds=_SECONDS)  # only requests sent after the warm-up count
 _SLOWEST_NS = 150_000_000  # a probe with a longer round would not finish in time
 _CROWD = 48
 _WAITING_US = 4000
@@ -37,14 +40,16 @@ def calibrate(
 ) -> tuple[Costs, Overheads]:
     wanted, probes = _probes(subject, costs), {}
     with subject.rig() as rig:
-        for name, (traffic, settings) in wanted.items():
+        for done, (name, (traffic, settings)) in enumerate(wanted.items(), 1):
             setup = subject.setups.changed(settings)
-            run = rig.measure(setup, traffic, _SECONDS, stopping, _WARMUP_SECONDS)
+            run = rig.measure(setup, traffic, _TIMING, stopping)
             if stopping.is_set():
                 raise CancelledError("the calibration was stopped")
-            probes[name] = Probe(setup, Workload(traffic, subject.kinds), run)
-            advanced(len(probes) / (len(wanted) + 1))
-    return learn(costs, probes)
+            if OVERLOADED not in run.marks:  # or its latency would tell only how long it ran
+                probes[name] = Probe(setup, Workload(traffic, subject.kinds), run)
+            advanced(done / (len(wanted) + 1))
+    with subject.collections_held():
+        return learn(costs, probes)
 
 
 def learn(costs: Costs, probes: Mapping[str, Probe]) -> tuple[Costs, Overheads]:

@@ -25,6 +25,7 @@ class OtherPrograms:
 
     def share(self) -> float:
         """Of all cores, from 0 to 1."""
+        # The use is that of the whole host, so here its cores count and a container's quota not.
         available = (time.monotonic() - self._began) * (os.cpu_count() or 1)
         return max(0, self._seconds() - self._used) / available
 

@@ -10,7 +10,8 @@ from operator import attrgetter
 import numpy as np
 
 from workbench._errors import RequestError
-from workbench._lab.collector import no_full_collections
+from workbench._lab.load.settling import REFUSED_SHARE, drift_and_error
+from workbench._lab.marks import OVERLOADED, UNSETTLED
 from workbench._lab.recording import REASON_CODES, Batches, Period, Recording, Requests
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES
 from workbench._lab.simulation.engine import Engine, Execution, Kind
@@ -22,6 +23,8 @@ from workbench._tensors import Array
 USUAL_REQUESTS = 5000
 MOST_REQUESTS = 1_000_000
 _WARMUP_SHARE = 0.1
+_TOLERANCE = 0.25  # as for a measurement of fixed length
+_SATURATED_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,6 @@ class Workload:
 class Outcome:
     """The figures leave out a warm-up, as a measurement's do. A replay has none."""
 
-    @no_full_collections()
     def __init__(
         self, setup: Setup, workload: Workload, costs: Costs, overheads: Overheads
     ) -> None:
@@ -72,7 +74,28 @@ class Outcome:
         if self.requests:
             values = [float(latencies.mean()), *np.percentile(latencies, PERCENTILES).tolist()]
             self.latency_ms = dict(zip(LATENCY_KEYS, values, strict=True))
-        self.overloaded = bool(traffic.rate) and _keeps_growing(latencies, last_sent / 1e6)
+        self.marks: tuple[str, ...] = ()
+        if traffic.rate:
+            refuses = self.errors > REFUSED_SHARE * self.requests
+            growing = refuses or _keeps_growing(latencies, last_sent / 1e6)
+            if growing or self._is_past_capacity(setup, workload, costs, overheads):
+                self.marks = (OVERLOADED,)
+            elif _drifts(latencies):
+                self.marks = (UNSETTLED,)
+
+    def _is_past_capacity(
+        self, setup: Setup, workload: Workload, costs: Costs, overheads: Overheads
+    ) -> bool:
+        """Just past it the backlog grows too slowly to see, so compare with a saturated server."""
+        rate, room = (
+            workload.traffic.rate or 0,
+            setup.instances * max(1, setup.config.max_batch_size),
+        )
+        if self.errors or not self.latency_ms["mean"] / 1000 * rate > 2 * room:
+            return False
+        crowd = Workload(Traffic(_SATURATED_ROUNDS * room), workload.kinds, 600)
+        saturated = Outcome(setup, crowd, costs, overheads)
+        return not saturated.errors and rate > saturated.throughput
 
     def batch_sizes(self) -> dict[int, int]:
         return dict(sorted(Counter(map(attrgetter("batch.rows"), self._measured)).items()))
@@ -99,7 +122,6 @@ def _after_warmup(sizes: Array, answered: int, traffic: Traffic) -> int:
     return first if first < len(sizes) else 0
 
 
-@no_full_collections()
 def recording_of(model: str, setup: Setup, executions: Sequence[Execution]) -> Recording:
     shapes: dict[object, int] = {}
     requests = [
@@ -138,6 +160,14 @@ def _check_rows(setup: Setup, kinds: Sequence[Kind]) -> None:
             f"this traffic has a request of {rows} rows, which max_batch_size {limit} would "
             f"refuse; make it at least {rows}"
         )
+
+
+def _drifts(latencies: Array) -> bool:
+    if len(latencies) < 40:
+        return False
+    parts = np.array_split(np.log(latencies + 1e-6), 8)
+    drift, _ = drift_and_error([float(part.mean()) for part in parts])
+    return drift > _TOLERANCE
 
 
 def _keeps_growing(latencies: Array, span_ms: float) -> bool:

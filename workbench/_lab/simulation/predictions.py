@@ -9,20 +9,24 @@ from typing import TYPE_CHECKING, Any
 from workbench._errors import CancelledError
 from workbench._jobs import Job
 from workbench._lab.figures import figure
+from workbench._lab.load.plan import checked_seconds
+from workbench._lab.load.settling import Timing
+from workbench._lab.marks import OVERLOADED, UNSETTLED, with_marks
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run
 from workbench._lab.simulation.outcome import Outcome, Workload, recording_of
 from workbench._lab.simulation.setups import Setup, describe
-from workbench._lab.traffic import MAX_SECONDS, Traffic
-from workbench._ranges import number
+from workbench._lab.traffic import Traffic
 from workbench._tables import ShownAsTable, Table, TableOf
 
 if TYPE_CHECKING:
     from workbench._lab.simulation.simulator import Simulator
 
-_OVERLOADED = (
-    "This is more traffic than the server can take, so the latencies grow for as long as it lasts."
-)
+_NOTICES = {
+    OVERLOADED: "An overload is more traffic than the server can take, so the figures depend on "
+    "how long it lasts.",
+    UNSETTLED: "The simulated latency had not settled by the end. Simulate more requests.",
+}
 _COMPARED = ("mean", "p50", "p99")
 
 
@@ -39,7 +43,8 @@ class Prediction(ShownAsTable):
         self.requests: int = outcome.requests
         self.errors: int = outcome.errors
         self.seconds: float = outcome.seconds
-        self.overloaded: bool = outcome.overloaded
+        self.marks: tuple[str, ...] = outcome.marks
+        self.overloaded: bool = OVERLOADED in self.marks
         self.batch_sizes: dict[int, int] = outcome.batch_sizes()
         self.queue_ms, self.compute_ms = outcome.server_ms()
         self._executions = outcome.executions
@@ -54,23 +59,20 @@ class Prediction(ShownAsTable):
     @property
     def notices(self) -> tuple[str, ...]:
         notices = self._simulator.notices(max(self.batch_sizes, default=1))
-        return (*notices, *[_OVERLOADED] * self.overloaded)
+        return (*notices, *(_NOTICES[mark] for mark in self.marks))
 
     @cached_property
     def recording(self) -> Recording:
         """Each simulated request and batch."""
-        return recording_of(self._simulator.name, self._setup, self._executions)
+        with self._simulator.collections_held():
+            return recording_of(self._simulator.name, self._setup, self._executions)
 
     def measure(self, seconds: float | None = None) -> "Measurement":
         """Run this config and traffic for real, on a private server, and compare.
 
-        It takes 2 seconds, or the length of a replay, unless `seconds` is given.
+        It runs until the figures settle, or for the length of a replay, unless `seconds` is given.
         """
-        if seconds is not None:
-            seconds = number("seconds", seconds, 0.01, MAX_SECONDS)
-        elif not self.traffic._replayed:
-            seconds = 2
-        return self._simulator.measure(self, seconds)
+        return self._simulator.measure(self, checked_seconds(seconds))
 
     def _table(self) -> Table:
         latency = ", ".join(f"{key} {figure(ms)}" for key, ms in self.latency_ms.items())
@@ -85,7 +87,7 @@ class Prediction(ShownAsTable):
             ("Batches", f"mean size {figure(self.mean_batch_size)}"),
             ("Config", describe(self.settings)),
         ]
-        title = f"Simulated: {self._simulator.name}, {self.traffic}"
+        title = f"Simulated: {self._simulator.name}, {with_marks(self.traffic, self.marks)}"
         return Table(("Figure", "Value"), rows, title, self.notices)
 
 
@@ -97,7 +99,7 @@ class Predictions(TableOf[Prediction]):
         header += ["Mean batch", "Errors"]
         rows = [
             (
-                f"{each.traffic}{' (overload)' * each.overloaded}",
+                with_marks(each.traffic, each.marks),
                 *setting_cells(each.settings),
                 figure(each.throughput),
                 *(figure(each.latency_ms[key]) for key in _COMPARED),
@@ -108,7 +110,7 @@ class Predictions(TableOf[Prediction]):
         ]
         notes = dict.fromkeys(notice for each in self for notice in each.notices)
         title = f"Simulated: {self[0]._simulator.name}" if self else "No predictions"
-        return Table(header, rows, title, [n.replace("This is", "An overload is") for n in notes])
+        return Table(header, rows, title, list(notes))
 
 
 SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
@@ -159,29 +161,35 @@ class Comparison(ShownAsTable):
         sizes = (predicted.mean_batch_size, self.measured.mean_batch_size)
         rows.append(("Mean batch", *map(figure, sizes), ""))
         title = f"{predicted._simulator.name}, {predicted.traffic}: {describe(predicted.settings)}"
-        notes = [*[_OVERLOADED] * predicted.overloaded, *self.measured.notices]
-        return Table(("Figure", "Simulated", "Measured", "Error"), rows, title, notes)
+        notes = [*(_NOTICES[mark] for mark in predicted.marks), *self.measured.notices]
+        columns = (
+            with_marks("Simulated", predicted.marks),
+            with_marks("Measured", self.measured.marks),
+        )
+        return Table(("Figure", *columns, "Error"), rows, title, notes)
 
 
 class Measurement(ShownAsTable, Job[Comparison]):
     """A prediction that is being checked. The result is a Comparison."""
 
     def __init__(self, prediction: Prediction, seconds: float | None) -> None:
-        self._prediction, self._seconds = prediction, seconds
-        self._expected_end = monotonic() + 1 + (seconds or prediction.seconds)
+        self._prediction, self._timing = prediction, Timing(seconds=seconds)
+        usual = prediction.seconds if prediction.traffic._replayed else self._timing.least
+        self._expected_seconds = 1 + (seconds or usual)
         self._began = monotonic()
         super().__init__()
 
     @property
     def progress(self) -> float:
         """From 0 to 1."""
-        share = (monotonic() - self._began) / (self._expected_end - self._began)
-        return 1.0 if self.done else min(share, 0.99)
+        share = (monotonic() - self._began) / self._expected_seconds
+        # Past its expected end it slows down, as the figures may take longer to settle.
+        return 1.0 if self.done else 0.8 * share if share < 1 else 1 - 0.2 / share
 
     def _work(self) -> Comparison:
         predicted = self._prediction
         with predicted._simulator.measurable().rig() as rig:
-            run = rig.measure(predicted._setup, predicted.traffic, self._seconds, self._stopping)
+            run = rig.measure(predicted._setup, predicted.traffic, self._timing, self._stopping)
         if not run.requests:
             raise CancelledError("the measurement was stopped before it had any figures")
         return Comparison(predicted, run)

@@ -34,8 +34,14 @@ _MOST_ROUNDS = 40
 
 @dataclass(frozen=True)
 class Profile:
-    curve: CostCurve
+    curves: dict[int, CostCurve]  # by an instance's threads
     costs: Costs
+    allowed: int  # the max_batch_size that the sizes were chosen for
+
+    def covers(self, subject: Subject) -> bool:
+        """Whether it has the instances and the batch sizes that are served now."""
+        reach = max(self.allowed, _EXPLORED)
+        return subject.threads in self.curves and subject.config.max_batch_size <= reach
 
 
 class Bench:
@@ -86,11 +92,13 @@ class Profiler:
                     if count == 2:
                         slowdown = self._slowdown(benches, sweeps[threads][1])
             timings[count] = sweeps[threads][1]
-        threads, (totals, _) = next(iter(sweeps.items()))
-        ms = {size: max(ns / 1e6, 0.001) for size, ns in totals.items()}
-        notes = self._notes(max(totals), threads if len(sweeps) > 1 else 0)
-        curve = CostCurve._of_model(self._subject.name, ms, slowdown, notes)
-        return Profile(curve, Costs(timings, slowdown))
+        curves = {}
+        for threads, (totals, _) in sweeps.items():
+            ms = {size: max(ns / 1e6, 0.001) for size, ns in totals.items()}
+            notes = self._notes(max(totals), threads if len(sweeps) > 1 else 0)
+            curves[threads] = CostCurve._of_model(self._subject.name, ms, slowdown, notes)
+        curves.setdefault(self._subject.threads, next(iter(curves.values())))
+        return Profile(curves, Costs(timings, slowdown), self._allowed)
 
     def _plan(self, instances: int) -> Plan:
         subject = self._subject

@@ -21,6 +21,8 @@ class Figures(Protocol):
     def latency_ms(self) -> dict[str, float]: ...
     @property
     def errors(self) -> int: ...
+    @property
+    def marks(self) -> tuple[str, ...]: ...
 
 
 @dataclass(eq=False)
@@ -30,10 +32,11 @@ class Point:
     settings: dict[str, Any]
     throughput: float
     p99_ms: float
-    meets_budget: bool  # as measured, if it was
+    meets_budget: bool  # as measured, if it was; never with a mark
     current: bool = False
     on_frontier: bool = False
     measured: Run | None = None
+    marks: tuple[str, ...] = ()  # of the simulation
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,7 @@ class Goal:
     closed_loop: bool
 
     def met(self, figures: Figures) -> bool:
-        overloaded = getattr(figures, "overloaded", False)
-        return figures.latency_ms["p99"] <= self.p99_ms and not (figures.errors or overloaded)
+        return figures.latency_ms["p99"] <= self.p99_ms and not (figures.errors or figures.marks)
 
     def merit(self, figures: Figures) -> float:
         if self.closed_loop and self.met(figures):
@@ -107,8 +109,8 @@ def _batchings(
 
 
 def mark_frontier(points: Sequence[Point]) -> None:
-    """Those that no other beats in both throughput and p99."""
+    """Those without a mark that no other beats in both throughput and p99."""
     best = 0.0
     for point in sorted(points, key=lambda each: (each.p99_ms, -each.throughput)):
-        point.on_frontier = point.throughput > best * 1.005
+        point.on_frontier = point.throughput > best * 1.005 and not point.marks
         best = max(best, point.throughput) if point.on_frontier else best

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -50,9 +51,13 @@ class Simulator:
         return self.predict(cases_of(self.setups, self.kinds, concurrency, **options))
 
     def predict(self, cases: Case | list[Case]) -> Prediction | Predictions:
-        if isinstance(cases, list):
-            return Predictions(Prediction(self, *case) for case in cases)
-        return Prediction(self, *cases)
+        with self.collections_held():
+            if isinstance(cases, list):
+                return Predictions(Prediction(self, *case) for case in cases)
+            return Prediction(self, *cases)
+
+    def collections_held(self) -> AbstractContextManager[None]:
+        return self.subject.collections_held() if self.subject else nullcontext()
 
     def stepper(self, **settings: Any) -> Stepper:
         return Stepper(self.name, self.setups.changed(settings), self.curve)

@@ -13,11 +13,10 @@ from workbench._lab.simulation.cpu import OtherPrograms
 from workbench._lab.simulation.machine import Costs, Overheads
 from workbench._lab.simulation.profiling import Profile, Profiler
 from workbench._lab.simulation.simulator import Prepare, Simulator
-from workbench._lab.simulation.subject import Subject
+from workbench._lab.simulation.subject import DISTURBING_REQUESTS, Subject
 from workbench._proxies import beside_server
 
 _PROFILE_SHARE = 0.3  # of the time to prepare
-_DISTURBING_REQUESTS = 20
 _DISTURBING_SHARE = 0.15
 _CROWDED = (
     "Other programs were using the CPU while this model was measured, so these figures may be "
@@ -44,7 +43,12 @@ class Study:
 
     def curve(self, subject: Subject, stopping: threading.Event, fresh: bool) -> CostCurve:
         with self._turn(stopping):
-            return self._profiled(subject, stopping, fresh).profile.curve
+            return self._profiled(subject, stopping, fresh).profile.curves[subject.threads]
+
+    def is_ready_for(self, subject: Subject) -> bool:
+        """Whether `simulator` would have nothing to measure."""
+        findings = self._findings_for(subject)
+        return bool(findings and findings.calibrated)
 
     def simulator(
         self,
@@ -64,7 +68,7 @@ class Study:
                         stopping,
                         lambda share: advanced(_PROFILE_SHARE + (1 - _PROFILE_SHARE) * share),
                     )
-        curve, (costs, overheads) = findings.profile.curve, findings.calibrated
+        curve, (costs, overheads) = findings.profile.curves[subject.threads], findings.calibrated
         typed = cost is not None and cost is not curve
         if cost is not None and typed:
             curve, costs = cost, Costs.typed(cost)
@@ -72,13 +76,21 @@ class Study:
         return Simulator(subject.setups, curve, costs, overheads, subject, typed, doubts)
 
     def _profiled(self, subject: Subject, stopping: threading.Event, fresh: bool) -> _Findings:
-        if fresh or self._findings is None or self._findings.identity != subject.identity:
-            doubts: set[str] = set()
-            with _watched(subject, doubts):
-                profile = _profile(subject, stopping)
-            profile.curve._notes = [*profile.curve._notes, *doubts]
-            self._findings = _Findings(subject.identity, profile, doubts=doubts)
+        if not fresh and (findings := self._findings_for(subject)):
+            return findings
+        doubts: set[str] = set()
+        with _watched(subject, doubts):
+            profile = _profile(subject, stopping)
+        for curve in set(profile.curves.values()):
+            curve._notes = [*curve._notes, *doubts]
+        self._findings = _Findings(subject.identity, profile, doubts=doubts)
         return self._findings
+
+    def _findings_for(self, subject: Subject) -> _Findings | None:
+        found = self._findings
+        if found and found.identity == subject.identity and found.profile.covers(subject):
+            return found
+        return None
 
     @contextmanager
     def _turn(self, stopping: threading.Event) -> Iterator[None]:
@@ -100,7 +112,7 @@ def _profile(subject: Subject, stopping: threading.Event) -> Profile:
 def _watched(subject: Subject, doubts: set[str]) -> Iterator[None]:
     before, others = subject.requests_served(), OtherPrograms()
     yield
-    if subject.requests_served() - before > _DISTURBING_REQUESTS:
+    if subject.requests_served() - before > DISTURBING_REQUESTS:
         doubts.add(_DISTURBED)
     elif others.share() > _DISTURBING_SHARE:
         doubts.add(_CROWDED)

@@ -1,8 +1,11 @@
 """A served model, and private copies of it that can be measured without disturbing it."""
 
+import hashlib
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
 
 from workbench._client import Endpoint
 from workbench._config import ModelConfig, parse
@@ -10,19 +13,28 @@ from workbench._errors import UnsupportedError
 from workbench._frontends import Listen, Listeners, NetworkOptions
 from workbench._frontends.settings import LogSettings
 from workbench._lab.capture import capture
+from workbench._lab.collector import no_full_collections
 from workbench._lab.load.declared import Input, ModelInputs
 from workbench._lab.load.inputs import Inputs, build_requests
-from workbench._lab.load.plan import Options
+from workbench._lab.load.plan import Inside, Options
 from workbench._lab.load.plan import Plan as LoadPlan
+from workbench._lab.load.settling import Timing
+from workbench._lab.marks import SHARED
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run
 from workbench._lab.simulation.engine import Kind
 from workbench._lab.simulation.setups import Setup, Setups
 from workbench._lab.traffic import Traffic
-from workbench._proxies import beside_server
+from workbench._proxies import Proxy, beside_server
 from workbench._runtime import ModelEntry, Runtime, RuntimeOptions, ServedVersion
 from workbench._runtime.loader import Loader, explained
 from workbench._runtime.planning import Plan
+from workbench._tensors import Tensors, to_raw
+
+DISTURBING_REQUESTS = 20  # to the real server, while a private copy is measured
+_SHARED = (
+    "The server had other traffic during this run, which took time from it. Stop that traffic."
+)
 
 
 class Subject:
@@ -58,7 +70,7 @@ class Subject:
             for request in self.requests
         ]
 
-    @property
+    @cached_property
     def identity(self) -> Hashable:
         """Stays the same while only the batching changes, so measurements remain good."""
         config = ModelConfig()
@@ -68,12 +80,23 @@ class Subject:
             config.ClearField(field)
         source = self._served.source
         return (
+            source.folder,
             source.version,
             source.fingerprint,
             config.SerializeToString(deterministic=True),
             frozenset(placement.gpu for placement in self._served.placements),
-            tuple((name, array.shape) for name, array in self.requests[0].items()),
+            _digest(self.requests),
         )
+
+    @property
+    def threads(self) -> int:
+        """That each served instance may use."""
+        return self._served.placements[0].threads
+
+    def collections_held(self) -> AbstractContextManager[None]:
+        """For a simulation. If the server is in another process, this one is left alone."""
+        runtime = self._runtime
+        return nullcontext() if isinstance(runtime, Proxy) else no_full_collections(runtime)
 
     def requests_served(self) -> int:
         """By the whole of its server."""
@@ -124,20 +147,35 @@ class Rig:
         self,
         setup: Setup,
         traffic: Traffic,
-        seconds: float | None,
+        timing: Timing,
         stopping: threading.Event,
-        warmup: float | None = None,
     ) -> Run:
         subject = self._subject
         self._loader.swap(self.entry, [subject.plan(setup.text)])
         self._loader.wait_until_drained()
-        options: Options = {"inputs": subject.requests, "warmup": warmup}
-        load = LoadPlan(self._endpoint, subject.name, seconds, options, self._record)
-        return load.measure(traffic, stopping, lambda report: None)
+        options: Options = {"inputs": subject.requests, "warmup": timing.warmup}
+        inside = Inside(self._record, partial(no_full_collections, self.entry))
+        load = LoadPlan(self._endpoint, subject.name, timing, options, inside)
+        load.check(traffic)
+        before = subject.requests_served()
+        run = load.measure(traffic, stopping, lambda report: None)
+        if subject.requests_served() - before > DISTURBING_REQUESTS:
+            return replace(run, marks=(*run.marks, SHARED), notices=(_SHARED, *run.notices))
+        return run
 
     def _record(self, since_ns: int, encoding: str) -> Recording:
         history = self.entry.trace.history()
         return capture(self.entry.name, history, since_ns=since_ns, encoding=encoding)
+
+
+def _digest(requests: Sequence[Tensors]) -> bytes:
+    """Of the values too, since a model's time can depend on them."""
+    digest = hashlib.sha256()
+    for request in requests:
+        for name, array in request.items():
+            digest.update(repr((name, array.shape)).encode())
+            digest.update(to_raw(array))
+    return digest.digest()
 
 
 def _check_supported(served: ServedVersion) -> None:

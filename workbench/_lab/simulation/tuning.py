@@ -9,6 +9,8 @@ from typing import Any
 from workbench._errors import CancelledError, RequestError
 from workbench._jobs import Job
 from workbench._lab.figures import figure
+from workbench._lab.load.settling import Timing
+from workbench._lab.marks import OVERLOADED, with_marks
 from workbench._lab.simulation.outcome import Outcome, Workload
 from workbench._lab.simulation.predictions import SETTING_HEADER, setting_cells
 from workbench._lab.simulation.replicas import count_replicas
@@ -21,7 +23,7 @@ from workbench._tables import ShownAsTable, Table
 _SEARCH_REQUESTS = 1500
 _SEARCH_SECONDS = 15
 _FINALISTS = 3
-_MEASURE_SECONDS = 2, 6  # the least and the most for one config
+_MEASURE_SECONDS = 2, 6  # the range of one config's first window
 _MEASURED_REQUESTS = 1000  # wanted, for a p99
 _TOTAL_SECONDS = 55
 _WORTH_A_CHANGE = 0.05  # smaller gains are lost in the noise of a measurement
@@ -77,11 +79,12 @@ class Tuning(ShownAsTable):
         rows = []
         for point in self._finalists:
             label = "winner" if point is self.winner else "current" if point.current else ""
-            figures: list[float | None] = [point.throughput, point.p99_ms]
+            cells = [figure(point.throughput), with_marks(figure(point.p99_ms), point.marks)]
             if measured:
                 run = point.measured
-                figures += [run.throughput, run.latency_ms["p99"]] if run else [None, None]
-            rows.append((label, *setting_cells(point.settings), *map(figure, figures)))
+                p99 = with_marks(figure(run.latency_ms["p99"]), run.marks) if run else "-"
+                cells += [figure(run.throughput if run else None), p99]
+            rows.append((label, *setting_cells(point.settings), *cells))
         title = f"The best config for {self.traffic}, of {len(self.points)} tried"
         notes = [self.verdict, *self.notices, *["apply() makes this change:"] * bool(self.winner)]
         return Table(header, rows, f"{title}, p99 within {self.p99_ms:g} ms", notes)
@@ -111,7 +114,7 @@ class _Summary:
     throughput: float
     latency_ms: dict[str, float]
     errors: int
-    overloaded: bool
+    marks: tuple[str, ...]
 
 
 class Tuner(ShownAsTable, Job[Tuning]):
@@ -140,7 +143,8 @@ class Tuner(ShownAsTable, Job[Tuning]):
 
     def _work(self) -> Tuning:
         simulator = self._prepare(self._stopping, self._advanced)
-        self._search(simulator)
+        with simulator.collections_held():
+            self._search(simulator)
         finalists = self._finalists()
         if not simulator.typed:
             self._measure(simulator, finalists)
@@ -165,10 +169,11 @@ class Tuner(ShownAsTable, Job[Tuning]):
             if max(1, setup.config.max_batch_size) < max(kind[0] for kind in workload.kinds):
                 continue
             run = Outcome(setup, workload, simulator.costs, simulator.overheads)
-            figures = _Summary(run.throughput, run.latency_ms, run.errors, run.overloaded)
+            figures = _Summary(run.throughput, run.latency_ms, run.errors, run.marks)
             point = Point(
                 setup.settings, run.throughput, run.latency_ms["p99"], goal.met(figures), not index
             )
+            point.marks = run.marks
             self._trials.append(_Trial(setup, point, figures))
             self.progress = 0.25 + 0.25 * (index + 1) / len(setups)
         mark_frontier(self.points)
@@ -192,14 +197,18 @@ class Tuner(ShownAsTable, Job[Tuning]):
         with simulator.measurable().rig() as rig:
             for index, trial in enumerate(finalists):
                 wanted = _MEASURED_REQUESTS / max(trial.point.throughput, 1)
-                seconds, began = min(max(wanted, least), most), monotonic()
-                # A run also has to load its instances, and to drain at its end.
-                needed = seconds + 2 + min(3 * trial.point.p99_ms / 1000, 10)
-                if self._stopping.is_set() or began + needed > self._began + _TOTAL_SECONDS:
+                seconds = min(max(wanted, least), most)
+                # A run also loads its instances, and waits a round each to warm up, end and drain.
+                needed = seconds + 2 + min(3 * trial.point.p99_ms / 1000, 20)
+                left = self._began + _TOTAL_SECONDS - monotonic()
+                if self._stopping.is_set() or needed > left:
                     self._notices.append(f"Only {index} of {len(finalists)} were measured.")
                     return
                 self.stage = f"Measuring {describe(trial.point.settings)}"
-                run = rig.measure(trial.setup, self._traffic, seconds, self._stopping)
+                # Half of what is left, so that one which never settles leaves time for the others.
+                limit = min(max(needed, left / min(2, len(finalists) - index)) - 2, Timing.limit)
+                timing = Timing(least=seconds, limit=limit)
+                run = rig.measure(trial.setup, self._traffic, timing, self._stopping)
                 if run.requests and not self._stopping.is_set():
                     trial.point.measured = replace(run, name=describe(trial.point.settings))
                     trial.point.meets_budget = self._goal.met(run)
@@ -211,21 +220,26 @@ class Tuner(ShownAsTable, Job[Tuning]):
         real = len(measured) >= min(2, len(finalists))  # like is compared only with like
         judged, before = measured if real else finalists, current.figures(real)
         # One short measurement can favour a config by luck, so the simulation has to agree,
-        # unless it is the only way into the budget.
+        # unless it is the only way into the budget. A disturbed run does not show that.
+        unmarked = _Summary(before.throughput, before.latency_ms, before.errors, ())
+        misses = OVERLOADED in before.marks or not goal.met(unmarked)
         winners = [
             trial
             for trial in judged
             if goal.met(trial.figures(real))
             and goal.beats(trial.figures(real), before, _WORTH_A_CHANGE)
-            and (goal.beats(trial.simulated, current.simulated, _ALIKE) or not goal.met(before))
+            and (goal.beats(trial.simulated, current.simulated, _ALIKE) or misses)
         ]
         best = max(winners or judged, key=lambda trial: goal.rank(trial.figures(real)))
         wins = bool(winners)
         verdict = _verdict(goal, before, best.figures(real), describe(best.point.settings), wins)
         replicas, advice = (1 if self._traffic.rate else None), ""
-        if self._traffic.rate and not (wins or goal.met(before)):
+        if self._traffic.rate and not wins and misses:
             setups = [trial.setup for trial in finalists]
-            replicas, advice = count_replicas(simulator, setups, self._traffic, goal)
+            with simulator.collections_held():
+                replicas, advice = count_replicas(simulator, setups, self._traffic, goal)
+        doubted = [run for trial in measured if (run := trial.point.measured) and run.marks]
+        doubts = [f"With {run.name}: {run.notices[0]}" for run in doubted]
         base, text = simulator.setups.text, best.setup.text
         return Tuning(
             self._traffic,
@@ -234,7 +248,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
             best.point if wins else None,
             f"{'Measured' if real else 'Simulated'}: {verdict} {advice}".rstrip(),
             self._editor.diff(base, text) if wins else "",
-            (*simulator.notices(1), *self._notices),
+            (*simulator.notices(1), *self._notices, *doubts),
             replicas,
             [trial.point for trial in finalists],
             (lambda: self._editor.apply(text, base)) if wins else None,
@@ -253,12 +267,18 @@ def _verdict(goal: Goal, current: Figures, best: Figures, settings: str, wins: b
     def told(figures: Figures) -> str:
         errors = f" and {figures.errors:,} errors" if figures.errors else ""
         p99 = figure(figures.latency_ms["p99"])
-        return f"{figure(figures.throughput)} requests/s with a p99 of {p99} ms{errors}"
+        found = f"{figure(figures.throughput)} requests/s with a p99 of {p99} ms{errors}"
+        return with_marks(found, figures.marks)
 
     if wins:
         return f"{settings} gives {told(best)}. The current config gives {told(current)}."
     if goal.met(current):
         return f"nothing beats the current config by a clear margin. It gives {told(current)}."
+    if best.latency_ms["p99"] <= goal.p99_ms and best.marks and OVERLOADED not in best.marks:
+        return (
+            f"no config is shown to meet the budget of {goal.p99_ms:g} ms, since a marked run "
+            f"meets none. The closest, {settings}, gives {told(best)}."
+        )
     return (
         f"no config meets the budget of {goal.p99_ms:g} ms. The closest, {settings}, gives "
         f"{told(best)}. Send less traffic, or allow more time."

@@ -1,7 +1,7 @@
 // A prediction's figures and timeline, over those of the measurement that checks it.
 
 import { button, enable, h, note, progressBar, refill } from "./dom.js";
-import { countOf, formatNumber } from "./format.js";
+import { countOf, formatNumber, withMarks } from "./format.js";
 import { unpackRecording } from "./timeline_data.js";
 import { timelineView } from "./timeline_view.js";
 
@@ -83,8 +83,9 @@ function signedPercent(share) {
 function showRow(row, figures, format) {
   row.hidden = !figures;
   const texts = FIGURES.map(([key]) => [key, figures?.[key] == null ? "" : format(figures[key])]);
-  refill(row, texts, () => [
-    h("th.wb-label", { scope: "row" }, row.ariaLabel),
+  const label = withMarks(row.ariaLabel, figures?.marks ?? []);
+  refill(row, [label, texts], () => [
+    h("th.wb-label", { scope: "row" }, label),
     texts.map(([key, text]) => h("td.wb-stat-value", { "data-figure": key }, text)),
   ]);
 }

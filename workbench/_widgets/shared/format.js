@@ -24,3 +24,8 @@ export function formatBytes(count) {
 export function countOf(count, noun) {
   return `${formatNumber(count)} ${noun}${count === 1 ? "" : "s"}`;
 }
+
+/** Such as "concurrency 4 (unsettled, shared)". */
+export function withMarks(subject, marks) {
+  return marks.length ? `${subject} (${marks.join(", ")})` : subject;
+}

@@ -2,7 +2,7 @@
 
 import { chart, plotlyText } from "./chart.js";
 import { button, h, messageArea, note, progressBar, refill, setText } from "./dom.js";
-import { formatNumber } from "./format.js";
+import { formatNumber, withMarks } from "./format.js";
 
 /**
  * `update(plotly, search)` takes what `Search.describe` gives. Its buttons call the actions
@@ -31,6 +31,8 @@ export function tunerView(panel) {
       stop.hidden = progress.element.hidden = stage.hidden = !search.running;
       progress.set(search.progress);
       setText(stage, search.stage ?? "");
+      const marked = search.points.some(({ marks }) => Object.values(marks).flat().length);
+      plot.setSubtitle(marked ? "✕ is marked, and meets no budget" : "");
       plot.draw(plotly, frontierFigure(search));
       const { verdict, rows, failure, applied } = search;
       refill(outcome, [verdict, rows, failure, applied], () =>
@@ -79,7 +81,7 @@ function frontierFigure({ points: all, budget_ms: budget }) {
     mode: "markers",
     x: chosen.map((point) => point[key][0]),
     y: chosen.map((point) => point[key][1]),
-    text: chosen.map((point) => plotlyText(point.config)),
+    text: chosen.map((point) => plotlyText(withMarks(point.config, point.marks[key]))),
     hovertemplate: `%{text}<br>${key}: %{y:,.0f} requests/s, p99 %{x:.3~r} ms<extra></extra>`,
     ...extra,
   });
@@ -87,15 +89,21 @@ function frontierFigure({ points: all, budget_ms: budget }) {
     .filter((point) => point.frontier)
     .sort((one, other) => one.simulated[0] - other.simulated[0]);
   const measured = points.filter((point) => point.measured?.[0] > 0);
+  const symbols = (chosen, key, plain) =>
+    chosen.map((point) => (point.marks[key].length ? "x" : plain));
   const latencies = [...points.map((p) => p.simulated[0]), ...measured.map((p) => p.measured[0])];
   const [low, high] = [Math.min(budget, ...latencies) / 1.3, Math.max(budget, ...latencies) * 1.3];
   const fastest = Math.max(...points.flatMap((p) => [p.simulated[1], p.measured?.[1] ?? 0]));
   const ticks = roundValuesBetween(low, high);
   return {
     series: [
-      dots("simulated", 1, points, "simulated", { marker: { size: 6, opacity: 0.4 } }),
+      dots("simulated", 1, points, "simulated", {
+        marker: { size: 6, opacity: 0.4, symbol: symbols(points, "simulated", "circle") },
+      }),
       staircase(frontier, high),
-      dots("measured", 2, measured, "measured", { marker: { size: 11, symbol: "diamond" } }),
+      dots("measured", 2, measured, "measured", {
+        marker: { size: 11, symbol: symbols(measured, "measured", "diamond") },
+      }),
     ].slice(0, measured.length ? 3 : 2),
     x: {
       type: "log",

@@ -1,3 +1,0 @@
-from workbench._files import write_file as write
-
-__all__ = ["write"]
