@@ -47,9 +47,7 @@ class Job(ABC, Generic[Result]):
     def result(self) -> Result:
         """Wait for the work to end. A kernel interrupt here stops it."""
         if self._process_id != os.getpid() and not self.done:
-            raise UnavailableError(
-                "this job runs in the parent process; wait for it before forking"
-            )
+            raise UnavailableError("this job runs in the parent process; wait for it there")
         try:
             # Short waits, because an endless one cannot be interrupted on Windows.
             while not self.done:

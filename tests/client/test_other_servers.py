@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -69,6 +70,13 @@ def test_a_silent_server_times_out(plain):
     ):
         client.infer("echo", X)
     release.set()
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_an_inference_may_take_longer_than_a_lookup(server, protocol, monkeypatch):
+    monkeypatch.setattr("workbench._client.client._LOOKUP_SECONDS", 1.0)
+    model = server.add("slow", lambda x: time.sleep(float(x.min() > 50) * 1.2) or x, example=[[0]])
+    assert model.infer([[99]], protocol=protocol)["output"].tolist() == [[99]]
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

@@ -8,6 +8,7 @@ import pytest
 
 import workbench as wb
 from tests.deploy.models import ECHO, ECHO_CODE, EXAMPLES, contents, store
+from tests.runtime.models import write_onnx
 from workbench._backends import Backends
 from workbench._backends.base import NoHost
 from workbench._config import parse
@@ -34,6 +35,25 @@ def test_every_other_backend_is_refused_by_name(tmp_path):
     assert others
     for backend in others:
         assert f"{backend.name}: Triton's image has no {backend.name} backend" in str(refusal.value)
+
+
+def test_a_saved_model_that_changes_itself_is_not_frozen(tmp_path):
+    tf = import_tensorflow()
+    counter = tf.Module()
+    counter.total = tf.Variable(0.0)
+    add = tf.function(lambda x: {"total": counter.total.assign_add(x[0])[None]})
+    signature = add.get_concrete_function(tf.TensorSpec([1], name="x"))
+    tf.saved_model.save(counter, str(tmp_path / "stored/counter/1/model.savedmodel"), signature)
+    with pytest.raises(wb.WorkbenchError, match="counter: it changes its own variables"):
+        exported(tmp_path / "stored")
+
+
+def test_a_guessed_batch_axis_is_exported_only_if_its_rows_are_independent(tmp_path):
+    graph = "g (float[N] x) => (float[N] y) { y = Softmax<axis = 0>(x) }"
+    write_onnx(tmp_path / "stored", "softmax", graph, None)
+    result = exported(tmp_path / "stored")
+    assert not parse((result.repository / "softmax/config.pbtxt").read_text()).max_batch_size
+    assert "not batched" in result.notes[0]
 
 
 def test_a_plan_travels_only_to_a_gpu(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from workbench._client import InferResult
 from workbench._client.arguments import version_number
 from workbench._client.description import describe
 from workbench._config import Finding, batching_of, edit_batching, locate, parse
+from workbench._config.template import with_batch_axis
 from workbench._errors import RequestError, UnavailableError
 from workbench._runtime import State
 from workbench._tables import ShownAsTable, Table
@@ -149,6 +150,11 @@ class Model(Observing, Predicting, Diagnosing, Comparing, Replaying, Panels, Sho
         needs_maximum = sizes is not None and maximum is None
         if needs_maximum and self._entry.served and not parse(text).max_batch_size:
             settings["max_batch_size"] = self.config["max_batch_size"] or None
+        if settings.get("max_batch_size") and (served := self._entry.served):
+            config = served[max(served)].config
+            # A model.py and an ensemble have only the axes that their author wrote.
+            if not config.max_batch_size and config.backend not in ("", "python"):
+                text = with_batch_axis(text)
         return edit_batching(text, **settings)
 
     def _table(self) -> Table:

@@ -113,6 +113,8 @@ class Server(ShownAsTable):
     @property
     def notices(self) -> list[str]:
         """Where the server did something other than what was asked, in sentences."""
+        if self.running and not self._is_inherited:
+            self._notices = self._listeners.notices
         return list(self._notices)
 
     @property

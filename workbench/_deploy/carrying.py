@@ -18,6 +18,7 @@ from workbench._deploy import converting, python_needs
 from workbench._errors import LoadError
 from workbench._repository import ModelFolder, disk
 from workbench._runtime import RuntimeOptions
+from workbench._runtime.completing import completed_config
 from workbench._runtime.planning import choose_source, read_label_file, versions_to_serve
 
 _GROUP = schema.ModelInstanceGroup
@@ -86,7 +87,7 @@ def _carry_version(
         return source.config
     _check_backend(source, backend)
     try:
-        source = replace(source, config=_completed(source, backend))
+        source = replace(source, config=_completed(source, backend, carried))
     except MissingExtraError as error:
         if not source.file.exists():
             raise LoadError(f"{source.file} is missing") from None
@@ -104,10 +105,12 @@ def _carry_version(
     return source.config
 
 
-def _completed(source: ModelSource, backend: Backend) -> ModelConfig:
+def _completed(source: ModelSource, backend: Backend, carried: Carried) -> ModelConfig:
     if backend.name == "tensorrt" and not backend.gpus():  # only a GPU can read a plan
         raise MissingExtraError("there is no GPU here to read the plan")
-    return copy_of(backend.complete(source, RuntimeOptions().autofill(backend.name)))
+    config, warnings = completed_config(source, backend, RuntimeOptions().autofill(backend.name))
+    carried.notes += [f"Version {source.version}: {each.message}." for each in warnings]
+    return copy_of(config)
 
 
 def _check_backend(source: ModelSource, backend: Backend) -> None:

@@ -14,12 +14,13 @@ from workbench._config import ModelConfig
 from workbench._config.contract import Contract
 from workbench._config.proto import copy_of
 from workbench._errors import LoadError, WorkbenchError
-from workbench._export.comparison import (
+from workbench._runtime.samples import (
     HALF_PRECISION_TOLERANCE,
     allowed_difference,
     difference_between,
+    sample_tensor,
 )
-from workbench._tensors import DTYPES, Array, Tensors, TensorSpec
+from workbench._tensors import Array, Tensors, TensorSpec
 
 _THREADS = {
     "TF_NUM_INTRA_THREADS": "intra_op_thread_count",
@@ -60,6 +61,10 @@ def as_onnx(config: ModelConfig, notes: list[str]) -> ModelConfig:
 
 def convert(source: ModelSource, backend: Backend, folder: Path) -> str:
     """Write the version into the model folder `folder`. Gives what the check found, in words."""
+    if backend.keeps_state(source):
+        raise LoadError(
+            "it changes its own variables, which ONNX would freeze; call it from a model.py"
+        )
     converted = replace(source, folder=folder, config=as_onnx(source.config, []), staged=None)
     try:
         content = source_to_onnx(source).SerializeToString()
@@ -118,7 +123,5 @@ def _random_inputs(
         shape = [size if size >= 0 else free_size for size in declared]
         if contract.max_batch_size and declared[:1] == (-1,):
             shape[0] = rows
-        values = random.random(shape) if "F" in spec.datatype else random.integers(2, size=shape)
-        values = values.astype(bytes) if spec.datatype == "BYTES" else values
-        inputs[spec.name] = np.asarray(values).astype(DTYPES[spec.datatype])
+        inputs[spec.name] = sample_tensor(random, spec.datatype, shape, words=(b"0", b"1"), limit=2)
     return inputs

@@ -10,7 +10,7 @@ from workbench._messages import InferRequest, InferResponse
 from workbench._tensors import to_raw
 
 _ENTRY_BYTES = 512  # about what the key and the arrays' headers take
-_SCHEDULING_PARAMETERS = ("priority", "timeout")
+_SCHEDULING = ("priority", "timeout")
 
 
 class Key(NamedTuple):
@@ -29,9 +29,7 @@ class ResponseCache:
 
     def key(self, owner: Hashable, request: InferRequest, calls_other_models: bool) -> Key:
         # A Python model can read the parameters, and may compute only the outputs asked for.
-        given = [
-            each for each in request.parameters.items() if each[0] not in _SCHEDULING_PARAMETERS
-        ]
+        given = [each for each in request.parameters.items() if each[0] not in _SCHEDULING]
         digest = hashlib.sha256(repr((sorted(request.outputs), sorted(given))).encode())
         for name in sorted(request.inputs):
             array = request.inputs[name]

@@ -55,7 +55,8 @@ class TensorRTBackend(Backend):
         super().complete(source, autofill)  # reads the plan, unless it has been read
         largest = _largest_batch(source.config, self._rows[source.file, source.fingerprint])
         # As in Triton, a plan's own limit stands in for the server's default.
-        config = super().complete(source, replace(autofill, max_batch_size=largest))
+        default = autofill.max_batch_size and largest
+        config = super().complete(source, replace(autofill, max_batch_size=default))
         if config.max_batch_size > largest:
             message = (
                 f"max_batch_size is {config.max_batch_size}, but the plan takes {largest} rows"
