@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from tests.docs.pages import PAGES, blocks, code_spans, prose
+from tests.docs.pages import CHECKOUT, PAGES, blocks, code_spans, prose
 from workbench._cli import _COMMANDS, main
 
 each_page = pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
@@ -60,3 +60,16 @@ def test_a_command_in_a_sentence_has_its_flags(command, capsys):
     mentions = [" ".join(words) for words in spans if words[:2] == ["workbench", command]]
     assert mentions
     assert set(re.findall(r"[ \[](-[\w-]+)", " ".join(mentions))) <= known
+
+
+def test_each_environment_variable_in_the_code_is_listed():
+    """Those named on a line that mentions the environment, or in a table of variables."""
+    used = set()
+    for file in (CHECKOUT / "workbench").rglob("*.py"):
+        code = file.read_text()
+        for place in re.findall(
+            r"(?m)^_ENVIRONMENT = \{[^}]*|^.*(?:environ\b|thread_limits).*", code
+        ):
+            used.update(re.findall(r"[\"']([A-Z][A-Z0-9_]{3,})[\"']", place))
+    assert {"XDG_CACHE_HOME", "PYTHONIOENCODING"} <= used
+    assert used <= set(re.findall(r"\w+", PAGES["environment"].read_text()))
