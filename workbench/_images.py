@@ -11,6 +11,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from workbench._errors import RequestError
 from workbench._paths import as_path
+from workbench._tensors import Array
 
 MAX_FILE_BYTES = 50_000_000
 MAX_PIXELS = 64_000_000
@@ -18,6 +19,7 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # by the number of channels
 # Not every format that Pillow knows: it opens some by running another program.
 _FORMATS = ("PNG", "JPEG", "GIF", "BMP", "WEBP", "TIFF", "PPM")
 _SHRINK = "Crop it or scale it down."
+_LIGHT = 192  # the grey level from which ink hardly shows on white
 
 
 def read_file(source: Path | bytes) -> bytes:
@@ -37,7 +39,7 @@ def read_file(source: Path | bytes) -> bytes:
 
 
 def open_image(content: bytes, limit: int = MAX_PIXELS, advice: str = _SHRINK) -> Image.Image:
-    """Reads only the header, and refuses more than `limit` pixels. `upright` decodes the rest."""
+    """Reads only the header, and refuses more than `limit` pixels. `decoded` reads the rest."""
     with _explained(), warnings.catch_warnings():
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)
         try:
@@ -61,20 +63,69 @@ def upright(image: Image.Image) -> Image.Image:
         return ImageOps.exif_transpose(image)
 
 
-def eight_bit(image: Image.Image) -> Image.Image:
-    """Scales 16-bit grey down, which Pillow's `convert` would clip at 255."""
-    if not image.mode.startswith("I"):
-        return image
+def decoded(image: Image.Image, trust_depth: bool = True) -> Image.Image:
+    """The current frame, upright, in mode L, RGB or, if any of it can be transparent, RGBA.
+
+    Without `trust_depth`, 16-bit grey is scaled by the range that its values seem to have.
+    """
+    image = upright(image)
+    if image.mode == "F" or image.mode.startswith("I"):  # `convert` would clip these at 255
+        return _from_deep_grey(image, trust_depth)
+    if image.has_transparency_data:
+        return _converted(image, "RGBA")
+    return _converted(image, "L" if image.mode in ("1", "L") else "RGB")
+
+
+def _from_deep_grey(image: Image.Image, trust_depth: bool) -> Image.Image:
     levels = np.asarray(image)
     # Mode I has 32 bits, and holds the levels of a 16-bit PGM as well as those of 0 to 255.
-    if image.mode != "I" or levels.max() > 255:
-        levels = levels >> 8
-    return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+    if image.mode == "F" or not trust_depth or levels.min() < 0 or levels.max() > 65535:
+        grey = eight_bit(levels)
+    else:
+        grey = (levels >> 8 if image.mode != "I" or levels.max() > 255 else levels).astype(np.uint8)
+    if (clear := image.info.get("transparency")) is None:
+        return Image.fromarray(grey)
+    opacity = (levels != clear) * np.uint8(255)
+    return Image.fromarray(np.dstack([grey, grey, grey, opacity]))
 
 
-def converted(image: Image.Image, channels: int) -> Image.Image:
+def eight_bit(levels: Array) -> Array:
+    """Numbers of any range as 0 to 255."""
+    if levels.dtype == np.uint8:
+        return levels
+    low, high = min(float(levels.min()), 0.0), float(levels.max())
+    if not np.isfinite(high - low):
+        raise RequestError("The image holds NaN or infinite values. Replace them with numbers.")
+    # The usual range that holds the values: stretching to fit would make ink of a blank's noise.
+    # Standardised values and those of a resampled image overshoot their range, hence the slack.
+    spread = high - low
+    usual = 1 if spread <= 16 else 255 if spread <= 400 else 4095 if spread <= 4095 else 65535
+    scaled = (levels.astype(np.float32) - low) * (255 / max(usual, spread))
+    return np.asarray(scaled.round(), dtype=np.uint8)
+
+
+def pixels(image: Image.Image, height: int, width: int, channels: int) -> Array:
+    """A `decoded` image stretched to [height, width, channels], from 0 to 255."""
+    if image.mode == "RGBA" and channels != 4:
+        ground = Image.new("RGB", image.size, "black" if _is_all_light(image) else "white")
+        ground.paste(image, mask=image)
+        image = ground
+    image = _converted(image, MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels)
+
+
+def _is_all_light(image: Image.Image) -> bool:
+    """Whether it would vanish on white. Soft edges have no say, as they are often darkened."""
+    opacity = np.asarray(image.getchannel("A"))
+    if not (most := int(opacity.max())):
+        return False
+    solid = opacity >= most - most // 8
+    return bool(np.asarray(image.convert("L")).min(initial=255, where=solid) >= _LIGHT)
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
     with _explained():  # Pillow has modes that it cannot convert
-        return image.convert(MODES[channels])
+        return image if image.mode == mode else image.convert(mode)
 
 
 def _too_large(limit: int, advice: str) -> RequestError:

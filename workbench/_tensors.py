@@ -2,8 +2,9 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,6 +42,10 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
+MAX_AXES = 64  # NumPy's limit
+PIECE_ELEMENTS = (
+    1 << 15
+)  # few enough to handle as Python's objects without holding up other threads
 
 
 @dataclass(frozen=True)
@@ -96,10 +101,73 @@ def shape_fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
     )
 
 
+def as_array(value: object) -> Array:
+    """`np.asarray`, without its silent losses.
+
+    Text and bytes stay objects, since fixed-width strings drop trailing zeros and make text of
+    numbers. A masked element becomes None, and not the number that lies under the mask.
+    """
+    if type(value) is np.ndarray:
+        return value
+    level = [value]
+    for _ in range(MAX_AXES + 1):  # a list may hold itself
+        kinds = set(map(type, level))
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) and any(
+            map(np.ma.is_masked, level)
+        ):
+            return np.array(_unmasked(value), object)
+        if any(issubclass(kind, str | bytes) for kind in kinds):
+            return np.array(value, object)
+        if not any(issubclass(kind, list | tuple) for kind in kinds):
+            break
+        level = list(chain.from_iterable(row for row in level if isinstance(row, list | tuple)))
+    return np.asarray(value)
+
+
+def _unmasked(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_unmasked, value))
+    return value.tolist() if isinstance(value, np.ma.MaskedArray) else value
+
+
+def is_missing(item: object) -> bool:
+    """None, or what pandas has in its place."""
+    return item is None or type(item).__name__ in ("NAType", "NaTType")
+
+
 def as_bytes_tensor(array: Array) -> Array:
     """Any array of text or bytes as an object array of `bytes`."""
     items = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
     return np.array(items, dtype=object).reshape(array.shape)
+
+
+def joined(arrays: Iterable[Array], dtype: np.dtype[Any]) -> Array:
+    """Their elements as one flat array. Unlike `np.concatenate`, it does not hold them all."""
+    flat = np.empty(0, dtype)
+    for array in arrays:
+        append(flat, array)
+    return flat
+
+
+def append(flat: Array, more: Array) -> None:
+    """Lengthen a flat array in place. Nothing may be a view of it."""
+    size = flat.size
+    flat.resize(size + more.size, refcheck=False)
+    flat[size:] = more.ravel()
+
+
+def bytes_elements(items: Iterable[bytes]) -> Array:
+    """A flat BYTES tensor. Repeats share one object, which can be ten times its content."""
+    rest = iter(items)
+    piece = list(islice(rest, PIECE_ELEMENTS))
+    if len(piece) < 100:
+        return np.array(piece, object)
+    flat = np.empty(0, object)
+    while piece:
+        seen: dict[bytes, bytes] = {}
+        append(flat, np.array(list(map(seen.setdefault, piece, piece)), object))
+        piece = list(islice(rest, PIECE_ELEMENTS))
+    return flat
 
 
 def to_raw(array: Array) -> bytes:
@@ -113,7 +181,7 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], raw: Buffer) -> Arr
     dtype = dtype_of(datatype, name)
     count = math.prod(shape)
     if datatype == "BYTES":
-        return with_shape(name, np.array(split_bytes(name, raw, count), dtype=object), shape)
+        return with_shape(name, bytes_elements(_serialised(name, raw, count)), shape)
     if len(raw) != count * dtype.itemsize:
         raise RequestError(
             f"input byte size mismatch for input '{name}': shape {format_shape(shape)} of "
@@ -122,34 +190,41 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], raw: Buffer) -> Arr
     return with_shape(name, np.frombuffer(raw, dtype), shape)
 
 
-def with_shape(name: str, flat: Array, shape: Sequence[int]) -> Array:
-    if flat.size != math.prod(shape):
+def check_count(name: str, count: int, shape: Sequence[int]) -> None:
+    if count != math.prod(shape):
         raise RequestError(
             f"input '{name}' has shape {format_shape(shape)}, which holds {math.prod(shape)} "
-            f"elements, but its data has {flat.size}"
+            f"elements, but its data has {count}"
         )
+
+
+def with_shape(name: str, flat: Array, shape: Sequence[int]) -> Array:
+    check_count(name, flat.size, shape)
     try:
         return flat.reshape(shape)
     except ValueError as error:  # too many axes, or a huge one beside an empty one
         raise RequestError(f"input '{name}' has an impossible shape: {error}") from None
 
 
-def split_bytes(name: str, raw: Buffer, at_most: float = math.inf) -> list[bytes]:
+def split_bytes(name: str, raw: Buffer) -> list[bytes]:
     """The elements of a serialised BYTES tensor."""
-    items: list[bytes] = []
-    offset = 0
+    return list(_serialised(name, raw, math.inf))
+
+
+def _serialised(name: str, raw: Buffer, at_most: float) -> Iterator[bytes]:
+    count = offset = 0
     while offset < len(raw):
         start = offset + _LENGTH.size
         offset = start + int.from_bytes(raw[offset:start], "little")
         if offset > len(raw):
             raise RequestError(
-                f"element {len(items)} of BYTES input '{name}' is cut off; each element is "
+                f"element {count} of BYTES input '{name}' is cut off; each element is "
                 "a 4-byte little-endian length followed by that many bytes"
             )
-        if len(items) >= at_most:
+        if count >= at_most:
             raise RequestError(
                 f"BYTES input '{name}' has a shape that holds {at_most} elements, "
                 "but its data has more"
             )
-        items.append(bytes(raw[start:offset]))
-    return items
+        count += 1
+        yield bytes(raw[start:offset])

@@ -40,7 +40,21 @@ def turned():
     return saved(np.rot90(LEVELS), "PNG", exif=exif)
 
 
+def two_frames(kind):
+    return saved(LEVELS, kind, save_all=True, append_images=[Image.fromarray(~LEVELS)])
+
+
+def in_mode(image, kind="PNG", **options):
+    file = BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
 FILES = {
+    "floats from 0 to 1": saved(LEVELS / np.float32(255), "TIFF"),
+    "CMYK": in_mode(Image.fromarray(LEVELS).convert("CMYK"), "TIFF"),
+    "animated GIF": two_frames("GIF"),
+    "animated PNG": two_frames("PNG"),
     "turned": turned(),
     "16-bit PNG": saved(LEVELS.astype(np.uint16) * 257, "PNG"),
     "16-bit PGM": saved(LEVELS.astype(np.uint16) * 257, "PPM"),
@@ -52,6 +66,49 @@ FILES = {
 @pytest.mark.parametrize("read", [probed, posted, lambda file: probed(Image.open(BytesIO(file)))])
 def test_the_pixels_come_upright_and_in_eight_bits(read, form):
     np.testing.assert_array_equal(read(FILES[form]), LEVELS)
+
+
+STROKE = np.zeros((28, 28), bool)
+STROKE[4:24, 13:16] = True
+
+
+def on_nothing(form, ink):
+    """A stroke on a transparent ground, which hides the ink's own colour where it can."""
+    grey, opacity = np.full(STROKE.shape, ink, np.uint8), STROKE * np.uint8(255)
+    keyed = np.where(STROKE, ink, abs(ink - 1)).astype(np.uint8)
+    if form == "palette":
+        image = Image.fromarray(STROKE.astype(np.uint8)).convert("P")
+        image.putpalette([ink] * 6)
+        return in_mode(image, transparency=0)
+    return {
+        "RGBA": lambda: saved(np.dstack([grey, grey, grey, opacity]), "PNG"),
+        "LA": lambda: saved(np.dstack([grey, opacity]), "PNG"),
+        "grey key": lambda: saved(keyed, "PNG", transparency=abs(ink - 1)),
+        "RGB key": lambda: saved(np.dstack([keyed] * 3), "PNG", transparency=(abs(ink - 1),) * 3),
+        "16-bit key": lambda: saved(keyed * np.uint16(257), "PNG", transparency=abs(ink - 1) * 257),
+    }[form]()
+
+
+@pytest.mark.parametrize("form", ["RGBA", "LA", "palette", "grey key", "RGB key", "16-bit key"])
+@pytest.mark.parametrize("ink", [0, 255])
+def test_ink_on_a_transparent_ground_stays_visible(form, ink):
+    file, expected = on_nothing(form, ink), np.where(STROKE, ink, 255 - ink)
+    np.testing.assert_array_equal(posted(file), expected)
+    np.testing.assert_array_equal(probed(file), expected)
+    np.testing.assert_array_equal(wb.mnist.normalize(file), wb.mnist.normalize(STROKE))
+
+
+def test_four_channels_keep_the_transparency():
+    spec = TensorSpec("x", "UINT8", (-1, -1, -1, 4))
+    [sent] = images.decode([spec], {"x": [on_nothing("LA", 9)]}, "", Limits())["x"]
+    assert (sent[..., :3] == 9).all()
+    np.testing.assert_array_equal(sent[..., 3], STROKE * 255)
+
+
+def test_a_light_sheet_with_dark_ink_still_lies_on_white():
+    sheet = np.dstack([np.where(STROKE, 0, 255), np.full(STROKE.shape, 255)]).astype(np.uint8)
+    sheet[0, 0] = 0
+    np.testing.assert_array_equal(posted(saved(sheet, "PNG")), np.where(STROKE, 0, 255))
 
 
 @pytest.mark.parametrize("read", [wb.mnist.normalize, probed, posted])

@@ -17,7 +17,7 @@ from workbench._client.arguments import cast, wire_array
 from workbench._config.contract import Port
 from workbench._debug.pictures import PIXEL_RANGES, Layout, image_values, png
 from workbench._errors import RequestError
-from workbench._images import open_image, read_file, upright
+from workbench._images import check_size, decoded, open_image, read_file
 from workbench._tensors import DTYPES, Array, format_shape, shape_fits
 
 MAX_VALUES = 16_000_000
@@ -51,6 +51,7 @@ class Filler:
     batched: bool
     shape: Sequence[int] | None
     pixels: str | None
+    tabular: bool = False  # None among its values means missing
     notes: list[str] = field(default_factory=list)
 
     def fill(self, value: Any, random: np.random.Generator) -> Array:
@@ -60,7 +61,7 @@ class Filler:
         if isinstance(value, os.PathLike | bytes):
             return self._from_file(read_file(value if isinstance(value, bytes) else Path(value)))
         if isinstance(value, Image.Image):
-            value = upright(value)
+            check_size(*value.size)
             as_file = self.port.datatype == "BYTES" or self._takes_raw_bytes()
             return self._from_file(png(value)) if as_file else self._from_image(value)
         if hasattr(value, "dtype"):  # sent as it is, so that the server says what Triton would
@@ -124,12 +125,12 @@ class Filler:
             return self._arranged(np.frombuffer(content, np.uint8))
         if layout_of(self.port) is None:
             raise RequestError(f"{self._declared()}, so its file must be a .npy array")
-        return self._from_image(upright(open_image(content)))
+        return self._from_image(open_image(content))
 
     def _from_image(self, image: Image.Image) -> Array:
         if (layout := layout_of(self.port)) is None:
             raise RequestError(f"{self._declared()}, which is not the shape of an image")
-        shape = self.shape or self.port.shape
+        image, shape = decoded(image), self.shape or self.port.shape
         sizes = dict(zip(reversed(layout.axes), reversed(shape), strict=False))
         height = image.height if sizes["H"] == -1 else sizes["H"]
         width = image.width if sizes["W"] == -1 else sizes["W"]
@@ -172,7 +173,7 @@ class Filler:
 
     def _arranged(self, value: object) -> Array:
         """A flat list takes the input's shape, and a nested one only gains the batch axis."""
-        array = cast(self.port.name, self.port.datatype, value)
+        array = cast(self.port.name, self.port.datatype, value, tabular=self.tabular)
         wanted = list(self.shape or self.port.shape)
         if shape_fits(array.shape, wanted):
             return array

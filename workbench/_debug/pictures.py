@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from workbench._errors import RequestError
-from workbench._images import MODES, converted, eight_bit, open_image, upright
+from workbench._images import MODES, decoded, open_image, pixels, upright
 from workbench._tensors import Array
 
 # What is subtracted from a pixel of 0 to 255, and what the rest is divided by.
@@ -21,7 +21,7 @@ PIXEL_RANGES: dict[str, tuple[Array, Array]] = {
 }
 _SHORTEST_SIDE = 8
 _SHOWN_SIDE = 192
-_PNG_MODES = ("1", "L", "LA", "P", "I", "I;16", "I;16B", "RGB", "RGBA")
+_PNG_MODES = ("1", "L", "LA", "P", "I;16", "I;16B", "RGB", "RGBA")
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,13 @@ class Layout:
         return np.moveaxis(rows, 1, -1) if self.axes == "CHW" else rows
 
 
-def image_values(image: Image.Image, layout: Layout, pixels: str) -> Array:
-    """The picture stretched to the layout's size, with no batch axis."""
-    if pixels == "imagenet" and layout.channels != 3:
+def image_values(image: Image.Image, layout: Layout, pixel_range: str) -> Array:
+    """A decoded picture stretched to the layout's size, with no batch axis."""
+    if pixel_range == "imagenet" and layout.channels != 3:
         raise RequestError("the 'imagenet' range is for three channels; choose another")
-    image = eight_bit(image)
-    if image.has_transparency_data and layout.channels != 4:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, converted(image, 4))
-    size = layout.width, layout.height
-    image = converted(image, layout.channels).resize(size, Image.Resampling.BILINEAR)
-    offset, scale = PIXEL_RANGES[pixels]
-    values: Array = (np.atleast_3d(np.asarray(image, np.float32)) - offset) / scale
+    offset, scale = PIXEL_RANGES[pixel_range]
+    levels = pixels(image, layout.height, layout.width, layout.channels)
+    values: Array = (levels.astype(np.float32) - offset) / scale
     if layout.axes == "HW":
         return values[..., 0]
     return np.moveaxis(values, -1, 0) if layout.axes == "CHW" else values
@@ -75,7 +70,7 @@ def tensor_picture(array: Array) -> str | None:
     """The first picture in a tensor as a data URL. NaN and infinity are magenta."""
     if array.size and array.dtype == object:
         try:
-            return _data_url(converted(eight_bit(upright(open_image(array.flat[0]))), 4))
+            return _data_url(decoded(open_image(array.flat[0])))
         except RequestError:
             return None
     if (layout := Layout.of(array.shape)) is None or not array.size:
@@ -91,7 +86,7 @@ def tensor_picture(array: Array) -> str | None:
 
 def png(image: Image.Image) -> bytes:
     file = BytesIO()
-    (image if image.mode in _PNG_MODES else converted(image, 3)).save(file, "PNG")
+    (upright if image.mode in _PNG_MODES else decoded)(image).save(file, "PNG")
     return file.getvalue()
 
 

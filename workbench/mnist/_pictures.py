@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from workbench._errors import WorkbenchError
-from workbench._images import check_size, converted, open_image, read_file, upright
+from workbench._images import check_size, decoded, eight_bit, open_image, read_file
 
 Picture = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
 _WORKING_SIDE = 700
@@ -36,13 +36,7 @@ def _from_file(source: Path | bytes) -> Image.Image:
 
 
 def _prepared(image: Image.Image) -> Image.Image:
-    image = upright(image)
-    if image.mode == "F" or image.mode.startswith("I"):  # convert() would clip these at 255
-        image = _from_array(np.asarray(image))
-    elif image.has_transparency_data:
-        image = converted(image, 4)
-    elif image.mode not in ("L", "RGB"):
-        image = converted(image, 3)
+    image = decoded(image, trust_depth=False)  # only the contrast matters
     factor = -(-max(image.size) // _WORKING_SIDE)
     return image.reduce(factor) if factor > 1 else image
 
@@ -68,19 +62,4 @@ def _from_array(values: object) -> Image.Image:
             "[height, width, channels] with 1 to 4 channels, or [1, height, width, channels]."
         )
     check_size(*array.shape[:2])
-    return Image.fromarray(_eight_bit(array))
-
-
-def _eight_bit(array: NDArray[Any]) -> NDArray[np.uint8]:
-    if array.dtype == np.uint8:
-        return array
-    low, high = min(float(array.min()), 0.0), float(array.max())
-    if not np.isfinite(high - low):
-        raise WorkbenchError("The image holds NaN or infinite values. Replace them with numbers.")
-    # The usual range that holds the values: stretching to fit would make ink of a blank's noise.
-    # Standardised values and those of a resampled image overshoot their range, hence the slack.
-    spread = high - low
-    usual = 1 if spread <= 16 else 255 if spread <= 400 else 4095 if spread <= 4095 else 65535
-    span = max(usual, spread)
-    scaled = (array.astype(np.float32) - low) * (255 / span)
-    return np.asarray(scaled.round(), dtype=np.uint8)
+    return Image.fromarray(eight_bit(array))

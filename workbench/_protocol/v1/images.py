@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from workbench._config.findings import quoted
 from workbench._errors import RequestError
-from workbench._images import MODES, converted, eight_bit, open_image, upright
+from workbench._images import MODES, decoded, open_image, pixels
 from workbench._protocol.limits import Limits
 from workbench._protocol.v1 import values
 from workbench._tensors import DTYPES, Array, Tensors, TensorSpec, format_shape, with_shape
 
 Files = dict[str, list[bytes]]
+_CHANNELS = {mode: count for count, mode in MODES.items()}
 
 
 def read_form(content_type: bytes, body: bytes) -> tuple[dict[str, Any], Files]:
@@ -34,18 +34,31 @@ def read_form(content_type: bytes, body: bytes) -> tuple[dict[str, Any], Files]:
     return fields, {name: [file.body for file in given] for name, given in files.items()}
 
 
-def decode(specs: Sequence[TensorSpec], files: Files, shape: str, limits: Limits) -> Tensors:
-    """Each file is one row of the input that its field names, or of the model's only input."""
+def decode(
+    specs: Sequence[TensorSpec], files: Files, shape: str, limits: Limits, mode: str = "RGB"
+) -> Tensors:
+    """Each file is one row of the input that its field names, or of the model's only input.
+
+    `mode` gives the channels where the input's shape leaves them open.
+    """
+    if mode not in _CHANNELS:
+        raise RequestError(f"'channel_layout' must be one of {quoted(_CHANNELS)}, not {mode!r:.60}")
     if len(files) == 1 and files.keys() <= {"image", "images"} - {spec.name for spec in specs}:
         if len(specs) != 1:
             names = quoted(spec.name for spec in specs)
             raise RequestError(f"the model's inputs are {names}; name a file's field after each")
         files = {specs[0].name: next(iter(files.values()))}
     values.check_names(specs, files)
-    return {s.name: _tensor(s, files[s.name], shape, limits) for s in specs if s.name in files}
+    return {
+        spec.name: _tensor(spec, files[spec.name], shape, _CHANNELS[mode], limits)
+        for spec in specs
+        if spec.name in files
+    }
 
 
-def _tensor(spec: TensorSpec, files: list[bytes], shape: str, limits: Limits) -> Array:
+def _tensor(
+    spec: TensorSpec, files: list[bytes], shape: str, channels: int, limits: Limits
+) -> Array:
     if spec.datatype == "BYTES":
         if spec.name == "images":  # models written for simple_tensorflow_serving decode this
             files = [base64.urlsafe_b64encode(file) for file in files]
@@ -55,7 +68,9 @@ def _tensor(spec: TensorSpec, files: list[bytes], shape: str, limits: Limits) ->
         return array.reshape(len(files), *[1] * len((spec.shape or ())[1:]))
     if spec.datatype in ("BOOL", "INT8"):
         raise RequestError(f"input '{spec.name}' is {spec.datatype}, too small for a pixel's value")
-    sizes = _read_sizes(shape) if shape else spec.shape or (-1, -1, -1, 3)
+    sizes = _read_sizes(shape) if shape else spec.shape or (-1, -1, -1, -1)
+    if len(sizes) == 4 and sizes[3] == -1 and not _is_planar(sizes):
+        sizes = (*sizes[:3], channels)
     pictures = [_pixels(spec, file, len(files), sizes, bool(shape), limits) for file in files]
     if len({picture.shape for picture in pictures}) > 1:
         raise RequestError("the images differ in size; send them one at a time")
@@ -89,8 +104,8 @@ def _layout(name: str, sizes: Sequence[int], width: int, height: int) -> tuple[i
     if len(sizes) == 4:
         if _is_planar(sizes):
             return sizes[2], sizes[3], sizes[1]
-        if sizes[3] in (*MODES, -1):
-            return sizes[1], sizes[2], 3 if sizes[3] == -1 else sizes[3]
+        if sizes[3] in MODES:
+            return sizes[1], sizes[2], sizes[3]
     elif len(sizes) == 3:
         if _has_no_batch_axis(sizes):
             return sizes[0], sizes[1], sizes[2]
@@ -119,13 +134,12 @@ def _pixels(
     """One of `count` images as [height, width, channels], from 0 to 255."""
     shared = f", which these {count} images share" * (count > 1)
     advice = f"Scale it down, or raise --max-image-pixels{shared}."
-    image = eight_bit(upright(open_image(file, limits.max_image_pixels // count, advice)))
+    image = decoded(open_image(file, limits.max_image_pixels // count, advice))
     if flat:
         height, width, channels = _flat_layout(spec.name, sizes, image.width, image.height * count)
         height //= count
     else:
         height, width, channels = _layout(spec.name, sizes, *image.size)
-    size = (image.width if width < 0 else width, image.height if height < 0 else height)
-    limits.check_tensor(spec.name, spec.datatype, [count, size[1], size[0], channels])
-    image = converted(image, channels).resize(size, Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(size[1], size[0], channels)
+    height, width = image.height if height < 0 else height, image.width if width < 0 else width
+    limits.check_tensor(spec.name, spec.datatype, [count, height, width, channels])
+    return pixels(image, height, width, channels)
