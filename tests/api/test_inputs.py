@@ -1,12 +1,19 @@
 """What `infer` makes of lists and data frames, for a model served here and a remote one."""
 
+from decimal import Decimal
+from fractions import Fraction
+
 import numpy as np
 import pytest
 
 import workbench as wb
+from tests.protocol.rig import call
 from tests.python_backend.models import write
 from tests.runtime.models import write_onnx
+from workbench._backends.tabular.table import TabularBackend
+from workbench._client.arguments import TABULAR_BACKENDS, cast
 
+TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
 OPTIONAL = """backend: "python" input [
   { name: "X" data_type: TYPE_INT32 dims: 2 },
   { name: "K" data_type: TYPE_INT32 dims: 2 optional: true }
@@ -61,8 +68,104 @@ def test_a_value_that_the_type_cannot_hold_is_refused(models, version, value):
         models["two"].infer([[1, value]], version=version)
 
 
-def test_none_is_a_missing_number(models):
-    assert np.isnan(models["two"].infer([[1, None]])["y"]).tolist() == [[False, True]]
+MASKED = np.ma.masked_equal(np.float32([[1, 2]]), 2)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [[[1, None]], np.array([[1, None]]), MASKED, list(MASKED), [[1, np.ma.masked]], {"x": MASKED}],
+    ids=["list", "objects", "masked", "masked rows", "masked element", "by name"],
+)
+def test_a_missing_value_is_refused_with_its_place(models, given):
+    for send in (models["two"].infer, models["two"].probe):
+        with pytest.raises(wb.WorkbenchError, match=r"input 'x' has no value at \[0, 1\]"):
+            send(given)
+
+
+@pytest.mark.parametrize("value", ["2", b"2", "nan", 2j, np.complex64(2j), np.datetime64(2, "s")])
+def test_what_is_not_a_real_number_is_not_made_into_one(models, value):
+    with pytest.raises(wb.WorkbenchError, match="input 'x'"):
+        models["two"].infer([[value, value]])
+
+
+def test_every_kind_of_real_number_is_taken(models):
+    sent = [[Decimal("0.5"), Fraction(1, 4)], [2**70, float("nan")]]
+    np.testing.assert_array_equal(
+        models["two"].infer(sent)["y"], [[-0.5, -0.25], [-(2.0**70), np.nan]]
+    )
+    assert models["two"].infer(np.ma.array(np.float32([[1, 2]])))["y"].tolist() == [[-1, -2]]
+
+
+def test_large_integers_stay_exact_beside_other_numbers():
+    assert cast("x", "UINT64", [2**64 - 1, 1]).tolist() == [2**64 - 1, 1]
+    assert cast("x", "INT64", [2**53 + 1, 1.0]).tolist() == [2**53 + 1, 1]
+    for misfit in (-1, 0.5, Fraction(1, 2), float("nan"), 2**64):
+        with pytest.raises(wb.WorkbenchError, match="cannot hold"):
+            cast("x", "UINT64", [2**63, misfit])
+
+
+@pytest.mark.parametrize("route", ["infer", "generate", ":predict", ":regress", "/"])
+def test_json_null_is_refused_on_every_route(served, route):
+    row = [1, None]
+    path, fields = {
+        "infer": ("/v2/models/two/infer", {"inputs": [TENSOR | {"data": row}]}),
+        "generate": ("/v2/models/two/generate", {"x": row}),
+        ":predict": ("/v1/models/two:predict", {"instances": [row]}),
+        ":regress": ("/v1/models/two:regress", {"examples": [{"x": row}]}),
+        "/": ("/", {"model_name": "two", "data": {"x": [row]}}),
+    }[route]
+    reply = call(served.http_url, "POST", path, fields)
+    assert (reply.status, "input 'x' holds null" in reply.json["error"]) == (400, True)
+
+
+def test_the_tabular_backends_are_all_listed(served):
+    tabular = [each.name for each in served._runtime.backends if isinstance(each, TabularBackend)]
+    assert sorted(tabular) == list(TABULAR_BACKENDS)
+
+
+@pytest.mark.extra("sklearn", "pandas")
+def test_none_means_missing_to_a_tabular_model(served, models):
+    import pandas
+    from sklearn.tree import DecisionTreeRegressor
+
+    tree = DecisionTreeRegressor().fit([[1, 2], [1, 3], [1, np.nan]], [5, 6, 7])
+    served.add("tree", tree)
+    frame = pandas.DataFrame({"a": [1], "b": pandas.array([None], "Int64")})
+    for given in ([[1, None]], np.array([[1, None]]), MASKED, frame):
+        assert models["tree"].infer(given)["prediction"].tolist() == [[7]]
+    assert models["tree"].probe([1, None])["prediction"].tolist() == [[7]]
+    with pytest.raises(wb.WorkbenchError, match="input 'b' has no value"):
+        models["sum"].infer(frame)
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_function_keeps_trailing_zeros(served, protocol):
+    def padded(x):
+        return {"raw": [[row[0] + b"\0"] for row in x], "text": [["é\0"] for _ in x]}
+
+    model = served.add("padded", padded, example=[[b"a\0"]])
+    result = model.infer([[b"\0"], [b"long\0\0"]], protocol=protocol)
+    assert result["raw"].tolist() == [[b"\0\0"], [b"long\0\0\0"]]
+    assert result["text"].tolist() == [["é\0".encode()]] * 2
+    assert model.probe([b"b\0"])["raw"].tolist() == [[b"b\0\0"]]
+    same = wb.compare_answers(model, padded, [[b"c\0"]], node_inputs=0)
+    assert same.max_error == 0
+
+
+@pytest.mark.parametrize(
+    "spoiled",
+    [[["a"], [None]], np.ma.masked_equal([["a"], ["b"]], "b"), [["a"], ["b", "c"]]],
+    ids=["None", "masked", "uneven"],
+)
+def test_a_function_cannot_return_a_gap_as_text(served, spoiled):
+    def answer(x):
+        return spoiled if x.flat[0] == 99 else [["fine"]] * len(x)
+
+    model = served.add("gaps", answer, example=[[1]])
+    with pytest.raises(wb.WorkbenchError, match=r"output 'output' holds (None|a list)"):
+        model.infer([[99], [1]])
+    with pytest.raises(wb.WorkbenchError, match=r"output 'output' holds (None|a list)"):
+        served.add("never", answer, example=[[99], [1]])
 
 
 @pytest.mark.extra("sklearn", "pandas")

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench._client.arguments import Declared, by_name
+from workbench._client.arguments import TABULAR_BACKENDS, Declared, by_name, cast, wire_array
 from workbench._errors import RequestError
-from workbench._tensors import Array, Tensors, dtype_of
+from workbench._tensors import Array, Tensors
 
 
 def as_inputs(
@@ -15,13 +15,17 @@ def as_inputs(
     inputs: Collection[Declared],
     given: Any,
     columns: Callable[[], Sequence[str]] = tuple,
+    backend: str = "",
 ) -> Tensors:
     """`columns` gives the names of a table model's columns. Only a data frame needs them."""
     if hasattr(given, "columns"):
         given = _from_frame(given, inputs, columns())
     datatypes = {each.name: each.datatype for each in inputs}
     named = by_name(model, inputs, given)
-    return {name: _array(name, value, datatypes.get(name)) for name, value in named.items()}
+    tabular = backend in TABULAR_BACKENDS
+    return {
+        name: _array(name, value, datatypes.get(name), tabular) for name, value in named.items()
+    }
 
 
 def _from_frame(frame: Any, inputs: Collection[Declared], columns: Sequence[str]) -> Any:
@@ -32,24 +36,15 @@ def _from_frame(frame: Any, inputs: Collection[Declared], columns: Sequence[str]
             raise RequestError(f"the data frame lacks the columns {missing}; add or rename them")
         frame = frame[list(columns)]
     if all(each.name in frame.columns for each in inputs):
-        return {each.name: _column(frame[each.name], each.datatype) for each in inputs}
+        return {
+            each.name: np.asarray(frame[each.name], object)[:, None].tolist() for each in inputs
+        }
     return frame
 
 
-def _column(series: Any, datatype: str) -> list[list[Any]]:
-    gap = "" if datatype == "BYTES" else np.nan
-    return [[value] for value in series.to_numpy(object, na_value=gap)]
-
-
-def _array(name: str, value: Any, datatype: str | None) -> Array:
+def _array(name: str, value: Any, datatype: str | None, tabular: bool) -> Array:
     """Lists take the model's type. Arrays keep theirs, so the server says what Triton would."""
-    try:
-        if hasattr(value, "dtype") or datatype is None:
-            return np.asarray(value)
-        with np.errstate(over="raise"):
-            array = np.array(value, dtype_of(datatype, name))
-    except (ValueError, TypeError, ArithmeticError) as error:
-        raise RequestError(f"cannot make a tensor of input '{name}': {error}") from None
-    if array.dtype.kind in "iub" and not np.array_equal(array, value):
-        raise RequestError(f"input '{name}' is {datatype}, which cannot hold these values")
-    return array
+    may_have_gaps = tabular and (np.ma.is_masked(value) or getattr(value, "dtype", None) == "O")
+    if datatype is None or (hasattr(value, "dtype") and not may_have_gaps):
+        return wire_array(name, value)
+    return cast(name, datatype, value, tabular=tabular)

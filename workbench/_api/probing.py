@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench._client import Client
-from workbench._client.arguments import by_name
+from workbench._client.arguments import TABULAR_BACKENDS, by_name
 from workbench._config.contract import Contract
 from workbench._debug.filling import Filler
 from workbench._debug.probe import Probe
@@ -19,9 +19,10 @@ def fill(
     """The arguments after `contract` are those of `Model.probe`."""
     given, shapes, ranges = (_by_input(each, contract) for each in (inputs, shape, pixels))
     random, batched = np.random.default_rng(seed), contract.max_batch_size > 0
+    tabular = contract.backend in TABULAR_BACKENDS
     for name, port in contract.inputs.items():
         if name in given or not port.optional:
-            filler = Filler(port, batched, shapes.get(name), ranges.get(name))
+            filler = Filler(port, batched, shapes.get(name), ranges.get(name), tabular)
             probe.inputs[name] = filler.fill(given.get(name), random)
             probe.notes += filler.notes
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from workbench._tensors import (
     Signature,
     Tensors,
     TensorSpec,
+    as_array,
     as_bytes_tensor,
     datatype_of,
+    is_missing,
 )
 
 _LONE_OUTPUT = "output"
@@ -42,7 +45,9 @@ class ArrayFunction:
         names = list(inspect.signature(call).parameters) or ["input"]
         by_position = () if isinstance(example, Mapping) else (names[0],)
         named = example if isinstance(example, Mapping) else {names[0]: example}
-        inputs = {name: _as_tensor(value) for name, value in named.items()}
+        inputs = {
+            name: _as_tensor(name, value, "the example's input") for name, value in named.items()
+        }
         try:
             inspect.signature(call).bind(*by_position, **({} if by_position else inputs))
         except TypeError as error:
@@ -51,7 +56,7 @@ class ArrayFunction:
                 f"keys are its parameters, {', '.join(names)}"
             ) from None
         function = cls(call, by_position)
-        outputs = {name: _as_tensor(value) for name, value in function(inputs).items()}
+        outputs = {name: _as_tensor(name, value) for name, value in function(inputs).items()}
         rows = next((len(array) for array in inputs.values() if array.ndim), 0)
         return function, Signature(_specs("input", inputs, rows), _specs("output", outputs, rows))
 
@@ -122,13 +127,22 @@ class _FunctionInstance(ArrayInstance):
     def execute(self, inputs: Tensors) -> Tensors:
         # A lone request's arrays are views of its message, and a function may work in place.
         writable = {name: np.require(array, requirements="W") for name, array in inputs.items()}
-        # Copies, because it may return a buffer that the next batch overwrites.
-        return {name: np.array(value) for name, value in self._function(writable).items()}
+        return {name: _as_tensor(name, value) for name, value in self._function(writable).items()}
 
 
-def _as_tensor(value: Any) -> Array:
-    array = np.array(value)
-    return as_bytes_tensor(array) if datatype_of(array.dtype) == "BYTES" else array
+def _as_tensor(name: str, value: Any, source: str = "the function's output") -> Array:
+    """A copy, because a function may return a buffer that the next batch overwrites."""
+    array = as_array(value)
+    if array.dtype.kind not in "OSUT":
+        return array.copy()
+    for item in array.flat:
+        if not isinstance(item, bytes | str | Number | np.bool_):
+            found = "None or a masked value" if is_missing(item) else f"a {type(item).__name__}"
+            raise ModelError(
+                f"{source} '{name}' holds {found}; give numbers, text or bytes, in rows of one "
+                "length"
+            )
+    return as_bytes_tensor(array)
 
 
 def _specs(kind: str, tensors: Tensors, rows: int) -> tuple[TensorSpec, ...]:

@@ -17,7 +17,7 @@ from workbench._config.contract import Contract
 from workbench._errors import LoadError
 from workbench._messages import InferRequest
 from workbench._runtime.planning import Plan
-from workbench._tensors import Array, Tensors, TensorSpec, as_bytes_tensor, datatype_of
+from workbench._tensors import Array, Tensors, TensorSpec, as_array, as_bytes_tensor, datatype_of
 
 _ROWS_AT_ONCE = 64
 
@@ -114,5 +114,5 @@ def _named(results: Any, names: Sequence[str]) -> Tensors:
         if len(names) != len(results):
             names = [f"output_{index}" for index in range(len(results))]
         results = dict(zip(names, results, strict=True))
-    arrays = {name: np.asarray(value) for name, value in results.items()}
+    arrays = {name: as_array(value) for name, value in results.items()}
     return {n: as_bytes_tensor(a) if a.dtype.kind in "OSUT" else a for n, a in arrays.items()}

@@ -91,7 +91,7 @@ class SequenceInputs:
         if control.kind == _CONTROL.CONTROL_SEQUENCE_CORRID:
             datatype, given = protocol_type(control.data_type), request.sequence_id
             value = str(given or "").encode() if datatype == "BYTES" else given
-            return np.full(shape, value, DTYPES[datatype])
+            return np.array(value, DTYPES[datatype]).reshape(shape)
         is_set = {
             _CONTROL.CONTROL_SEQUENCE_START: request.sequence_start,
             _CONTROL.CONTROL_SEQUENCE_END: request.sequence_end,
