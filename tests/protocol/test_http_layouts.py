@@ -66,6 +66,12 @@ def test_any_series_of_requests_decodes_as_each_would_alone(means, series):
         assert outcome(layouts.decode, *sent) == outcome(http_infer.decode, *sent, *means)
 
 
+def test_an_id_in_utf_16_is_not_forgotten(means):
+    layouts, text = Layouts(*means), json.dumps(FIELDS[3]).encode("utf-16")
+    ids = [layouts.decode("model", 3, text + bytes(8), len(text)).request.id for _ in range(2)]
+    assert ids == ["last", "last"]
+
+
 def test_a_new_id_and_new_tensors_need_no_parsing(means, monkeypatch):
     layouts = Layouts(*means)
     first = layouts.decode(*message('{"id":"1",', FIELDS[1], bytes(8))).request

@@ -57,6 +57,35 @@ def test_every_mistake_is_a_400(http, body, phrase):
     assert (reply.status, phrase in reply.json["error"]) == (400, True), reply.body
 
 
+@pytest.mark.parametrize("field", ["preprocess", "postprocess"])
+def test_stored_code_is_refused_not_skipped(http, field):
+    replies = [http("POST", "/", {"data": {"x": [1]}, field: on}) for on in (True, "true", 1)]
+    replies.append(send_form(http, ("image", ("a.png", picture())), (field, "true")))
+    for reply in replies:
+        assert (reply.status, f"'{field}' is not supported" in reply.json["error"]) == (400, True)
+    for off in (False, "false", None):
+        assert http("POST", "/", {"data": {"x": [1]}, field: off}).json == {"output": [-1]}
+
+
+def test_a_field_that_would_change_the_answer_is_not_dropped(http, common):
+    file = ("x", ("a.png", picture()))
+    common.add("seen", lambda x: x, example=PIXELS[None])
+    for extra, phrase in [
+        (("data", "{}"), "post JSON instead"),
+        (("channel_layout", "BGR"), "must be one of 'L', 'RGB', 'RGBA'"),
+        (("x", "1"), "send it as a file"),
+    ]:
+        assert phrase in send_form(http, file, ("model_name", "seen"), extra).json["error"]
+
+
+@pytest.mark.parametrize(("mode", "channels"), [("L", 1), ("RGB", 3), ("RGBA", 4)])
+def test_channel_layout_chooses_where_the_shape_does_not(mode, channels):
+    for last, expected in ((-1, channels), (3, 3)):
+        spec = TensorSpec("x", "UINT8", (-1, -1, -1, last))
+        tensors = images.decode([spec], {"x": [picture()]}, "", Limits(), mode)
+        assert tensors["x"].shape == (1, 5, 6, expected)
+
+
 def test_pictures_in_a_form(http, common):
     common.add("pixels", lambda photo: photo, example=np.zeros((1, 5, 6, 3), np.float32))
     name, file = ("model_name", "pixels"), ("a.png", picture())

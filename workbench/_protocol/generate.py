@@ -7,15 +7,16 @@ from workbench._config.contract import Contract, Port
 from workbench._errors import RequestError
 from workbench._messages import InferRequest, InferResponse
 from workbench._protocol import json_values
+from workbench._protocol.json_pieces import LISTS
 from workbench._protocol.limits import Limits
-from workbench._tensors import Array, format_shape
+from workbench._tensors import Array, format_shape, with_shape
 
 
 def decode(contract: Contract, version: int | None, body: bytes, limits: Limits) -> InferRequest:
-    fields = json_values.loads(body, limits)
+    fields = json_values.loads(body, limits, tensors=True)
     request = InferRequest(contract.model, version, {})
-    if "id" not in contract.inputs:
-        request.id = str(fields.pop("id", ""))
+    if "id" not in contract.inputs and (request_id := fields.pop("id", None)) is not None:
+        request.id = str(request_id)
     if "parameters" not in contract.inputs and isinstance(fields.get("parameters"), dict):
         fields = fields.pop("parameters") | fields
     for name, value in fields.items():
@@ -37,24 +38,27 @@ def encode(request: InferRequest, response: InferResponse) -> bytes:
     fields |= {"model_name": request.model, "model_version": str(request.version)}
     fields |= response.parameters or {}
     for name, array in response.outputs.items():
-        values = json_values.write_tensor(name, array)
-        listed = values if isinstance(values, list) else values.tolist()
-        fields[name] = listed[0] if len(listed) == 1 else listed
+        if array.size == 1:
+            values = json_values.write_elements(name, array)
+            fields[name] = values[0] if isinstance(values, list) else values.item()
+        else:
+            fields[name] = json_values.write_tensor(name, array)
     return json_values.dumps(fields)
 
 
 def _tensor(port: Port, value: object, batched: bool, limits: Limits) -> Array:
     """The config gives the shape: one row, with the last free axis taking the elements."""
-    items, _ = json_values.flatten([value])
+    data = value if isinstance(value, LISTS) else [value]
+    flat = json_values.read_flat(port.name, port.datatype, data)
     shape = [1, *port.shape[1:]] if batched else list(port.shape)
     fixed = abs(math.prod(shape))
-    if len(items) % fixed:
+    if flat.size % fixed:
         raise RequestError(
-            f"'{port.name}' has {len(items)} elements, which do not fill {format_shape(port.shape)}"
+            f"'{port.name}' has {flat.size} elements, which do not fill {format_shape(port.shape)}"
         )
     free = [axis for axis, size in enumerate(port.shape) if size == -1]
     shape = [abs(size) for size in shape]
     if free:
-        shape[free[-1]] = len(items) // fixed
+        shape[free[-1]] = flat.size // fixed
     limits.check_tensor(port.name, port.datatype, shape)
-    return json_values.read_tensor(port.name, port.datatype, shape, items)
+    return with_shape(port.name, flat, shape)

@@ -8,16 +8,20 @@ from tritonclient.grpc import service_pb2
 
 from workbench._errors import RequestError
 from workbench._messages import InferRequest, InferResponse, Parameters
-from workbench._protocol.json_values import MAX_AXES
 from workbench._protocol.limits import Limits
 from workbench._protocol.shared_memory import SharedMemory
 from workbench._tensors import (
+    MAX_AXES,
+    PIECE_ELEMENTS,
     Array,
     Tensors,
+    bytes_elements,
+    check_count,
     datatype_of,
     dtype_of,
     format_shape,
     from_raw,
+    joined,
     to_raw,
     with_shape,
 )
@@ -87,7 +91,7 @@ def decode(message: Any, raws: list[bytes], shared: SharedMemory, limits: Limits
             raw = shared.read(name, read_parameters(tensor.parameters), limits)
             inputs[name] = from_raw(name, datatype, shape, raw)
         elif not uses_raw:
-            inputs[name] = with_shape(name, _typed_contents(tensor), shape)
+            inputs[name] = _typed_contents(tensor, shape)
         elif tensor.HasField("contents") and tensor.contents.ListFields():
             raise RequestError(
                 f"contents field must not be specified when using raw_input_contents for '{name}' "
@@ -126,7 +130,7 @@ def encode(request: InferRequest, response: InferResponse, shared: SharedMemory)
     return message
 
 
-def _typed_contents(tensor: Any) -> Array:
+def _typed_contents(tensor: Any, shape: list[int]) -> Array:
     name, datatype = tensor.name, tensor.datatype
     dtype, field = dtype_of(datatype, name), _CONTENTS.get(datatype)
     if field is None:
@@ -134,7 +138,15 @@ def _typed_contents(tensor: Any) -> Array:
     for filled, _ in tensor.contents.ListFields():
         if filled.name != field:
             raise RequestError(f"{datatype} input '{name}' belongs in {field}, not {filled.name}")
+    contents = getattr(tensor.contents, field)
+    check_count(name, len(contents), shape)  # or a small shape would get past the limit
+    if datatype == "BYTES":
+        return with_shape(name, bytes_elements(contents), shape)
     try:
-        return np.array(getattr(tensor.contents, field)[:], dtype)
+        if len(contents) <= PIECE_ELEMENTS:
+            return with_shape(name, np.array(contents[:], dtype), shape)
+        starts = range(0, len(contents), PIECE_ELEMENTS)
+        pieces = (np.array(contents[at : at + PIECE_ELEMENTS], dtype) for at in starts)
+        return with_shape(name, joined(pieces, dtype), shape)
     except OverflowError as error:
         raise RequestError(f"input '{name}' does not fit {datatype}: {error}") from None

@@ -1,6 +1,7 @@
 """The HTTP infer body: JSON, optionally followed by binary tensors."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,9 +13,12 @@ from workbench._config.contract import Contract
 from workbench._errors import RequestError
 from workbench._messages import InferRequest, InferResponse, Parameters
 from workbench._protocol import json_values
-from workbench._protocol.limits import Limits
+from workbench._protocol.json_pieces import LISTS, LongList
+from workbench._protocol.limits import LARGE_BYTES, Limits
 from workbench._protocol.shared_memory import SharedMemory
 from workbench._tensors import DTYPES, Array, Tensors, datatype_of, from_raw, to_raw
+
+_MOST_TENSORS = 50_000
 
 
 @dataclass(slots=True)
@@ -127,7 +131,7 @@ _NO_PARAMETERS: Parameters = {}
 
 def _read_json(text: bytes, limits: Limits, whole_body: bool) -> dict[str, Any]:
     try:
-        return json_values.loads(text, limits)
+        return json_values.loads(text, limits, tensors=True)
     except RequestError as error:
         if whole_body and b"binary_data_size" not in text:
             raise
@@ -137,9 +141,14 @@ def _read_json(text: bytes, limits: Limits, whole_body: bool) -> dict[str, Any]:
         ) from None
 
 
-def _named_objects(header: dict[str, Any], key: str) -> list[dict[str, Any]]:
+def _named_objects(header: dict[str, Any], key: str) -> Iterable[dict[str, Any]]:
     items = header.get(key)
-    if isinstance(items, list):
+    # Each input becomes an array, and each output stays as it was parsed.
+    if isinstance(items, LongList) and (
+        len(items) > _MOST_TENSORS or (key == "outputs" and items.size > LARGE_BYTES)
+    ):
+        raise RequestError(f"'{key}' is too long; list each of the model's {key} once")
+    if isinstance(items, LISTS):
         for item in items:
             if not isinstance(item, dict) or not isinstance(item.get("name"), str):
                 break

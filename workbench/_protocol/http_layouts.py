@@ -15,15 +15,15 @@ from workbench._messages import InferRequest, Parameters
 from workbench._protocol import http_infer
 from workbench._protocol.http_infer import Decoded
 from workbench._protocol.json_values import read_tensor
-from workbench._protocol.limits import Limits
+from workbench._protocol.limits import LARGE_BYTES, Limits
 from workbench._protocol.shared_memory import SharedMemory
 from workbench._tensors import Tensors, datatype_of
 
 _REMEMBERED, _LONGEST_JSON = 256, 4096
 _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)",')
 _DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
-# Another id, a region that may go away, or an escape that could hide either.
-_CHANGEABLE = re.compile(rb'"id"|shared_memory|\\')
+# Another id, a region that may go away, or an escape or UTF-16, which could hide either.
+_CHANGEABLE = re.compile(rb'"id"|shared_memory|\\|\0')
 
 
 class _Layout(NamedTuple):
@@ -90,6 +90,8 @@ def _take_apart(body: bytes, length: int | None) -> tuple[bytes, str, bytes]:
     if length is None and (data := _DATA.search(body, 0, _LONGEST_JSON)):
         start, end, length = data.end(), body.find(b"]", data.end()) + 1, len(body)
     if not length or start > end or length - (end - start) > _LONGEST_JSON:
+        return b"", "", b""
+    if end - start > LARGE_BYTES:
         return b"", "", b""
     numbers = body[start:end]
     if numbers and (numbers.rfind(b"[") or b'"' in numbers):  # that bracket was not the list's end

@@ -3,7 +3,8 @@
 import json
 import reprlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from io import BytesIO
 from itertools import chain
 from typing import Any
 
@@ -12,8 +13,20 @@ import orjson
 
 from workbench._errors import RequestError
 from workbench._messages import Parameters
+from workbench._protocol import json_pieces
+from workbench._protocol.json_pieces import LISTS, LongList, pieces
 from workbench._protocol.limits import Limits
-from workbench._tensors import Array, datatype_of, dtype_of, with_shape
+from workbench._tensors import (
+    DTYPES,
+    MAX_AXES,
+    PIECE_ELEMENTS,
+    Array,
+    bytes_elements,
+    datatype_of,
+    dtype_of,
+    joined,
+    with_shape,
+)
 
 # `struct` is quick, and unlike NumPy it refuses text, null, 1.5 for an integer and 300 for a byte.
 _STRUCT_CODES = {
@@ -29,20 +42,19 @@ _STRUCT_CODES = {
     "FP64": "d",
 }
 _BINARY_ONLY = ("FP16", "BF16")
-MAX_AXES = 64  # NumPy's limit
 _USUAL_LIMITS = Limits()
 
 
-def loads(text: bytes, limits: Limits = _USUAL_LIMITS) -> dict[str, Any]:
+def loads(text: bytes, limits: Limits = _USUAL_LIMITS, tensors: bool = False) -> dict[str, Any]:
+    """A request's fields. If it may hold `tensors`, any list in it may come as a `LongList`."""
+    is_long = json_pieces.is_long(text)
+    if is_long and not tensors:
+        raise RequestError("the request JSON has far more values than this call takes; send less")
     limits.check_json(text)
     try:
-        value = orjson.loads(text)
+        value = json_pieces.parse_long(text) if is_long else json_pieces.parse(text)
     except orjson.JSONDecodeError as error:
-        try:
-            value = json.loads(text)  # Triton also takes a bare NaN or Infinity
-            orjson.dumps(value)  # refuses what no reply could repeat, such as half a character
-        except (ValueError, TypeError, RecursionError):
-            raise RequestError(f"failed to parse the request JSON: {error}") from None
+        raise RequestError(f"failed to parse the request JSON: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the request JSON must be an object, in braces")
     return value
@@ -50,9 +62,29 @@ def loads(text: bytes, limits: Limits = _USUAL_LIMITS) -> dict[str, Any]:
 
 def dumps(value: object) -> bytes:
     text = orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # orjson's spelling of NaN and Infinity, which Triton sends bare
+    # That is orjson's spelling of NaN and Infinity, which Triton sends bare.
+    if b"null" not in text or isinstance(value, orjson.Fragment):
+        return text
+    try:
         return json.dumps(value, separators=(",", ":"), default=np.ndarray.tolist).encode()
-    return text
+    except TypeError:  # it holds a list that `write_rows` has written
+        if isinstance(value, dict):
+            return orjson.dumps({key: orjson.Fragment(dumps(each)) for key, each in value.items()})
+        assert isinstance(value, list)
+        return orjson.dumps([orjson.Fragment(dumps(each)) for each in value])
+
+
+def write_rows(count: int, elements: int, write: Callable[[slice], object]) -> object:
+    """A list for `dumps`, whose rows `write` makes. A long one is made a piece at a time."""
+    if elements <= PIECE_ELEMENTS:
+        return write(slice(None))
+    step = max(1, PIECE_ELEMENTS * count // elements)
+    text = BytesIO()
+    for start in range(0, count, step):
+        text.write(b"," if start else b"[")
+        text.write(dumps(write(slice(start, start + step)))[1:-1])
+    text.write(b"]")
+    return orjson.Fragment(text.getvalue())
 
 
 def read_parameters(owner: dict[str, Any], where: str) -> Parameters:
@@ -90,31 +122,58 @@ def read_shape(name: str, shape: object) -> list[int]:
 
 
 def read_tensor(name: str, datatype: str, shape: Sequence[int], data: object) -> Array:
+    return with_shape(name, read_flat(name, datatype, data), shape)
+
+
+def read_flat(name: str, datatype: str, data: object) -> Array:
     dtype = dtype_of(datatype, name)
     if datatype in _BINARY_ONLY:
         raise RequestError(f"{datatype} input '{name}' cannot be sent as JSON; use binary data")
-    if not isinstance(data, list):
+    if isinstance(data, list):
+        return read_elements(name, datatype, data)
+    if not isinstance(data, LongList):
         raise RequestError(f"'data' of input '{name}' must be a list")
-    code = _STRUCT_CODES.get(datatype)
+    return joined((read_elements(name, datatype, piece) for piece in _plain_pieces(data)), dtype)
+
+
+def read_elements(name: str, datatype: str, data: list[Any]) -> Array:
+    """Nested lists as a flat array."""
+    dtype, code = DTYPES[datatype], _STRUCT_CODES.get(datatype)
     # `struct` takes a boolean as 0 or 1. Looking past the first element would triple the cost.
     if code and data and type(data[0]) is not bool and (raw := _pack(code, data)):
-        return with_shape(name, np.frombuffer(raw, dtype), shape)
-    items, kinds = flatten(data)
+        return np.frombuffer(raw, dtype)
+    items, kinds = _flatten(data)
     if code:
         if bool not in kinds and (raw := _pack(code, items)) is not None:
-            return with_shape(name, np.frombuffer(raw, dtype), shape)
+            return np.frombuffer(raw, dtype)
         misfit = next(item for item in items if type(item) is bool or not _pack(code, [item]))
         raise _misfit(name, datatype, misfit)
     kind = bool if datatype == "BOOL" else str
     if kinds - {kind}:
         raise _misfit(name, datatype, next(item for item in items if type(item) is not kind))
     if datatype == "BYTES":
-        items = [item.encode() for item in items]
-    return with_shape(name, np.array(items, dtype), shape)
+        return bytes_elements(item.encode() for item in items)
+    return np.array(items, dtype)
 
 
-def write_tensor(name: str, array: Array) -> Array | list[str]:
+def _plain_pieces(data: LongList) -> Iterator[list[Any]]:
+    """Nested lists with no `LongList` among them, which hold the elements in order."""
+    for piece in pieces(data):
+        if isinstance(piece[0], LongList):
+            yield from _plain_pieces(piece[0])
+        else:
+            yield piece
+
+
+def write_tensor(name: str, array: Array) -> object:
     """Flat, and in a form that `dumps` takes."""
+    if array.size <= PIECE_ELEMENTS:
+        return write_elements(name, array)
+    flat = array.ravel()
+    return write_rows(flat.size, flat.size, lambda rows: write_elements(name, flat[rows]))
+
+
+def write_elements(name: str, array: Array) -> Array | list[str]:
     datatype = datatype_of(array.dtype)
     if datatype in _BINARY_ONLY:
         raise RequestError(
@@ -132,7 +191,7 @@ def write_tensor(name: str, array: Array) -> Array | list[str]:
         ) from None
 
 
-def flatten(data: list[Any]) -> tuple[list[Any], set[type]]:
+def _flatten(data: list[Any]) -> tuple[list[Any], set[type]]:
     """The elements of nested lists, even uneven ones, and the types among them."""
     while list in (kinds := set(map(type, data))):
         rows = data if len(kinds) == 1 else [x if type(x) is list else [x] for x in data]
@@ -157,4 +216,4 @@ def _misfit(name: str, datatype: str, item: object) -> RequestError:
 
 def brief(value: object) -> str:
     """A client's value, short enough for a message."""
-    return reprlib.repr(value) if isinstance(value, list | dict) else json.dumps(value)[:60]
+    return reprlib.repr(value) if isinstance(value, (dict, *LISTS)) else json.dumps(value)[:60]

@@ -1,17 +1,17 @@
 """How much one request may hold. Each check comes before the memory is taken."""
 
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from workbench._errors import RequestError
 from workbench._images import MAX_PIXELS
-from workbench._tensors import dtype_of, format_shape
+from workbench._tensors import Array, dtype_of, format_shape
 
-_ESCAPE = re.compile(rb"\\.")
+LARGE_BYTES = 1 << 20  # a larger body is decoded in pieces, and away from the event loop
+_DEEPEST_COMMA = 255
 _FILLER = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
@@ -56,15 +56,37 @@ def _opens_more_than(limit: int, text: bytes) -> bool:
 
 
 def _nests_deeper_than(limit: int, text: bytes) -> bool:
-    if b"\\" in text:
-        text = _ESCAPE.sub(b"", text)
-    depth = quotes = 0
+    return any(depths.max(initial=0) > limit for _, _, depths in _nesting(text, _FILLER))
+
+
+def comma_depths(text: bytes) -> bytearray:
+    """For each byte of JSON, the number of brackets around it if it divides values, and else 0."""
+    found, filler = bytearray(), _FILLER.replace(b",", b"")
+    for piece, marks, depths in _nesting(text, filler):
+        if depths.max(initial=0) > _DEEPEST_COMMA:
+            raise RequestError(
+                f"a request of this size may be nested {_DEEPEST_COMMA} deep; flatten its JSON"
+            )
+        commas = np.frombuffer(piece, np.uint8) == ord(",")
+        levels = np.zeros(len(piece), np.uint8)
+        levels[commas.nonzero()] = depths[marks == ord(",")].clip(0)
+        found += levels.data
+    return found
+
+
+def _nesting(text: bytes, filler: bytes) -> Iterator[tuple[bytes, Array, Array]]:
+    """Each piece of JSON, its bytes that are not filler, and their depths, or 0 within a string."""
+    depth, quoted, escaped = 0, False, False
     for start in range(0, len(text), _PIECE_BYTES):
-        marks = np.frombuffer(text[start : start + _PIECE_BYTES].translate(None, _FILLER), np.uint8)
+        piece = plain = text[start : start + _PIECE_BYTES]
+        if escaped and piece[0] in b'\\"':
+            plain = piece[1:]
+        if b"\\" in plain:
+            plain = plain.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        escaped = plain.endswith(b"\\")
+        marks = np.frombuffer(plain.translate(None, filler), np.uint8)
+        in_string = np.logical_xor.accumulate(marks == ord('"')) ^ quoted
+        depths = depth + np.cumsum(_STEPS.take(marks) * ~in_string, dtype=np.int32)
         if marks.size:
-            quoted = quotes + np.cumsum(marks == ord('"'))
-            depths = depth + np.cumsum(_STEPS[marks] * (quoted % 2 == 0))
-            if depths.max() > limit:
-                return True
-            depth, quotes = depths[-1], quoted[-1]
-    return False
+            depth, quoted = depths[-1], in_string[-1]
+        yield piece, marks, depths * ~in_string

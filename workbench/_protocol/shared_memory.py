@@ -7,7 +7,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from workbench._errors import NotFoundError, RequestError
+from workbench import _open_files
+from workbench._errors import NotFoundError, RequestError, UnavailableError
 from workbench._messages import Parameters
 from workbench._protocol.limits import Limits
 
@@ -43,6 +44,9 @@ class SharedMemory:
             file = FileIO(_ROOT / key.lstrip("/"), "r+", opener=_open_without_links)
         except (OSError, ValueError) as error:
             raise RequestError(f"Unable to open shared memory region: '{key}': {error}") from None
+        if _open_files.is_reserved(file.fileno()):
+            file.close()
+            raise UnavailableError(_open_files.refusal("shared memory regions"))
         if start + length > (actual := os.fstat(file.fileno()).st_size):
             file.close()
             raise RequestError(

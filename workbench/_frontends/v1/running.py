@@ -15,7 +15,7 @@ from workbench._config.completion import can_batch
 from workbench._config.contract import reshaped
 from workbench._errors import ModelError, RequestError
 from workbench._frontends.http_connection import Exchange
-from workbench._frontends.http_inference import send_failure
+from workbench._frontends.http_inference import Offloader, send_failure
 from workbench._frontends.mailbox import Mailbox
 from workbench._frontends.v1.offers import Offer
 from workbench._frontends.v1.row_checks import refuse_harmful_cut, row_checks
@@ -25,6 +25,7 @@ from workbench._runtime import Runtime
 from workbench._tensors import Tensors, format_shape, shape_fits
 
 _INVALID_ARGUMENT = 3  # TensorFlow's code for an input that the graph refuses
+_MOST_PIECES = 50_000  # each takes over 1 KB until the last is answered
 _loners = count()
 
 
@@ -35,6 +36,7 @@ class Run:
         self,
         runtime: Runtime,
         mailbox: Mailbox,
+        offloader: Offloader,
         exchange: Exchange,
         offer: Offer,
         version: int | None,
@@ -43,6 +45,7 @@ class Run:
     ) -> None:
         self._runtime, self._post, self._exchange = runtime, mailbox.post, exchange
         self._offer, self._version, self._encode = offer, version, encode
+        self._offloader = offloader
         self._contract = contract = offer.served.contract
         self._unwrapped = False  # the client left out a last axis of size 1
         self._inputs = self._checked(inputs)
@@ -73,6 +76,11 @@ class Run:
                 refuse_harmful_cut(verdicts, self._rows, self._contract.max_batch_size)
             elif not all(verdict.independent for verdict in verdicts.values()):
                 self._rows, self._starts = 0, range(1)
+        if len(self._starts) > _MOST_PIECES:
+            raise RequestError(
+                f"the request has {self._rows:,} rows, which is over {_MOST_PIECES:,} batches of "
+                f"{self._contract.max_batch_size}; split it, or raise max_batch_size"
+            )
         self._send_more()
 
     def _checked(self, inputs: Tensors) -> Tensors:
@@ -152,12 +160,15 @@ class Run:
             self._sent, self._answers = [], {}
             self._check_rows()
         else:
-            body = json_values.dumps(self._encode(self._joined()))
-            now = perf_counter_ns()
-            for each in self._sent:
-                if each.trace:
-                    each.trace.replied_ns = now
-            self._exchange.send(200, [body])
+            outputs = self._joined()
+            self._offloader.reply(self._exchange, outputs, partial(self._reply_body, outputs))
+
+    def _reply_body(self, outputs: Tensors) -> bytes:
+        body, now = json_values.dumps(self._encode(outputs)), perf_counter_ns()
+        for each in self._sent:
+            if each.trace:
+                each.trace.replied_ns = now
+        return body
 
     def _joined(self) -> Tensors:
         pieces = [self._answers[request] for request in self._sent]

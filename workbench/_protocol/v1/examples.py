@@ -8,18 +8,22 @@ import numpy as np
 
 from workbench._config.findings import brief, quoted
 from workbench._errors import RequestError
+from workbench._protocol import json_values
+from workbench._protocol.json_pieces import LISTS, LongList
 from workbench._protocol.limits import Limits
 from workbench._protocol.v1 import predict, values
 from workbench._tensorflow import import_tensorflow
 from workbench._tensors import Array, Tensors, TensorSpec, format_shape
 
 Features = dict[str, Any]
+Examples = list[Features] | LongList
+_MOST_MESSAGES = _MOST_VALUES = 1_000_000  # of tf.Example, and in one; each takes about 50 bytes
 
 
-def read(fields: dict[str, Any]) -> tuple[list[Features], Features]:
+def read(fields: dict[str, Any]) -> tuple[Examples, Features]:
     """The examples, and the context that they share."""
     examples, context = fields.get("examples"), fields.get("context", {})
-    if not (isinstance(examples, list) and set(map(type, examples)) == {dict}):
+    if not (isinstance(examples, LISTS) and set(map(type, examples)) == {dict}):
         raise RequestError("the request needs 'examples': a list of objects, each of features")
     if not isinstance(context, dict):
         raise RequestError("'context' must be an object of features")
@@ -31,9 +35,11 @@ def read(fields: dict[str, Any]) -> tuple[list[Features], Features]:
 
 
 def as_serialized(
-    spec: TensorSpec, examples: list[Features], context: Features, limits: Limits
+    spec: TensorSpec, examples: Examples, context: Features, limits: Limits
 ) -> Tensors:
     """For a signature that parses tf.Example messages."""
+    if len(examples) > _MOST_MESSAGES:
+        raise RequestError(f"send at most {_MOST_MESSAGES:,} examples in one request")
     shared = _serialized(context, limits)
     limits.check_tensor(spec.name, "UINT8", [len(examples), len(shared)])
     # Two protobuf messages, one after the other, read as their union.
@@ -41,11 +47,15 @@ def as_serialized(
 
 
 def _serialized(features: Features, limits: Limits) -> bytes:
-    example = import_tensorflow().train.Example()
+    example, count = import_tensorflow().train.Example(), 0
     for name, value in features.items():
-        items = value if isinstance(value, list) else [value]
+        items = value if isinstance(value, LISTS) else [value]
+        if (count := count + len(items)) > _MOST_VALUES:
+            raise RequestError(
+                f"an example may hold {_MOST_VALUES:,} values; send larger ones to :predict"
+            )
         kinds = set(map(type, items))
-        if list in kinds:
+        if kinds.intersection(LISTS):
             raise RequestError(f"feature '{brief(name)}' must be one value or a flat list")
         if kinds & {str, dict}:
             datatype, field = "BYTES", "bytes_list"
@@ -61,15 +71,20 @@ def _serialized(features: Features, limits: Limits) -> bytes:
 
 
 def as_inputs(
-    specs: Sequence[TensorSpec], examples: list[Features], context: Features, limits: Limits
+    specs: Sequence[TensorSpec], examples: Examples, context: Features, limits: Limits
 ) -> Tensors:
     """For any other model: each feature is the input of that name."""
-    columns = predict.columns("examples", examples)
-    values.check_names(specs, [*columns, *context])
-    inputs = {}
+    first = next(iter(examples))
+
+    def read_some(rows: list[Features], start: int) -> Tensors:
+        named = predict.columns("examples", first, rows, start)
+        values.check_names(specs, [*named, *context])
+        return {s.name: values.read(s, named[s.name], limits) for s in specs if s.name in named}
+
+    columns, inputs = values.read_rows(examples, read_some, limits), {}
     for spec in specs:
         if spec.name in columns:
-            array = values.read(spec, columns[spec.name], limits)
+            array = columns[spec.name]
         elif spec.name in context:
             row = values.read(spec, [context[spec.name]], limits)
             limits.check_tensor(spec.name, spec.datatype, [len(examples), row.size])
@@ -86,7 +101,7 @@ def encode_regression(count: int, outputs: Tensors) -> dict[str, Any]:
     name = _numbers(outputs, "outputs")
     if name is None or outputs[name].size != count:
         raise _unfit(":regress needs one number", outputs)
-    return {"results": outputs[name].ravel().tolist()}
+    return {"results": values.write(name, outputs[name].ravel())}
 
 
 def encode_classes(
@@ -104,9 +119,15 @@ def encode_classes(
         raise _unfit(":classify needs a list of scores", outputs)
     width = scores.shape[1]
     listed = [*labels.get(name or "", ()), *[""] * width][:width]
-    names = [listed] * count if classes is None else values.write("classes", classes)
-    rows = zip(names, scores.tolist(), strict=True)
-    return {"results": [list(zip(*row, strict=True)) for row in rows]}
+
+    def write(some: slice) -> object:
+        numbers = scores[some].tolist()
+        names = (
+            [listed] * len(numbers) if classes is None else values.listed("classes", classes[some])
+        )
+        return [list(zip(*row, strict=True)) for row in zip(names, numbers, strict=True)]
+
+    return {"results": json_values.write_rows(count, scores.size, write)}
 
 
 def _numbers(outputs: Tensors, usual: str) -> str | None:

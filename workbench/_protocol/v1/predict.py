@@ -1,10 +1,12 @@
 """`:predict`, in row form (`instances`) and column form (`inputs`)."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from workbench._config.findings import quoted
 from workbench._errors import RequestError
+from workbench._protocol import json_values
+from workbench._protocol.json_pieces import LISTS
 from workbench._protocol.limits import Limits
 from workbench._protocol.v1 import values
 from workbench._tensors import Tensors, TensorSpec, format_shape
@@ -18,17 +20,26 @@ def decode(specs: Sequence[TensorSpec], fields: dict[str, Any], limits: Limits) 
     if "inputs" in fields:
         return values.read_inputs(specs, fields["inputs"], limits)
     instances = fields["instances"]
-    if not (isinstance(instances, list) and instances):
+    if not (isinstance(instances, LISTS) and instances):
         raise RequestError("'instances' must be a list of at least one row")
-    if not isinstance(instances[0], dict):
+    first = next(iter(instances))
+    if not isinstance(first, dict):
         return values.read_inputs(specs, instances, limits)
-    rows = [values.by_name(specs, instance) for instance in instances]
-    return values.read_inputs(specs, columns("instances", rows), limits)
+
+    def read_some(some: list[Any], start: int) -> Tensors:
+        rows = [values.by_name(specs, instance) for instance in some]
+        named = columns("instances", values.by_name(specs, first), rows, start)
+        return values.read_inputs(specs, named, limits)
+
+    return values.read_rows(instances, read_some, limits)
 
 
-def columns(field: str, rows: Sequence[Any]) -> dict[str, list[Any]]:
-    names = rows[0].keys()
-    for index, row in enumerate(rows):
+def columns(
+    field: str, first: Mapping[str, Any], rows: Sequence[Any], start: int
+) -> dict[str, list[Any]]:
+    """`first` is the request's first row, and `rows` are those from `start` on."""
+    names = first.keys()
+    for index, row in enumerate(rows, start):
         if row.keys() != names:
             raise RequestError(
                 f"{field}[{index}] has {quoted(row):.200}, but {field}[0] has "
@@ -49,8 +60,13 @@ def encode_rows(outputs: Tensors) -> dict[str, Any]:
         raise RequestError(
             f"the outputs do not divide into rows: {shapes}. Send 'inputs' in place of 'instances'"
         )
-    written = values.write_all(outputs)
-    if len(written) == 1:
-        return {"predictions": next(iter(written.values()))}
-    rows = zip(*written.values(), strict=True)
-    return {"predictions": [dict(zip(written, row, strict=True)) for row in rows]}
+    if len(outputs) == 1:
+        return {"predictions": values.write(*next(iter(outputs.items())))}
+
+    def write(some: slice) -> object:
+        written = [values.rows_of(name, array[some]) for name, array in outputs.items()]
+        return [dict(zip(outputs, row, strict=True)) for row in zip(*written, strict=True)]
+
+    count = max(map(len, outputs.values()), default=0)
+    elements = sum(array.size for array in outputs.values())
+    return {"predictions": json_values.write_rows(count, elements, write)}
