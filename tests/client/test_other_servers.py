@@ -95,7 +95,7 @@ def test_nothing_listening(protocol):
         (np.zeros(2), None, "dict of arrays"),
         ({"x": [[1], [1, 2]]}, None, "'x' is not an array"),
         ({"x": [1j]}, None, "complex128"),
-        ({"x": [None]}, None, "only numbers"),
+        ({"x": [None]}, None, "has no value at"),
         (X, "latest", "whole number"),
     ],
 )

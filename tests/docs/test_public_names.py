@@ -16,7 +16,7 @@ JOB = "done error result stop"
 MODEL = """name state reason versions config metadata statistics infer activity probe start_load
     benchmark runs draw request_panel dashboard"""
 FIGURES = """settings requests errors seconds throughput latency_ms mean_batch_size batch_sizes
-    queue_ms compute_ms notices recording"""
+    queue_ms compute_ms notices marks recording"""
 FINDING = "severity message field line column"
 # Each class whose objects a user can hold.
 MEMBERS = {
@@ -51,7 +51,7 @@ MEMBERS = {
     "_doctor.report:Report": "ok findings changes fix",
     "_lab.explanation:Explanation": "",
     "_lab.explanation:Insight": "kind title text advice",
-    "_lab.load.jobs:Benchmark": f"{JOB} progress runs",
+    "_lab.load.jobs:Benchmark": f"{JOB} progress stage runs",
     "_lab.load.jobs:Load": f"{JOB} windows",
     "_lab.recording:Recording": """model simulated requests batches timeline explain save
         to_perfetto""",
@@ -64,7 +64,7 @@ MEMBERS = {
     "_lab.simulation.predictions:Measurement": f"{JOB} progress",
     "_lab.simulation.predictions:Prediction": f"{FIGURES} traffic overloaded measure",
     "_lab.simulation.search:Point": """settings throughput p99_ms meets_budget current on_frontier
-        measured""",
+        measured marks""",
     "_lab.simulation.stepping:Stepper": """settings now_ms next_ms story log queue line instances
         latencies_ms recording send step wait""",
     "_lab.simulation.tuning:Tuner": f"{JOB} progress stage points",

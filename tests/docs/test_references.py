@@ -65,11 +65,9 @@ def test_a_command_in_a_sentence_has_its_flags(command, capsys):
 def test_each_environment_variable_in_the_code_is_listed():
     """Those named on a line that mentions the environment, or in a table of variables."""
     used = set()
+    places = re.compile(r"(?m)^_ENVIRONMENT = \{[^}]*|^.*(?:environ\b|thread_limits).*")
     for file in (CHECKOUT / "workbench").rglob("*.py"):
-        code = file.read_text()
-        for place in re.findall(
-            r"(?m)^_ENVIRONMENT = \{[^}]*|^.*(?:environ\b|thread_limits).*", code
-        ):
+        for place in places.findall(file.read_text()):
             used.update(re.findall(r"[\"']([A-Z][A-Z0-9_]{3,})[\"']", place))
     assert {"XDG_CACHE_HOME", "PYTHONIOENCODING"} <= used
     assert used <= set(re.findall(r"\w+", PAGES["environment"].read_text()))

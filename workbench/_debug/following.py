@@ -5,13 +5,11 @@ from time import perf_counter_ns
 
 from workbench._debug.graph import StepReport
 from workbench._debug.probe import Probe
-from workbench._errors import UnavailableError, WorkbenchError
+from workbench._errors import WorkbenchError
 from workbench._messages import InferResponse
 from workbench._proxies import beside_server
 from workbench._runtime import Runtime
 from workbench._runtime.ensemble import EnsembleVersion, FollowedRequest
-
-_PATIENCE_SECONDS = 60
 
 
 @beside_server
@@ -28,8 +26,7 @@ def follow(runtime: Runtime, ensemble: EnsembleVersion, probe: Probe) -> Probe:
     request.respond = respond
     try:
         runtime.submit(request)
-        if not answered.wait(_PATIENCE_SECONDS):
-            raise UnavailableError(f"'{probe.model}' gave no answer in {_PATIENCE_SECONDS} s")
+        answered.wait()  # the server's own timeouts end each step
     except WorkbenchError as error:
         respond(InferResponse(error=error))
     finally:
