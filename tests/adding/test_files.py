@@ -8,6 +8,8 @@ from onnx import numpy_helper, parser
 import workbench as wb
 from tests.python_backend.models import HEADER, NUMBERS
 from tests.v1.graphs import freeze
+from workbench._repository.model_list import read_model_list
+from workbench._runtime.planning import read_label_file
 
 X = np.float32([[1, 2], [3, 4]])
 ADDER = """
@@ -139,3 +141,20 @@ def test_a_frozen_graph(server, tmp_path):
 
     model = server.add("frozen", freeze(tmp_path / "frozen.pb", double))
     assert model.infer(X)["twice"].tolist() == (2 * X).tolist()
+
+
+def test_a_scalar_input_needs_no_config(server):
+    graph = "g (float[2] X, float k) => (float[2] Y) { Y = Mul(X, k) }"
+    model = server.add(
+        "scalar", parser.parse_model('<ir_version: 9, opset_import: ["" : 20]>' + graph)
+    )
+    assert model.infer({"X": X[0], "k": [3]})["Y"].tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_labels_and_model_lists_read_alike_in_any_marked_encoding(tmp_path, encoding):
+    file = tmp_path / "text"
+    file.write_text("cat\nnaïve\n", encoding, newline="\r\n")
+    assert read_label_file(tmp_path, "text", 0) == ["cat", "naïve"]
+    file.write_text('{"model_config_list": [{"name": "é", "base_path": "/m"}]}', encoding)
+    assert read_model_list(file)[0][0].name == "é"

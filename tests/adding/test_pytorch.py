@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.backends.serving import tensor
 from tests.tabular.tables import X, assert_answers
 
 pytestmark = pytest.mark.extra("torch")
@@ -89,3 +90,34 @@ def test_an_exported_program(server, torch, network):
     model = server.add("program", program)
     assert "model.pt2. On the test inputs it answers as the live model does" in model.notices[0]
     assert_answers(model, ROWS, 1e-5, OUTPUT__0=answers(torch, network))
+
+
+def test_a_module_that_mixes_rows_is_not_batched(server, torch, network):
+    assert server.add("plain", network, example=ROWS).config["max_batch_size"] == 32
+    assert server.add("mixing", torch.nn.Softmax(0), example=ROWS).config["max_batch_size"] == 0
+
+
+@pytest.mark.parametrize("kind", ["script", "export"])
+def test_a_module_that_changes_its_buffers_keeps_one_state(server, torch, kind):
+    class Counter(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros(2))
+
+        def forward(self, x):
+            self.count[:1].add_(1)
+            return x + self.count[0]
+
+    zero, folder = np.zeros((2, 1), np.float32), server.repository / f"counter-{kind}"
+    (folder / "1").mkdir(parents=True)
+    if kind == "script":
+        torch.jit.save(torch.jit.script(Counter()), folder / "1/model.pt")
+        tensors = (tensor(side, f"{side}__0", [-1, 1]) for side in ("input", "output"))
+        (folder / "config.pbtxt").write_text("".join(tensors))
+    else:
+        rows = [{0: torch.export.Dim("rows")}]
+        program = torch.export.export(Counter(), (torch.tensor(zero),), dynamic_shapes=rows)
+        torch.export.save(program, folder / "1/model.pt2")
+    model = server.load(folder.name)
+    assert [next(iter(model.infer(zero).values()))[0, 0] for _ in range(3)] == [1, 2, 3]
+    assert model.config["max_batch_size"] == 0

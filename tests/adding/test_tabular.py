@@ -102,3 +102,19 @@ def test_a_data_frame_of_numbers_is_matched_by_name(server):
     np.testing.assert_allclose(served, own.predict(frame[:4]), rtol=1e-4)
     with pytest.raises(wb.WorkbenchError, match="lacks the columns \\['column 0'\\]"):
         model.infer(frame.iloc[:4, 1:])
+
+
+def test_only_a_pipeline_with_code_of_its_own_can_lose_its_batching(server):
+    import pandas
+    from sklearn.dummy import DummyRegressor
+    from sklearn.linear_model import LinearRegression
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import FunctionTransformer, scale
+
+    frame = pandas.DataFrame(X, columns=["a", "b", "c"])
+    for name, step, size in (("sine", np.sin, 32), ("scaled", scale, 0)):
+        own = make_pipeline(FunctionTransformer(step), LinearRegression()).fit(frame, AMOUNT)
+        assert server.add(name, own).config["max_batch_size"] == size
+    assert server["sine"].config["parameters"]["COLUMNS"]["string_value"] == '["a", "b", "c"]'
+    constant = server.add("constant", DummyRegressor().fit(X, AMOUNT)).config
+    assert (constant["max_batch_size"], constant["parameters"]) == (32, {})

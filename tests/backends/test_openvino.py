@@ -119,3 +119,16 @@ def test_add_takes_an_ir_with_its_weights(server, tmp_path):
     (tmp_path / "My net.bin").unlink()
     with pytest.raises(WorkbenchError, match=r"My net\.bin is missing"):
         server.add("m", tmp_path / "My net.xml")
+
+
+def test_a_stateful_model_starts_fresh_and_is_not_batched(server):
+    ov = runtime()
+    x = ov.opset13.parameter([-1, 1], np.float32, name="x")
+    count = ov.opset6.read_value(ov.opset13.constant(np.float32([0])), "count")
+    counted = ov.opset13.add(count, np.float32([1]))
+    y = ov.opset13.result(ov.opset13.add(x, counted))
+    model = ov.Model([y], [ov.opset6.assign(counted, "count")], [x])
+    ov.save_model(model, version_folder(server) / "model.xml")
+    served = server.load("m")
+    assert [next(iter(served.infer([[0]]).values())).item() for _ in range(3)] == [1, 2, 3]
+    assert served.config["max_batch_size"] == 0

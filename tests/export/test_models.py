@@ -204,3 +204,13 @@ def test_the_weights_are_copied_for_each_pass_only_after_one_has_failed(keras, f
     exported = export_keras(model, folder)
     assert copies
     assert_close(serve(folder, exported, {"x": x})["dense"], model(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["savedmodel", "onnx"])
+def test_a_model_that_mixes_rows_is_not_batched(keras, server, kind):
+    x = keras.Input([2])
+    model = server.add("m", keras.Model(x, keras.layers.Softmax(axis=0)(x)), format=kind)
+    [answer] = model.infer(np.ones((50, 2), np.float32)).values()
+    np.testing.assert_allclose(answer.sum(0), 1, rtol=1e-5)
+    assert any("not batched" in notice for notice in model.notices)

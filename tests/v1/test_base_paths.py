@@ -50,7 +50,7 @@ def test_a_base_path_is_served_as_default_and_followed(tmp_path):
 
         assert server.call("POST", "/", {"data": {"x": [[1, 2, 3]]}}).json == {"y": [[2, 4, 6]]}
         assert detail()["model_base_path"] == str(tmp_path / "versions")
-        assert server.call("GET", "/v2/models/default/config").json["max_batch_size"] == 64
+        assert server.call("GET", "/v2/models/default/config").json["max_batch_size"] == 0
         store(tmp_path / "versions/124")
         eventually(lambda: detail()["model_version_list"] == ["123", "124"])
         shutil.rmtree(tmp_path / "versions/00000123")
@@ -101,7 +101,7 @@ def test_a_model_list_is_served_with_its_policies(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "ports", "size"),
     [
-        ("", (8500, 8001), 64),
+        ("", (8500, 8001), 0),
         ("--port 9000 --enable_batching=false", (9000, 8001), 0),
         ("--http-port=8000 --backend-config=default-max-batch-size=5", (8000, 8001), 5),
         ("--rest_api_port=8501 --port=8500 --enable_batching", (8501, 8500), 64),

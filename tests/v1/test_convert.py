@@ -64,6 +64,19 @@ def test_a_graph_is_served_under_the_given_names(convert, sources, server, sourc
     np.testing.assert_allclose(answer, sources[1][source], rtol=1e-5)
 
 
+@pytest.mark.parametrize("kind", ["savedmodel", "onnx"])
+def test_a_graph_that_mixes_rows_is_not_batched_under_any_name(convert, sources, server, kind):
+    def centred(tf):
+        x = tf.placeholder(tf.float32, [None, 2], "x")
+        tf.subtract(x, tf.reduce_mean(x, 0), "y")
+
+    freeze(sources[0] / "centred.pb", centred)
+    code, printed = convert("centred.pb", f"--input in=x:0 --output lambda=y --format {kind}")
+    assert (code, "not batched" in printed) == (0, True), printed
+    rows = np.float32([[0, 0]] * 50 + [[2, 2]] * 50)
+    np.testing.assert_allclose(server.load("m").infer({"in": rows})["lambda"], rows - 1)
+
+
 @pytest.mark.parametrize(("source", "kind"), [("a.h5", "savedmodel"), ("a.keras", "onnx")])
 def test_a_keras_file(convert, sources, server, source, kind):
     import keras

@@ -135,7 +135,7 @@ def _check(
 
 
 def _unwritable(kind: str, error: Exception) -> WorkbenchError:
-    advice = '; try format="savedmodel"' if kind != "savedmodel" else ""
+    advice = '; try format="savedmodel" (--format savedmodel)' if kind != "savedmodel" else ""
     return WorkbenchError(f"the model cannot be exported as {kind}{advice}.\n{plain(error)}")
 
 

@@ -89,7 +89,8 @@ def to_onnx(interface: Interface, signature: Signature) -> Any:
         try:
             return savedmodel_to_onnx(Path(scratch), names=names)
         except ConversionError as error:
-            raise WorkbenchError(f'{error}; export it with format="savedmodel"') from None
+            advice = 'export it with format="savedmodel" (--format savedmodel)'
+            raise WorkbenchError(f"{error}; {advice}") from None
 
 
 def _numbered(stem: str, tensors: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:

@@ -122,16 +122,18 @@ class Graph:
 
     def write(self, kind: str, path: Path, key: str) -> None:
         if kind != "onnx":
-            return self._write_savedmodel(path, key)
+            return self._write_savedmodel(path, key, self._feeds)
         names = {tensor.name: name for name, tensor in self._feeds.items()}
+        # tf2onnx makes a Python parameter of each input, so a name such as "in" goes on last.
+        numbered = {f"input_{index}": tensor for index, tensor in enumerate(self._feeds.values())}
         with tempfile.TemporaryDirectory() as scratch:
-            self._write_savedmodel(Path(scratch), "")
+            self._write_savedmodel(Path(scratch), "", numbered)
             path.write_bytes(savedmodel_to_onnx(Path(scratch), names=names).SerializeToString())
 
-    def _write_savedmodel(self, path: Path, key: str) -> None:
+    def _write_savedmodel(self, path: Path, key: str, feeds: Mapping[str, Any]) -> None:
         v1 = self._tf.compat.v1
         with self._session.graph.as_default():
-            signature = v1.saved_model.predict_signature_def(self._feeds, self._fetches)
+            signature = v1.saved_model.predict_signature_def(feeds, self._fetches)
             builder = v1.saved_model.Builder(str(path))
             builder.add_meta_graph_and_variables(
                 self._session,

@@ -78,7 +78,7 @@ def _served_name(path: Path, known: Collection[str]) -> str:
     if suffix not in by_suffix:
         if checkpoint_prefix(path):
             raise LoadError(f"{path} is part of a checkpoint; run workbench convert on it")
-        if cause := why_unreadable(path, None):
+        if path.stat().st_size and (cause := why_unreadable(path, None)):
             raise LoadError(cause)
         raise LoadError(
             f"cannot tell what kind of model {path} is; its name must end in one of "
