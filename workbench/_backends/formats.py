@@ -17,6 +17,7 @@ from workbench._config import ConfigError
 from workbench._errors import LoadError
 
 _HEAD_BYTES = 1 << 20
+_READ_GRAPHS = ("tensorflow", "openvino")
 _CONVERT = "run: workbench convert {file} {model}"
 _REBUILD = "build the model in Python, {}, and pass it to server.add(name, model{})"
 _FROM_TORCH = _REBUILD.format("load the file into it", ", example=x")
@@ -33,8 +34,8 @@ class Format:
     suffixes: tuple[str, ...] = ()  # the remedy works only on a file that is named so
 
 
-_SAVED_MODEL = Format("a SavedModel", filename="model.savedmodel", readers=("tensorflow",))
-_FROZEN = Format("a TensorFlow graph", filename="model.graphdef", readers=("tensorflow",))
+_SAVED_MODEL = Format("a SavedModel", filename="model.savedmodel", readers=_READ_GRAPHS)
+_FROZEN = Format("a TensorFlow graph", filename="model.graphdef", readers=_READ_GRAPHS)
 _ONNX = Format(
     "an ONNX model", filename="model.onnx", readers=("onnxruntime", "openvino", "fastdeploy")
 )
@@ -101,6 +102,7 @@ _BY_MEMBER = {
     "model.weights.h5": _KERAS,
     "constants.pkl": _TORCHSCRIPT,
     "archive_format": _EXPORTED,
+    "serialized_exported_program.json": _EXPORTED,  # from an older PyTorch
     "data.pkl": _TORCH_SAVE,
     "model.ini": Format("an H2O MOJO", filename="mojo.zip", readers=("h2o",)),
 }
@@ -147,8 +149,17 @@ def explaining_format(path: Path, model: Path, backend: str = "") -> Iterator[No
 def why_unreadable(path: Path, model: Path | None, backend: str = "") -> str:
     """Empty unless the format is the cause. `model` is None for a file that is in no model."""
     found = [(each, known) for each in _in_place_of(path) if (known := format_of(each))]
+    if backend == "python":  # a model.py may keep anything beside it
+        found = [pair for pair in found if pair[0] == path]
+    elif path == model:  # and an archive beside a config is most likely a Python environment
+        found = [pair for pair in found if pair[1].title != _ARCHIVE.title]
     # Beside a model that can be served, other files are only what it was made from.
     file, known = max(found, key=lambda pair: bool(pair[1].filename), default=(path, None))
+    if known is _FROZEN and path.name == _SAVED_MODEL.filename:  # one backend, two platforms
+        return (
+            f"{file} is a frozen graph, not a SavedModel; store it as "
+            f'{path.with_name(known.filename)}, and write platform: "tensorflow_graphdef"'
+        )
     if known is None or (file == path and backend in known.readers):
         return ""
     if not known.filename:
@@ -172,8 +183,9 @@ def _in_place_of(path: Path) -> list[Path]:
             return [path]
         folder = path if path.is_dir() else path.parent
         others = [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]
-        # An empty file, such as __init__.py, is no model.
-        return [each for each in others if not each.name.isdecimal() and each.stat().st_size]
+        # Versions, web pages and empty files such as __init__.py are what they seem.
+        others = [each for each in others if not each.name.isdecimal() and each.suffix != ".html"]
+        return [each for each in others if each.stat().st_size]
     return []
 
 

@@ -58,7 +58,8 @@ def refuse_unset(
         if node.op == "HashTableV2" and not _is_filled(session, node):
             raise LoadError(
                 f"nothing in {file} fills its lookup table '{node.name}', so it can answer no "
-                "request; export it again with main_op=tf.compat.v1.tables_initializer()"
+                "request; export it again with main_op=tf.compat.v1.tables_initializer(), which "
+                "simple_save calls legacy_init_op"
             )
 
 

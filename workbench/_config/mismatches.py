@@ -11,7 +11,11 @@ from workbench._tensors import DTYPES, format_shape, shape_fits
 Shape: TypeAlias = tuple[int, ...]
 
 _NUMPY_TYPES = {"BYTES": "object", "BOOL": "bool", "BF16": "ml_dtypes.bfloat16"}
-_CHANNEL_MOVES = {4: [(0, 3, 1, 2), (0, 2, 3, 1)], 3: [(2, 0, 1), (1, 2, 0)]}
+# By rank, the transposes that put a picture's channels first and last.
+_CHANNEL_MOVES: dict[int, list[Shape]] = {
+    4: [(0, 3, 1, 2), (0, 2, 3, 1)],
+    3: [(2, 0, 1), (1, 2, 0)],
+}
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Sent:
             return f"put the batch axis first: {format_shape((1, *shape))}", "x[None]", (1, *shape)
         if shape[:1] == (1,) and shape_fits(shape[1:], wanted):
             return "leave out the first axis", "x[0]", shape[1:]
-        for order in _CHANNEL_MOVES.get(len(shape), ()):
+        for order in _CHANNEL_MOVES.get(len(shape), []):
             moved = tuple(shape[axis] for axis in order)
             words = f"the channels go {'first' if order[-1] > order[-2] else 'last'}"
             if shape_fits(moved, wanted):

@@ -17,6 +17,7 @@ from workbench._runtime.planning import Plan
 
 # Strings and comments are passed over, and so is the rest of a line whose quote is never closed.
 _ODD_SPACE = re.compile(rf"""{STRING}|{COMMENT}|["'][^\r\n]*|([^\S \t\r\n\f\v]+)""")
+_MERGING_FIELDS = {"preferred_batch_size", "max_queue_delay_microseconds"}
 _MAX_AXES = 64  # NumPy's limit
 
 
@@ -71,10 +72,15 @@ def missing_scheduler(
     )
 
 
+def only_merges(config: ModelConfig) -> bool:
+    """Whether it has a dynamic_batching block that sets no priorities, order or queue policy."""
+    names = {field.name for field, _ in config.dynamic_batching.ListFields()}
+    return bool(config.HasField("dynamic_batching")) and names <= _MERGING_FIELDS
+
+
 def idle_batcher(served: ModelConfig) -> Iterator[Finding]:
-    """A model that cannot batch may have the block for its queue policy."""
     may_batch = served.backend == "python" or can_batch(signature_of(served))
-    if may_batch and served.max_batch_size == 0 and served.HasField("dynamic_batching"):
+    if may_batch and served.max_batch_size == 0 and only_merges(served):
         yield warning(
             "dynamic_batching merges nothing while max_batch_size is 0; to batch, raise that and "
             "leave the batch axis out of dims",

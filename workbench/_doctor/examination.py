@@ -89,7 +89,9 @@ class Examiner:
         case.findings += advice.retired_backend(written, backend)
         case.findings += advice.missing_scheduler(written, backend, case.newest)
         if served := case.newest:
-            case.findings += [*advice.idle_batcher(served), *advice.scalars(written, served)]
+            if all(each.field != "max_batch_size" for each in case.findings):  # which says why
+                case.findings += advice.idle_batcher(served)
+            case.findings += advice.scalars(written, served)
         else:
             case.findings += advice.absent_gpu(written, backend)
 
@@ -162,14 +164,17 @@ class Examiner:
                 try:
                     plan = planning.plan_version(source, case.backend, self._options)
                     case.served[version] = plan.source.config
-                    case.findings += [*plan.warnings, *advice.split_state(written, plan)]
+                    # Why batching was not inferred is beside the point if the model does not load.
+                    if_loaded = [w for w in plan.warnings if w.field == "max_batch_size"]
+                    case.findings += [w for w in plan.warnings if w not in if_loaded]
+                    case.findings += advice.split_state(written, plan)
                 except ConfigError as failure:
                     if isinstance(failure, UnservedError) and not source.file.exists():
                         raise LoadError(f"{source.file} is missing") from None  # on any machine
                     case.keep(failure)
-                    plan = None
+                    plan, if_loaded = None, []
                 sound = None if case.errors else plan
-                case.findings += try_loading(source, case.backend, sound, depth)
+                case.findings += try_loading(source, case.backend, sound, depth) + if_loaded
 
 
 def standalone_examiner() -> Examiner:

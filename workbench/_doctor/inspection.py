@@ -1,5 +1,6 @@
 """A model file's signature, and a config that fits it."""
 
+import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,16 +8,20 @@ from workbench._backends import Backends
 from workbench._backends.base import Backend, ModelSource, NoHost
 from workbench._backends.formats import why_unreadable
 from workbench._backends.slots import Slot, with_ragged_inputs
-from workbench._config import ModelConfig, config_for, set_field, to_text
+from workbench._config import ModelConfig, config_for, parse, set_field, to_text
 from workbench._config.proto import config_type
+from workbench._config.template import BATCH_SIZE
 from workbench._doctor import layout
 from workbench._doctor.kinds import SAVED_MODEL, backend_names, kind_of
 from workbench._errors import NotFoundError, RequestError
 from workbench._paths import as_path
 from workbench._repository import ModelFolder
+from workbench._runtime.completing import unbatched_note
+from workbench._runtime.row_check import check_rows
 from workbench._tables import Table
 from workbench._tensors import Signature, TensorSpec, format_shape
 
+_COMMENT_WIDTH = 98
 _GUESSES = "# The model file leaves types or shapes open. Correct each data_type and dims below.\n"
 
 
@@ -40,10 +45,24 @@ class Inspection:
 
     def config(self) -> str:
         """With no name, so that it suits whichever folder it is put in."""
+        text = self._config(BATCH_SIZE)
+        config = parse(text)
+        if not config.max_batch_size:
+            return text
+        config.name = config.default_model_filename = self.file.name
+        config.backend = self.backend.name
+        source = ModelSource(self.file.parent, 1, config, staged=self.file.parent)
+        verdict = check_rows(source, self.backend)
+        if verdict.independent:
+            return text
+        note = textwrap.indent(textwrap.fill(unbatched_note(verdict), _COMMENT_WIDTH), "# ")
+        return f"{note}\n{self._config(0)}"
+
+    def _config(self, max_batch_size: int) -> str:
         inputs, outputs = self.signature.inputs, self.signature.outputs
         guessed = Signature(tuple(map(_guessed, inputs)), tuple(map(_guessed, outputs)))
         platform = self.backend.files()[self.kind]
-        text = config_for("", guessed, platform=platform)
+        text = config_for("", guessed, platform=platform, max_batch_size=max_batch_size)
         if not platform:
             text = to_text(ModelConfig(backend=self.backend.name)) + text
         if self.file.parent.name.isdecimal() and self.file.name != self.kind:

@@ -130,7 +130,9 @@ def without_model_file(
         backend = backend_names()[kind]
         fields = [("backend", backend), ("platform", None), ("default_model_filename", None)]
         fix = Fix(f'write backend: "{backend}"', (), fields)
-        message = f"the config calls for {wanted}, but {path.name} is for the backend {backend}"
+        is_sibling = backend_names().get(wanted) == backend
+        found_instead = f"a {kind}" if is_sibling else f"for the backend {backend}"
+        message = f"the config calls for {wanted}, but {path.name} is {found_instead}"
         remedy = Remedy(fix.title, False, [Edit(folder.config_path, text, fix)])
         return Problem("error", message, path, fixes=[remedy])
     return problem if entries(version) else _empty_version(folder, version, wanted)

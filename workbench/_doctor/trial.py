@@ -11,6 +11,7 @@ from workbench._backends.python.backend import PythonBackend
 from workbench._config import ConfigError, Finding, ModelConfig
 from workbench._config.findings import Fix, warning
 from workbench._config.template import unbatching
+from workbench._doctor.advice import only_merges
 from workbench._errors import LoadError
 from workbench._runtime.building import build_instances, close_instances
 from workbench._runtime.execution import blank_call
@@ -78,7 +79,8 @@ def _row_findings(written: ModelConfig, plan: Plan, backend: Backend) -> Iterato
     fixes = [Fix("write max_batch_size: 1, for requests of one row", (), settings, False)]
     if verdict.rows is Rows.DEPENDENT and not served.HasField("sequence_batching"):
         title = "turn batching off, for requests of any length"
-        fixes.insert(0, Fix(title, (), unbatching(written), False))
+        idle = [("dynamic_batching", None)] if only_merges(written) else []
+        fixes.insert(0, Fix(title, (), [*unbatching(written), *idle], False))
     message = f"max_batch_size is {written.max_batch_size}, but {verdict.reason}. {outcome}"
     yield warning(message, "max_batch_size", *fixes)
 
