@@ -190,16 +190,16 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], raw: Buffer) -> Arr
     return with_shape(name, np.frombuffer(raw, dtype), shape)
 
 
-def check_count(name: str, count: int, shape: Sequence[int]) -> None:
-    if count != math.prod(shape):
-        raise RequestError(
-            f"input '{name}' has shape {format_shape(shape)}, which holds {math.prod(shape)} "
-            f"elements, but its data has {count}"
-        )
+def miscounted(name: str, count: int, shape: Sequence[int]) -> RequestError:
+    return RequestError(
+        f"input '{name}' has shape {format_shape(shape)}, which holds {math.prod(shape)} "
+        f"elements, but its data has {count}"
+    )
 
 
 def with_shape(name: str, flat: Array, shape: Sequence[int]) -> Array:
-    check_count(name, flat.size, shape)
+    if flat.size != math.prod(shape):
+        raise miscounted(name, flat.size, shape)
     try:
         return flat.reshape(shape)
     except ValueError as error:  # too many axes, or a huge one beside an empty one

@@ -82,6 +82,12 @@ def test_a_missing_value_is_refused_with_its_place(models, given):
             send(given)
 
 
+@pytest.mark.parametrize("typed", ["1,,2", "1; ;2", "[1, None]", "1 null"])
+def test_a_gap_in_typed_values_is_not_closed_up(served, typed):
+    with pytest.raises(wb.WorkbenchError, match=r"has no value at \[1\]"):
+        served["two"].probe(typed)
+
+
 @pytest.mark.parametrize("value", ["2", b"2", "nan", 2j, np.complex64(2j), np.datetime64(2, "s")])
 def test_what_is_not_a_real_number_is_not_made_into_one(models, value):
     with pytest.raises(wb.WorkbenchError, match="input 'x'"):

@@ -5,6 +5,8 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,9 +18,12 @@ from tests.protocol import rig
 from workbench._config import parse
 from workbench._config.contract import Contract
 from workbench._errors import RequestError
+from workbench._frontends.http_inference import Offloader
+from workbench._messages import InferRequest
 from workbench._protocol import generate, grpc_infer, http_infer, json_pieces, json_values, limits
 from workbench._protocol.shared_memory import SharedMemory
 from workbench._protocol.v1 import examples, predict, values
+from workbench._tensorflow import import_tensorflow
 from workbench._tensors import TensorSpec, from_raw, to_raw
 
 LIMITS, SHARED = limits.Limits(), SharedMemory(False)
@@ -309,3 +314,30 @@ def test_a_reply_written_in_pieces_is_the_same(monkeypatch, shape):
     for module in (json_values, values):
         monkeypatch.setattr(module, "PIECE_ELEMENTS", 4)
     assert replies() == expected
+
+
+def test_a_long_feature_makes_the_same_tf_example(monkeypatch):
+    text = body({"examples": [{"n": list(range(40)), "x": [1] * 30 + [0.5]}, {"s": ["ab"] * 20}]})
+
+    def read():
+        return examples.as_serialized(specs("BYTES")[0], *examples.read(loads(text)), LIMITS)
+
+    messages = import_tensorflow().train.Example.FromString
+    expected = list(map(messages, read()["x"]))
+    with pieces_of(30):
+        assert list(map(messages, read()["x"])) == expected
+    monkeypatch.setattr(examples, "_MOST_VALUES", 70)
+    assert "an example may hold 70 values" in outcome(read)
+
+
+def test_a_client_that_leaves_during_decoding_cancels_its_request():
+    exchange, request = SimpleNamespace(), InferRequest("m", None, {})
+    mailbox = SimpleNamespace(post=lambda callback, outcome: callback(outcome))
+
+    def decode():
+        exchange.inference.cancelled = True  # as the connection does when it is lost
+        return request
+
+    with ThreadPoolExecutor(1) as pool:
+        Offloader(mailbox, pool).run(exchange, decode, partial(setattr, exchange, "inference"))
+    assert request.cancelled

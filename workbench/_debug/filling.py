@@ -150,6 +150,7 @@ class Filler:
 
     def _typed(self, text: str) -> object:
         """Nested lists, or numbers between commas or spaces, as Python and NumPy print them."""
+        text = re.sub(r"[,;]\s*(?=[,;])", ", None", text)  # or the later values would move up
         words = re.findall(r"[\[\]]|[^\s,;\[\]]+", text.replace("\N{MINUS SIGN}", "-"))
         if not words:
             raise RequestError(f"type the values of input '{self.port.name}', such as 1, 2, 3")
@@ -163,6 +164,8 @@ class Filler:
     def _number(self, word: str) -> str:
         if word.lower() in ("true", "false"):
             return word.lower()
+        if word.lower() in ("none", "null"):
+            return "null"
         try:
             return json.dumps(int(word) if re.fullmatch(r"[-+]?\d+", word) else float(word))
         except ValueError:

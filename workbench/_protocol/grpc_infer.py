@@ -1,5 +1,6 @@
 """gRPC's ModelInferRequest and ModelInferResponse."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,12 +17,12 @@ from workbench._tensors import (
     Array,
     Tensors,
     bytes_elements,
-    check_count,
     datatype_of,
     dtype_of,
     format_shape,
     from_raw,
     joined,
+    miscounted,
     to_raw,
     with_shape,
 )
@@ -139,7 +140,8 @@ def _typed_contents(tensor: Any, shape: list[int]) -> Array:
         if filled.name != field:
             raise RequestError(f"{datatype} input '{name}' belongs in {field}, not {filled.name}")
     contents = getattr(tensor.contents, field)
-    check_count(name, len(contents), shape)  # or a small shape would get past the limit
+    if len(contents) != math.prod(shape):  # or a small shape would get past the limit
+        raise miscounted(name, len(contents), shape)
     if datatype == "BYTES":
         return with_shape(name, bytes_elements(contents), shape)
     try:

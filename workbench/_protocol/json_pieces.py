@@ -10,6 +10,7 @@ import json
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,13 +64,13 @@ def pieces(items: list[Any] | LongList) -> Iterable[list[Any]]:
 def parse(text: bytes) -> Any:
     try:
         return orjson.loads(text)
-    except orjson.JSONDecodeError as error:
-        try:
-            value = json.loads(text)  # Triton also takes a bare NaN or Infinity
-            orjson.dumps(value)  # refuses what no reply could repeat, such as half a character
-        except (ValueError, TypeError, RecursionError):
-            raise error from None
+    except orjson.JSONDecodeError:  # not kept, since it holds a copy of the text
+        pass
+    with suppress(ValueError, TypeError, RecursionError):
+        value = json.loads(text)  # Triton also takes a bare NaN or Infinity
+        orjson.dumps(value)  # refuses what no reply could repeat, such as half a character
         return value
+    return orjson.loads(text)  # raises
 
 
 def is_long(text: bytes) -> bool:
@@ -80,7 +81,7 @@ def is_long(text: bytes) -> bool:
 def parse_long(text: bytes) -> Any:
     """As `parse`, but with a `LongList` for each long list."""
     if encoding_of(text) != "utf-8":
-        text = decode_text(text, "replace").encode()
+        text = decode_text(text).encode()
     return _Splitter(text).value(0, len(text), 1)
 
 
@@ -91,7 +92,7 @@ class _Splitter:
         self._text, self._depths = text, comma_depths(text)
         # What stays parsed takes up to 25 times its text, and a string about 50 bytes more.
         self._bytes_to_keep = max(LARGE_BYTES, len(text) // 16)
-        self._strings_to_keep = max(2 * _MANY_VALUES, len(text) // 10)
+        self._strings_to_keep = max(2 * _MANY_VALUES, len(text) // 12)
 
     def value(self, start: int, end: int, depth: int) -> Any:
         text, start = self._text, self._after_space(start, end)

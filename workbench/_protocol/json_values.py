@@ -53,7 +53,7 @@ def loads(text: bytes, limits: Limits = _USUAL_LIMITS, tensors: bool = False) ->
     limits.check_json(text)
     try:
         value = json_pieces.parse_long(text) if is_long else json_pieces.parse(text)
-    except orjson.JSONDecodeError as error:
+    except (orjson.JSONDecodeError, UnicodeError) as error:
         raise RequestError(f"failed to parse the request JSON: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the request JSON must be an object, in braces")
