@@ -65,7 +65,6 @@ _PICKLE = Format(
 )
 # What a file starts with. The first that matches counts.
 _BY_HEAD = {
-    rb"\Z": Format("empty", "copy or export the model again"),
     rb"version https://git-lfs": Format(
         "a Git LFS pointer, not the model", "run git lfs pull in the clone that it came from"
     ),
@@ -183,9 +182,8 @@ def _in_place_of(path: Path) -> list[Path]:
             return [path]
         folder = path if path.is_dir() else path.parent
         others = [each for each in sorted(folder.iterdir()) if not each.name.startswith(".")]
-        # Versions, web pages and empty files such as __init__.py are what they seem.
-        others = [each for each in others if not each.name.isdecimal() and each.suffix != ".html"]
-        return [each for each in others if each.stat().st_size]
+        # Versions and web pages are what they seem.
+        return [each for each in others if not each.name.isdecimal() and each.suffix != ".html"]
     return []
 
 

@@ -30,6 +30,6 @@ def kind_of(file: Path) -> str:
     if suffix in _COMMON_SUFFIXES:
         kinds = [kind for kind in kinds if holds(file, kind)]
     kind, known = kinds[0] if kinds else "", format_of(file)
-    if known is None or not file.stat().st_size or backend_names().get(kind) in known.readers:
+    if known is None or backend_names().get(kind) in known.readers:
         return kind
     return known.filename  # its content says otherwise than its name

@@ -22,7 +22,7 @@ def targets_in(given: Path) -> list[ModelFolder | Path]:
     if not path.exists():
         raise NotFoundError(f"there is no {given}; name a repository, a model's folder or a config")
     if not path.is_dir():
-        is_config = path.suffix == ".pbtxt" or not path.stat().st_size
+        is_config = path.suffix == ".pbtxt"
         if not (is_config or kind_of(path)) and (cause := why_unreadable(path, None)):
             raise RequestError(cause)
         if path.suffix in _MODEL_SUFFIXES or kind_of(path):
