@@ -2,6 +2,7 @@
 
 import ipaddress
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import tritonclient.http as triton
 import workbench as wb
 from tests.client.plain_server import wait_until
 from tests.deploy.models import BATCHING, ECHO, store
+from tests.faults.test_accounts import NOBODY, connect, needs_root, over_http
 from tests.protocol.rig import call, tensor
 
 pytestmark = [pytest.mark.extra("ray"), pytest.mark.slow, pytest.mark.timeout(600)]
@@ -79,6 +81,29 @@ def test_it_listens_and_talks_only_on_loopback(deployment):
     assert all(ipaddress.ip_address(each.removeprefix("::ffff:")).is_loopback for each in addresses)
     assert "raylet" in commands
     assert "dashboard.py" not in commands  # the process that asks clouds' metadata services
+
+
+@needs_root
+def test_another_account_gets_only_probes(deployment):
+    url = deployment.http_url
+    assert over_http(url, "GET", "/v2/health/ready", user=NOBODY).status == 200
+    with connect(url) as owners:
+        for headers in ({}, {"X-Forwarded-For": "{}:{}".format(*owners.getsockname())}):
+            assert (
+                over_http(url, "GET", "/v2/models/echo", None, headers, user=NOBODY).status == 403
+            )
+
+
+def test_the_cluster_needs_its_token_and_keeps_its_files_private(deployment):
+    import ray
+
+    node = ray._private.worker._global_node
+    assert Path(node.get_temp_dir_path()).parent.stat().st_mode & 0o077 == 0
+    program = f"import ray; ray._raylet.GcsClient('{node.gcs_address}').internal_kv_keys(b'')"
+    settings = {"RAY_AUTH_TOKEN": "wrong", "RAY_py_gcs_connect_timeout_s": "2"}
+    command = [sys.executable, "-c", program]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+    assert subprocess.run(command, capture_output=True, env=os.environ | settings).returncode
 
 
 def test_the_routes_answer_as_on_one_server(deployment):

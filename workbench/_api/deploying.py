@@ -27,12 +27,14 @@ def serve_on_ray(
     gpus: float = 0,
     http_port: int | None = None,
     http_address: str = "127.0.0.1",
+    allow_other_accounts: bool = False,
 ) -> "Deployment":
     """Serve a repository's `models`, or all of them, over HTTP from Ray Serve replicas.
 
     It uses the cluster that `ray.init` has joined, or else starts a private one on loopback. With
     `max_replicas`, Ray scales with the load. `cpus` and `gpus` are reserved for each replica. The
     port is 8000, or a free one if that is busy. A second call replaces the first's deployment.
+    A private cluster on loopback refuses the host's other accounts, unless `allow_other_accounts`.
     """
     counts = Replicas.of(replicas, max_replicas)
     cpus, gpus = number("cpus", cpus, 0, 1024), number("gpus", gpus, 0, 64)
@@ -41,7 +43,7 @@ def serve_on_ray(
     application = RayApplication(as_path(repository).resolve(), models)
     while _latest:  # only now, so that a refused call leaves it serving
         _latest.pop().stop()
-    application.start(counts, listen, cpus, gpus)
+    application.start(counts, listen, cpus, gpus, allow_other_accounts is True)
     _latest.append(Deployment(application))
     return _latest[0]
 

@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
         gpus=args.gpus,
         http_port=args.http_port,
         http_address=args.http_address,
+        allow_other_accounts=True,  # as `workbench serve` does; no call can change a deployment
     ) as deployment:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # in place of Ray's own
         with contextlib.suppress(KeyboardInterrupt):

@@ -2,10 +2,13 @@
 
 import logging
 import os
+import sys
+from contextlib import ExitStack
 from types import ModuleType
 from unittest import mock
 
 from workbench._errors import UnavailableError
+from workbench._forks import TemporaryFolder
 from workbench._frontends.guard import is_loopback
 
 _ENVIRONMENT = {
@@ -18,8 +21,13 @@ _ENVIRONMENT = {
 }
 
 
-def start_private_cluster(cpus: int) -> None:
-    """Connects this process to it. `ray.shutdown()` ends it, as does the end of this process."""
+def start_private_cluster(cpus: int, cleanup: ExitStack) -> None:
+    """Connects this process to it. Closing `cleanup` ends it, as does the end of this process."""
+    # Ray opens its own folder, with the logs and sockets in it, to every account. The path must be
+    # short enough for a socket, which that of macOS's temporary folder is not.
+    parent = os.environ.get("RAY_TMPDIR") or ("/tmp" if sys.platform == "darwin" else None)
+    private = TemporaryFolder("ray-", parent)
+    cleanup.callback(lambda: private.remove())  # it goes as soon as nothing holds `private`
     with mock.patch.dict(os.environ, _ENVIRONMENT):
         import ray
         from ray._private import ray_constants, utils
@@ -34,7 +42,8 @@ def start_private_cluster(cpus: int) -> None:
             # The dashboard's agent then leaves out its HTTP and gRPC servers, which take jobs.
             mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
         ):
-            _init(ray, cpus)
+            _init(ray, cpus, str(private.path / "r"))
+    cleanup.callback(ray.shutdown)
 
 
 def keep_replica_on_loopback() -> None:
@@ -47,7 +56,7 @@ def keep_replica_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _: bind(server, f"{host}:0")
 
 
-def _init(ray: ModuleType, cpus: int) -> None:
+def _init(ray: ModuleType, cpus: int, folder: str) -> None:
     try:
         ray.init(
             address="local",
@@ -56,6 +65,7 @@ def _init(ray: ModuleType, cpus: int) -> None:
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
+            _temp_dir=folder,
         )
     except Exception as error:  # Ray raises plain ones
         ray.shutdown()

@@ -22,6 +22,8 @@ from workbench._deploy.ray_serving import APPLICATION, refuse_sequences_on_ray
 from workbench._deploy.totals import added_up
 from workbench._errors import LoadError
 from workbench._frontends import Listen, Listeners, NetworkOptions
+from workbench._frontends.accounts import Address, OwnerCheck
+from workbench._frontends.credentials import OPEN_PATHS
 from workbench._frontends.settings import LogSettings
 from workbench._runtime import Runtime, RuntimeOptions
 
@@ -30,13 +32,21 @@ _REPORT_SECONDS = 5
 _HOP_HEADERS = {"connection", "content-length", "expect", "transfer-encoding", "upgrade"}
 _STATISTICS = re.compile(r"/v2/models/(.+/)?stats")
 _CHANGES_STATE = re.compile(
-    r"/v2/(repository/models/.+/(un)?load|logging|(models/.+/)?trace/setting)"
+    r"/v2/(repository/models/.+/(un)?load|logging|(models/.+/)?trace/setting)", re.DOTALL
+)
+_NOT_OWNER = (
+    "this deployment answers only the account that started it; call from that account, with no "
+    "X-Forwarded-For header, or deploy with allow_other_accounts=True"
 )
 
 
 class Replica:
-    def __init__(self, repository: str, models: Sequence[str], any_host: bool) -> None:
+    def __init__(
+        self, repository: str, models: Sequence[str], any_host: bool, private_at: Address | None
+    ) -> None:
+        """`private_at` is the address of Serve's proxy, if only its owner may call it."""
         keep_replica_on_loopback()
+        self._owner_check = private_at and OwnerCheck(private_at, private=True)
         options = RuntimeOptions(startup_models=tuple(models), cache_bytes=_CACHE_BYTES)
         hosts = ("*",) if any_host else ()
         self._network = NetworkOptions(Listen(0), None, None, allowed_hosts=hosts)
@@ -59,7 +69,9 @@ class Replica:
         refuse_sequences_on_ray(v.config for entry in entries for v in entry.served.values())
 
     async def __call__(self, request: Request) -> Response:
-        path = request.url.path
+        path = request.scope["path"]
+        if not (request.scope["raw_path"] in OPEN_PATHS or self._admits(request)):
+            return _refusal(_NOT_OWNER, 403)
         if request.method == "POST" and _CHANGES_STATE.fullmatch(path):
             return _refusal("this would change one replica only; deploy the repository again")
         body, limit = bytearray(), self._network.max_input_bytes
@@ -78,6 +90,13 @@ class Replica:
         if status == 200 and request.method == "GET" and _STATISTICS.fullmatch(path):
             content = orjson.dumps(await self._statistics_of_all(target[0]))
         return Response(content, status, headers)
+
+    def _admits(self, request: Request) -> bool:
+        if not (self._owner_check and self._owner_check.private):
+            return True
+        # Serve's proxy would report whichever peer that header names.
+        peer = None if "x-forwarded-for" in request.headers else request.client
+        return peer is not None and self._owner_check.identify((peer.host, peer.port)).admitted
 
     async def statistics(self, path: str) -> Any:
         return await (await self._send("GET", path, {}, b"")).json()
@@ -125,5 +144,5 @@ async def _relayed(answer: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
             yield chunk
 
 
-def _refusal(message: str) -> Response:
-    return Response(orjson.dumps({"error": message}), 400, media_type="application/json")
+def _refusal(message: str, status: int = 400) -> Response:
+    return Response(orjson.dumps({"error": message}), status, media_type="application/json")

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import re
 import sys
 from collections.abc import Iterable
@@ -13,6 +12,7 @@ from typing import Any
 
 from workbench._backends import extras
 from workbench._config import ModelConfig
+from workbench._cpus import core_count
 from workbench._deploy.ray_cluster import start_private_cluster
 from workbench._deploy.scaling import Replicas, refuse_sequences, requests_to_fill
 from workbench._deploy.selection import choose
@@ -41,7 +41,10 @@ class RayApplication:
         self.names = [folder.name for folder in self._chosen]
         self.notices: list[str] = []
 
-    def start(self, replicas: Replicas, listen: Listen, cpus: float, gpus: float) -> None:
+    def start(
+        self, replicas: Replicas, listen: Listen, cpus: float, gpus: float, other_accounts: bool
+    ) -> None:
+        is_open, private_at = not is_loopback(listen.address), None
         with ExitStack() as on_failure:
             if "ray" in sys.modules and sys.modules["ray"].is_initialized():
                 if not listen.port:
@@ -51,8 +54,10 @@ class RayApplication:
             else:
                 with claim("HTTP", listen, self.notices) as claimed:  # free again for Serve
                     self.url = url_of(claimed)
-                    start_private_cluster(max(os.cpu_count() or 1, math.ceil(cpus * replicas.most)))
-                    on_failure.callback(sys.modules["ray"].shutdown)
+                    if not (is_open or other_accounts):
+                        private_at = claimed.getsockname()[:2]
+                    cores = max(core_count(), math.ceil(cpus * replicas.most))
+                    start_private_cluster(cores, on_failure)
                 _check_gpus(gpus * replicas.fewest)
             from ray import serve
 
@@ -71,11 +76,9 @@ class RayApplication:
                 ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
                 logging_config=_LOGGING,
             )(Replica)
-            is_open = not is_loopback(listen.address)
+            bound = deployment.bind(str(self._repository), self.names, is_open, private_at)
             try:
-                self._handle = serve.run(
-                    deployment.bind(str(self._repository), self.names, is_open), name=APPLICATION
-                )
+                self._handle = serve.run(bound, name=APPLICATION)
             except RuntimeError as error:
                 raise LoadError(_cause(error, serve.status())) from error
             if is_open:
