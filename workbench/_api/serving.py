@@ -5,7 +5,7 @@ import threading
 import warnings
 from pathlib import Path
 from typing import Unpack
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from workbench import _forks
 from workbench._api import switching
@@ -21,7 +21,7 @@ from workbench._runtime import RuntimeOptions
 _USUAL_PORTS = (8000, 8001, 8002)
 _RUNTIME = RuntimeOptions(cache_bytes=64 << 20, drain_seconds=5, reload_on_save=True)
 _lock = threading.Lock()
-_started: list[Server] = []
+_started: list[ref[Server]] = []  # weak, so that a stopped one can be freed
 _options_of: WeakKeyDictionary[Server, ServeOptions] = WeakKeyDictionary()
 _served_here = _is_fork_of_server = False
 
@@ -86,7 +86,8 @@ def serve(
                 f"{root} is already being served with other options; stop that server first, "
                 f"as with wb.serve({str(root)!r}).stop()"
             )
-        _started[:] = [*(each for each in running_servers() if each is not server), server]
+        others = [each for each in running_servers() if each is not server]
+        _started[:] = map(ref, [*others, server])
     if wait:
         server._wait_until_started()
     return server
@@ -94,7 +95,7 @@ def serve(
 
 def running_servers() -> list[Server]:
     """Those that `serve` gave out and that still run, the latest last."""
-    return [server for server in _started if server.running]
+    return [server for each in _started if (server := each()) is not None and server.running]
 
 
 def _configured(

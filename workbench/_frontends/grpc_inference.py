@@ -28,12 +28,14 @@ class GrpcInference:
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
         self._runtime = operations.runtime
+        self._pins = operations.runtime.options.pin_cpus
         self._shared = operations.shared_memory
         self._layouts = Layouts(self._shared, operations.options)
 
     def infer(self, message: Any, context: grpc.ServicerContext) -> Any:
         received_ns = perf_counter_ns()
-        cores.follow(received_ns)
+        if self._pins:
+            cores.follow(received_ns)
         request = self._layouts.decode(message)
         request.received_ns = received_ns
         inbox: SimpleQueue[InferResponse] = SimpleQueue()

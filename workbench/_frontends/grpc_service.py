@@ -50,7 +50,7 @@ def handlers(
         lambda _: {"status": "SERVING" if operations.runtime.ready else "NOT_SERVING"},
     )
     return [
-        _Follower(),
+        *([_Follower()] if operations.runtime.options.pin_cpus else []),
         grpc.method_handlers_generic_handler(service.full_name, calls),
         grpc.method_handlers_generic_handler(health.full_name, {"Check": check}),
     ]
