@@ -76,7 +76,7 @@ class Setting:
 
     def judge(self, model, deadline):
         predicted = model.simulate(**self.arguments)
-        comparison, share = undisturbed(lambda: predicted.measure().result(), deadline)
+        comparison, share = undisturbed(lambda: predicted.measure(2).result(), deadline)
         measured, error = figures(comparison.measured), comparison.error
         self.rounds.append((figures(predicted), measured))
         cells = "".join(f"{measured[key]:10,.2f} {error[key]:+5.0%}" for key in TARGETS)

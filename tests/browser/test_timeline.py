@@ -1,10 +1,14 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
+import workbench as wb
 from tests.lab.recordings import recorded
+from tests.lab.test_files import a_run
+from workbench._lab.traffic import Traffic
 
 # Each reason, with one instance that takes 2 ms and 50 µs a row, and what its batch must say.
 STORIES = {
@@ -143,6 +147,24 @@ def test_a_slow_last_reply_leaves_the_last_batch_in_view(lab):
     expect(canvas).to_have_attribute("data-detail", "bars")
     start, span = view_of(canvas)
     assert start < (recording._batches.ended[-1] - recording._origin) / 1000 < start + span
+
+
+def test_marked_runs_are_marked_in_the_charts_and_the_table(lab, screenshot):
+    sound = replace(a_run("before"), marks=(), notices=())
+    sound.latency_ms["p99"] = 3
+    crowd = replace(sound.settings, traffic=Traffic._of(concurrency=16))
+    marked = replace(sound, settings=crowd, requests=5, marks=("shared",), notices=("<b>Why.",))
+    wb.compare(sound, marked).save(lab.folder / "marked")
+    panel = lab.run("wb.read('marked').plot()")
+    expect(panel.locator("tbody .wb-badge")).to_have_text(["shared"])
+    expect(panel).to_contain_text("before, concurrency 16: <b>Why.")
+    chart = panel.locator('[data-chart="Latency against throughput"]')
+    expect(chart).to_contain_text("✕ = shared")
+    expect(chart.locator(".scatterlayer .point")).to_have_count(2)
+    plot = chart.locator(".js-plotly-plot")
+    assert plot.evaluate("plot => plot.data[0].marker.symbol") == ["circle", "x"]
+    expect(panel.locator('[data-chart="Latency distribution"]')).to_contain_text("dashed = shared")
+    screenshot("marked-runs", panel)
 
 
 def test_runs_are_overlaid_renamed_saved_and_opened(lab, open_tab, quiet, screenshot):

@@ -31,10 +31,10 @@ def thresholds(monkeypatch):
 def test_only_a_process_that_holds_the_server_is_changed(server, thresholds):
     model = server.add("same", lambda x: x, example=np.zeros((1, 1), np.float32))
     with wb.connect(server.http_url) as connection:
-        connection["same"].start_load(arrivals=[0]).result()
+        connection["same"].start_load(arrivals=[0], seconds=1).result()
     assert len(wb.CostCurve({1: 1}).simulate(2, requests=100).recording)
     assert not thresholds
-    model.start_load(arrivals=[0]).result()
+    model.start_load(arrivals=[0], seconds=1).result()
     assert thresholds
 
 

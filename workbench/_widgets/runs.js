@@ -122,6 +122,12 @@ function lineColor(index) {
   return (index % LINE_COLORS) + 1;
 }
 
+/** Says what a sign on a chart stands for, if any of these points has it. */
+function markKey(sign, points) {
+  const marks = [...new Set(points.flatMap((point) => point.marks))];
+  return marks.length ? `${sign} = ${marks.join(" or ")}` : null;
+}
+
 function overlayCharts(panel) {
   let state = null;
   const frontier = chart(panel, "Latency against throughput", { empty: "", height: 210 });
@@ -141,10 +147,8 @@ function overlayCharts(panel) {
     const axis = (text) => ({ rangemode: "tozero", title: { text, standoff: 4 } });
     const layout = { hovermode: "closest" };
     const isMarked = (point) => point.marks.length > 0;
-    const marks = [...new Set(lines.flatMap(({ points }) => points.flatMap((p) => p.marks)))];
-    frontier.setSubtitle(
-      marks.length ? `✕ is ${marks.join(" or ")}` : "lower and further right is better",
-    );
+    const all = lines.flatMap(({ points }) => points);
+    frontier.setSubtitle(markKey("✕", all) ?? "lower and further right is better");
     frontier.draw(plotly, {
       series: lines.map(({ name, points }, index) => ({
         ...styled(name, index),
@@ -167,8 +171,8 @@ function overlayCharts(panel) {
       y: axis(`${measure.value} latency, ms`),
       layout,
     });
-    const shown = lines.flatMap(({ points }) => points.filter((p) => p.traffic === level.value));
-    spread.setSubtitle(shown.some(isMarked) ? "a dashed run is marked" : "further left is better");
+    const shown = all.filter((point) => point.traffic === level.value);
+    spread.setSubtitle(markKey("dashed", shown) ?? "further left is better");
     spread.draw(plotly, {
       series: lines.flatMap(({ name, points }, index) =>
         points
@@ -247,7 +251,9 @@ function markNotes(lines) {
   return lines.flatMap(({ name, points }) =>
     points
       .filter(({ marks, notices }) => marks.length && notices.length)
-      .map(({ traffic, notices }) => h("p.wb-muted", {}, `${name}, ${traffic}: ${notices.join(" ")}`)),
+      .map(({ traffic, notices }) =>
+        h("p.wb-muted", {}, `${name}, ${traffic}: ${notices.join(" ")}`),
+      ),
   );
 }
 

@@ -27,6 +27,7 @@ _FEWEST_SLICES, _PARTS, _KEPT_SLICES = 4, 8, 256
 _TOLERANCE = 0.1
 _LOOSE_TOLERANCE = 0.25  # where the time is fixed, so that a busy host's noise marks few runs
 _FEW_ANSWERS, _MANY_ANSWERS = 10, 200  # wanted; many once an open loop's requests meet in a queue
+_PATIENT_SECONDS = 8.0  # by then, the loose tolerance will do for noise that is no drift
 _OVERLOAD_SECONDS = 3.0  # how long an overload must last to end a run
 _LEAST_GROWTH = 0.02  # of the latency in an overload, in seconds a second
 
@@ -237,7 +238,9 @@ class Settling:
         drift, error = self._drift_and_error()
         lawful = not clients or abs(in_flight / clients - 1) <= LITTLE_TOLERANCE / 2
         may_reopen = self._timing.warmup is None and now + 1.5 * length <= self.limit
-        if max(drift, error) <= _TOLERANCE and lawful:
+        # What still varies over many answers is the host, and waiting seldom makes that better.
+        patience = min(now / _PATIENT_SECONDS, 1) if whole.answers >= _MANY_ANSWERS else 0
+        if drift <= _TOLERANCE and error <= max(_TOLERANCE, patience * _LOOSE_TOLERANCE) and lawful:
             self.close(now)
         elif may_reopen and (drift > _TOLERANCE or length >= 2 * self._least):
             self._least = 1.5 * length

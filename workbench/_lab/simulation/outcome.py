@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 
 import numpy as np
@@ -25,6 +25,7 @@ MOST_REQUESTS = 1_000_000
 _WARMUP_SHARE = 0.1
 _TOLERANCE = 0.25  # as for a measurement of fixed length
 _SATURATED_ROUNDS = 4
+_LONGER = (1, 4, 16)
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,17 @@ class Outcome:
         queue = np.repeat(started, self._sizes) - _column(visits, "queued_ns")
         compute = np.repeat(ended - started, self._sizes)
         return float(queue.sum() / self.requests / 1e6), float(compute.sum() / self.requests / 1e6)
+
+
+def settled_outcome(
+    setup: Setup, workload: Workload, costs: Costs, overheads: Overheads
+) -> Outcome:
+    """Near its capacity a queue takes long to settle, so this simulates more until it has."""
+    for factor in _LONGER:
+        longer = replace(workload, requests=factor * workload.count())
+        if UNSETTLED not in (outcome := Outcome(setup, longer, costs, overheads)).marks:
+            break
+    return outcome
 
 
 def _column(things: Iterable[object], name: str) -> Array:

@@ -14,7 +14,7 @@ from workbench._lab.load.settling import Timing
 from workbench._lab.marks import OVERLOADED, UNSETTLED, with_marks
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run
-from workbench._lab.simulation.outcome import Outcome, Workload, recording_of
+from workbench._lab.simulation.outcome import Outcome, Workload, recording_of, settled_outcome
 from workbench._lab.simulation.setups import Setup, describe
 from workbench._lab.traffic import Traffic
 from workbench._tables import ShownAsTable, Table, TableOf
@@ -35,7 +35,8 @@ class Prediction(ShownAsTable):
 
     def __init__(self, simulator: "Simulator", setup: Setup, workload: Workload) -> None:
         self._simulator, self._setup = simulator, setup
-        outcome = Outcome(setup, workload, simulator.costs, simulator.overheads)
+        simulate = Outcome if workload.requests else settled_outcome
+        outcome = simulate(setup, workload, simulator.costs, simulator.overheads)
         self.settings: dict[str, Any] = setup.settings
         self.traffic: Traffic = workload.traffic
         self.throughput: float = outcome.throughput

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from workbench._lab.figures import figure
-from workbench._lab.simulation.outcome import Outcome, Workload
+from workbench._lab.simulation.outcome import Workload, settled_outcome
 from workbench._lab.simulation.search import Goal
 from workbench._lab.simulation.setups import Setup, describe
 from workbench._lab.simulation.simulator import Simulator
@@ -42,7 +42,7 @@ def _fewest(simulator: Simulator, setup: Setup, traffic: Traffic, goal: Goal) ->
         # Dealing out Poisson arrivals at random leaves them Poisson. Bursts are left whole.
         share = replace(traffic, rate=(traffic.rate or 0) / replicas)
         workload = Workload(share, simulator.kinds, _REQUESTS)
-        return goal.met(Outcome(setup, workload, simulator.costs, simulator.overheads))
+        return goal.met(settled_outcome(setup, workload, simulator.costs, simulator.overheads))
 
     # Upwards, as a thin share waits out the whole queue delay and may miss the budget again.
     low, high = 1, 2

@@ -109,8 +109,11 @@ def _batchings(
 
 
 def mark_frontier(points: Sequence[Point]) -> None:
-    """Those without a mark that no other beats in both throughput and p99."""
+    """Those that no other beats in both throughput and p99. Marked ones are a last resort."""
     best = 0.0
-    for point in sorted(points, key=lambda each: (each.p99_ms, -each.throughput)):
-        point.on_frontier = point.throughput > best * 1.005 and not point.marks
+    for point in sorted(
+        [point for point in points if not point.marks] or points,
+        key=lambda each: (each.p99_ms, -each.throughput),
+    ):
+        point.on_frontier = point.throughput > best * 1.005
         best = max(best, point.throughput) if point.on_frontier else best

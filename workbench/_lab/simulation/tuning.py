@@ -11,7 +11,7 @@ from workbench._jobs import Job
 from workbench._lab.figures import figure
 from workbench._lab.load.settling import Timing
 from workbench._lab.marks import OVERLOADED, with_marks
-from workbench._lab.simulation.outcome import Outcome, Workload
+from workbench._lab.simulation.outcome import Workload, settled_outcome
 from workbench._lab.simulation.predictions import SETTING_HEADER, setting_cells
 from workbench._lab.simulation.replicas import count_replicas
 from workbench._lab.simulation.search import Figures, Goal, Point, candidates, mark_frontier
@@ -168,7 +168,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
                 break
             if max(1, setup.config.max_batch_size) < max(kind[0] for kind in workload.kinds):
                 continue
-            run = Outcome(setup, workload, simulator.costs, simulator.overheads)
+            run = settled_outcome(setup, workload, simulator.costs, simulator.overheads)
             figures = _Summary(run.throughput, run.latency_ms, run.errors, run.marks)
             point = Point(
                 setup.settings, run.throughput, run.latency_ms["p99"], goal.met(figures), not index

@@ -41,8 +41,9 @@ export function forecastView(panel, onMeasure) {
     const measuring = forecast?.progress !== undefined;
     table.hidden = !forecast;
     overload.hidden = !forecast?.overloaded;
-    showRow(predictedRow, predicted, formatNumber);
-    showRow(measuredRow, measured, formatNumber);
+    const unbadged = predicted?.marks.filter((mark) => mark !== "overloaded");
+    showRow(predictedRow, predicted, formatNumber, unbadged);
+    showRow(measuredRow, measured, formatNumber, measured?.marks);
     showRow(errorRow, measured?.error, signedPercent);
     enable(measure, !typed && !measuring);
     progress.element.hidden = !measuring;
@@ -80,10 +81,10 @@ function signedPercent(share) {
   return `${percent < 0 ? "−" : "+"}${Math.abs(percent)}%`;
 }
 
-function showRow(row, figures, format) {
+function showRow(row, figures, format, marks = []) {
   row.hidden = !figures;
   const texts = FIGURES.map(([key]) => [key, figures?.[key] == null ? "" : format(figures[key])]);
-  const label = withMarks(row.ariaLabel, figures?.marks ?? []);
+  const label = withMarks(row.ariaLabel, marks);
   refill(row, [label, texts], () => [
     h("th.wb-label", { scope: "row" }, label),
     texts.map(([key, text]) => h("td.wb-stat-value", { "data-figure": key }, text)),

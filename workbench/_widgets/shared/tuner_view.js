@@ -32,7 +32,7 @@ export function tunerView(panel) {
       progress.set(search.progress);
       setText(stage, search.stage ?? "");
       const marked = search.points.some(({ marks }) => Object.values(marks).flat().length);
-      plot.setSubtitle(marked ? "✕ is marked, and meets no budget" : "");
+      plot.setSubtitle(marked ? "✕ = marked, so it meets no budget" : "");
       plot.draw(plotly, frontierFigure(search));
       const { verdict, rows, failure, applied } = search;
       refill(outcome, [verdict, rows, failure, applied], () =>
@@ -89,8 +89,6 @@ function frontierFigure({ points: all, budget_ms: budget }) {
     .filter((point) => point.frontier)
     .sort((one, other) => one.simulated[0] - other.simulated[0]);
   const measured = points.filter((point) => point.measured?.[0] > 0);
-  const symbols = (chosen, key, plain) =>
-    chosen.map((point) => (point.marks[key].length ? "x" : plain));
   const latencies = [...points.map((p) => p.simulated[0]), ...measured.map((p) => p.measured[0])];
   const [low, high] = [Math.min(budget, ...latencies) / 1.3, Math.max(budget, ...latencies) * 1.3];
   const fastest = Math.max(...points.flatMap((p) => [p.simulated[1], p.measured?.[1] ?? 0]));
@@ -121,6 +119,10 @@ function frontierFigure({ points: all, budget_ms: budget }) {
   };
 }
 
+function symbols(points, key, plain) {
+  return points.map((point) => (point.marks[key].length ? "x" : plain));
+}
+
 /** The most throughput to be had within each latency. */
 function staircase(frontier, high) {
   const [x, y] = [0, 1].map((axis) => frontier.map((point) => point.simulated[axis]));
@@ -131,7 +133,12 @@ function staircase(frontier, high) {
     y: [...y, y.at(-1)],
     mode: "lines+markers",
     line: { shape: "hv" },
-    marker: { size: [...x.map(() => 9), 0], opacity: 1, line: { width: 0 } },
+    marker: {
+      size: [...x.map(() => 9), 0],
+      symbol: symbols(frontier, "simulated", "circle"),
+      opacity: 1,
+      line: { width: 0 },
+    },
     hoverinfo: "skip",
   };
 }
