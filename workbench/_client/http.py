@@ -10,14 +10,13 @@ import numpy as np
 import urllib3
 
 from workbench._client import failures
+from workbench._client.arguments import cast
 from workbench._client.endpoint import Address
 from workbench._errors import RequestError, UnavailableError, WorkbenchError
 from workbench._tensors import (
     Array,
     Tensors,
-    as_bytes_tensor,
     datatype_of,
-    dtype_of,
     from_raw,
     to_raw,
 )
@@ -85,8 +84,8 @@ def _decode_response(body: bytes, json_length: int) -> tuple[Tensors, str]:
         name, datatype, shape = output["name"], output["datatype"], output["shape"]
         size = (output.get("parameters") or {}).get("binary_data_size")
         if size is None:
-            array = np.array(output["data"], dtype_of(datatype, name)).reshape(shape)
-            outputs[name] = as_bytes_tensor(array) if datatype == "BYTES" else array
+            # Some servers write NaN as null, as a table marks a missing value.
+            outputs[name] = cast(name, datatype, output["data"], tabular=True).reshape(shape)
         else:
             raw = memoryview(body)[offset : offset + size]
             outputs[name] = from_raw(name, datatype, shape, raw).copy()

@@ -2,14 +2,14 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
 from workbench._config.contract import Port
-from workbench._errors import CancelledError, ModelError, WorkbenchError
+from workbench._errors import CancelledError, ModelError, RequestError, WorkbenchError
 from workbench._messages import InferRequest, InferResponse, Parameters, RequestTrace
 from workbench._runtime.cache import ResponseCache
 from workbench._runtime.planning import Plan
@@ -181,6 +181,8 @@ class _Run:
         while True:
             member = self._ensemble.route(step.model, step.version)
             ports = member.contract.inputs
+            if not member.contract.max_batch_size:
+                _refuse_batches(inputs, ports)
             request = InferRequest(
                 step.model,
                 step.version,
@@ -270,6 +272,17 @@ def _steps_needed(steps: list[Step], outputs: list[str]) -> list[Step]:
         needed.update(found)
         wanted.update(name for step in found for name in step.inputs.values())
     return [step for step in steps if step in needed]
+
+
+def _refuse_batches(inputs: Tensors, ports: Mapping[str, Port]) -> None:
+    """Or the member would advise its client, which is the ensemble, to send another shape."""
+    for name, array in inputs.items():
+        if name in ports and array.ndim - 1 == len(ports[name].shape) and len(array) > 1:
+            raise RequestError(
+                f"the model is not batched, so '{name}' takes one row at a time, not {len(array)}; "
+                "see its notices. Write max_batch_size in its config.pbtxt, or give the ensemble "
+                "max_batch_size: 0 and the member's dims"
+            )
 
 
 def _fit_batch_axis(array: Array, port: Port | None) -> Array:
