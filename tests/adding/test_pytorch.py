@@ -57,10 +57,11 @@ def test_dicts_name_the_tensors(server, torch, compiles):
     assert_answers(model, inputs, 1e-5, gap=2 * ROWS, total=4 * ROWS.sum(1))
 
 
-def test_a_trace_that_fits_only_its_example_is_refused(server, torch):
+@pytest.mark.parametrize("threshold", [0, 1e6])  # no test input reaches the second
+def test_a_trace_that_fits_only_its_example_is_refused(server, torch, threshold):
     class Branching(torch.nn.Module):
         def forward(self, x):
-            return (lambda: x + 1 if x.sum() > 0 else x - 1)()
+            return (lambda: x + 1 if x.sum() > threshold else x - 1)()
 
     with pytest.raises(wb.WorkbenchError, match="disagrees with the live one"):
         server.add("branching", Branching(), example=torch.zeros(1, 3))

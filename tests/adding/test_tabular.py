@@ -118,3 +118,13 @@ def test_only_a_pipeline_with_code_of_its_own_can_lose_its_batching(server):
     assert server["sine"].config["parameters"]["COLUMNS"]["string_value"] == '["a", "b", "c"]'
     constant = server.add("constant", DummyRegressor().fit(X, AMOUNT)).config
     assert (constant["max_batch_size"], constant["parameters"]) == (32, {})
+
+
+@pytest.mark.extra("xgboost")
+def test_the_value_that_xgboost_takes_for_missing_is_kept(server):
+    import xgboost
+
+    rows = np.float64([[-999], [0], [1]] * 20)
+    own = xgboost.XGBRegressor(n_estimators=5, missing=-999).fit(rows, [9, 0, 9] * 20)
+    served = server.add("gaps", own).infer(rows[:3])["prediction"]
+    np.testing.assert_allclose(served.ravel(), own.predict(rows[:3]), rtol=1e-5)

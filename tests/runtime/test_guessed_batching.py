@@ -12,6 +12,7 @@ from tests.python_backend import models as python_models
 from tests.runtime.models import ROW, scaling, write_onnx
 from tests.runtime.test_ensembles import step, write_ensemble
 from tests.v1.graphs import session
+from workbench import WorkbenchError
 from workbench._backends.onnx import OnnxBackend, OnnxInstance
 from workbench._cli import main
 from workbench._config import parse
@@ -137,6 +138,13 @@ def test_an_ensemble_runs_on_a_member_that_is_not_batched(server):
     assert server.load("flow").infer(ONES[:4])["out"][-1].tolist() == [4, 4]
 
 
+def test_an_ensemble_says_that_its_member_is_not_batched(server):
+    write_onnx(server.repository, "m", SOFTMAX, None)
+    write_ensemble(server, [step("m", {"x": "x"}, {"y": "out"})], dims="1")
+    with pytest.raises(WorkbenchError, match=r"step 'm': .*is not batched"):
+        server.load("flow").infer([[1], [2]])
+
+
 def test_add_writes_a_size_only_while_each_version_bears_it_out(server, tmp_path):
     write_onnx(tmp_path, "fine", scaling(2))
     write_onnx(tmp_path, "sum", RUNNING_SUM)
@@ -223,7 +231,7 @@ def test_a_function_with_outside_effects_gets_no_made_up_rows(server, tmp_path):
             file.write("call\n")
         return x
 
-    for function in (logging_rows, lambda x: x if not x.any() or gate.wait() else x):
+    for function in (logging_rows, lambda x: x * (not x.any() or gate.wait())):
         model = server.add("m", function, example=ROW)
         assert model.config["max_batch_size"] == 32
         assert "batched on trust" in model.notices[0]

@@ -241,13 +241,13 @@ def _complete_tensor(
         if not tensor.dims:
             yield error(f"the model does not tell the shape of {label}; give its dims", path)
     elif config.max_batch_size > 0 and spec.shape[:1] != (-1,):
-        fault = (
+        lack = (
             f"has the shape {format_shape(spec.shape)} in the model, with a fixed first axis"
             if spec.shape
             else "is a scalar in the model, which has no batch axis"
         )
         yield error(
-            f"max_batch_size is {config.max_batch_size}, but {label} {fault}; export "
+            f"max_batch_size is {config.max_batch_size}, but {label} {lack}; export "
             "it with a variable first axis, or set max_batch_size: 0 and write every axis in dims",
             "max_batch_size",
         )

@@ -57,15 +57,26 @@ def start_check(
     verdict: Future[RowVerdict] = Future()
     if source.fingerprint is not None:  # staged files have none
         with _lock:
-            checks = backend.row_checks
-            if (known := checks.setdefault(trial.key(), verdict)) is not verdict:
+            checks, key = backend.row_checks, trial.key()
+            if (known := checks.setdefault(key, verdict)) is not verdict:
                 return known
             if len(checks) > _REMEMBERED:
                 del checks[next(iter(checks))]
+        verdict.add_done_callback(partial(_remember, checks, key))
     # A daemon, since a model that hangs on a test row cannot be stopped.
     work = partial(_check, trial, backend, verdict)
     threading.Thread(target=work, name="workbench-row-check", daemon=True).start()
     return verdict
+
+
+def _remember(
+    checks: dict[Hashable, Future[RowVerdict]], key: Hashable, done: Future[RowVerdict]
+) -> None:
+    """In a new future, since one keeps its callbacks, and with them the requests that waited."""
+    bare: Future[RowVerdict] = Future()
+    bare.set_result(done.result())
+    with _lock:
+        checks[key] = bare
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from workbench._files import decode_text
 from workbench._tensors import Array, TensorSpec
 
 _UBJSON = b"{L"  # an object whose first key has a 64-bit length, as XGBoost writes it
+MISSING = "missing"  # an attribute that `add` stores, since XGBoost's files lose that setting
 _FIL_OUTPUT = "output__0"
 
 
@@ -63,6 +64,7 @@ class Booster(Predictor):
             )
         self._threads = threads
         self._booster = booster = xgboost.Booster({"nthread": threads}, (), bytearray(content))
+        self._missing = float(booster.attr(MISSING) or "nan")
         # As the object that saved it predicts: only scikit-learn's stop at their best round.
         wrapper = json.loads(booster.attr("scikit_learn") or "{}")
         best = booster.attr("best_iteration") if wrapper else None
@@ -93,7 +95,7 @@ class Booster(Predictor):
         matrix = np.column_stack(list(table.values())) if isinstance(table, dict) else table
         try:
             scores: Array = self._booster.predict(
-                xgboost.DMatrix(matrix, nthread=self._threads),
+                xgboost.DMatrix(matrix, missing=self._missing, nthread=self._threads),
                 output_margin=margins,
                 validate_features=False,  # the columns are in the model's order
                 iteration_range=self._rounds,

@@ -21,6 +21,7 @@ from workbench._runtime.samples import allowed_difference, difference_between
 from workbench._tensors import DTYPES, Array, Signature, Tensors, TensorSpec, datatype_of
 
 _BATCH_SIZES = (1, 5)
+_VALUE_READERS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy"
 
 
 class TorchModule(Arrival):
@@ -58,6 +59,7 @@ class TorchModule(Arrival):
             try:
                 program = torch.jit.script(self._module)
             except Exception:  # much of Python does not compile, and the trials check a trace
+                self._refuse_reading_values(tensors)
                 try:
                     program = torch.jit.trace(
                         self._module, strict=False, check_trace=False, **given
@@ -67,8 +69,35 @@ class TorchModule(Arrival):
                         f"the module cannot be saved as TorchScript ({cause_of(error)}); add "
                         "what torch.export.export gives, or serve it as a function"
                     ) from error
-                self.notes.append("It was traced, so it always takes the example's branches.")
+                self.notes.append("It was traced, as it does not compile to TorchScript.")
             torch.jit.save(program, file)
+
+    def _refuse_reading_values(self, tensors: dict[str, Any]) -> None:
+        """A trace keeps whatever Python read from the example, and with it the branches taken."""
+        import torch
+
+        readers = [getattr(torch.Tensor, name) for name in _VALUE_READERS.split()]
+        read = []
+
+        class FromInput(torch.Tensor):  # type: ignore[misc]
+            """What is computed from one of these is one too."""
+
+            @classmethod
+            def __torch_function__(cls, function: Any, *rest: Any, **named: Any) -> Any:
+                if function in readers:
+                    read.append(function.__name__)
+                return super().__torch_function__(function, *rest, **named)
+
+        self._call({name: each.clone().as_subclass(FromInput) for name, each in tensors.items()})
+        if read:
+            raise LoadError(
+                "the module does not compile to TorchScript, and a trace disagrees with the live "
+                f"one on other inputs, since its Python code reads their values ({read[0]}); add "
+                "what torch.export.export gives, or serve it as a function"
+            )
+
+    def _call(self, tensors: dict[str, Any]) -> Any:
+        return self._module(**tensors) if self._by_name else self._module(*tensors.values())
 
     def signature(self, backend: Backend, source: ModelSource) -> Signature:
         """An axis is variable if it follows the size of the batch."""
@@ -108,10 +137,7 @@ class TorchModule(Arrival):
         tensors = {name: torch.tensor(array) for name, array in inputs.items()}
         try:
             with torch.no_grad():
-                result = (
-                    self._module(**tensors) if self._by_name else self._module(*tensors.values())
-                )
-            return _named("OUTPUT", result)
+                return _named("OUTPUT", self._call(tensors))
         except Exception as error:  # the model's own code runs here
             given = ", ".join(f"{each.dtype} {list(each.shape)}" for each in inputs.values())
             raise LoadError(

@@ -1,5 +1,6 @@
 """Fitted scikit-learn and XGBoost models."""
 
+import copy
 import pickle
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from workbench._backends.tabular.table import (
     first_line,
     table_of,
 )
-from workbench._backends.tabular.xgboost import objective_of
+from workbench._backends.tabular.xgboost import MISSING, objective_of
 from workbench._config import ModelConfig, signature_of
 from workbench._errors import LoadError
 from workbench._export.arrivals.base import Arrival, Trial
@@ -81,11 +82,13 @@ class XgboostModel(Arrival):
             )
         if names := self._booster.feature_names:
             self.notes.append(_column_order(names))
-        if not np.isnan(missing := getattr(model, "missing", np.nan)):
-            self.notes.append(f"XGBoost's files do not keep missing={missing}; send NaN for it.")
 
     def write(self, file: Path) -> None:
-        self._model.save_model(file)
+        model = self._model
+        if not np.isnan(missing := getattr(model, "missing", np.nan)):
+            model = copy.deepcopy(model)
+            model.get_booster().set_attr(**{MISSING: str(float(missing))})
+        model.save_model(file)
 
     def trials(self, config: ModelConfig) -> Iterator[Trial]:
         names = self._booster.feature_names or [f"x{n}" for n in range(self._count)]
