@@ -37,8 +37,6 @@ _IRRELEVANT_FIELDS = """
 
 KEEPS_STATE = RowVerdict(Rows.UNSTEADY, "each run changes its state")
 
-_lock = threading.Lock()
-
 
 @beside_server
 def check_rows(source: ModelSource, backend: Backend, example: Tensors | None = None) -> RowVerdict:
@@ -56,12 +54,11 @@ def start_check(
     trial = RowTrial(source, example, signature)
     verdict: Future[RowVerdict] = Future()
     if source.fingerprint is not None:  # staged files have none
-        with _lock:
-            checks, key = backend.row_checks, trial.key()
-            if (known := checks.setdefault(key, verdict)) is not verdict:
-                return known
-            if len(checks) > _REMEMBERED:
-                del checks[next(iter(checks))]
+        checks, key = backend.row_checks, trial.key()
+        if (known := checks.setdefault(key, verdict)) is not verdict:
+            return known
+        for oldest in list(checks)[:-_REMEMBERED]:
+            checks.pop(oldest, None)
         verdict.add_done_callback(partial(_remember, checks, key))
     # A daemon, since a model that hangs on a test row cannot be stopped.
     work = partial(_check, trial, backend, verdict)
@@ -75,8 +72,7 @@ def _remember(
     """In a new future, since one keeps its callbacks, and with them the requests that waited."""
     bare: Future[RowVerdict] = Future()
     bare.set_result(done.result())
-    with _lock:
-        checks[key] = bare
+    checks[key] = bare
 
 
 @dataclass(frozen=True)
