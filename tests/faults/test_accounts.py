@@ -29,9 +29,17 @@ NOBODY = 65534
 LOAD, UNLOAD = "/v2/repository/models/pair/load", "/v2/repository/models/pair/unload"
 ABORT = struct.pack("ii", 1, 0)  # for SO_LINGER: close with a reset, which frees the port at once
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells the account")
-needs_root = pytest.mark.skipif(
-    sys.platform != "linux" or os.geteuid() != 0, reason="only root can act as another account"
-)
+
+
+def is_root():
+    """Root of a user namespace is not enough."""
+    with contextlib.suppress(OSError, AttributeError), socket.socket() as probe:
+        os.fchown(probe.fileno(), NOBODY, -1)
+        return os.geteuid() == 0
+    return False
+
+
+needs_root = pytest.mark.skipif(not is_root(), reason="only root can act as another account")
 
 
 def connect(url, user=None, port=0, mapped=False):
@@ -266,7 +274,7 @@ def test_a_peer_that_has_left_is_nobody(leaving):
     with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
         check = OwnerCheck(listener.getsockname(), private=True)
         stack.callback(check.close)
-        client = socket.create_connection(listener.getsockname())
+        client = connect("{}:{}".format(*listener.getsockname()))
         accepted, peer = listener.accept()
         stack.enter_context(accepted)
         assert check.identify(peer) is accounts.TRUSTED
@@ -303,7 +311,7 @@ def test_elsewhere_only_the_owners_processes_have_control(tmp_path, monkeypatch)
             "    found.append(r.status)\n"
             "print(found)"
         )
-        expected = {os.geteuid(): [200, 200]} | ({} if os.geteuid() else {NOBODY: [200, 403]})
+        expected = {os.geteuid(): [200, 200]} | ({NOBODY: [200, 403]} if is_root() else {})
         for user, statuses in expected.items():
             command = [sys.executable, "-c", program, server.http_url, str(user)]
             assert json.loads(subprocess.check_output(command)) == statuses

@@ -24,7 +24,8 @@ def pool():
     return multiprocessing.get_context("fork").Pool(1)
 
 
-def test_stop_frees_the_ports_and_ends_connections_while_a_child_lives(server):
+def test_stop_frees_the_ports_and_ends_connections_while_a_child_lives(server, monkeypatch):
+    monkeypatch.setattr("workbench._frontends.listeners._LAST_REPLIES_SECONDS", 0.05)
     urls = (server.http_url, server.grpc_url, server.metrics_url)
     addresses = [(host, int(port)) for host, port in (url.split(":") for url in urls)]
     greetings = [b"GET /v2 HTTP/1.1\r\n\r\n", HTTP2, b"GET /metrics HTTP/1.1\r\n\r\n"]

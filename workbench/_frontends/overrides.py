@@ -48,11 +48,19 @@ _Text = tuple[str, str, str]  # the field's path with no indices, its key in a m
 
 def check_override(runtime: Runtime, name: str, override: ModelConfig) -> None:
     """Raises if loading with `override` could run or read anything that the stored model cannot."""
-    folder, stored = runtime.folder(name), ModelConfig()
-    raise_errors(validate(override, name))
+    folder = runtime.folder(name)
+    try:
+        _compare(runtime, folder, override)
+    except WorkbenchError:
+        raise_errors(validate(override, name))  # allowing uploads would not mend these
+        raise
+
+
+def _compare(runtime: Runtime, folder: ModelFolder, override: ModelConfig) -> None:
+    stored = ModelConfig()
     with suppress(WorkbenchError):  # an override may stand in for a broken file
         stored = parse(folder.read_config() or "")
-    served = [version.config for version in runtime.entry(name).served.values()]
+    served = [version.config for version in runtime.entry(folder.name).served.values()]
     known = {text for config in (stored, *served) for text in _texts(config)}
     new = sorted(set(_texts(override)) - known)
     fields, parameters = set(_HARMLESS_FIELDS.split()), set(_HARMLESS_PARAMETERS.split())
