@@ -147,7 +147,7 @@ def test_a_function_leaves_nothing_in_the_repository_and_keeps_its_edited_config
         (lambda s: s.add("m", lambda x: x, example=ROW), "choose another name"),
         (lambda s: s["m"].infer(np.ones((1, 2))), "'FP64', but model 'm' expects 'FP32'"),
         (lambda s: s["m"].infer([1, 2]), r"batch axis first: \[1,2\]"),
-        (lambda s: s["m"].infer([[1], [2, 3]]), "cannot make a tensor"),
+        (lambda s: s["m"].infer([[1], [2, 3]]), "is not an array"),
         (lambda s: s["m"].apply(s["m"].config), "as text, as config_text has it, not as a dict"),
         (lambda s: s["m"].check(None), "as text"),
         (lambda s: s["m"].activity("5"), "seconds must be more than 0"),

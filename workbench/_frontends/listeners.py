@@ -163,18 +163,19 @@ class Listeners:
 
     async def _note_when_grpc_is_full(self) -> None:
         """gRPC closes the connections past its cap, and tells neither them nor us why."""
-        await asyncio.sleep(_GRPC_LOOK_SECONDS)
-        while not await self._loop.run_in_executor(self._slow_pool, self._grpc_is_full):
+        process, most = psutil.Process(), self._grpc_most
+        while True:
             await asyncio.sleep(_GRPC_LOOK_SECONDS)
-        self._note(_open_files.refusal(f"than {self._grpc_most} gRPC connections"))
-
-    def _grpc_is_full(self) -> bool:
-        with contextlib.suppress(OSError, psutil.Error):
-            process = psutil.Process()
-            if process.num_fds() >= self._grpc_most + len(self._connections):  # counting is slow
-                ports = [each.laddr[1] for each in process.net_connections("tcp") if each.raddr]
-                return ports.count(self._grpc_port) >= self._grpc_most
-        return False
+            with contextlib.suppress(OSError, psutil.Error):
+                if process.num_fds() < most + len(self._connections):  # listing them is slow
+                    continue
+                listed = await self._loop.run_in_executor(self._slow_pool, process.net_connections)
+                if (
+                    sum(bool(each.raddr) and each.laddr[1] == self._grpc_port for each in listed)
+                    >= most
+                ):
+                    break
+        self._note(_open_files.refusal(f"than {most} gRPC connections"))
 
     def _end_stalled_connections(self) -> None:
         seconds = self._options.stall_seconds
