@@ -170,10 +170,7 @@ class Listeners:
                 if process.num_fds() < most + len(self._connections):  # listing them is slow
                     continue
                 listed = await self._loop.run_in_executor(self._slow_pool, process.net_connections)
-                if (
-                    sum(bool(each.raddr) and each.laddr[1] == self._grpc_port for each in listed)
-                    >= most
-                ):
+                if [each.laddr[1] for each in listed if each.raddr].count(self._grpc_port) >= most:
                     break
         self._note(_open_files.refusal(f"than {most} gRPC connections"))
 
