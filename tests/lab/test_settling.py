@@ -70,6 +70,10 @@ def test_a_quick_model_is_quick_to_measure():
         assert (found.end <= 4, found.marks) == (True, [])
 
 
+def test_even_arrivals_that_never_queue_need_few_answers():
+    assert measure(lambda now: 0.05, rate=10, arrivals="even").end < 4
+
+
 def test_given_times_are_obeyed_to_the_letter():
     found = measure(lambda now: 0.1, Timing(warmup=0.3, seconds=1.1), concurrency=64)
     assert (found.start, found.end) == pytest.approx((0.3, 1.4))

@@ -89,6 +89,8 @@ def test_replaying_a_live_trace_gives_the_same_batches(server, settings):
 
 def test_predicting_and_measuring_leave_the_model_alone(model):
     before = files(model._server.repository), model.config, model.statistics()
+    with wb.connect(model._server.http_url) as connection:
+        list(connection)  # the server starts one of its own threads only when it is needed
     threads = set(threading.enumerate())
     curve = model.cost_curve()
     assert curve.measured

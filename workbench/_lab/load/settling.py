@@ -231,7 +231,8 @@ class Settling:
         [whole] = _merged(self._slices, 1)
         clients, rate = self._traffic.concurrency, self._traffic.rate
         in_flight = whole.waited / whole.seconds  # by Little's law
-        if whole.answers < (_MANY_ANSWERS if not clients and in_flight > 0.3 else _FEW_ANSWERS):
+        queueing = rate and in_flight > (0.9 if self._traffic.arrivals == "even" else 0.3)
+        if whole.answers < (_MANY_ANSWERS if queueing else _FEW_ANSWERS):
             return
         if rate and abs(whole.answers / whole.seconds / rate - 1) > _TOLERANCE:
             return  # by chance, the arrivals so far are not like the rate
