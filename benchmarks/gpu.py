@@ -38,7 +38,7 @@ def resnet50(pixel_type):
 
 
 def bare_rate(model, seconds):
-    instance = model._runtime.route(model.name, None).plan.load(Placement("bare", 0))
+    instance = model._core._runtime.route(model.name, None).plan.load(Placement("bare", 0))
     [context], stream = instance._contexts, instance._stream  # warmed up at the full batch
     with cuda.on_gpu(0):
         batches, started = 0, time.perf_counter()

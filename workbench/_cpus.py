@@ -2,10 +2,13 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+
+import psutil
 
 TENSORFLOW_THREADS = ("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -21,6 +24,16 @@ def thread_limits(*variables: str) -> dict[str, str]:
     if core_count() == _visible_cores():
         return {}
     return {name: os.environ.get(name, str(core_count())) for name in variables}
+
+
+def own_seconds() -> float:
+    """CPU time of this process and its children, in which instances and loads run."""
+    times = os.times()
+    seconds = time.process_time() + times.children_user + times.children_system
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            seconds += sum(child.cpu_times()[:2])
+    return seconds
 
 
 def _visible_cores() -> int:

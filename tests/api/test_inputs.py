@@ -125,7 +125,9 @@ def test_json_null_is_refused_on_every_route(served, route):
 
 
 def test_the_tabular_backends_are_all_listed(served):
-    tabular = [each.name for each in served._runtime.backends if isinstance(each, TabularBackend)]
+    tabular = [
+        each.name for each in served._core._runtime.backends if isinstance(each, TabularBackend)
+    ]
     assert sorted(tabular) == list(TABULAR_BACKENDS)
 
 

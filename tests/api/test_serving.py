@@ -180,7 +180,7 @@ def test_an_interrupted_stop_can_be_finished(server, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(server._runtime, "stop", interrupt)
+        patch.setattr(server._core._runtime, "stop", interrupt)
         server.stop()
     server.stop()
     socket.create_server(("127.0.0.1", port_of(server.http_url))).close()
@@ -237,7 +237,7 @@ while not os.path.exists({str(tmp_path / "slow/.begun")!r}): time.sleep(0.01)"""
 def test_a_replaced_function_is_let_go(server):
     server.add("f", lambda x: x, example=ROW)
     server.add("f", lambda x: -x, example=ROW)
-    assert list(server._runtime.backends.functions._functions) == [("f", 2)]
+    assert list(server._core._runtime.backends.functions._functions) == [("f", 2)]
 
 
 def test_a_python_model_reloads_when_the_data_beside_its_config_changes(server):
@@ -247,6 +247,6 @@ def test_a_python_model_reloads_when_the_data_beside_its_config_changes(server):
     (folder / "1/model.py").write_text(NEVER_LOADS.replace("time.sleep(600)", ""))
     (folder / "data/words.txt").write_text("cat")
     server.load("reader")
-    assert server._runtime.load("reader") == ""
+    assert server._core._runtime.load("reader") == ""
     (folder / "data/words.txt").write_text("cat dog")
-    assert server._runtime.load("reader") == "reloaded"
+    assert server._core._runtime.load("reader") == "reloaded"

@@ -49,7 +49,10 @@ def test_models_get_threads_by_the_quota(container, server, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     write_onnx(server.repository, "net", scaling(2), "instance_group { count: 2 }")
     server.load("net")
-    assert [each.threads for each in server._runtime.route("net", 1).plan.placements] == [3, 3]
+    assert [each.threads for each in server._core._runtime.route("net", 1).plan.placements] == [
+        3,
+        3,
+    ]
     code = """
     import os
     class TritonPythonModel:

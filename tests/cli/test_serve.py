@@ -105,7 +105,7 @@ def test_it_starts_with_every_default(repository, monkeypatch, flags, ports):
 def test_cpu_pinning_has_an_off_switch(tmp_path):
     assert [parse(flag)[1].pin_cpus for flag in ("", "--pin-cpus=false")] == [True, False]
     with wb.serve(tmp_path, pin_cpus=False, http_port=0, grpc_port=0, metrics_port=0) as server:
-        assert not server._runtime.options.pin_cpus
+        assert not server._core._runtime.options.pin_cpus
 
 
 @pytest.mark.parametrize(

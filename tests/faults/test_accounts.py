@@ -162,7 +162,7 @@ def test_the_owner_may_do_everything(private):
 
 
 def test_whoever_is_not_the_owner_gets_only_probes(private, monkeypatch):
-    for check in private._listeners._owner_checks.values():
+    for check in private._core._listeners._owner_checks.values():
         monkeypatch.setattr(check, "_accounts", (os.geteuid() + 1,))
     assert allowed(private) == ["probe"]
     assert "allow_other_accounts=True" in call(private.http_url, "GET", "/v2").json["error"]
@@ -289,12 +289,12 @@ def test_a_peer_that_has_left_is_nobody(leaving):
 @needs_root
 def test_sending_and_leaving_before_the_check_does_nothing(private):
     held = threading.Event()
-    private._listeners._loop.call_soon_threadsafe(held.wait)
+    private._core._listeners._loop.call_soon_threadsafe(held.wait)
     with connect(private.http_url, NOBODY) as end:
         end.sendall(rig.post("/v2/logging", {"log_format": "ISO8601"}))
     held.set()
     assert call(private.http_url, "GET", "/v2").status == 200  # accepted after the other
-    eventually(lambda: not private._listeners._connections)
+    eventually(lambda: not private._core._listeners._connections)
     assert call(private.http_url, "GET", "/v2/logging").json["log_format"] == "default"
 
 

@@ -101,7 +101,7 @@ def test_waiting_for_a_slow_model_is_no_stall(impatient):
 
 def test_a_client_that_never_reads_is_not_served_further_and_is_dropped(impatient):
     body = {"inputs": [tensor("x", [[1, 1]], "FP32")], "parameters": {"binary_data_output": True}}
-    connections = impatient._listeners._connections
+    connections = impatient._core._listeners._connections
     eventually(lambda: not connections)
     with Wire(impatient.http_url) as deaf:
         deaf.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -110,14 +110,14 @@ def test_a_client_that_never_reads_is_not_served_further_and_is_dropped(impatien
         assert others_are_served(impatient)
         impatient._client.close()
         eventually(lambda: not connections)
-    assert impatient._runtime.route("big", None).statistics.totals().successes < 20
+    assert impatient._core._runtime.route("big", None).statistics.totals().successes < 20
 
 
 def test_a_stream_that_is_never_read_stops_being_served(impatient, monkeypatch):
     paused = []
     monkeypatch.setattr(grpc_inference, "_MAX_UNSENT", 2)
     monkeypatch.setattr(grpc_inference._Stream, "_pause", _noting(paused))
-    statistics = impatient._runtime.route("big", None).statistics
+    statistics = impatient._core._runtime.route("big", None).statistics
 
     def messages():
         while not paused:  # one at a time, so that only unread replies can pile up

@@ -110,7 +110,7 @@ def test_a_hung_function_can_be_worked_around(server, sticky, cure):
         sticky[0].configure(instance_count=2)
     else:
         server.add("sticky", lambda x: x, example=ROW)
-        server._runtime.wait_until_drained()  # the old copy does not wait for the call
+        server._core._runtime.wait_until_drained()  # the old copy does not wait for the call
     assert serves(server, "sticky")
     eventually(lambda: ready(server, "sticky"))
 

@@ -187,7 +187,9 @@ def test_each_limit_has_a_flag_and_an_argument(tmp_path):
     flags = " ".join(f"--{name.replace('_', '-')}={value}" for name, value in values.items())
     _, runtime, network, _ = parse(f"--model-repository=m {flags}")
     with wb.serve(tmp_path, **PORTS, **values) as server:
-        served = vars(server._runtime.options) | vars(server._listeners.operations.options)
+        served = vars(server._core._runtime.options) | vars(
+            server._core._listeners.operations.options
+        )
     for fields in (vars(runtime) | vars(network), served):
         assert {name: fields[field] for name, (field, *_) in _LIMITS.items()} == values
 

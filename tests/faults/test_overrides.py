@@ -142,7 +142,7 @@ def test_the_served_config_may_be_sent_back_with_ordinary_changes(guarded, chang
     ],
 )
 def test_a_scripts_parameters_and_a_frozen_graphs_tensors_stay(guarded, name, config, named):
-    arguments = guarded._runtime, name, from_json(json.dumps(config))
+    arguments = guarded._core._runtime, name, from_json(json.dumps(config))
     if named:
         with pytest.raises(RequestError, match=named):
             check_override(*arguments)

@@ -34,7 +34,7 @@ def test_swaps_under_load(server, swaps):
                 x = np.array([[next(numbers), 1]], np.float32)
                 sent.append(request := InferRequest("scale", None, {"x": x}))
                 request.respond = lambda reply, request=request: replies.append((request, reply))
-                server._runtime.submit(request)
+                server._core._runtime.submit(request)
             eventually(lambda: len(replies) >= len(sent))
 
     def change(turn):

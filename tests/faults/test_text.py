@@ -73,4 +73,4 @@ def test_no_name_reaches_a_model_outside_the_repository(beside, tmp_path):
     for file in ("../../../outside/1/model.onnx", str(tmp_path / "outside/1/model.onnx")):
         config = {"backend": "onnxruntime", "default_model_filename": file}
         assert "outside the model's folder" in load("double", config)
-    assert [entry.name for entry in beside._runtime.serving()] == ["double", "pair"]
+    assert [entry.name for entry in beside._core._runtime.serving()] == ["double", "pair"]

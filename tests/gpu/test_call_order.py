@@ -54,7 +54,7 @@ def test_instances_share_an_engine_and_have_a_stream_each(fake_gpu, server, gpus
 
 def test_requests_are_gathered_into_the_pinned_buffer(fake_gpu, server):
     load(server, accelerated(ONE))
-    served = server._runtime.route("m", None)
+    served = server._core._runtime.route("m", None)
     [worker] = served._dispatcher.workers
     requests = [InferRequest("m", None, row(n)) for n in range(3)]
     for request in requests:
@@ -67,7 +67,7 @@ def test_requests_are_gathered_into_the_pinned_buffer(fake_gpu, server):
 
 def test_a_cpu_group_runs_beside_the_engine(fake_gpu, server):
     model = load(server, accelerated(ONE + " instance_group { kind: KIND_CPU count: 1 }"))
-    workers = server._runtime.route("m", None)._dispatcher.workers
+    workers = server._core._runtime.route("m", None)._dispatcher.workers
     assert [type(w.instance).__name__ for w in workers] == ["TensorRTInstance", "OnnxInstance"]
     with pytest.raises(wb.WorkbenchError, match=r"there is no GPU 2; the GPUs are \[0, 1\]"):
         model.apply(accelerated("instance_group { gpus: 2 }"))

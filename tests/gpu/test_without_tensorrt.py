@@ -65,6 +65,6 @@ def test_onnx_runtime_runs_on_the_chosen_gpu(server):
     gpu = last_gpu(OnnxBackend())
     write_onnx(server.repository, "m", scaling(2), f"instance_group {{ gpus: {gpu} }}")
     assert server.load("m").infer(row(3))["y"].tolist() == [[6, 6]]
-    [worker] = server._runtime.route("m", None)._dispatcher.workers
+    [worker] = server._core._runtime.route("m", None)._dispatcher.workers
     options = worker.instance._session.get_provider_options()
     assert options["CUDAExecutionProvider"]["device_id"] == str(gpu)

@@ -2,14 +2,12 @@
 
 import io
 import logging
-import operator
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -22,7 +20,7 @@ from tests.python_backend.test_environments import DOUBLER, make_environment, na
 from tests.replay.broken import HELPER, SHARES
 from tests.runtime.models import ROW
 from workbench import _magics
-from workbench._api import server as server_module
+from workbench._server import process as server_module
 
 FREE = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
 
@@ -116,42 +114,37 @@ def test_its_log_and_its_prints_reach_the_kernels_logger(apart, caplog, monkeypa
     eventually(lambda: "looking at 3.0" in caplog.text and "not zero" in caplog.text)
 
 
-def test_what_is_lent_is_let_go_with_its_last_proxy(apart):
-    lent = threading.Event()
-    assert apart._process.link.call(operator.is_, lent, lent)
-    kept = weakref.ref(lent)
-    del lent
-    eventually(lambda: kept() is None)
+def test_only_plain_data_crosses(apart):
+    apart.add("plain", lambda x: x, example=ROW)
+    with pytest.raises(TypeError, match="cannot pickle"):
+        apart._core.check("plain", threading.Lock())
+    assert not hasattr(apart._core, "_runtime")
 
 
-def test_a_thread_that_ends_frees_its_lane(apart):
-    def lane():
-        return apart._process.link.call(threading.get_native_id)
+def test_a_slow_call_holds_up_no_other_and_an_interrupt_ends_only_it(apart, tmp_path):
+    gate = tmp_path / "open"
 
-    with ThreadPoolExecutor(1) as pool:
-        served_by = pool.submit(lane).result()
-        assert pool.submit(lane).result() == served_by != lane()
-    child = psutil.Process(pid_of(apart))
-    eventually(lambda: served_by not in [thread.id for thread in child.threads()])
+    def wait(x):
+        while x.min() > 50 and not gate.exists():
+            time.sleep(0.01)
+        return x
 
+    model = apart.add("gated", wait, example=[[0]])
+    gate.touch()
+    model.infer([[99]])
+    gate.unlink()
+    kept = model.logs().requests[0]
 
-def test_an_interrupt_while_a_lock_is_awaited_leaves_it_free(apart):
-    model, released = apart.add("locked", lambda x: x, example=ROW), threading.Event()
-    lock, waiting = model._entry.lock, apart._process.link._waiting
+    def interrupt():
+        eventually(lambda: len(model.logs().requests) > 1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    def hold():
-        with lock:
-            released.set()
-            eventually(lambda: waiting)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(hold)
-        released.wait()
-        with pytest.raises(KeyboardInterrupt), lock:
-            time.sleep(60)
-        assert pool.submit(lock.acquire, timeout=30).result()
-        pool.submit(lock.release).result()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        kept.send()
+    assert model.state == "READY"
+    gate.touch()
+    assert kept.send()["output"].tolist() == [[99]]
 
 
 def test_running_the_cell_twice_gives_the_same_server_and_never_the_other_kind(apart, server):

@@ -5,13 +5,13 @@ import pytest
 
 import workbench as wb
 from tests.simulation.models import dense_network
-from workbench._lab.collector import no_full_collections
+from workbench._collector import no_full_collections
 
 
 def test_full_collections_wait_for_the_last_holder_even_after_an_error():
     before = gc.get_threshold()
-    with pytest.raises(KeyError), no_full_collections(None):
-        with no_full_collections(None):
+    with pytest.raises(KeyError), no_full_collections():
+        with no_full_collections():
             pass
         young, middle, full = gc.get_threshold()
         raise KeyError

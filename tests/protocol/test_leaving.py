@@ -15,13 +15,13 @@ def body(number):
 
 @pytest.mark.parametrize("route", ["infer", "generate_stream", "ModelInfer", "ModelStreamInfer"])
 def test_a_queued_request_is_dropped_when_its_client_leaves(fresh, gate, monkeypatch, route):
-    submitted, submit = [], fresh._runtime.submit
+    submitted, submit = [], fresh._core._runtime.submit
 
     def noting(request):
         submit(request)
         submitted.append(request)
 
-    monkeypatch.setattr(fresh._runtime, "submit", noting)
+    monkeypatch.setattr(fresh._core._runtime, "submit", noting)
     with Wire(fresh.http_url) as first:
         first.send(post(PATH, body(1)))
         assert gate.entered.wait(60)

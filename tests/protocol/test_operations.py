@@ -67,7 +67,7 @@ def test_metrics_have_tritons_names_and_go_with_their_model(fresh, triton):
 
 def test_a_models_own_metrics_keep_their_names(fresh, monkeypatch):
     own = [Metric("words_total", "Words", "counter"), Metric("rooms_total", "Rooms", "gauge")]
-    monkeypatch.setattr(fresh._runtime.backends.functions, "metrics", lambda: own)
+    monkeypatch.setattr(fresh._core._runtime.backends.functions, "metrics", lambda: own)
     text, _ = scrape(fresh)
     assert "# HELP words_total Words\n# TYPE words_total counter\n" in text
     assert "# HELP rooms_total Rooms\n# TYPE rooms_total gauge\n" in text

@@ -47,7 +47,7 @@ class Call:
         self.request = InferRequest(model, None, inputs, streaming=True, **fields)
         self._responses = queue.SimpleQueue()
         self.request.respond = self._responses.put
-        server._runtime.submit(self.request)
+        server._core._runtime.submit(self.request)
 
     def next(self):
         return self._responses.get(timeout=30)
@@ -69,7 +69,7 @@ def number(response):
 
 
 def log_of(server, name):
-    return [line.text for line in server._runtime.backends.python.log(name).lines()]
+    return [line.text for line in server._core._runtime.backends.python.log(name).lines()]
 
 
 def eventually(condition):

@@ -188,7 +188,7 @@ def test_prints_and_logs_are_kept_within_a_bound_and_never_shown(server, faulty,
     faulty("[print(n) for n in range(900)], print('x' * 9000, 'é', file=sys.stderr)")
     eventually(lambda: any(line.endswith("x é") for line in log_of(server, "faulty")))
     faulty("pb.Logger.log_warn('careful') or [y([[1]])]")
-    lines = server._runtime.backends.python.log("faulty").lines()
+    lines = server._core._runtime.backends.python.log("faulty").lines()
     assert lines[-1][1:] == (30, "faulty_0", "careful")
     assert len(lines) == 500
     assert max(len(line.text) for line in lines) == 4000

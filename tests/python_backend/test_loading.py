@@ -143,6 +143,6 @@ def test_a_load_that_hangs_can_be_stopped(server):
     loading = threading.Thread(target=load)
     loading.start()
     eventually(lambda: "here" in log_of(server, "stuck"))
-    server._runtime.backends.python.stop_loading()
+    server._core._runtime.backends.python.stop_loading()
     loading.join()
     assert "was stopped" in str(errors[0])

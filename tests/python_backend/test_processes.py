@@ -92,7 +92,7 @@ def test_unloading_a_hung_model_kills_it_and_answers_its_callers(server):
     pid = number(ask(server, "hung", 0))
     running, queued = Call(server, "hung", 0, id=HANG), Call(server, "hung", 0)
     eventually(lambda: "hanging" in log_of(server, "hung"))
-    server._runtime.route("hung", None).close(lambda: True)
+    server._core._runtime.route("hung", None).close(lambda: True)
     assert "was stopped because it was still busy" in str(running.next().error)
     assert isinstance(queued.next().error, UnavailableError)
     assert is_gone(pid)

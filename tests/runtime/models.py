@@ -35,7 +35,7 @@ def submit(server, model, inputs, **fields):
         if response.error
         else future.set_result(response.outputs)
     )
-    server._runtime.submit(request)
+    server._core._runtime.submit(request)
     future.request = request
     return future
 

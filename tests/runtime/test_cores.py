@@ -73,7 +73,7 @@ def test_a_load_gets_every_core_while_the_front_end_is_pinned(monkeypatch, tmp_p
     module = getattr(tritonclient, protocol)
     inputs = [module.InferInput(name, [2, 2], "INT32").set_data_from_numpy(rig.A) for name in "ab"]
     with rig.start(tmp_path, {"control_mode": "explicit"}) as server:
-        runtime, submit = server._runtime, server._runtime.submit
+        runtime, submit = server._core._runtime, server._core._runtime.submit
 
         def note(*_):
             seen.append(os.sched_getaffinity(0))

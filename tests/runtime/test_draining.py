@@ -8,7 +8,7 @@ from tests.runtime.models import scaling, write_onnx
 def test_an_unloaded_copy_leaves_memory(server):
     write_onnx(server.repository, "m", scaling(2))
     server.load("m")
-    instance = weakref.ref(server._runtime.route("m", None)._dispatcher.workers[0].instance)
+    instance = weakref.ref(server._core._runtime.route("m", None)._dispatcher.workers[0].instance)
     server.unload("m")
 
     def is_gone():

@@ -136,7 +136,7 @@ def test_a_circle_of_ensembles_fails_at_start_without_hanging(server):
 
 def test_unloading_with_dependents_spares_a_member_that_was_loaded_for_itself(server, chain):
     server.load("double")
-    server._runtime.unload("flow", with_members=True)
+    server._core._runtime.unload("flow", with_members=True)
     assert {name: server[name].versions for name in server} == {
         "double": [1],
         "flow": [],

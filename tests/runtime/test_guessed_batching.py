@@ -180,7 +180,7 @@ def test_a_random_model_has_one_instance_and_so_repeats_no_draw(server):
 def test_a_model_with_state_takes_one_gpu_unless_more_are_written(server, monkeypatch):
     load(server, "g (float[N, 2] x) => (float[N, 2] y) { y = RandomUniformLike(x) }")
     monkeypatch.setattr(OnnxBackend, "gpus", lambda self: (0, 1))
-    runtime = server._runtime
+    runtime = server._core._runtime
     for config, gpus in (("", [0]), ("instance_group { kind: KIND_GPU gpus: [0, 1] }", [0, 1])):
         [plan] = plan_model(runtime.folder("m"), parse(config), runtime.backends, runtime.options)
         assert [placement.gpu for placement in plan.placements] == gpus

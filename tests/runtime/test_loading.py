@@ -69,7 +69,7 @@ def test_a_retired_version_names_those_being_served(server, scale):
 
 
 def test_a_gpu_that_is_not_there_is_a_notice_and_shows_in_the_served_config(server, scale):
-    if server._runtime.route("scale", None).plan.backend.gpus():
+    if server._core._runtime.route("scale", None).plan.backend.gpus():
         pytest.skip("this machine has a GPU")
     change = scale.apply(TENSORS + "instance_group { kind: KIND_GPU count: 3 }")
     assert [
@@ -148,9 +148,9 @@ def test_a_model_that_failed_to_load_can_be_mended_by_applying_a_config(server):
     with pytest.raises(ConfigError):
         server.load("scale")
     model = server["scale"]
-    assert (model.state, server._runtime.ready) == ("UNAVAILABLE", False)
+    assert (model.state, server._core._runtime.ready) == ("UNAVAILABLE", False)
     model.apply(TENSORS)
-    assert (model.state, factor(model), server._runtime.ready) == ("READY", 2, True)
+    assert (model.state, factor(model), server._core._runtime.ready) == ("READY", 2, True)
 
 
 def test_a_batching_change_keeps_statistics_and_a_reload_restarts_them(scale):
@@ -195,11 +195,11 @@ def test_a_busy_instance_finishes_its_batch_before_it_is_retired(server):
 def test_polling_follows_the_repository(server, scale):
     write_onnx(server.repository, "scale", scaling(3), config=None, version=2)
     write_onnx(server.repository, "other", scaling(5))
-    server._runtime._keeper.poll()
+    server._core._runtime._keeper.poll()
     assert (factor(scale), factor(server["other"])) == (3, 5)
     shutil.rmtree(server.repository / "scale/2")
     shutil.rmtree(server.repository / "other")
-    server._runtime._keeper.poll()
+    server._core._runtime._keeper.poll()
     assert (factor(scale), list(server)) == (2, ["scale"])
 
 
@@ -211,7 +211,7 @@ def test_warm_up_runs_on_each_instance_before_it_serves(server):
     batches = []
     model = server.add("warm", lambda x: batches.append(x.tolist()) or x, example=ROW)
     model.configure(instance_count=2)
-    folder = server._runtime.folder("warm").path / "warmup"
+    folder = server._core._runtime.folder("warm").path / "warmup"
     folder.mkdir()
     (folder / "row").write_bytes(np.float32([7, 8]).tobytes())
     model.apply(model.config_text + WARMUP.format('input_data_file: "row"'))
@@ -238,13 +238,13 @@ def test_label_files_as_people_save_them(server, scale, saved):
 
 
 def test_a_replaced_copy_has_no_time_limit_but_an_unloaded_one_has(server):
-    drains = server._runtime._loader._drains
+    drains = server._core._runtime._loader._drains
     drains.limit_seconds = 0
     gate = Gate(server)
     held = submit(server, "gate", row(1))
     gate.wait_until_entered()
     gate.model.apply(gate.model.config_text + 'metric_tags { key: "a" value: "b" }')
-    (drain,) = drains._of(gate.model._entry)
+    (drain,) = drains._of(server._core._runtime.entry("gate"))
     assert not drain._out_of_time()
     server.unload("gate")
     assert drain._out_of_time()
@@ -264,7 +264,7 @@ def test_a_config_saved_under_another_name_gets_a_notice(server):
 
 
 def test_loading_from_python_drops_a_clients_override(server, scale):
-    server._runtime.load("scale", parse(TENSORS.replace(": 8", ": 16")))
+    server._core._runtime.load("scale", parse(TENSORS.replace(": 8", ": 16")))
     assert (scale.config["max_batch_size"], server.load("scale").config["max_batch_size"]) == (
         16,
         8,

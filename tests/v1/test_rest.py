@@ -102,7 +102,7 @@ def test_the_rest_of_a_request_is_dropped_when_its_client_leaves(common):
     with rig.Wire(common.http_url) as wire:
         wire.send(rig.post("/v1/models/left:predict", {"instances": [[1]] * 500}))
         assert gate.entered.wait(60)
-        [exchange] = [c._current for c in list(common._listeners._connections) if c._current]
+        [exchange] = [c._current for c in list(common._core._listeners._connections) if c._current]
     rig.eventually(lambda: exchange.inference.cancelled)
     gate.open.set()
     rig.eventually(lambda: model.statistics()["model_stats"][0]["inference_stats"]["fail"]["count"])

@@ -77,7 +77,7 @@ def test_a_batch_holds_one_signature_and_takes_the_direct_call(http, served, mon
         assert list(pool.map(send, ["negate"] * 2, [[1], [2]])) == [[-1], [-2]]
         assert model.statistics()["model_stats"][0]["execution_count"] == 1
         waiting = pool.submit(send, "negate", [4])
-        rig.eventually(lambda: served._runtime.route("slow", None).waiting)
+        rig.eventually(lambda: served._core._runtime.route("slow", None).waiting)
         assert (send("", [4, 8]), waiting.result()) == ([2, 4], [-4])
     assert "x" in repr(model.logs())
 

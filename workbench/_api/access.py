@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from workbench._access import Access
 from workbench._client import Endpoint
-from workbench._frontends import NetworkOptions
 from workbench._frontends.credentials import certified_names
+from workbench._server import NetworkOptions
 
 
 def own_endpoint(urls: Mapping[str, str], network: NetworkOptions) -> Endpoint:

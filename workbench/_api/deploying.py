@@ -8,9 +8,9 @@ from workbench._api.remote import Connection
 from workbench._client import Endpoint
 from workbench._deploy.ray_serving import RayApplication
 from workbench._deploy.scaling import Replicas
-from workbench._frontends import Listen
 from workbench._paths import as_path
 from workbench._ranges import number, whole_number
+from workbench._server import Listen
 from workbench._tables import Table
 
 _USUAL_PORT = 8000

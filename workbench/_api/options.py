@@ -9,9 +9,8 @@ from typing import Any, TypedDict, TypeVar
 
 from workbench._access import checked_token
 from workbench._errors import RequestError
-from workbench._frontends import Listen, NetworkOptions, Tls
 from workbench._paths import FilePath, as_path
-from workbench._runtime import RuntimeOptions
+from workbench._server import Listen, NetworkOptions, RuntimeOptions, Tls
 
 Options = TypeVar("Options", NetworkOptions, RuntimeOptions)
 _INT32, _INT64, _DAY = 2**31 - 1, 2**63 - 1, 86_400

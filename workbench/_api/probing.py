@@ -9,8 +9,11 @@ from workbench._client import Client
 from workbench._client.arguments import TABULAR_BACKENDS, by_name
 from workbench._config.contract import Contract
 from workbench._debug.filling import Filler
+from workbench._debug.graph import StepReport
 from workbench._debug.probe import Probe
 from workbench._errors import RequestError, WorkbenchError
+from workbench._messages import InferRequest
+from workbench._server import ServedModel, ServerCore
 
 
 def fill(
@@ -33,6 +36,22 @@ def send(probe: Probe, client: Client) -> None:
         probe.outputs, probe.latency_ms = dict(result), result.latency_ms
     except WorkbenchError as error:
         probe.error = error
+
+
+def follow(probe: Probe, core: ServerCore, ensemble: ServedModel) -> None:
+    """Send it through an ensemble, and note what each step does with it."""
+    probe.steps = [StepReport._of(step) for step in ensemble.steps]
+    try:
+        request = InferRequest(probe.model, probe.version, dict(probe.inputs))
+        reply = core.infer(request, follow=True)
+    except WorkbenchError as error:
+        probe.error = error
+        return
+    response, at_ns = reply.responses[0]
+    probe.outputs, probe.error = response.outputs, response.error
+    probe.latency_ms = (at_ns - reply.sent_ns) / 1e6
+    visits = zip(ensemble.steps, reply.visits, strict=False)
+    probe.steps = [StepReport._of(step, visit, reply.sent_ns) for step, visit in visits]
 
 
 def _by_input(given: object, contract: Contract) -> Mapping[str, Any]:

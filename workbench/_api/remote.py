@@ -7,9 +7,7 @@ from weakref import WeakSet
 from workbench._access import Access
 from workbench._api import probing
 from workbench._api.inputs import as_inputs
-from workbench._api.observing import checked_seconds
-from workbench._api.panels import ClientPanels
-from workbench._api.watching import Watch, contract_of
+from workbench._api.watching import Watch, checked_seconds, contract_of
 from workbench._client import Client, Endpoint, InferResult
 from workbench._client.arguments import version_number
 from workbench._client.description import describe
@@ -20,8 +18,8 @@ from workbench._jobs import Job
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
 from workbench._lab.run import Runs
 from workbench._paths import FilePath
+from workbench._server import Activity
 from workbench._tables import ShownAsTable, Table
-from workbench._telemetry import Activity
 from workbench._tensors import format_shape
 
 _VIEW_TIMEOUT_SECONDS = 3  # a panel may ask on the kernel's own thread
@@ -81,7 +79,7 @@ class Connection(ShownAsTable):
             return Table([], [], title, [f"Its models could not be listed: {error}"])
 
 
-class RemoteModel(ClientPanels, ShownAsTable):
+class RemoteModel(ShownAsTable):
     """Made by `connect(url)[name]`."""
 
     def __init__(self, connection: Connection, name: str) -> None:
@@ -175,6 +173,22 @@ class RemoteModel(ClientPanels, ShownAsTable):
         probing.fill(probe, contract, inputs, shape, pixels, seed)
         probing.send(probe, self._client)
         return probe
+
+    def draw(self) -> Any:
+        from workbench._widgets import DrawPanel
+
+        return DrawPanel(self)
+
+    def request_panel(self) -> Any:
+        """A panel that does what `probe` does, with a form for each input."""
+        from workbench._widgets import RequestPanel
+
+        return RequestPanel(self)
+
+    def dashboard(self) -> Any:
+        from workbench._widgets import BatchingPanel
+
+        return BatchingPanel(self)
 
     def _contract(self) -> Contract:
         return contract_of(self.name, self._watch.description())

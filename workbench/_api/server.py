@@ -4,34 +4,35 @@ import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self, Unpack
+from typing import Any, Self, Unpack, cast
 from weakref import WeakSet
 
 from workbench import _forks, _progress
 from workbench._api import no_proxy, switching
 from workbench._api.access import own_endpoint
-from workbench._api.adding import Format, forget_retired_functions, store
 from workbench._api.model import Model
 from workbench._api.results import RepositoryIndex
 from workbench._client import Client
 from workbench._deploy.export import Export, ExportOptions, Target, export
 from workbench._errors import UnavailableError, WorkbenchError
+from workbench._export import adding
+from workbench._export.adding import Format
 from workbench._frameworks import importing_frameworks
-from workbench._frontends import NetworkOptions
-from workbench._frontends.operations import Operations
-from workbench._frontends.settings import LogSettings
-from workbench._isolation.parts import open_parts
-from workbench._isolation.process import STOPPED, ServerProcess
 from workbench._jobs import Job
 from workbench._lab.shelf import Shelf
 from workbench._lab.simulation.study import Study
-from workbench._runtime import ModelEntry, Runtime, RuntimeOptions, State
+from workbench._repository import Repository
+from workbench._server import (
+    STOPPED,
+    LogSettings,
+    NetworkOptions,
+    RuntimeOptions,
+    ServerCore,
+    ServerProcess,
+)
 from workbench._tables import ShownAsTable, Table
-
-_STOP_SECONDS = 15  # beyond the drain, before a process that does not answer is killed
 
 _unstopped: set["Server"] = set()
 _inherited: list["Server"] = []
@@ -55,12 +56,6 @@ def _inherit_all() -> None:
 _forks.after_fork(_inherit_all)
 
 
-class _Parts(NamedTuple):
-    runtime: Runtime
-    operations: Operations
-    entry: Callable[[str], ModelEntry]
-
-
 class Server(ShownAsTable):
     """Made by `workbench.serve`. `server[name]` is a model, and iterating gives the names."""
 
@@ -73,12 +68,13 @@ class Server(ShownAsTable):
         *,
         process: bool = False,
     ) -> None:
-        self._process = ServerProcess() if process else None
-        start = partial(open_parts, repositories, options, network, log_settings)
-        runtime, self._listeners = self._process.start(start) if self._process else start()
-        self._repository, self._drain_seconds = repositories[0], options.drain_seconds
-        self._urls, self._notices = self._listeners.urls, self._listeners.notices
-        self._parts = _Parts(runtime, self._listeners.operations, cache(runtime.entry))
+        self._process = ServerProcess(repositories, options, network) if process else None
+        self._own_core = cast(ServerCore, self._process) or ServerCore(
+            repositories, options, network, log_settings
+        )
+        self._repository, self._options = repositories[0], options
+        self._urls, self._notices = self._own_core.urls(), self._own_core.notices()
+        self._started = False
         self._process_id = os.getpid()
         self._endpoint = own_endpoint(self._urls, network)
         self._client = Client(self._endpoint)
@@ -91,7 +87,6 @@ class Server(ShownAsTable):
         self._running, self._stopped = True, False
         no_proxy.exempt_loopback()
         _unstopped.add(self)
-        self._runtime.start()
 
     @property
     def repository(self) -> Path:
@@ -114,7 +109,7 @@ class Server(ShownAsTable):
     def notices(self) -> list[str]:
         """Where the server did something other than what was asked, in sentences."""
         if self.running and not self._is_inherited:
-            self._notices = self._listeners.notices
+            self._notices = self._core.notices()
         return list(self._notices)
 
     @property
@@ -123,43 +118,38 @@ class Server(ShownAsTable):
 
     @property
     def _why_ended(self) -> str:
-        return self._process.link.ended if self._process else ""
+        return self._process.ended if self._process else ""
 
     @property
     def _is_inherited(self) -> bool:
         """Whether this is a forked child, where the server's state is only a frozen copy."""
         return self._process_id != os.getpid()
 
-    def _own_parts(self) -> _Parts:
+    @property
+    def _core(self) -> ServerCore:
         if self._is_inherited:
             raise UnavailableError(
                 "this server belongs to the parent process. A forked child can use a model's "
                 f"infer, config, metadata and statistics, or wb.connect({self.http_url!r})"
             )
-        return self._parts
+        return self._own_core
 
     @property
-    def _runtime(self) -> Runtime:
-        return self._own_parts().runtime
-
-    @property
-    def _operations(self) -> Operations:
-        return self._own_parts().operations
-
-    def _entry(self, name: str) -> ModelEntry:
-        return self._own_parts().entry(name)
+    def _describer(self) -> ServerCore | Client:
+        """What gives a model's config, metadata and statistics."""
+        return self._client if self._is_inherited else self._core
 
     def __getitem__(self, name: str) -> Model:
         if self._is_inherited:
             self._client.metadata(name)  # raises for a model that is not served
         elif name not in self:
-            self._runtime.folder(name)  # raises, naming the models that there are
+            self._core.folder(name)  # raises, naming the models that there are
         return Model(self, name)
 
     def __iter__(self) -> Iterator[str]:
         if self._is_inherited:
             return iter(self._client.model_names())
-        return iter([entry.name for entry in self._runtime.entries()] if self.running else [])
+        return iter(self._core.names() if self.running else [])
 
     def add(
         self,
@@ -177,32 +167,28 @@ class Server(ShownAsTable):
         input, or a dict of inputs by parameter name.
         """
         self._check_running()
-        self._runtime.catalog.scratch.model(name)  # refuses a name that no folder could have
-        with self._runtime.entry(name).lock, importing_frameworks():
-            notes = store(self._runtime, name, model, format, example)
-            added = self.load(name)
-            forget_retired_functions(self._runtime, name)
-            newest = max(self._runtime.folder(name).versions())
-            if newest not in added.versions:
-                notes.append(f"version_policy leaves version {newest} unserved.")
-            self._export_notes[name] = notes
+        Repository(self._repository).model(name)  # refuses a name that no folder could have
+        with importing_frameworks():
+            notes = self._add(name, adding.opened(model, example), format, example)
+        added, newest = Model(self, name), max(self._core.folder(name).versions())
+        if newest not in added.versions:
+            notes.append(f"version_policy leaves version {newest} unserved.")
+        self._export_notes[name] = notes
         return added
 
     def load(self, name: str) -> Model:
         """Serve the model as it is stored now. If that fails, what was serving goes on."""
         self._check_running()
-        self._runtime.entry(self[name].name).override = None  # one that a client sent
-        self._runtime.load(name)
+        self._core.load(self[name].name)
         return Model(self, name)
 
     def unload(self, name: str) -> None:
         """Answer the model's queued requests, then free it. Its files stay."""
-        self._runtime.unload(self[name].name)
-        self._runtime.wait_until_drained(name)
+        self._core.unload(self[name].name)
 
     def index(self) -> RepositoryIndex:
         """Each model's files, versions and states."""
-        return RepositoryIndex([self._describe(self._runtime.entry(name)) for name in self])
+        return RepositoryIndex([self._describe(name) for name in self])
 
     def export(
         self,
@@ -217,9 +203,7 @@ class Server(ShownAsTable):
         autoscaling. An earlier export in `directory` is replaced only with `overwrite`.
         """
         self._check_running()
-        catalog = self._runtime.catalog
-        roots = [each.root for each in (*catalog.repositories, catalog.scratch)]
-        return export(roots, directory, target, **options)
+        return export(self._core.repositories(), directory, target, **options)
 
     def app(self) -> Any:
         """The panels as one widget, as `%workbench` shows them."""
@@ -250,13 +234,10 @@ class Server(ShownAsTable):
             for job in list(self._jobs):
                 with contextlib.suppress(Exception):  # its holder can still read why
                     job.result()
-            process, patience = self._process, self._drain_seconds + _STOP_SECONDS
-            with process.ending(patience) if process else contextlib.nullcontext():
-                try:
-                    self._runtime.stop()
-                finally:
-                    self._client.close()
-                self._listeners.stop()
+            try:
+                self._core.stop()
+            finally:
+                self._client.close()
             self._stopped = True  # only now, so that an interrupted stop can be called again
             _unstopped.discard(self)
             switching.restore(self)
@@ -273,32 +254,52 @@ class Server(ShownAsTable):
             not port or url.endswith(f":{port}") for port, url in zip(ports, urls, strict=True)
         )
 
+    def _add(
+        self, name: str, model: object, file_format: Format | None, example: object
+    ) -> list[str]:
+        adding.check_options(model, file_format, example)
+        if isinstance(model, Path):
+            return self._core.add_file(name, model.absolute())
+        if adding.is_function(model):
+            return self._core.add_function(name, *adding.learn_function(model, example))
+        # A live model cannot cross to the server, so it is saved from here.
+        folder = self._core.destination(name)
+        notes = adding.store_live(model, folder, self._options, file_format, example)
+        self._core.load(name)
+        return notes
+
+    def _has_started(self) -> bool:
+        """Whether each of the first models has been tried."""
+        self._started = self._started or self._core.wait_until_started(0)
+        return self._started
+
     def _wait_until_started(self) -> None:
-        _progress.wait_showing(self._repository, self._runtime.started.wait)
+        _progress.wait_showing(self._repository, self._core.wait_until_started)
 
     def _check_running(self) -> None:
         if not self.running:
             raise UnavailableError(self._why_ended or STOPPED)
 
-    def _describe(self, entry: ModelEntry) -> dict[str, Any]:
+    def _describe(self, name: str) -> dict[str, Any]:
+        status = self._core.status(name)
         try:
-            folder = self._runtime.folder(entry.name)
+            folder = self._core.folder(name)
             stored, files = folder.versions(), folder.files()
         except (WorkbenchError, OSError):  # deleted while it serves
             stored, files = [], []
-        state, reason = entry.state
-        idle = (State.UNAVAILABLE, "not selected by version_policy" if entry.served else reason)
-        states = {n: s for n, s in entry.version_states().items() if s[1] != "unloaded"}
-        config = next((version.config for version in entry.served.values()), None)
+        state, reason = status.state, status.reason
+        idle = ("UNAVAILABLE", "not selected by version_policy" if status.configs else reason)
+        states = {n: s for n, s in status.version_states.items() if s[1] != "unloaded"}
+        config = status.newest
         return {
-            "name": entry.name,
+            "name": name,
             "platform": (config.platform or config.backend) if config else "",
-            "state": str(state),
+            "state": state,
             "reason": reason,
-            "notices": Model(self, entry.name).notices,
+            "notices": Model(self, name).notices,
             "versions": [
-                {"version": number, "state": str(each), "reason": why}
-                for number in sorted({*stored, *entry.served})
+                {"version": number, "state": each, "reason": why}
+                for number in sorted({*stored, *status.configs})
                 for each, why in [states.get(number, idle)]
             ],
             "files": [list(file) for file in files],

@@ -13,10 +13,9 @@ from workbench._api.examples import working_copy
 from workbench._api.options import ServeOptions, network_options, with_limits, with_switches
 from workbench._api.server import Server
 from workbench._errors import LoadError, RequestError
-from workbench._frontends import Listen, NetworkOptions
 from workbench._frontends.guard import exposure
 from workbench._paths import as_path
-from workbench._runtime import RuntimeOptions
+from workbench._server import Listen, NetworkOptions, RuntimeOptions
 
 _USUAL_PORTS = (8000, 8001, 8002)
 _RUNTIME = RuntimeOptions(cache_bytes=64 << 20, drain_seconds=5, reload_on_save=True)

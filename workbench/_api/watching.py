@@ -5,16 +5,17 @@ import threading
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from workbench._client import Client
 from workbench._client.description import Description, describe
 from workbench._config import ModelConfig, schema
 from workbench._config.contract import Contract
-from workbench._errors import UnavailableError, WorkbenchError
+from workbench._errors import RequestError, UnavailableError, WorkbenchError
 from workbench._lab.load.statistics import gains
 from workbench._lab.shelf import Shelf
-from workbench._telemetry import Activity
+from workbench._server import Activity
 
 Json = dict[str, Any]
 _DESCRIPTION_SECONDS = 2
@@ -132,3 +133,9 @@ def contract_of(name: str, description: Description) -> Contract:
     for tensor in config.input:
         tensor.optional = tensor.name in optional
     return Contract(config)
+
+
+def checked_seconds(seconds: object) -> float:
+    if not (isinstance(seconds, Real) and float(seconds) > 0):
+        raise RequestError(f"seconds must be more than 0, got {seconds!r}")
+    return float(seconds)

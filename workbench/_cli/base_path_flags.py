@@ -9,8 +9,8 @@ from workbench._errors import WorkbenchError
 from workbench._paths import as_path
 
 if TYPE_CHECKING:
-    from workbench._frontends import NetworkOptions
     from workbench._repository.base_paths import BasePath
+    from workbench._server import NetworkOptions
 
 _PORT = 8500
 _BATCH_SIZE = 64

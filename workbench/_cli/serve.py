@@ -20,8 +20,8 @@ from workbench._tables import Table
 
 if TYPE_CHECKING:
     from workbench._api import Server
-    from workbench._frontends.settings import LogSettings
     from workbench._repository.base_paths import BasePath
+    from workbench._server import LogSettings
 
 _log = logging.getLogger("workbench")
 
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from workbench._api import Server
     from workbench._cli import serve_options
-    from workbench._frontends.settings import LogSettings
+    from workbench._server import LogSettings
 
     ignored = serve_flags.ignored_flags(args)
     models = base_path_flags.models(args, ignored)
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             [*repositories, *linked], replace(options, as_given=as_given), network, log_settings
         ) as server,
     ):
-        while not (stopping.is_set() or server._runtime.started.wait(0.1)):
+        while not (stopping.is_set() or server._core.wait_until_started(0.1)):
             pass
         if not stopping.is_set():
             _report(server, args.exit_on_error)
@@ -124,13 +124,15 @@ def _linked(
 
 
 def _report(server: "Server", exit_on_error: bool) -> None:
+    tried = server._core.statuses()
     rows = [
         (entry.name, version, " ".join(f"{state}: {why}".split()) if why else state)
-        for entry in server._runtime.tried()
-        for version, (state, why) in entry.version_states().items() or [("", entry.state)]
+        for entry in tried
+        for version, (state, why) in entry.version_states.items()
+        or [("", (entry.state, entry.reason))]
     ]
     print(Table(["Model", "Version", "Status"], rows).text(), flush=True)
-    failed = [entry.name for entry in server._runtime.tried() if entry.error]
+    failed = [entry.name for entry in tried if entry.error]
     if failed and exit_on_error:
         raise LoadError(
             f"failed to load {', '.join(failed)}; pass --exit-on-error=false to serve the rest"
@@ -139,7 +141,7 @@ def _report(server: "Server", exit_on_error: bool) -> None:
         _log.warning("%s", notice)
     # Start-up scripts written for Triton wait for these words.
     names = {"gRPC": "GRPCInferenceService", "HTTP": "HTTPService", "metrics": "Metrics Service"}
-    for service, url in server._listeners.urls.items():
+    for service, url in server._urls.items():
         print(f"Started {names[service]} at {url}", flush=True)
 
 

@@ -7,8 +7,7 @@ from workbench._access import read_token
 from workbench._api.options import with_limits
 from workbench._cli.serve_flags import SERVICES
 from workbench._errors import WorkbenchError
-from workbench._frontends import Listen, NetworkOptions, Tls
-from workbench._runtime import RuntimeOptions
+from workbench._server import Listen, NetworkOptions, RuntimeOptions, Tls
 
 
 def runtime_options(args: argparse.Namespace, ignored: list[str]) -> RuntimeOptions:

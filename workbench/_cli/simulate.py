@@ -53,11 +53,10 @@ def run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> tuple["Prediction", object]:
     from workbench._api import Server
-    from workbench._frontends import Listen, NetworkOptions
     from workbench._lab.simulation.cases import traffic_of
     from workbench._lab.simulation.predictions import Prediction
     from workbench._lab.simulation.setups import SETTINGS
-    from workbench._runtime import RuntimeOptions
+    from workbench._server import Listen, NetworkOptions, RuntimeOptions
 
     traffic_of(args.concurrency, args.rate, args.arrivals, seed=0)
     folder = _model_folder(args.model_folder)

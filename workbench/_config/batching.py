@@ -9,6 +9,7 @@ from workbench._config.findings import ConfigError, brief, error
 from workbench._config.forms import as_list
 from workbench._config.parsing import parse
 from workbench._config.proto import ModelConfig
+from workbench._config.template import with_batch_axis
 
 
 def batching_of(config: ModelConfig) -> dict[str, Any]:
@@ -58,6 +59,18 @@ def edit_batching(
         count = _whole("instance_count", instance_count, 1)
         text = set_field(text, "instance_group[0].count", count)
     return text
+
+
+def edit_served_batching(text: str, served: ModelConfig | None, **settings: Any) -> str:
+    """Like `edit_batching`, but it also writes what the settings need from the served config."""
+    sizes, maximum = settings.get("preferred_batch_size"), settings.get("max_batch_size")
+    if served and sizes is not None and maximum is None and not parse(text).max_batch_size:
+        settings["max_batch_size"] = served.max_batch_size or None
+    # A model.py and an ensemble have only the axes that their author wrote.
+    may_gain_axis = served and not served.max_batch_size and served.backend not in ("", "python")
+    if settings.get("max_batch_size") and may_gain_axis:
+        text = with_batch_axis(text)
+    return edit_batching(text, **settings)
 
 
 def _whole(name: str, value: object, least: int) -> int:

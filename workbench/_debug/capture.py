@@ -2,7 +2,6 @@
 
 import json
 import os
-import queue
 import shlex
 import time
 from dataclasses import dataclass
@@ -15,13 +14,11 @@ from workbench._client.arguments import version_number
 from workbench._config.contract import Contract, reshaped
 from workbench._errors import RequestError, WorkbenchError
 from workbench._files import write_file
-from workbench._messages import InferRequest, InferResponse, Parameters
+from workbench._messages import InferRequest, Parameters
 from workbench._paths import as_path
-from workbench._proxies import beside_server
-from workbench._runtime import Runtime
 from workbench._runtime.parameters import read_scheduling_parameters
+from workbench._server import KEPT_BYTES, KeptBatch, ServerCore
 from workbench._tables import ShownAsTable, Table
-from workbench._telemetry.captures import KEPT_BYTES, KeptBatch
 from workbench._tensors import Array, Tensors, datatype_of, format_shape, to_raw
 
 _BINARY_ONLY = ("FP16", "BF16")
@@ -40,9 +37,9 @@ class Capture(ShownAsTable):
     """`batch` numbers the batch that it ran in. `error` and `traceback` are empty if it passed."""
 
     def __init__(
-        self, runtime: Runtime, endpoint: Endpoint, model: str, kept: KeptBatch, index: int
+        self, core: ServerCore, endpoint: Endpoint, model: str, kept: KeptBatch, index: int
     ) -> None:
-        self._runtime, self._endpoint, self._model = runtime, endpoint, model
+        self._core, self._endpoint, self._model = core, endpoint, model
         self._kept, self._index = kept, index
         self._given, self.id, self._outputs, parameters, _ = kept.requests[index]
         self.parameters = dict(parameters)
@@ -60,30 +57,20 @@ class Capture(ShownAsTable):
             )
         return {name: array.copy() for name, array in self._as_sent().items()}
 
-    @beside_server
     def send(self, *, version: int | None = None) -> InferResult | list[InferResult]:
         """Send it again, by default to the newest version. A decoupled model gives a list."""
         version = version_number(version)
-        request, inbox = self._request(version), queue.Queue[InferResponse]()
-        decoupled = request.streaming = self._runtime.route(self._model, version).decoupled
-        request.respond = inbox.put
-        request.received_ns = time.perf_counter_ns()
-        self._runtime.submit(request)
-        results = []
-        try:
-            while True:
-                response = inbox.get()
-                if response.error:
-                    raise response.error
-                if response.outputs or not decoupled:
-                    outputs = {name: array.copy() for name, array in response.outputs.items()}
-                    elapsed_ms = (time.perf_counter_ns() - request.received_ns) / 1e6
-                    results.append(InferResult(outputs, self._model, request.version, elapsed_ms))
-                if response.final:
-                    return results if decoupled else results[0]
-        except KeyboardInterrupt:
-            request.cancelled = True
-            raise
+        request = self._request(version)
+        decoupled = request.streaming = self._core.served(self._model, version).decoupled
+        reply, results = self._core.infer(request), []
+        for response, at_ns in reply.responses:
+            if response.error:
+                raise response.error
+            if response.outputs or not decoupled:
+                outputs = {name: array.copy() for name, array in response.outputs.items()}
+                elapsed_ms = (at_ns - reply.sent_ns) / 1e6
+                results.append(InferResult(outputs, self._model, reply.version, elapsed_ms))
+        return results if decoupled else results[0]
 
     def save(self, path: str | os.PathLike[str] | None = None) -> SavedRequest:
         """Write it as a body for the infer route: to `path`, or to a new `input.json`.

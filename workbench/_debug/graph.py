@@ -11,7 +11,8 @@ from workbench._debug.markup import tag
 from workbench._debug.pictures import tensor_picture
 from workbench._debug.showing import declared, non_finite, summary
 from workbench._errors import WorkbenchError
-from workbench._runtime.ensemble import Step, Visit
+from workbench._runtime.ensemble import Step
+from workbench._server import Visit
 from workbench._tensors import Array, Tensors
 
 _WIDTH, _HEIGHT, _LANE = 264, 42, 12

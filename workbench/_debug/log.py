@@ -8,9 +8,9 @@ from workbench._backends.python.model_log import LogLine
 from workbench._client import Endpoint
 from workbench._debug.capture import Capture, clock
 from workbench._debug.markup import note, report, table, tag
-from workbench._runtime import ModelEntry, Runtime
+from workbench._errors import NotFoundError, RequestError
+from workbench._server import KEPT_BATCHES, KeptBatch, ServerCore
 from workbench._tables import Table
-from workbench._telemetry.captures import KeptBatch
 
 _SHOWN_LINES = 20
 _SHOWN_FAILURES = 3
@@ -20,23 +20,25 @@ _SHOWN_REQUESTS = 5
 class Log:
     """Made by `model.logs()`. Each property reads the present state."""
 
-    def __init__(self, runtime: Runtime, endpoint: Endpoint, entry: ModelEntry) -> None:
-        self._runtime, self._endpoint, self._entry = runtime, endpoint, entry
+    def __init__(self, core: ServerCore, endpoint: Endpoint, name: str) -> None:
+        self._core, self._endpoint, self._name = core, endpoint, name
 
     @property
     def lines(self) -> list[LogLine]:
         """A Python model's prints and logs, oldest first: `time`, `level`, `instance`, `text`."""
-        return self._runtime.backends.python.log(self._entry.name).lines()
+        return self._core.log_lines(self._name)
 
     @property
     def requests(self) -> list[Capture]:
         """Those of the last batches, newest first."""
-        return [each for batch in self._entry.captures.recent() for each in self._real(batch)]
+        return [
+            each for batch in self._core.recent_batches(self._name) for each in self._real(batch)
+        ]
 
     @property
     def failures(self) -> list[Capture]:
         """Requests that failed or were refused, newest first. Of equal failures, the last."""
-        batches = self._entry.captures.failures()
+        batches = self._core.failed_batches(self._name)
         return [each for batch in batches for each in self._real(batch) if each.error]
 
     @property
@@ -45,12 +47,12 @@ class Log:
         return "\n".join(filter(None, self._load_failure()))
 
     def _load_failure(self) -> tuple[str, str]:
-        entry = self._entry
-        return entry.error, entry.traceback if entry.error else ""
+        status = self._core.status(self._name)
+        return status.error, status.traceback
 
     def _all(self, batch: KeptBatch) -> list[Capture]:
         return [
-            Capture(self._runtime, self._endpoint, self._entry.name, batch, index)
+            Capture(self._core, self._endpoint, self._name, batch, index)
             for index in range(len(batch.requests))
         ]
 
@@ -61,7 +63,7 @@ class Log:
         """The words and the traceback of each."""
         message, traceback = self._load_failure()
         problems = [(f"The last load failed: {message}", traceback)] if message else []
-        for batch in self._entry.captures.failures()[:_SHOWN_FAILURES]:
+        for batch in self._core.failed_batches(self._name)[:_SHOWN_FAILURES]:
             times = f", {batch.repeats} times" * (batch.repeats > 1)
             heading = f"{'Refused' if batch.refused else 'Failed'} at {clock(batch.time)}{times}"
             problems.append((f"{heading}: {next(filter(None, batch.errors))}", batch.traceback))
@@ -85,16 +87,44 @@ class Log:
 
     def __repr__(self) -> str:
         problems = ["\n".join(filter(None, problem)).rstrip() for problem in self._problems()]
-        parts = [f"Log of {self._entry.name}", *problems, self._output(), self._table().text()]
+        parts = [f"Log of {self._name}", *problems, self._output(), self._table().text()]
         return "\n\n".join(filter(None, parts))
 
     def _repr_html_(self) -> str:
         requests, output = self._table(), self._output()
         return report(
-            tag("b", f"Log of {self._entry.name}"),
+            tag("b", f"Log of {self._name}"),
             (note("error", words, code and tag("pre", code)) for words, code in self._problems()),
             output and tag("pre", output),
             requests.title or table(requests.header, [list(map(str, r)) for r in requests.rows]),
+        )
+
+    def _batch(self, wanted: Capture | int | None) -> KeptBatch:
+        """The batch that `debug` is to replay."""
+        if isinstance(wanted, Capture):
+            if wanted._model != self._name:
+                raise RequestError(f"that request was sent to '{wanted._model}'; debug that model")
+            return wanted._kept
+        failures, recent = (
+            self._core.failed_batches(self._name),
+            self._core.recent_batches(self._name),
+        )
+        if wanted is None:
+            batches = [each for each in failures if not each.refused] or recent or failures
+            if not batches:
+                raise NotFoundError(f"'{self._name}' has had no request yet; send one with infer()")
+            return batches[0]
+        if type(wanted) is not int:
+            raise RequestError(
+                f"debug() takes a request from logs() or a batch's number, not a "
+                f"{type(wanted).__name__}; send new inputs with infer() first"
+            )
+        for batch in (*failures, *recent):
+            if batch.number == wanted:
+                return batch
+        raise NotFoundError(
+            f"batch {wanted} of '{self._name}' is not among the last {KEPT_BATCHES} batches or "
+            "failures; logs() shows those"
         )
 
     def _forms(self) -> dict[str, Any]:

@@ -1,17 +1,22 @@
 """Runs a kept batch, or a load that failed, again under the debugger."""
 
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from workbench._backends.base import Backend, Host, ModelSource, Placement
+from workbench._backends.base import ModelSource, NoHost, Placement
 from workbench._backends.function import FunctionBackend
 from workbench._backends.python.in_process import LocalModel
 from workbench._backends.python.wire import FailureError
 from workbench._client import InferResult
+from workbench._debug.capture import Capture
 from workbench._debug.debugger import Debugger, is_quit
-from workbench._errors import WorkbenchError
+from workbench._debug.log import Log
+from workbench._errors import RequestError, WorkbenchError
 from workbench._messages import InferRequest, InferResponse
+from workbench._server import ServerCore
 from workbench._telemetry.captures import traceback_of
 
 _SHOWN_ANSWERS = 3
@@ -31,9 +36,9 @@ class Subject(Protocol):
 
 
 class _LocalFunction:
-    def __init__(self, backend: FunctionBackend, source: ModelSource) -> None:
-        function, signature = backend.find(source)
-        local = FunctionBackend()  # the server's may be in another process
+    def __init__(self, core: ServerCore, source: ModelSource) -> None:
+        function, signature = core.function(source)
+        local = FunctionBackend()
         local.register(source.config.name, source.version, function, signature)
         self._instance = local.load(source, Placement(source.config.name))
         self.entry_point = function.call
@@ -52,25 +57,75 @@ class _LocalFunction:
                 request.respond(response)
 
 
-def subject_for(source: ModelSource, backend: Backend | None, host: Host) -> Subject:
-    name = source.config.name
-    if isinstance(backend, FunctionBackend):
-        return _LocalFunction(backend, source)
-    if backend is None:
+@dataclass
+class _Route:
+    decoupled: bool
+
+    def why_unavailable(self) -> str:
+        return ""  # or looking it up would have raised
+
+
+class _CoreHost(NoHost):
+    """Lets the copy under the debugger call the server's other models."""
+
+    def __init__(self, core: ServerCore) -> None:
+        self._core = core
+
+    def route(self, name: str, version: int | None) -> _Route:  # type: ignore[override]
+        return _Route(self._core.served(name, version).decoupled)
+
+    def submit(self, request: InferRequest) -> None:  # type: ignore[override]
+        for response, _ in self._core.infer(replace(request)).responses:
+            request.respond(response)
+
+
+def debug(core: ServerCore, log: Log, capture: Capture | int | None, step: bool) -> None:
+    """As `Model.debug` describes."""
+    if threading.current_thread() is not threading.main_thread():
+        raise WorkbenchError("only the main thread has the keyboard; call debug() in a cell")
+    name = log._name
+    status = core.status(name)
+    if capture is None and status.traceback:
+        source, placement = core.stored_source(name)
+        subject = _subject(source, core)
+        print(f"Loading version {source.version} of '{name}' again.")
+        return _replay(subject, placement, [], step=False)
+    served = core.served(name)
+    subject = _subject(served.source, core)
+    batch = log._batch(capture)
+    # A function is mended by adding a new version, so there the newest is replayed.
+    if served.config.backend == "python" and batch.version in status.configs:
+        served = core.served(name, batch.version)
+        subject = _subject(served.source, core)
+    kept = log._all(batch)
+    try:
+        requests = [each._for_model(served.contract, served.version) for each in kept]
+    except RequestError as error:
+        raise RequestError(f"this request is refused before the model runs: {error}") from None
+    count = sum(each._is_real for each in kept)
+    print(f"Replaying batch {batch.number} of '{name}': {count} request{'s' * (count > 1)}.")
+    _replay(subject, served.placements[0], requests, step)
+
+
+def _subject(source: ModelSource, core: ServerCore) -> Subject:
+    name, backend = source.config.name, source.config.backend
+    if backend == FunctionBackend.name:
+        return _LocalFunction(core, source)
+    if source.config.HasField("ensemble_scheduling"):
         steps = dict.fromkeys(step.model_name for step in source.config.ensemble_scheduling.step)
         raise WorkbenchError(
             f"'{name}' is an ensemble and has no code of its own. Its probe() marks the step that "
             f"fails; call debug() on that step's model, one of {', '.join(steps)}"
         )
-    if backend.name != "python":
+    if backend != "python":
         raise WorkbenchError(
-            f"'{name}' runs on the {backend.name} backend, so there is no Python code to stop in; "
+            f"'{name}' runs on the {backend} backend, so there is no Python code to stop in; "
             "doctor(), probe() and wb.compare_answers() can look into it"
         )
-    return LocalModel(source, host)
+    return LocalModel(source, _CoreHost(core))
 
 
-def replay(
+def _replay(
     subject: Subject, placement: Placement | None, requests: Sequence[InferRequest], step: bool
 ) -> None:
     """With no requests, only load the model. All that happens is printed."""

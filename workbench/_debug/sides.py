@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,8 @@ from workbench._backends.base import ModelSource, Placement
 from workbench._client import Client
 from workbench._client.description import describe
 from workbench._config import ModelConfig, signature_of
-from workbench._config.contract import Contract
 from workbench._errors import LoadError
-from workbench._messages import InferRequest
-from workbench._runtime.planning import Plan
+from workbench._server import ServedModel, ServerCore
 from workbench._tensors import Array, Tensors, TensorSpec, as_array, as_bytes_tensor, datatype_of
 
 _ROWS_AT_ONCE = 64
@@ -46,19 +45,12 @@ def served_side(client: Client, model: str, version: int | None, where: str = ""
     )
 
 
-def stored_side(plan: Plan, cleanup: ExitStack) -> Side:
+def stored_side(core: ServerCore, plan: ServedModel, text: str, cleanup: ExitStack) -> Side:
     """A version that is not being served, loaded for this comparison alone."""
-    assert plan.backend
-    config, contract = plan.source.config, Contract(plan.source.config)
-    instance = plan.load(plan.placements[0])
-    cleanup.callback(instance.close)
-
-    def run(inputs: Tensors) -> Tensors:
-        request = InferRequest(config.name, None, dict(inputs))
-        contract.accept(request)
-        return contract.check_outputs(instance.execute(request.inputs), rows=None, required=())
-
-    name = f"{config.name} v{plan.source.version}"
+    config = plan.config
+    instances = core.open_instances(config.name, plan.version, text, 1)
+    cleanup.callback(core.close, instances)
+    name, run = f"{config.name} v{plan.version}", partial(core.run_once, instances)
     return Side(name, signature_of(config).inputs, run, config.max_batch_size)
 
 

@@ -21,11 +21,9 @@ from workbench._deploy.ray_cluster import keep_replica_on_loopback
 from workbench._deploy.ray_serving import APPLICATION, refuse_sequences_on_ray
 from workbench._deploy.totals import added_up
 from workbench._errors import LoadError
-from workbench._frontends import Listen, Listeners, NetworkOptions
 from workbench._frontends.accounts import Address, OwnerCheck
 from workbench._frontends.credentials import OPEN_PATHS
-from workbench._frontends.settings import LogSettings
-from workbench._runtime import Runtime, RuntimeOptions
+from workbench._server import Listen, NetworkOptions, RuntimeOptions, ServerCore
 
 _CACHE_BYTES = 64 << 20
 _REPORT_SECONDS = 5
@@ -50,8 +48,8 @@ class Replica:
         options = RuntimeOptions(startup_models=tuple(models), cache_bytes=_CACHE_BYTES)
         hosts = ("*",) if any_host else ()
         self._network = NetworkOptions(Listen(0), None, None, allowed_hosts=hosts)
-        self._runtime = Runtime([Path(repository)], options)
-        self._listeners = Listeners(self._runtime, self._network, LogSettings())
+        self._core = ServerCore([Path(repository)], options, self._network)
+        self._url = self._core.urls()["HTTP"]
         self._session: aiohttp.ClientSession | None = None
         try:
             self._load()
@@ -60,13 +58,12 @@ class Replica:
             raise
 
     def _load(self) -> None:
-        self._runtime.start()
-        self._runtime.started.wait()
-        entries = self._runtime.tried()
+        self._core.wait_until_started(None)
+        entries = self._core.statuses()
         if failures := [f"'{entry.name}': {entry.error}" for entry in entries if entry.error]:
             raise LoadError(f"a replica failed to load {'; '.join(failures)}")
         # A model.py can add sequence batching to its own config.
-        refuse_sequences_on_ray(v.config for entry in entries for v in entry.served.values())
+        refuse_sequences_on_ray(each for entry in entries for each in entry.configs.values())
 
     async def __call__(self, request: Request) -> Response:
         path = request.scope["path"]
@@ -124,7 +121,7 @@ class Replica:
                 auto_decompress=False,
                 skip_auto_headers=("Accept-Encoding", "Content-Type"),
             )
-        url = URL(f"http://{self._listeners.urls['HTTP']}{target}", encoded=True)
+        url = URL(f"http://{self._url}{target}", encoded=True)
         return await self._session.request(method, url, headers=headers, data=body or None)
 
     async def __del__(self) -> None:
@@ -134,8 +131,7 @@ class Replica:
         await asyncio.to_thread(self._stop)
 
     def _stop(self) -> None:
-        self._runtime.stop()
-        self._listeners.stop()
+        self._core.stop()
 
 
 async def _relayed(answer: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -17,9 +17,9 @@ from workbench._deploy.ray_cluster import start_private_cluster
 from workbench._deploy.scaling import Replicas, refuse_sequences, requests_to_fill
 from workbench._deploy.selection import choose
 from workbench._errors import LoadError, UnavailableError
-from workbench._frontends import Listen
 from workbench._frontends.guard import is_loopback
 from workbench._frontends.ports import claim, url_of
+from workbench._server import Listen
 
 APPLICATION = "workbench"
 # Serve's own limit of 5 would keep every batch below that size.

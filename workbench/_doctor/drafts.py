@@ -5,7 +5,7 @@ from typing import Any
 
 from workbench._doctor.cases import Examination
 from workbench._doctor.completed import completed_lines
-from workbench._doctor.examination import Examiner
+from workbench._doctor.examination import Examines
 from workbench._doctor.problems import Edit, Problem, Remedy
 from workbench._doctor.report import certain_remedies, most_fixes
 from workbench._doctor.trial import Depth
@@ -17,7 +17,7 @@ _MAX_FIXES = 100  # for one click
 
 @dataclass(frozen=True)
 class DraftDoctor:
-    examiner: Examiner
+    examiner: Examines
     folder: ModelFolder
 
     def check(self, text: str) -> dict[str, Any]:

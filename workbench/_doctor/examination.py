@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from workbench._backends import Backends
 from workbench._backends.base import NoHost
@@ -26,11 +27,18 @@ from workbench._doctor.problems import Problem
 from workbench._doctor.syntax import as_found_in, read_past_slips
 from workbench._doctor.trial import Depth, judged, try_loading
 from workbench._errors import LoadError
-from workbench._proxies import beside_server
 from workbench._repository import ModelFolder
 from workbench._runtime import RuntimeOptions, planning
 
 _CHOOSE_THE_FILE = ("backend", "platform", "default_model_filename")
+
+
+class Examines(Protocol):
+    """An `Examiner`, or the server that has one."""
+
+    def examine(
+        self, target: ModelFolder | Path, depth: Depth, text: str | None
+    ) -> Examination: ...
 
 
 class Examiner:
@@ -44,7 +52,6 @@ class Examiner:
     ) -> None:
         self._backends, self._options, self._find = backends, options, find
 
-    @beside_server
     def examine(
         self,
         target: ModelFolder | Path,

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench._config import ConfigError
 from workbench._config.tokens import LINE_END
-from workbench._doctor.examination import Examiner
+from workbench._doctor.examination import Examines
 from workbench._doctor.problems import Edit, Problem, Recode, Remedy
 from workbench._doctor.trial import Depth
 from workbench._errors import RequestError, WorkbenchError
@@ -38,7 +38,7 @@ class Report:
 
     def __init__(
         self,
-        examiner: Examiner,
+        examiner: Examines,
         targets: Sequence[ModelFolder | Path],
         depth: Callable[[], Depth],
         after_fixing: Callable[[], None] = lambda: None,
@@ -74,7 +74,7 @@ class Report:
 
     def _run(self) -> "Report":
         depth = self._depth()
-        cases = [self._examiner.examine(target, depth) for target in self._targets]
+        cases = [self._examiner.examine(target, depth, None) for target in self._targets]
         self.findings = [problem for case in cases for problem in case.problems]
         sound = [case.backend for case in cases if case.backend and not case.errors]
         is_python = any(backend.reads_config for backend in sound)
@@ -86,7 +86,7 @@ class Report:
         """One fix at a time, since each may move or settle the others. Gives their number."""
         before = len(self.changes)
         while True:
-            case = self._examiner.examine(target, Depth.PLAN)
+            case = self._examiner.examine(target, Depth.PLAN, None)
             seen = self._seen.setdefault(case.file, set())
             seen.add(case.text)
             remedies = certain_remedies(case.problems, seen)

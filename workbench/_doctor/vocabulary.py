@@ -2,33 +2,36 @@
 
 import contextlib
 import functools
+from collections.abc import Mapping
 from typing import Any
 
+from workbench._backends import Backends
 from workbench._config import ConfigError, ModelConfig, parse, validate
 from workbench._config.findings import raise_errors
 from workbench._config.proto import is_map, is_repeated
 from workbench._errors import WorkbenchError
-from workbench._proxies import beside_server
-from workbench._runtime import Runtime, planning
+from workbench._repository import ModelFolder
+from workbench._runtime import RuntimeOptions, planning
 
 _CHOOSE_THE_GRAPH = ("backend", "platform", "default_model_filename")
 
 
-@beside_server
-def vocabulary(runtime: Runtime, name: str, text: str) -> dict[str, Any]:
-    stored = [backend for backend in runtime.backends if backend.filename]
-    others = {
-        entry.name: _names(served[max(served)].config)
-        for entry in runtime.serving()
-        if entry.name != name and (served := entry.served)
-    }
+def vocabulary(
+    folder: ModelFolder,
+    text: str,
+    backends: Backends,
+    options: RuntimeOptions,
+    others: Mapping[str, ModelConfig | None],
+) -> dict[str, Any]:
+    """`others` has the served config of each other model."""
+    stored = [backend for backend in backends if backend.filename]
     return {
         "blocks": _blocks(),
-        "tensors": _model_tensors(runtime, name, text),
-        "models": others,
-        "name": name,
+        "tensors": _model_tensors(folder, text, backends, options),
+        "models": {name: _names(config) for name, config in others.items() if config},
+        "name": folder.name,
         "backends": [backend.name for backend in stored],
-        "platforms": [*runtime.backends.platforms(), "ensemble"],
+        "platforms": [*backends.platforms(), "ensemble"],
     }
 
 
@@ -57,20 +60,21 @@ def _described(field: Any) -> dict[str, Any]:
     return {"kind": "text" if field.cpp_type == field.CPPTYPE_STRING else "number", "list": is_list}
 
 
-def _model_tensors(runtime: Runtime, name: str, text: str) -> dict[str, list[str]]:
+def _model_tensors(
+    folder: ModelFolder, text: str, backends: Backends, options: RuntimeOptions
+) -> dict[str, list[str]]:
     """What the model file has: the config that lists no tensors is completed with all of them."""
     written = ModelConfig()
     with contextlib.suppress(ConfigError):
         written = parse(text)
     bare = ModelConfig(**{key: getattr(written, key) for key in _CHOOSE_THE_GRAPH})
     bare.parameters.MergeFrom(written.parameters)
-    folder = runtime.folder(name)
     for config in (bare, ModelConfig()):
         with contextlib.suppress(WorkbenchError):
             raise_errors(validate(config, None))
             version = planning.versions_to_serve(folder, written)[0][-1]
-            source, backend = planning.choose_source(folder, version, config, runtime.backends)
-            return _names(planning.plan_version(source, backend, runtime.options).source.config)
+            source, backend = planning.choose_source(folder, version, config, backends)
+            return _names(planning.plan_version(source, backend, options).source.config)
     return _names(ModelConfig())
 
 

@@ -15,9 +15,7 @@ def claim(service: str, listen: Listen, notices: list[str]) -> socket.socket:
     """A listening socket. `notices` gains a sentence if it is not on the usual port."""
     port = listen.port
     if isinstance(port, bool) or not (isinstance(port, Integral) and 0 <= port <= 65535):
-        raise UnavailableError(
-            f"the {service} port must be a number from 0 to 65535, got {port!r}"
-        )
+        raise UnavailableError(f"the {service} port must be a number from 0 to 65535, got {port!r}")
     try:
         return _listen(listen.address, int(port))
     except OSError as error:

@@ -11,7 +11,6 @@ from workbench._backends.base import Instance, Placement
 from workbench._config.contract import Contract
 from workbench._errors import LoadError
 from workbench._messages import InferRequest, RequestTrace
-from workbench._proxies import beside_server
 from workbench._runtime.execution import blank_call, execute
 from workbench._runtime.planning import Plan
 from workbench._runtime.warmup import configured_warmups
@@ -25,7 +24,6 @@ class Built:
     warmups: list[BatchRecord] = field(default_factory=list)
 
 
-@beside_server
 def build_instances(plan: Plan, placements: Sequence[Placement]) -> list[Built]:
     """Side by side: all of them, or none."""
     assert plan.backend

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 from workbench import _temporary
-from workbench._errors import LoadError, NotFoundError, RequestError
+from workbench._errors import ConflictError, LoadError, NotFoundError, RequestError
 from workbench._files import file_identity
 from workbench._forks import TemporaryFolder
 from workbench._repository import ModelFolder, Repository
@@ -41,6 +41,18 @@ class Catalog:
                 "rename one of the two folders"
             )
         return found[0] if found else None
+
+    def destination(self, name: str) -> ModelFolder:
+        """Where a new version of a stored model goes."""
+        if self.scratch.model(name).exists:
+            raise ConflictError(f"'{name}' is a function on this server; choose another name")
+        return self.find(name) or self.repositories[0].model(name)
+
+    def function_folder(self, name: str) -> ModelFolder:
+        folder = self.scratch.model(name)
+        if (stored := self.find(name)) and stored.path != folder.path:
+            raise ConflictError(f"'{name}' is a model in {stored.path.parent}; choose another name")
+        return folder
 
     def store_upload(self, name: str, files: Mapping[str, bytes]) -> ModelFolder:
         repository = self._new_repository()

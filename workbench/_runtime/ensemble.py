@@ -52,6 +52,9 @@ class FollowedRequest(InferRequest):
     steps: list[Step] = field(default_factory=list)
     visits: dict[Step, Visit] = field(default_factory=dict)
 
+    def visited(self) -> list[Visit | None]:
+        return [self.visits.get(step) for step in self.steps]
+
 
 class EnsembleVersion(ServedVersion):
     def __init__(self, plan: Plan, ledger: Ledger, route: Route) -> None:

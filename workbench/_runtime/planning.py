@@ -23,7 +23,6 @@ from workbench._config.rules_tensors import unfinished_tensors
 from workbench._cpus import core_count
 from workbench._errors import LoadError
 from workbench._files import decode_text
-from workbench._proxies import beside_server
 from workbench._repository import ModelFolder, select_versions
 from workbench._repository.nesting import refuse_repository
 from workbench._runtime.completing import completed_config
@@ -74,7 +73,6 @@ class Plan:
         return config
 
 
-@beside_server
 def plan_model(
     folder: ModelFolder, written: ModelConfig, backends: Backends, options: RuntimeOptions
 ) -> list[Plan]:
@@ -146,7 +144,6 @@ def choose_backend(config: ModelConfig, version_folder: Path, backends: Backends
         raise UnservedError(failure.findings) from None
 
 
-@beside_server
 def plan_version(source: ModelSource, backend: Backend | None, options: RuntimeOptions) -> Plan:
     """A plan without labels. This is the stage that reads the model file."""
     if backend is None:

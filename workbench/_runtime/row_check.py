@@ -21,7 +21,6 @@ from workbench._config.contract import Contract
 from workbench._config.proto import copy_of
 from workbench._cpus import core_count
 from workbench._errors import ModelError, WorkbenchError
-from workbench._proxies import beside_server
 from workbench._runtime.row_comparison import BATCH_ROWS, Rows, RowVerdict, compare_rows, untested
 from workbench._runtime.warmup import unanswered
 from workbench._tensors import Tensors, TensorSpec, format_shape
@@ -38,7 +37,6 @@ _IRRELEVANT_FIELDS = """
 KEEPS_STATE = RowVerdict(Rows.UNSTEADY, "each run changes its state")
 
 
-@beside_server
 def check_rows(source: ModelSource, backend: Backend, example: Tensors | None = None) -> RowVerdict:
     """Whether the rows of a batch leave each other alone, under a completed config that batches.
 

@@ -2,6 +2,6 @@
 
 from workbench._telemetry.records import BatchRecord, ConfigRecord
 from workbench._telemetry.statistics import Statistics
-from workbench._telemetry.trace import Activity, History, Trace
+from workbench._telemetry.trace import Activity, Trace
 
-__all__ = ["Activity", "BatchRecord", "ConfigRecord", "History", "Statistics", "Trace"]
+__all__ = ["Activity", "BatchRecord", "ConfigRecord", "Statistics", "Trace"]

@@ -3,8 +3,12 @@
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from workbench._tables import ShownAsTable, Table
 from workbench._telemetry.records import BatchRecord, ConfigRecord
@@ -12,6 +16,7 @@ from workbench._telemetry.records import BatchRecord, ConfigRecord
 KEPT_REQUESTS = 20_000
 KEPT_SECONDS = 600
 _KEPT_CHANGES = 200
+_KEPT_SNAPSHOTS = 4
 _WINDOW_NS = 250_000_000
 _PER_SECOND = 10**9 // _WINDOW_NS
 _FIGURES = ("p50_ms", "p95_ms", "p99_ms", "queue_ms", "compute_ms", "mean_batch_size")
@@ -37,17 +42,18 @@ class Activity(ShownAsTable):
 
 
 @dataclass(frozen=True)
-class History:
-    """A trace at one moment: its batches in the order that they ended, and their configs."""
+class TraceColumns:
+    """Part of a trace as two int64 tables, which are quick to copy and to read."""
 
-    batches: list[BatchRecord]
-    configs: list[ConfigRecord]
-
-    def cut(self, at_ns: int) -> int | None:
-        """Drop the batches that ended after that time. Gives when the last of the rest ended."""
-        while self.batches and self.batches[-1].ended_ns > at_ns:
-            self.batches.pop()
-        return self.batches[-1].ended_ns if self.batches else None
+    # A row for each request: received, queued, replied, rows, shape, priority, batch.
+    requests: NDArray[np.int64]
+    # A row for each batch: instance, reason, rows, merged, and then the times of a `BatchRecord`.
+    batches: NDArray[np.int64]
+    # What the instance, reason and shape columns count in. An instance is a version and a name.
+    instances: list[tuple[int, str]]
+    reasons: list[str]
+    shapes: list[Hashable]
+    configs: list[ConfigRecord]  # that of the first batch, and those that came before the last
 
 
 @dataclass(slots=True)
@@ -79,6 +85,8 @@ class Trace:
             maxlen=KEPT_SECONDS * _PER_SECOND
         )
         self._changes: deque[ConfigRecord] = deque(maxlen=_KEPT_CHANGES)
+        # By their end. A timeline may pause on one after the ring has moved on.
+        self._snapshots: dict[int, list[BatchRecord]] = {}
 
     def record(self, batch: BatchRecord) -> None:
         started, ended, requests = batch.started_ns, batch.ended_ns, batch.requests
@@ -98,16 +106,25 @@ class Trace:
         with self._lock:
             self._changes.append(change)
 
-    def history(self) -> History:
+    def last_ended_ns(self, before_ns: int) -> int | None:
+        with self._lock:
+            ends = (batch.ended_ns for batch in reversed(self._batches))
+            return next((each for each in ends if each <= before_ns), None)
+
+    def columns(self, since_ns: int, until_ns: int | None, most: int | None) -> TraceColumns:
+        """The batches that ended between those times; only the latest, past `most` requests."""
         with self._lock:
             batches, changes = list(self._batches), list(self._changes)
+            if until_ns is not None:
+                while batches and batches[-1].ended_ns > until_ns:
+                    batches.pop()
+                batches = self._snapshots.setdefault(until_ns, batches)
+                if len(self._snapshots) > _KEPT_SNAPSHOTS:
+                    del self._snapshots[next(iter(self._snapshots))]
         if len(changes) == _KEPT_CHANGES:  # the config of anything older is forgotten
             batches = [batch for batch in batches if batch.assigned_ns >= changes[0].at_ns]
-        return History(batches, changes)
-
-    def batches(self) -> list[BatchRecord]:
-        with self._lock:
-            return list(self._batches)
+        batches = _latest(batches, since_ns, most)
+        return _as_columns(batches, _in_force(changes, batches))
 
     def activity(self, seconds: float, now: int) -> Activity:
         """The finished windows of the last `seconds`, idle ones included."""
@@ -138,3 +155,52 @@ class Trace:
                 self._closed.append((window.number, window.figures(), Counter(window.sizes)))
             window = self._window = _Window(number)
         return window
+
+
+def _as_columns(records: list[BatchRecord], configs: list[ConfigRecord]) -> TraceColumns:
+    lanes = sorted({(record.version, record.instance) for record in records}, key=_lane_order)
+    lane_numbers = {lane: number for number, lane in enumerate(lanes)}
+    reasons: dict[str, int] = {}
+    shapes: dict[Hashable, int] = {}
+    # Flat lists of numbers, since thousands of tuples would set off the garbage collector.
+    requests: list[int] = []
+    batches: list[int] = []
+    for number, b in enumerate(records):
+        reason = reasons.setdefault(b.reason, len(reasons))
+        batches += (lane_numbers[b.version, b.instance], reason, b.rows, b.merged)
+        batches += (b.formed_ns, b.assigned_ns, b.started_ns, b.executing_ns, b.splitting_ns)
+        batches += (b.ended_ns, b.released_ns or b.ended_ns)
+        for r in b.requests:
+            shape = shapes.setdefault(r.shape_key or (), len(shapes))
+            # A call from inside the server has no front end to note its arrival and its reply.
+            requests += (r.received_ns or r.queued_ns, r.queued_ns, r.replied_ns or b.ended_ns)
+            requests += (r.rows, shape, r.priority, number)
+    tables = (
+        np.array(requests, np.int64).reshape(-1, 7),
+        np.array(batches, np.int64).reshape(-1, 11),
+    )
+    return TraceColumns(*tables, lanes, list(reasons), list(shapes), configs)
+
+
+def _latest(records: list[BatchRecord], since_ns: int, most: int | None) -> list[BatchRecord]:
+    first, count = len(records), 0
+    while first and records[first - 1].ended_ns >= since_ns and (most is None or count < most):
+        first -= 1
+        count += len(records[first].requests)
+    return records[first:]
+
+
+def _lane_order(lane: tuple[int, str]) -> tuple[int, int, str]:
+    version, name = lane
+    return version, len(name), name  # so that instance 10 follows instance 9
+
+
+def _in_force(configs: list[ConfigRecord], records: list[BatchRecord]) -> list[ConfigRecord]:
+    """The config of the first batch, and those that came before the last."""
+    if not records:
+        return configs[-1:]
+    times = [record.assigned_ns for record in records]
+    first, last = min(times), max(times)
+    earlier = [config for config in configs if config.at_ns <= first]
+    later = [config for config in configs if first < config.at_ns <= last]
+    return earlier[-1:] + later or configs[:1]

@@ -7,8 +7,8 @@ import difflib
 from typing import TYPE_CHECKING
 
 from workbench import _config
+from workbench._config.batching import edit_served_batching
 from workbench._doctor.drafts import DraftDoctor
-from workbench._doctor.vocabulary import vocabulary
 from workbench._tables import Table
 from workbench._widgets import line_ends
 from workbench._widgets.panel import ModelPanel, State
@@ -46,13 +46,14 @@ class ConfigPanel(ModelPanel):
         return self._doctor().fix_all(text)
 
     def _on_words(self, text: str) -> State:
-        return vocabulary(self._model._runtime, self._model.name, text)
+        return self._model._core.vocabulary(self._model.name, text)
 
     def _doctor(self) -> DraftDoctor:
-        return DraftDoctor(self._model._examiner(), self._model._runtime.folder(self._model.name))
+        core = self._model._core
+        return DraftDoctor(core, core.folder(self._model.name))
 
     def _on_tune(self, text: str, settings: State) -> str:
-        return self._model._with_batching(text, **settings)
+        return edit_served_batching(text, self._model._status().newest, **settings)
 
     def _on_apply(self, text: str, base: str, overwrite: bool) -> State:
         saved = line_ends.in_form_of(base, text)

@@ -39,11 +39,11 @@ class LogPanel(ModelPanel):
         batches: dict[int, list[Capture]] = {}
         for capture in log.failures:
             batches.setdefault(capture.batch, []).append(capture)
-        served = self._model._entry.served.values()
+        served = self._model._status().configs.values()
         return {
             **self._status(),
             "paused": False,
-            "python": any(version.config.backend == "python" for version in served),
+            "python": any(config.backend == "python" for config in served),
             "load": message
             and {"message": self._short(message), "traceback": self._short(traceback)},
             "failures": [self._failure(each) for each in list(batches.values())[:_FAILURES]],
@@ -56,8 +56,8 @@ class LogPanel(ModelPanel):
 
     def _failure(self, captures: list[Capture]) -> State:
         first = captures[-1]
-        served = self._model._entry.served.values()
-        has_code = any(version.config.backend in ("python", "function") for version in served)
+        served = self._model._status().configs.values()
+        has_code = any(config.backend in ("python", "function") for config in served)
         return {
             "batch": first.batch,
             "time": clock(first.time),

@@ -12,8 +12,7 @@ from workbench._debug.pictures import PIXEL_RANGES
 from workbench._debug.probe import Probe
 from workbench._errors import RequestError
 from workbench._images import MAX_PIXELS
-from workbench._runtime import ServedVersion
-from workbench._runtime.ensemble import EnsembleVersion
+from workbench._server import ServedModel
 from workbench._tables import Table
 from workbench._tensors import format_shape
 from workbench._widgets.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
@@ -50,7 +49,7 @@ class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
         if isinstance(model, RemoteModel):
             contract = model._contract()
         else:
-            served = model._runtime.route(model.name, None)
+            served = model._core.served(model.name)
             contract, graph = served.contract, None if self._shown else _bare_graph(served)
         batched = contract.max_batch_size > 0
         return {
@@ -149,8 +148,8 @@ def _code(probe: Probe, limit: int) -> State:
     return {"curl": probe.curl if probe._endpoint.http_url else NO_CURL, "python": probe.python}
 
 
-def _bare_graph(served: ServedVersion) -> list[object] | None:
-    if not isinstance(served, EnsembleVersion):
+def _bare_graph(served: ServedModel) -> list[object] | None:
+    if not served.steps:
         return None
     steps = [StepReport._of(step) for step in served.steps]
     return panel_report(draw_graph(steps, list(served.contract.outputs), {}))

@@ -2,6 +2,7 @@
 
 import contextlib
 from functools import partial
+from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
 from workbench._errors import RequestError, WorkbenchError
@@ -22,7 +23,7 @@ from workbench._widgets.tuner import Search
 
 if TYPE_CHECKING:
     from workbench._api import Model
-    from workbench._api.predicting import Cost, Shapes
+    from workbench._api.model import Cost, Shapes
     from workbench._lab.load.inputs import Inputs
 
 # Measuring a replay takes as long as the traffic did.
@@ -87,7 +88,7 @@ class SimulatorPanel(ModelPanel):
     def _follow(self) -> None:
         """Keep up with what is served. A change of batching alone needs no new measurement."""
         model = self._model
-        files = model._runtime.route(model.name, None).plan.source.fingerprint
+        files = model._core.served(model.name).source.fingerprint
         served = model.versions, model.config, files
         if served != self._prepared_for:
             self._prepared_for = served
@@ -150,10 +151,9 @@ class SimulatorPanel(ModelPanel):
         return {"arrivals": self._replay}
 
     def _latest_traffic(self) -> Recording:
-        history = self._model._entry.trace.history()
-        end = history.batches[-1].ended_ns if history.batches else 0
-        since = end - _REPLAYED_SECONDS * 10**9
-        return capture(self._model.name, history, since_ns=since, most=_REPLAYED_REQUESTS)
+        core, name = self._model._core, self._model.name
+        since = (core.last_batch_ns(name, perf_counter_ns()) or 0) - _REPLAYED_SECONDS * 10**9
+        return capture(name, core.trace(name, since, most=_REPLAYED_REQUESTS))
 
     def _on_choose(self, choices: State, settings: State) -> None:
         with self._lock:

@@ -10,7 +10,6 @@ from workbench._lab.capture import capture
 from workbench._lab.recording import Recording
 from workbench._lab.run_file import SUFFIX
 from workbench._tables import Table
-from workbench._telemetry import History
 from workbench._widgets.panel import ModelPanel, Panel, State
 from workbench._widgets.panel_load import PanelLoad
 from workbench._widgets.saving import free_path
@@ -58,7 +57,8 @@ class TimelinePanel(ModelPanel):
     _picture = traitlets.Bytes().tag(sync=True)
 
     def __init__(self, model: "Model") -> None:
-        self._histories: deque[tuple[int, History]] = deque(maxlen=_KEPT_PICTURES)
+        self._ends: deque[tuple[int, int]] = deque(maxlen=_KEPT_PICTURES)  # serial number, time
+        self._held: Recording | None = None  # the picture that is paused
         self._load = PanelLoad.of(model)
         self._serial = 0
         self._origin_ns = perf_counter_ns()
@@ -67,7 +67,7 @@ class TimelinePanel(ModelPanel):
 
     def _describe(self) -> State:
         if self._watched and not self._paused:
-            self._follow(self._model._entry.trace.history())
+            self._follow()
         return {
             "model": self._status(),
             "paused": self._paused,
@@ -76,35 +76,38 @@ class TimelinePanel(ModelPanel):
             **self._load.describe(),
         }
 
-    def _follow(self, history: History) -> None:
+    def _follow(self) -> None:
         now = perf_counter_ns()
-        if (last_ns := history.cut(now - _REPLYING_NS)) is None:
+        last_ns = self._model._core.last_batch_ns(self._model.name, now - _REPLYING_NS)
+        if last_ns is None:
             return
         was_active, self._active = self._active, now - last_ns < _IDLE_NS
-        seen = bool(self._histories) and self._histories[-1][1].cut(now) == last_ns
+        seen = bool(self._ends) and self._ends[-1][1] == last_ns
         if seen and (self._active or not was_active):
             return
         self._serial += 1
-        self._histories.append((self._serial, history))
-        self._show(history, self._serial, _LIVE_REQUESTS if self._active else None)
+        self._ends.append((self._serial, last_ns))
+        recording = self._recording(self._serial, _LIVE_REQUESTS if self._active else None)
+        self._picture = _picture_of(recording, self._serial, self._origin_ns)
 
-    def _show(self, history: History, serial: int, most: int | None = None) -> None:
-        recording = capture(self._model.name, history, most=most)
-        self._picture = _picture_of(recording, serial, self._origin_ns)
+    def _recording(self, serial: int, most: int | None = None) -> Recording:
+        name, until_ns = self._model.name, dict(self._ends).get(serial)
+        return capture(name, self._model._core.trace(name, until_ns=until_ns, most=most))
 
     def _on_pause(self, at: int | None) -> None:
         """Hold the picture with that serial number, or with None follow again."""
         with self._lock:
-            self._paused = at is not None
+            self._paused, self._held = at is not None, None
             if at is None:
-                self._histories.clear()
-            elif history := dict(self._histories).get(at):
-                self._show(history, at)
+                self._ends.clear()
+            elif at in dict(self._ends):
+                self._held = self._recording(at)
+                self._picture = _picture_of(self._held, at, self._origin_ns)
 
     def _on_save(self, kind: str, at: int) -> str:
         with self._lock:
-            history = dict(self._histories).get(at)
-        return _save(capture(self._model.name, history) if history else self._model.trace(), kind)
+            recording = self._held or self._recording(at)
+        return _save(recording, kind)
 
     def _on_start(self, concurrency: int) -> None:
         self._load.start(self._model, concurrency)

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from workbench._backends import Backends
 from workbench._backends.base import Instance, ModelSource
 from workbench._config import ConfigError, Finding
 from workbench._errors import LoadError
 from workbench._export.arrivals.base import Arrival, Trial
 from workbench._export.publishing import Publication
-from workbench._proxies import beside_server
 from workbench._repository import ModelFolder
-from workbench._runtime import Runtime
+from workbench._runtime import RuntimeOptions
 from workbench._runtime.building import build_instances, close_instances
 from workbench._runtime.execution import execute
 from workbench._runtime.planning import Plan, plan_version
@@ -22,9 +22,11 @@ from workbench._runtime.samples import allowed_difference, difference_between
 from workbench._runtime.warmup import unanswered
 
 
-def publish(arrival: Arrival, folder: ModelFolder, runtime: Runtime) -> list[str]:
+def publish(
+    arrival: Arrival, folder: ModelFolder, backends: Backends, options: RuntimeOptions
+) -> list[str]:
     """Add it as the folder's next version, or raise and change nothing. Says what was done."""
-    publication = Publication(folder, runtime.backends, runtime.options)
+    publication = Publication(folder, backends, options)
     publication.choose(arrival.filename)
     backend = publication.backend
     with publication.staging() as staged:
@@ -34,10 +36,10 @@ def publish(arrival: Arrival, folder: ModelFolder, runtime: Runtime) -> list[str
             if publication.text is None and backend.graph:  # a model.py completes its own
                 publication.write_config(arrival.signature(backend, source))
                 source = publication.source(staged)
-            plan = plan_version(source, backend, runtime.options)
+            plan = plan_version(source, backend, options)
             publication.batch_only_if(lambda: _check_rows(arrival, plan))
             if (unbatched := publication.source(staged)).config != source.config:
-                plan = plan_version(unbatched, backend, runtime.options)
+                plan = plan_version(unbatched, backend, options)
             verdict = _check(arrival, plan)
     added = f"Added version {staged.number} as {source.config.default_model_filename}. {verdict}"
     return [added, *publication.notes, *arrival.notes]
@@ -77,7 +79,6 @@ def _check(arrival: Arrival, plan: Plan) -> str:
     return f"On the test inputs it answers as the live model does, {closeness}."
 
 
-@beside_server
 def _gaps(instance: Instance, source: ModelSource, trial: Trial, fix: str) -> list[float]:
     """How far each served output is from the live model's. Too far is an error."""
     request = unanswered(source, trial.inputs)

@@ -3,8 +3,8 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict
@@ -13,6 +13,7 @@ from workbench._client import Client, Endpoint, failures, http
 from workbench._client.arguments import Version, version_number, version_text
 from workbench._client.endpoint import CHANNEL_OPTIONS
 from workbench._errors import RequestError, WorkbenchError
+from workbench._lab.capture import capture
 from workbench._lab.load.declared import ModelInputs
 from workbench._lab.load.inputs import Inputs, build_requests
 from workbench._lab.load.messages import (
@@ -33,6 +34,7 @@ from workbench._lab.recording import Recording
 from workbench._lab.run import Run, Settings
 from workbench._lab.traffic import MAX_SECONDS, Traffic
 from workbench._ranges import number
+from workbench._server import ServerCore
 from workbench._tensors import Tensors
 
 _TIMEOUT_SECONDS = 600  # the server gives a batch 300, and a request may wait behind another
@@ -44,10 +46,22 @@ _SHORT_SECONDS = 60
 class Inside:
     """What a load can do only for a server that was started from here."""
 
-    # Gives the server's trace since a time on `perf_counter_ns`, marked with the tensors' encoding.
-    record: Callable[[int, str], Recording]
-    # Holds back the full garbage collections of the server's own process.
-    hold_collections: Callable[[], AbstractContextManager[None]]
+    core: ServerCore
+    model: str
+    private_server: int | None = None
+
+    def record(self, since_ns: int, encoding: str) -> Recording:
+        """The trace since a time on `perf_counter_ns`, marked with the tensors' encoding."""
+        trace = self.core.trace(self.model, since_ns, private_server=self.private_server)
+        return capture(self.model, trace, encoding)
+
+    @contextmanager
+    def hold_collections(self) -> Iterator[None]:
+        handle = self.core.hold_collections()
+        try:
+            yield
+        finally:
+            self.core.close(handle)
 
 
 class Options(TypedDict, total=False):

@@ -1,20 +1,11 @@
 """Who is using the machine's cores."""
 
-import contextlib
 import os
 import time
 
 import psutil
 
-
-def own_seconds() -> float:
-    """CPU time of this process and its children, in which instances and loads run."""
-    times = os.times()
-    seconds = time.process_time() + times.children_user + times.children_system
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            seconds += sum(child.cpu_times()[:2])
-    return seconds
+from workbench._cpus import own_seconds
 
 
 class OtherPrograms:

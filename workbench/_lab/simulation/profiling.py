@@ -2,26 +2,19 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import median, median_low
+from typing import Any
 
-from workbench._backends.base import Instance
 from workbench._config import edit_batching
-from workbench._config.contract import Contract
 from workbench._cpus import core_count
 from workbench._errors import CancelledError, ModelError, WorkbenchError
 from workbench._lab.simulation.costs import CostCurve, interpolate
-from workbench._lab.simulation.cpu import own_seconds
 from workbench._lab.simulation.machine import Costs, Timing
 from workbench._lab.simulation.subject import Subject
-from workbench._messages import InferRequest
-from workbench._runtime.building import build_instances, close_instances
-from workbench._runtime.execution import execute
-from workbench._runtime.planning import Plan
-from workbench._runtime.warmup import unanswered
+from workbench._server import BatchTimes
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 _EXPLORED = 64  # past max_batch_size too, to show what raising it would give
@@ -44,53 +37,26 @@ class Profile:
         return subject.threads in self.curves and subject.config.max_batch_size <= reach
 
 
-class Bench:
-    """One private instance."""
-
-    def __init__(self, subject: Subject, plan: Plan, instance: Instance) -> None:
-        self._source, self._instance = plan.source, instance
-        self._contract = Contract(plan.source.config)
-        first = subject.requests[0]
-        self._row = {n: a[:1] for n, a in first.items()} if self._contract.max_batch_size else first
-
-    def time(self, size: int) -> tuple[int, int]:
-        """Nanoseconds for a batch of that many requests: in all, and in the model itself."""
-        requests = [self._request() for _ in range(size)]
-        began = time.perf_counter_ns()
-        responses, executing, splitting = execute(self._instance, requests)
-        ended = time.perf_counter_ns()
-        if error := next((each.error for each in responses if each and each.error), None):
-            raise ModelError(
-                f"cannot time '{self._contract.model}', because a batch of {size} failed: {error}\n"
-                "If made-up inputs do not suit it, give real ones as inputs="
-            )
-        return ended - began, splitting - executing
-
-    def _request(self) -> InferRequest:
-        request = unanswered(self._source, dict(self._row))
-        self._contract.accept(request)
-        return request
-
-
 class Profiler:
     def __init__(self, subject: Subject, stopping: threading.Event) -> None:
         self._subject, self._stopping = subject, stopping
         self._allowed: int = subject.config.max_batch_size
         self._largest = max(self._allowed, _EXPLORED) if self._allowed else 1
+        first = subject.requests[0]
+        self._row = {name: array[:1] for name, array in first.items()} if self._allowed else first
 
     def run(self) -> Profile:
         served = self._subject.setups.changed({}).settings["instance_count"]
         sweeps: dict[int, tuple[dict[int, float], Timing]] = {}  # by an instance's threads
         timings, slowdown = {}, 1.0
         for count in dict.fromkeys((served, 2, 1, 4)):
-            plan = self._plan(count)
-            threads = plan.placements[0].threads
+            text, threads = self._config_for(count)
             if threads not in sweeps or count == 2:
-                with self._benches(plan, 2 if count == 2 else 1) as benches:
+                with self._instances(text, 2 if count == 2 else 1) as instances:
                     if threads not in sweeps:
-                        sweeps[threads] = self._sweep(benches[0])
+                        sweeps[threads] = self._sweep(instances)
                     if count == 2:
-                        slowdown = self._slowdown(benches, sweeps[threads][1])
+                        slowdown = self._slowdown(instances, sweeps[threads][1])
             timings[count] = sweeps[threads][1]
         curves = {}
         for threads, (totals, _) in sweeps.items():
@@ -100,80 +66,80 @@ class Profiler:
         curves.setdefault(self._subject.threads, next(iter(curves.values())))
         return Profile(curves, Costs(timings, slowdown), self._allowed)
 
-    def _plan(self, instances: int) -> Plan:
+    def _config_for(self, instances: int) -> tuple[str, int]:
+        """The config to time, and the threads that each of its instances gets."""
         subject = self._subject
         text = edit_batching(subject.setups.text, instance_count=instances)
         if self._largest > self._allowed > 0:
             with contextlib.suppress(WorkbenchError):  # the model's file may fix the batch size
-                return subject.plan(edit_batching(text, max_batch_size=self._largest))
+                larger = edit_batching(text, max_batch_size=self._largest)
+                return larger, subject.plan(larger).placements[0].threads
             self._largest = self._allowed
-        return subject.plan(text)
+        return text, subject.plan(text).placements[0].threads
 
     @contextlib.contextmanager
-    def _benches(self, plan: Plan, count: int) -> Iterator[list[Bench]]:
-        built = build_instances(plan, plan.placements[:count])
+    def _instances(self, text: str, count: int) -> Iterator[int]:
+        subject = self._subject
+        handle = subject.core.open_instances(subject.name, subject.version, text, count)
         try:
-            yield [Bench(self._subject, plan, each.instance) for each in built]
+            yield handle
         finally:
-            close_instances(built)
+            subject.core.close(handle)
 
-    def _sweep(self, bench: Bench) -> tuple[dict[int, float], Timing]:
+    def _sweep(self, instances: int) -> tuple[dict[int, float], Timing]:
         """Round after round over the sizes, so that a passing disturbance spoils none of them."""
-        self._time(bench, 1)
-        cpu, began = own_seconds(), time.perf_counter()
-        samples = {size: [times] for size, times in self._first_pass(bench).items()}
-        round_seconds = time.perf_counter() - began
-        for _ in range(min(_MOST_ROUNDS, round(_SWEEP_SECONDS / round_seconds))):
-            for size, times in samples.items():
-                times.append(self._time(bench, size))
-        cores = min((own_seconds() - cpu) / (time.perf_counter() - began), core_count())
+        self._time(instances, [1])
+        runs = self._first_pass(instances)
+        samples = {size: times for run in runs for size, times in run.samples.items()}
+        if rounds := min(_MOST_ROUNDS, round(_SWEEP_SECONDS / sum(run.seconds for run in runs))):
+            runs = [self._time(instances, list(samples), rounds=rounds)]
+            samples = {size: times + runs[0].samples[size] for size, times in samples.items()}
+        cores = sum(run.cpu_seconds for run in runs) / sum(run.seconds for run in runs)
         totals, inner = (
             {size: float(median_low(t[part] for t in times)) for size, times in samples.items()}
             for part in (0, 1)
         )
-        return totals, Timing(inner, max(cores, 0.01))
+        return totals, Timing(inner, max(min(cores, core_count()), 0.01))
 
-    def _first_pass(self, bench: Bench) -> dict[int, tuple[int, int]]:
-        """Finds the sizes that work and that there is time for."""
-        times: dict[int, tuple[int, int]] = {}
+    def _first_pass(self, instances: int) -> list[BatchTimes]:
+        """One run of each size that works and that there is time for."""
+        runs: dict[int, BatchTimes] = {}
         wanted = {*_SIZES, self._allowed or 1, self._largest}
         sizes = sorted(size for size in wanted if size <= min(self._largest, _SIZES[-1]))
         while sizes:
             size = sizes.pop(0)
             try:
-                times[size] = self._time(bench, size)
+                runs[size] = self._time(instances, [size])
             except ModelError:
                 if size <= self._allowed:
                     raise
                 break
-            seconds = {each: total / 1e9 for each, (total, _) in times.items()}
+            seconds = {each: run.seconds for each, run in runs.items()}
             if seconds[size] > _SLOW_SECONDS:
                 sizes = [each for each in sizes if each >= 4 * size or each == sizes[-1]]
             coming = interpolate(seconds, sizes[0]) if sizes else 0
-            if len(times) > 1 and sum(seconds.values()) + coming > _FIRST_PASS_SECONDS:
+            if len(runs) > 1 and sum(seconds.values()) + coming > _FIRST_PASS_SECONDS:
                 break
-        return times
+        return list(runs.values())
 
-    def _slowdown(self, benches: Sequence[Bench], timing: Timing) -> float:
+    def _slowdown(self, instances: int, timing: Timing) -> float:
         quick = [size for size, ns in timing.ns.items() if ns / 1e9 < _PAIR_SECONDS / 10]
         size = max(quick, default=1)
 
-        def keep_busy(bench: Bench) -> float:
-            deadline, times = time.perf_counter() + _PAIR_SECONDS / 2, list[int]()
-            while not times or time.perf_counter() < deadline:
-                times.append(self._time(bench, size)[1])
-            return median(times)
+        def keep_busy(instance: int) -> float:
+            run = self._time(instances, [size], instance=instance, seconds=_PAIR_SECONDS / 2)
+            return median(inner for _, inner in run.samples[size])
 
-        self._time(benches[1], size)
-        alone = keep_busy(benches[0]) if quick else timing.ns[size]
+        self._time(instances, [size], instance=1)
+        alone = keep_busy(0) if quick else timing.ns[size]
         with ThreadPoolExecutor(2, "workbench-profile") as pool:
-            together = sum(pool.map(keep_busy, benches)) / 2
+            together = sum(pool.map(keep_busy, (0, 1))) / 2
         return min(max(together / alone, 1), 2.5)
 
-    def _time(self, bench: Bench, size: int) -> tuple[int, int]:
+    def _time(self, instances: int, sizes: Sequence[int], **how: Any) -> BatchTimes:
         if self._stopping.is_set():
             raise CancelledError("the measurement was stopped")
-        return bench.time(size)
+        return self._subject.core.time_batches(instances, self._row, sizes, **how)
 
     def _notes(self, largest: int, threads: int) -> list[str]:
         notes = []

@@ -14,7 +14,6 @@ from workbench._lab.simulation.machine import Costs, Overheads
 from workbench._lab.simulation.profiling import Profile, Profiler
 from workbench._lab.simulation.simulator import Prepare, Simulator
 from workbench._lab.simulation.subject import DISTURBING_REQUESTS, Subject
-from workbench._proxies import beside_server
 
 _PROFILE_SHARE = 0.3  # of the time to prepare
 _DISTURBING_SHARE = 0.15
@@ -80,7 +79,7 @@ class Study:
             return findings
         doubts: set[str] = set()
         with _watched(subject, doubts):
-            profile = _profile(subject, stopping)
+            profile = Profiler(subject, stopping).run()
         for curve in set(profile.curves.values()):
             curve._notes = [*curve._notes, *doubts]
         self._findings = _Findings(subject.identity, profile, doubts=doubts)
@@ -103,16 +102,11 @@ class Study:
             self._lock.release()
 
 
-@beside_server
-def _profile(subject: Subject, stopping: threading.Event) -> Profile:
-    return Profiler(subject, stopping).run()
-
-
 @contextmanager
 def _watched(subject: Subject, doubts: set[str]) -> Iterator[None]:
-    before, others = subject.requests_served(), OtherPrograms()
+    before, others = subject.core.requests_served(), OtherPrograms()
     yield
-    if subject.requests_served() - before > DISTURBING_REQUESTS:
+    if subject.core.requests_served() - before > DISTURBING_REQUESTS:
         doubts.add(_DISTURBED)
     elif others.share() > _DISTURBING_SHARE:
         doubts.add(_CROWDED)

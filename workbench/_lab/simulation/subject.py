@@ -3,32 +3,25 @@
 import hashlib
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from workbench._client import Endpoint
-from workbench._config import ModelConfig, parse
+from workbench._collector import no_full_collections
+from workbench._config import ModelConfig
 from workbench._errors import UnsupportedError
-from workbench._frontends import Listen, Listeners, NetworkOptions
-from workbench._frontends.settings import LogSettings
-from workbench._lab.capture import capture
-from workbench._lab.collector import no_full_collections
 from workbench._lab.load.declared import Input, ModelInputs
 from workbench._lab.load.inputs import Inputs, build_requests
 from workbench._lab.load.plan import Inside, Options
 from workbench._lab.load.plan import Plan as LoadPlan
 from workbench._lab.load.settling import Timing
 from workbench._lab.marks import SHARED
-from workbench._lab.recording import Recording
 from workbench._lab.run import Run
 from workbench._lab.simulation.engine import Kind
 from workbench._lab.simulation.setups import Setup, Setups
 from workbench._lab.traffic import Traffic
-from workbench._proxies import Proxy, beside_server
-from workbench._runtime import ModelEntry, Runtime, RuntimeOptions, ServedVersion
-from workbench._runtime.loader import Loader, explained
-from workbench._runtime.planning import Plan
+from workbench._server import ServedModel, ServerCore
 from workbench._tensors import Tensors, to_raw
 
 DISTURBING_REQUESTS = 20  # to the real server, while a private copy is measured
@@ -42,20 +35,18 @@ class Subject:
 
     def __init__(
         self,
-        runtime: Runtime,
+        core: ServerCore,
         name: str,
         inputs: Inputs = None,
         shapes: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
-        entry = runtime.entry(name)
-        with entry.lock:  # or, during a change, the text could be that of the config before
-            served, text = runtime.route(name, None), entry.written_text
+        served, text = core.served_with_text(name)
         _check_supported(served)
         self.name = name
         self.config = served.config
-        self._served = served.plan
-        self._runtime = runtime
-        self._folder = runtime.folder(name)
+        self.version = served.version
+        self.core = core
+        self._served = served
         self.setups = Setups(text, self._complete)
         declared = _declared(served)
         self.requests = build_requests(declared, inputs, shapes)
@@ -95,53 +86,29 @@ class Subject:
 
     def collections_held(self) -> AbstractContextManager[None]:
         """For a simulation. If the server is in another process, this one is left alone."""
-        runtime = self._runtime
-        return nullcontext() if isinstance(runtime, Proxy) else no_full_collections(runtime)
+        return no_full_collections() if isinstance(self.core, ServerCore) else nullcontext()
 
-    def requests_served(self) -> int:
-        """By the whole of its server."""
-        serving = [each for entry in self._runtime.serving() for each in entry.served.values()]
-        return sum(version.statistics.totals().successes for version in serving)
+    def plan(self, text: str) -> ServedModel:
+        return self.core.plan(self.name, self.version, text)
 
-    @beside_server
-    def loader(self) -> Loader:
-        # The server's backends, because only they hold the functions that a notebook added.
-        runtime = self._runtime
-        return Loader(runtime.backends, runtime.options, runtime.route)
-
-    @beside_server
-    def plan(self, text: str) -> Plan:
-        with explained(self._folder, text):
-            written = parse(text)
-            written.version_policy.specific.versions[:] = [self._served.source.version]
-            written.ClearField("response_cache")  # a load repeats its inputs
-            return self.loader().plan(self._folder, written)[0]
-
-    @beside_server
     @contextmanager
     def rig(self) -> Iterator["Rig"]:
-        with ExitStack() as stack:
-            runtime = Runtime([], RuntimeOptions(drain_seconds=5))
-            runtime.start()
-            stack.callback(runtime.stop)
-            network = NetworkOptions(Listen(0), None, None, max_input_bytes=1 << 30)
-            listeners = Listeners(runtime, network, LogSettings())
-            stack.callback(listeners.stop)
-            yield Rig(self, runtime.entry(self.name), Endpoint(listeners.urls["HTTP"], None))
+        handle, url = self.core.open_private_server(self.name)
+        try:
+            yield Rig(self, handle, Endpoint(url, None))
+        finally:
+            self.core.close(handle)
 
     def _complete(self, text: str) -> Setup:
         plan = self.plan(text)
-        return Setup(text, plan.source.config, len(plan.placements))
+        return Setup(text, plan.config, len(plan.placements))
 
 
 class Rig:
     """A private server. It reads the model's files and keeps its configs in memory."""
 
-    def __init__(self, subject: Subject, entry: ModelEntry, endpoint: Endpoint) -> None:
-        self.entry = entry
-        self._subject = subject
-        self._endpoint = endpoint
-        self._loader = subject.loader()
+    def __init__(self, subject: Subject, handle: int, endpoint: Endpoint) -> None:
+        self._subject, self._handle, self._endpoint = subject, handle, endpoint
 
     def measure(
         self,
@@ -150,22 +117,17 @@ class Rig:
         timing: Timing,
         stopping: threading.Event,
     ) -> Run:
-        subject = self._subject
-        self._loader.swap(self.entry, [subject.plan(setup.text)])
-        self._loader.wait_until_drained()
+        subject, core = self._subject, self._subject.core
+        core.serve_privately(self._handle, subject.name, subject.version, setup.text)
         options: Options = {"inputs": subject.requests, "warmup": timing.warmup}
-        inside = Inside(self._record, partial(no_full_collections, self.entry))
+        inside = Inside(core, subject.name, self._handle)
         load = LoadPlan(self._endpoint, subject.name, timing, options, inside)
         load.check(traffic)
-        before = subject.requests_served()
+        before = core.requests_served()
         run = load.measure(traffic, stopping, lambda report: None)
-        if subject.requests_served() - before > DISTURBING_REQUESTS:
+        if core.requests_served() - before > DISTURBING_REQUESTS:
             return replace(run, marks=(*run.marks, SHARED), notices=(_SHARED, *run.notices))
         return run
-
-    def _record(self, since_ns: int, encoding: str) -> Recording:
-        history = self.entry.trace.history()
-        return capture(self.entry.name, history, since_ns=since_ns, encoding=encoding)
 
 
 def _digest(requests: Sequence[Tensors]) -> bytes:
@@ -178,7 +140,7 @@ def _digest(requests: Sequence[Tensors]) -> bytes:
     return digest.digest()
 
 
-def _check_supported(served: ServedVersion) -> None:
+def _check_supported(served: ServedModel) -> None:
     config = served.config
     if config.HasField("ensemble_scheduling"):
         members = ", ".join(dict.fromkeys(s.model_name for s in config.ensemble_scheduling.step))
@@ -193,7 +155,7 @@ def _check_supported(served: ServedVersion) -> None:
         )
 
 
-def _declared(served: ServedVersion) -> ModelInputs:
+def _declared(served: ServedModel) -> ModelInputs:
     contract = served.contract
     batches = contract.max_batch_size > 0
     inputs = {

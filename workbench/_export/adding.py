@@ -3,18 +3,19 @@
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from workbench._backends.base import ModelSource
+from workbench._backends import Backends
+from workbench._backends.base import ModelSource, NoHost
 from workbench._backends.extras import require
 from workbench._backends.function import ArrayFunction, FunctionBackend
 from workbench._backends.pytorch.programs import Script, kind_of
 from workbench._config import ModelConfig, complete, config_for, parse
 from workbench._config.template import has_guessed_batching, without_batching
-from workbench._errors import ConflictError, LoadError
+from workbench._errors import LoadError
 from workbench._export import export_keras
 from workbench._export.arrivals.base import Arrival
 from workbench._export.arrivals.files import OnnxGraph, StoredModel
@@ -25,43 +26,61 @@ from workbench._export.keras_files import is_keras_file, open_keras
 from workbench._jobs import Job
 from workbench._paths import as_path
 from workbench._repository import ModelFolder
-from workbench._runtime import Runtime
+from workbench._runtime import RuntimeOptions
 from workbench._runtime.completing import unbatched_note
 from workbench._runtime.row_check import check_rows
 from workbench._runtime.row_comparison import Rows, RowVerdict
-from workbench._tensors import Signature, as_array, as_bytes_tensor
+from workbench._tensors import Signature, Tensors, as_array, as_bytes_tensor
 
 Format = Literal["savedmodel", "onnx", "plan"]
 
 _NO_EXAMPLE = "example= is for functions and PyTorch modules; this model knows its own inputs"
 
 
-def store(
-    runtime: Runtime, name: str, model: object, file_format: Format | None, example: object
-) -> list[str]:
-    """Store `model` as the next version. Gives a few sentences on what was done."""
+def opened(model: object, example: object) -> object:
+    """What `add` was given, with a training run finished and a file opened if it has to be."""
     if isinstance(model, Job):
         model = model.result()
-    if isinstance(model, str | os.PathLike):
-        model = _at_path(as_path(model), example)
-    if _is(model, "keras", "Model"):
-        if example is not None:
-            raise LoadError(_NO_EXAMPLE)
-        return _store_keras(runtime, name, model, file_format)
-    if file_format is not None:
+    return _at_path(as_path(model), example) if isinstance(model, str | os.PathLike) else model
+
+
+def check_options(model: object, file_format: Format | None, example: object) -> None:
+    is_keras = _is(model, "keras", "Model")
+    if file_format is not None and not is_keras:
         raise LoadError("format= is for Keras models; any other is served in its own format")
-    if _is(model, "torch.nn", "Module"):
-        return publish(TorchModule(model, example), _folder(runtime, name), runtime)
-    if arrival := _arrival(model, runtime):
-        if example is not None:
-            raise LoadError(_NO_EXAMPLE)
-        return publish(arrival, _folder(runtime, name), runtime)
-    if not callable(model):
+    knows_inputs = is_keras or isinstance(model, Path) or _arrival(model)
+    if example is not None and knows_inputs:
+        raise LoadError(_NO_EXAMPLE)
+    if not (knows_inputs or callable(model)):
         raise LoadError(
             "add() takes a Keras, PyTorch, scikit-learn, XGBoost or ONNX model, the path of a "
             f"model file, or a function, not {type(model).__name__}"
         )
-    return _store_function(runtime, name, model, example)
+
+
+def is_function(model: object) -> bool:
+    is_network = _is(model, "keras", "Model") or _is(model, "torch.nn", "Module")
+    return callable(model) and not (is_network or _arrival(model))
+
+
+def store_live(
+    model: object,
+    folder: ModelFolder,
+    options: RuntimeOptions,
+    file_format: Format | None,
+    example: object,
+) -> list[str]:
+    """Save a framework's model as the next version. Gives a few sentences on what was done."""
+    if _is(model, "keras", "Model"):
+        return _store_keras(model, folder, file_format)
+    arrival = _arrival(model) or TorchModule(model, example)
+    return publish(arrival, folder, Backends(NoHost()), options)
+
+
+def store_file(
+    path: Path, folder: ModelFolder, backends: Backends, options: RuntimeOptions
+) -> list[str]:
+    return publish(StoredModel(path, backends.files()), folder, backends, options)
 
 
 def _is(model: object, module: str, kind: str) -> bool:
@@ -83,9 +102,7 @@ def _at_path(path: Path, example: object) -> object:
     return open_keras(path) if is_keras_file(path) else path
 
 
-def _arrival(model: object, runtime: Runtime) -> Arrival | None:
-    if isinstance(model, Path):
-        return StoredModel(model, runtime.backends.files())
+def _arrival(model: object) -> Arrival | None:
     if _is(model, "onnx", "ModelProto"):
         return OnnxGraph(model)
     if _is(model, "torch.export", "ExportedProgram"):
@@ -97,15 +114,8 @@ def _arrival(model: object, runtime: Runtime) -> Arrival | None:
     return None
 
 
-def _folder(runtime: Runtime, name: str) -> ModelFolder:
-    catalog = runtime.catalog
-    if catalog.scratch.model(name).exists:
-        raise ConflictError(f"'{name}' is a function on this server; choose another name")
-    return catalog.find(name) or catalog.repositories[0].model(name)
-
-
-def _store_keras(runtime: Runtime, name: str, model: Any, file_format: Format | None) -> list[str]:
-    exported = export_keras(model, _folder(runtime, name), format=file_format)
+def _store_keras(model: Any, folder: ModelFolder, file_format: Format | None) -> list[str]:
+    exported = export_keras(model, folder, format=file_format)
     kind = {"savedmodel": "a SavedModel", "onnx": "ONNX", "plan": "a plan"}[exported.format]
     closeness = f"to within {exported.max_difference:.0e}" if exported.max_difference else "exactly"
     return [
@@ -115,13 +125,25 @@ def _store_keras(runtime: Runtime, name: str, model: Any, file_format: Format | 
     ]
 
 
-def _store_function(
-    runtime: Runtime, name: str, call: Callable[..., Any], example: object
-) -> list[str]:
-    folder = runtime.catalog.scratch.model(name)
-    if (stored := runtime.catalog.find(name)) and stored.path != folder.path:
-        raise ConflictError(f"'{name}' is a model in {stored.path.parent}; choose another name")
+def learn_function(call: Any, example: object) -> tuple[ArrayFunction, Signature, Tensors]:
+    """The function, its tensors, and the example as arrays by input name."""
     function, signature = ArrayFunction.learn(call, example)
+    named = example if isinstance(example, Mapping) else {signature.inputs[0].name: example}
+    rows = {}
+    for spec in signature.inputs:
+        array = as_array(named[spec.name])
+        rows[spec.name] = as_bytes_tensor(array) if spec.datatype == "BYTES" else array
+    return function, signature, rows
+
+
+def store_function(
+    function: ArrayFunction,
+    signature: Signature,
+    example: Tensors,
+    folder: ModelFolder,
+    backend: FunctionBackend,
+) -> list[str]:
+    name = folder.name
     write = partial(config_for, name, signature, platform="", backend=FunctionBackend.name)
     text, notes = folder.read_config(), []
     if text == write(max_batch_size=0):  # it was written for an earlier function's rows
@@ -143,7 +165,7 @@ def _store_function(
                 "answer to another, call configure(max_batch_size=1)."
             )
     with folder.new_version() as version:
-        runtime.backends.functions.register(name, version.number, function, signature)
+        backend.register(name, version.number, function, signature)
     folder.write_config(text)
     return notes
 
@@ -153,24 +175,18 @@ def _check_function(
     function: ArrayFunction,
     signature: Signature,
     config: ModelConfig,
-    example: object,
+    example: Tensors,
 ) -> RowVerdict:
-    """In this process and before it is registered, so that the server never sees the test."""
+    """Before it is registered, so that the server never sees the test."""
     backend = FunctionBackend()
     backend.register(folder.name, 1, function, signature)
     config.name, config.backend = folder.name, backend.name
-    named = example if isinstance(example, Mapping) else {signature.inputs[0].name: example}
-    rows = {}
-    for spec in signature.inputs:
-        array = as_array(named[spec.name])
-        rows[spec.name] = as_bytes_tensor(array) if spec.datatype == "BYTES" else array
-    return check_rows(ModelSource(folder.path, 1, config), backend, rows)
+    return check_rows(ModelSource(folder.path, 1, config), backend, example)
 
 
-def forget_retired_functions(runtime: Runtime, name: str) -> None:
+def forget_functions(folder: ModelFolder, backend: FunctionBackend, keep: Container[int]) -> None:
     """Or each run of a cell would keep all that its earlier function refers to."""
-    folder = runtime.catalog.scratch.model(name)
     for version in folder.versions()[:-1]:
-        if version not in runtime.entry(name).served:
-            runtime.backends.functions.forget(name, version)
+        if version not in keep:
+            backend.forget(folder.name, version)
             (folder.path / str(version)).rmdir()

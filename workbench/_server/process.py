@@ -1,4 +1,4 @@
-"""The process of a server that has its own, as the kernel sees it."""
+"""A server in a process of its own, as the kernel sees it."""
 
 import contextlib
 import logging
@@ -11,30 +11,39 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import TypeVar, cast
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 from workbench import _forks
 from workbench._backends.python.channel import Channel
-from workbench._isolation.link import Link
+from workbench._frontends.options import NetworkOptions
+from workbench._runtime.options import RuntimeOptions
+from workbench._server.core import ServerCore
+from workbench._server.pipe import Caller
 from workbench._telemetry.captures import OUR_FILES
-
-Result = TypeVar("Result")
 
 STOPPED = "this server is stopped; start another with wb.serve()"
 
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[5:]; from workbench._isolation.child import main; main()"
+    "import sys; sys.path[:] = sys.argv[5:]; from workbench._server.child import main; main()"
 )
 _LAST_LINES = 12
 # In the report of a crash, these would push out the user's own line.
 _NOISE = ("Extension modules:", f'File "{OUR_FILES}', f'File "{threading.__file__}')
 _EXIT_SECONDS = 2
+_STOP_SECONDS = 15  # beyond the drain, before a process that does not answer is killed
 _log = logging.getLogger("workbench")
 
 
 class ServerProcess:
-    def __init__(self) -> None:
+    """Has the methods of `ServerCore`, and calls them in a child process."""
+
+    def __init__(
+        self, repositories: Sequence[Path], options: RuntimeOptions, network: NetworkOptions
+    ) -> None:
+        self._patience_seconds = options.drain_seconds + _STOP_SECONDS
         self._closing = False
         self._output: deque[str] = deque(maxlen=_LAST_LINES)
         self._temporary = tempfile.mkdtemp(prefix="workbench-")
@@ -58,30 +67,36 @@ class ServerProcess:
             )
         assert self._child.stdout
         _forks.withhold(near, self._lifeline, self._child.stdout)
-        self._listener = threading.Thread(target=self._hear, name="workbench-link", daemon=True)
+        self._listener = threading.Thread(target=self._hear, name="workbench-pipe", daemon=True)
         self._listener.start()
         self._channel = Channel(near)
-        self.link = Link(self._channel, self._bury, is_server=False)
-
-    def start(self, function: Callable[[], Result]) -> Result:
-        """The first call. If it fails, the process is ended."""
+        self._caller = Caller(self._channel, self._bury)
         try:
-            return cast(Result, self.link.call(function))
+            self._caller.call("start", repositories, options, network)
         except BaseException:
             self._kill()
             raise
 
-    @contextlib.contextmanager
-    def ending(self, seconds: float) -> Iterator[None]:
-        """The block has this long to stop what runs in the process. Then it is ended anyway."""
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        if method.startswith("_") or not hasattr(ServerCore, method):
+            raise AttributeError(method)
+        return partial(self._caller.call, method)
+
+    @property
+    def ended(self) -> str:
+        """Why the process has gone, if it has."""
+        return self._caller.ended
+
+    def stop(self) -> None:
+        """The process is ended even if it does not answer in time."""
         self._closing = True
-        timer = threading.Timer(seconds, self._kill)
+        timer = threading.Timer(self._patience_seconds, self._kill)
         timer.daemon = True
         timer.start()
         try:
-            yield
+            self._caller.call("stop")
         except Exception:
-            if not self.link.ended:
+            if not self.ended:
                 raise
         finally:
             timer.cancel()
@@ -90,7 +105,7 @@ class ServerProcess:
     def _kill(self) -> None:
         self._kill_group()
         self._channel.hang_up()
-        self.link.join()
+        self._caller.join()
 
     def _kill_group(self) -> None:
         if self._child.returncode is None:  # after that, its number may be another's

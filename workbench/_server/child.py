@@ -6,26 +6,11 @@ import os
 import signal
 import socket
 import sys
-from logging.handlers import QueueHandler
 
 from workbench import _temporary
 from workbench._backends.python.channel import Channel
 from workbench._backends.python.child import _die_with_server
-from workbench._isolation.link import Link
-
-
-class _KernelLog(QueueHandler):
-    def __init__(self, link: Link) -> None:
-        logging.Handler.__init__(self)
-        self._link = link
-
-    def enqueue(self, record: logging.LogRecord) -> None:
-        self._link.tell(logging.getLogger("workbench").handle, record)
-
-
-def _end() -> str:
-    os.killpg(0, signal.SIGKILL)
-    return "the kernel has gone"
+from workbench._server.pipe import Answerer
 
 
 def main() -> None:
@@ -36,8 +21,6 @@ def main() -> None:
         os.set_inheritable(descriptor, False)
     _die_with_server(lifeline)
     faulthandler.enable(all_threads=False)  # a crash in native code then prints its line
-    link = Link(Channel(socket.socket(fileno=connection)), _end, is_server=True)
-    log = logging.getLogger("workbench")
-    log.setLevel(level)
-    log.addHandler(_KernelLog(link))
-    link.serve_main_thread()
+    logging.getLogger("workbench").setLevel(level)
+    channel = Channel(socket.socket(fileno=connection))
+    Answerer(channel, lambda: os.killpg(0, signal.SIGKILL)).serve_forever()

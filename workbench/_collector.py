@@ -9,8 +9,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from workbench._proxies import beside_server
-
 _NEVER = 2**31 - 1
 
 _lock = threading.Lock()
@@ -18,10 +16,8 @@ _holders = 0
 _before = gc.get_threshold()
 
 
-@beside_server
 @contextmanager
-def no_full_collections(part: object) -> Iterator[None]:
-    """In the process that has this part of a server."""
+def no_full_collections() -> Iterator[None]:
     global _holders, _before
     with _lock:
         if not _holders:

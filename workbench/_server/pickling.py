@@ -1,4 +1,4 @@
-"""Copies a notebook's function to the other process, with all that it refers to."""
+"""Pickles what crosses the pipe: plain data, and a notebook's function with all it refers to."""
 
 import io
 import linecache
@@ -9,11 +9,41 @@ from types import CodeType
 from typing import Any
 
 import cloudpickle
+from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.message import Message
 
-from workbench._errors import LoadError
+from workbench._backends.function import ArrayFunction
+from workbench._errors import LoadError, WorkbenchError
+
+unpack = pickle.loads
 
 
-def reduce_function(function: object) -> tuple[Any, ...]:
+def pack(value: object) -> bytes:
+    _Packer(file := io.BytesIO(), 5).dump(value)
+    return file.getvalue()
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ArrayFunction):
+            return _reduce_function(value)
+        if isinstance(value, Message):  # tritonclient's classes do not know their own module
+            return _message, (value.DESCRIPTOR.full_name, value.SerializeToString())
+        if isinstance(value, WorkbenchError):  # some are not made from their `args`
+            return _error, (type(value), value.args), vars(value)
+        return NotImplemented
+
+
+def _message(name: str, content: bytes) -> Message:
+    descriptor = descriptor_pool.Default().FindMessageTypeByName(name)
+    return message_factory.GetMessageClass(descriptor).FromString(content)
+
+
+def _error(kind: type[WorkbenchError], arguments: tuple[object, ...]) -> WorkbenchError:
+    return kind.__new__(kind, *arguments)
+
+
+def _reduce_function(function: ArrayFunction) -> tuple[Any, ...]:
     file = io.BytesIO()
     try:
         _WithSource(file).dump(function)

@@ -1,0 +1,354 @@
+"""`ServerCore`, the only way into a running server.
+
+Its methods take and return plain data: text, numbers, arrays, paths and dataclasses of those. So
+the same calls work over a pipe, when the server has a process of its own. A user's function is the
+one exception. It goes by reference, or pickled over the pipe.
+"""
+
+import contextlib
+import queue
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from time import perf_counter_ns
+from typing import Any, Protocol
+
+from workbench._backends.base import ModelSource, Placement
+from workbench._backends.function import ArrayFunction
+from workbench._backends.python.model_log import LogLine
+from workbench._collector import no_full_collections
+from workbench._config import Finding, locate, parse
+from workbench._config.batching import edit_served_batching
+from workbench._config.contract import Contract
+from workbench._doctor import Depth, Examiner
+from workbench._doctor.cases import Examination
+from workbench._doctor.vocabulary import vocabulary
+from workbench._errors import LoadError
+from workbench._export.adding import forget_functions, store_file, store_function
+from workbench._frameworks import importing_frameworks
+from workbench._frontends import Listeners, NetworkOptions
+from workbench._frontends.settings import LogSettings
+from workbench._messages import InferRequest, InferResponse
+from workbench._repository import ModelFolder
+from workbench._runtime import Runtime, RuntimeOptions
+from workbench._runtime.catalog import stamp
+from workbench._runtime.ensemble import FollowedRequest
+from workbench._runtime.loader import Loader, explained
+from workbench._runtime.planning import Plan, choose_source, plan_version, versions_to_serve
+from workbench._server.private_copies import PrivateInstances, PrivateServer
+from workbench._server.results import Applied, BatchTimes, ModelStatus, Reply, ServedModel
+from workbench._telemetry import Activity
+from workbench._telemetry.captures import KeptBatch
+from workbench._telemetry.trace import TraceColumns
+from workbench._tensors import Signature, Tensors
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class ServerCore:
+    """Starts to listen at once, and loads the first models in the background."""
+
+    def __init__(
+        self,
+        repositories: Sequence[Path],
+        options: RuntimeOptions,
+        network: NetworkOptions,
+        log_settings: LogSettings | None = None,
+    ) -> None:
+        self._runtime = runtime = Runtime(repositories, options)
+        try:
+            self._listeners = Listeners(runtime, network, log_settings or LogSettings())
+        except BaseException:
+            runtime.stop()
+            raise
+        self._handles = count(1)
+        self._open: dict[int, Any] = {}  # what each handle that `close` has not ended stands for
+        runtime.start()
+
+    # The server
+
+    def urls(self) -> dict[str, str]:
+        """The addresses of "HTTP", "gRPC" and "metrics", where they are on."""
+        return dict(self._listeners.urls)
+
+    def notices(self) -> list[str]:
+        return list(self._listeners.notices)
+
+    def repositories(self) -> list[Path]:
+        """Those that it was given, and then the temporary one for functions."""
+        catalog = self._runtime.catalog
+        return [each.root for each in (*catalog.repositories, catalog.scratch)]
+
+    def wait_until_started(self, seconds: float | None) -> bool:
+        """Whether each of the first models has been tried within that time."""
+        return self._runtime.started.wait(seconds)
+
+    def stop(self) -> None:
+        """Answer what is queued, then free every thread, port and child process."""
+        self._runtime.stop()
+        self._listeners.stop()
+
+    # State
+
+    def names(self) -> list[str]:
+        """The models that are stored or still serving."""
+        return [entry.name for entry in self._runtime.entries()]
+
+    def status(self, name: str) -> ModelStatus:
+        entry = self._runtime.entry(name)
+        state, reason = entry.state
+        return ModelStatus(
+            name,
+            str(state),
+            reason,
+            {number: version.config for number, version in entry.served.items()},
+            {number: (str(each), why) for number, (each, why) in entry.version_states().items()},
+            entry.error,
+            entry.traceback if entry.error else "",
+            self._runtime.notes(name),
+            list(entry.warnings),
+        )
+
+    def statuses(self) -> list[ModelStatus]:
+        """Those of the models that serve or have failed to load."""
+        return [self.status(entry.name) for entry in self._runtime.tried()]
+
+    def served(self, name: str, version: int | None = None) -> ServedModel:
+        """The version that a request would reach. Raises as that request would."""
+        served = self._runtime.route(name, version)
+        return replace(_described(served.plan, served.contract), columns=served.columns())
+
+    def served_with_text(self, name: str) -> tuple[ServedModel, str]:
+        """The newest version and the text of its config, once any change to them is over."""
+        entry = self._runtime.entry(name)
+        with entry.lock:
+            return self.served(name), entry.written_text
+
+    def folder(self, name: str) -> ModelFolder:
+        """Raises if there is no such model, naming those that there are."""
+        return self._runtime.folder(name)
+
+    def config(self, name: str) -> dict[str, Any]:
+        return self._listeners.operations.model_config(name, None)
+
+    def metadata(self, name: str) -> dict[str, Any]:
+        return self._listeners.operations.model_metadata(name, None)
+
+    def statistics(self, name: str) -> dict[str, Any]:
+        return self._listeners.operations.statistics(name, None)
+
+    def requests_served(self) -> int:
+        """By all of its models together."""
+        versions = [each for entry in self._runtime.serving() for each in entry.served.values()]
+        return sum(version.statistics.totals().successes for version in versions)
+
+    # Changes
+
+    def load(self, name: str) -> None:
+        """Serve the model as it is stored, without any config that a client has sent."""
+        self._runtime.entry(name).override = None
+        self._runtime.load(name)
+
+    def unload(self, name: str) -> None:
+        """Returns once the model's queued requests are answered."""
+        self._runtime.unload(name)
+        self._runtime.wait_until_drained(name)
+
+    def check(self, name: str, text: str) -> list[Finding]:
+        return self._runtime.check(name, text)
+
+    def apply(self, name: str, text: str, base: str | None, overwrite: bool) -> Applied:
+        """Unless `overwrite` is set, the file must read as `base`, or else as it was last read."""
+        entry = self._runtime.entry(name)
+        with entry.lock:
+            before = self.folder(name).read_config() or ""
+            expected = entry.config_text if base is None else base
+            summary = self._runtime.apply(name, text, None if overwrite else expected)
+            return Applied(before, text, summary, locate(entry.warnings, text))
+
+    def configure(self, name: str, settings: Mapping[str, Any]) -> Applied:
+        """Change batching settings in the stored config, and apply it."""
+        with self._runtime.entry(name).lock:
+            base = self.folder(name).read_config() or ""
+            text = edit_served_batching(base, self.status(name).newest, **settings)
+            return self.apply(name, text, base, overwrite=False)
+
+    def destination(self, name: str) -> ModelFolder:
+        """Where a new version of this model is to be stored."""
+        return self._runtime.catalog.destination(name)
+
+    def add_file(self, name: str, path: Path) -> list[str]:
+        """Copy a model file in as the next version, and load it. Says what was done."""
+        runtime = self._runtime
+        folder = self.destination(name)
+        with runtime.entry(name).lock, importing_frameworks():
+            notes = store_file(path, folder, runtime.backends, runtime.options)
+            self.load(name)
+        return notes
+
+    def add_function(
+        self, name: str, function: ArrayFunction, signature: Signature, example: Tensors
+    ) -> list[str]:
+        """Serve a function as the next version. Says what was done."""
+        runtime, functions = self._runtime, self._runtime.backends.functions
+        folder = runtime.catalog.function_folder(name)
+        with runtime.entry(name).lock:
+            notes = store_function(function, signature, example, folder, functions)
+            self.load(name)
+            forget_functions(folder, functions, keep=runtime.entry(name).served)
+        return notes
+
+    # Requests and records
+
+    def infer(self, request: InferRequest, follow: bool = False) -> Reply:
+        """Pass a request through validation and the scheduler, but not the network.
+
+        A refusal is raised. `follow` records what each step of an ensemble does with it.
+        """
+        if follow:
+            request = FollowedRequest(request.model, request.version, request.inputs)
+        inbox = queue.SimpleQueue[tuple[InferResponse, int]]()
+        request.respond = lambda response: inbox.put((response, perf_counter_ns()))
+        request.received_ns = perf_counter_ns()
+        self._runtime.submit(request)
+        try:
+            responses = [inbox.get()]
+            while not (responses[-1][0].final or follow):
+                responses.append(inbox.get())
+        except KeyboardInterrupt:
+            request.cancelled = True
+            raise
+        visits = request.visited() if isinstance(request, FollowedRequest) else []
+        return Reply(request.version, request.received_ns, responses, visits)
+
+    def activity(self, name: str, seconds: float) -> Activity:
+        return self._runtime.entry(name).trace.activity(seconds, perf_counter_ns())
+
+    def last_batch_ns(self, name: str, before_ns: int) -> int | None:
+        """When the last batch that ended before that time did."""
+        return self._runtime.entry(name).trace.last_ended_ns(before_ns)
+
+    def trace(
+        self,
+        name: str,
+        since_ns: int = 0,
+        until_ns: int | None = None,
+        most: int | None = None,
+        private_server: int | None = None,
+    ) -> TraceColumns:
+        """The batches that ended between those times; only the latest, past `most` requests."""
+        entry = self._open[private_server].entry if private_server else self._runtime.entry(name)
+        columns: TraceColumns = entry.trace.columns(since_ns, until_ns, most)
+        return columns
+
+    def log_lines(self, name: str) -> list[LogLine]:
+        return self._runtime.backends.python.log(name).lines()
+
+    def recent_batches(self, name: str) -> list[KeptBatch]:
+        return self._runtime.entry(name).captures.recent()
+
+    def failed_batches(self, name: str) -> list[KeptBatch]:
+        return self._runtime.entry(name).captures.failures()
+
+    # Finding faults
+
+    def examine(self, target: ModelFolder | Path, depth: Depth, text: str | None) -> Examination:
+        """The doctor's findings. `text` stands in for the stored config."""
+        runtime = self._runtime
+        examiner = Examiner(runtime.backends, runtime.options, runtime.catalog.find)
+        return replace(examiner.examine(target, depth, text), backend=None)
+
+    def serves_stored_files(self, name: str) -> bool:
+        """Whether the files on disk are those that last loaded, and still serve."""
+        entry = self._runtime.entry(name)
+        return bool(entry.served) and not entry.error and entry.stamp == stamp(self.folder(name))
+
+    def vocabulary(self, name: str, text: str) -> dict[str, Any]:
+        """The words that the editor can suggest for this config."""
+        runtime = self._runtime
+        others = {each.name: each.newest for each in self.statuses() if each.name != name}
+        return vocabulary(self.folder(name), text, runtime.backends, runtime.options, others)
+
+    def function(self, source: ModelSource) -> tuple[ArrayFunction, Signature]:
+        """The function behind a version, for a debugger."""
+        return self._runtime.backends.functions.find(source)
+
+    def stored_source(self, name: str) -> tuple[ModelSource, Placement | None]:
+        """The newest stored version, for a debugger. It has no placement if planning it fails."""
+        runtime, folder = self._runtime, self.folder(name)
+        written = parse(folder.read_config() or "")
+        version = max(versions_to_serve(folder, written)[0])
+        source, backend = choose_source(folder, version, written, runtime.backends)
+        with contextlib.suppress(LoadError):
+            plan = plan_version(source, backend, runtime.options)
+            return plan.source, next(iter(plan.placements), None)
+        return source, None
+
+    # Work on a private copy. Each method that returns a handle needs a later `close`.
+
+    def plan(self, name: str, version: int, text: str) -> ServedModel:
+        """The version as this config would serve it. Nothing is loaded."""
+        plan = self._plan(name, version, text)
+        return _described(plan, Contract(plan.source.config))
+
+    def open_instances(self, name: str, version: int, text: str, count: int) -> int:
+        return self._keep(PrivateInstances(self._plan(name, version, text), count))
+
+    def run_once(self, instances: int, inputs: Tensors) -> Tensors:
+        outputs: Tensors = self._open[instances].run(inputs)
+        return outputs
+
+    def time_batches(
+        self,
+        instances: int,
+        row: Tensors,
+        sizes: Sequence[int],
+        *,
+        instance: int = 0,
+        rounds: int = 1,
+        seconds: float = 0,
+    ) -> BatchTimes:
+        """Time batches of each size, for at least that many rounds and that many seconds."""
+        times: BatchTimes = self._open[instances].time(instance, row, sizes, rounds, seconds)
+        return times
+
+    def open_private_server(self, name: str) -> tuple[int, str]:
+        """Its handle and its HTTP address."""
+        server = PrivateServer(name, self._loader())
+        return self._keep(server), server.url
+
+    def serve_privately(self, server: int, name: str, version: int, text: str) -> None:
+        self._open[server].serve(self._plan(name, version, text))
+
+    def hold_collections(self) -> int:
+        """Put off the full garbage collections of the server's process, for a measurement."""
+        hold = contextlib.ExitStack()
+        hold.enter_context(no_full_collections())
+        return self._keep(hold)
+
+    def close(self, handle: int) -> None:
+        self._open.pop(handle).close()
+
+    def _keep(self, resource: _Closable) -> int:
+        self._open[handle := next(self._handles)] = resource
+        return handle
+
+    def _loader(self) -> Loader:
+        # With the server's backends, because only they hold the functions that were added.
+        runtime = self._runtime
+        return Loader(runtime.backends, runtime.options, runtime.route)
+
+    def _plan(self, name: str, version: int, text: str) -> Plan:
+        folder = self.folder(name)
+        with explained(folder, text):
+            written = parse(text)
+            written.version_policy.specific.versions[:] = [version]
+            written.ClearField("response_cache")  # a measurement repeats its inputs
+            return self._loader().plan(folder, written)[0]
+
+
+def _described(plan: Plan, contract: Contract) -> ServedModel:
+    return ServedModel(plan.source, contract, plan.placements, plan.labels)
