@@ -23,8 +23,8 @@ from jupyter_client import KernelManager
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.simulation.models import dense_network
-from workbench._tables import Table
+from tests.lab.simulation.models import dense_network
+from workbench._base.display import Table
 
 START = """
 import sys, workbench as wb

@@ -10,9 +10,9 @@ import tempfile
 import time
 
 import workbench as wb
-from workbench._backends.base import Placement
-from workbench._backends.tensorrt import cuda, library
-from workbench._tensorflow import import_tensorflow
+from workbench._base.tensorflow import import_tensorflow
+from workbench._models.backends.base import Placement
+from workbench._models.backends.tensorrt import cuda, library
 
 BATCH = 32
 TARGET = 0.8

@@ -21,8 +21,8 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.browser.lab import CHROMIUM, open_lab
-from tests.notebooks.course import NOTEBOOKS, with_answers
+from tests.course.course import NOTEBOOKS, with_answers
+from tests.notebook.browser.lab import CHROMIUM, open_lab
 
 LIMIT_MB = 2000
 LOOK_MS = 1500  # How long each output stays on screen.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tests.browser.lab import CHROMIUM, START_SERVER, open_lab
+from tests.notebook.browser.lab import CHROMIUM, START_SERVER, open_lab
 
 # Times the next `event` on the page until an element matching `selector` holds `pattern`.
 STOPWATCH = """([event, selector, pattern]) => {
@@ -46,7 +46,7 @@ def load_extension(lab):
 
 def show_app(lab):
     # The same as a bare %workbench, imports first, but on free ports.
-    source = f"import workbench._widgets{START_SERVER}%workbench"
+    source = f"import workbench._notebook.panels{START_SERVER}%workbench"
     return timed(lab, lambda: lab.start(source), until=(".wb-app", "Start training"))
 
 

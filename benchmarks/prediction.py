@@ -18,7 +18,7 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import workbench as wb
-from tests.simulation.models import dense_network, sleeper
+from tests.lab.simulation.models import dense_network, sleeper
 from workbench._lab.simulation.cpu import OtherPrograms
 
 MODELS = {

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from workbench import mnist
-from workbench._export import export_keras
-from workbench._repository import Repository
+from workbench._models.adding import export_keras
+from workbench._models.repository import Repository
 
 SHIPPED = Path(__file__).parents[1] / "model_repository/mnist"
 

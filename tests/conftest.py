@@ -20,7 +20,7 @@ def pytest_collection_modifyitems(items):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """`@pytest.mark.extra(NAME, *MODULES)` takes what `extras.require` does."""
-    from workbench._backends.extras import MissingExtraError, require
+    from workbench._base.extras import MissingExtraError, require
 
     for marker in item.iter_markers("extra"):
         try:

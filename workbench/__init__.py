@@ -8,7 +8,7 @@ import logging as _logging
 import os as _os
 import typing as _typing
 
-from workbench._errors import WorkbenchError
+from workbench._base.errors import WorkbenchError
 
 if _typing.TYPE_CHECKING:
     from workbench import mnist
@@ -64,4 +64,4 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: _typing.Any) -> None:
-    _importlib.import_module("workbench._magics").register(shell)
+    _importlib.import_module("workbench._notebook.magics").register(shell)

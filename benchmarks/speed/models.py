@@ -9,7 +9,7 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 import workbench as wb
-from tests.simulation.models import dense_network
+from tests.lab.simulation.models import dense_network
 
 BATCHING = """
 max_batch_size: 32

@@ -7,7 +7,7 @@ import psutil
 from bench import request_for
 from clients import wrk
 
-from tests.browser.lab import open_lab
+from tests.notebook.browser.lab import open_lab
 
 _OPEN = """
 panels = [server["mnist"].dashboard(), server["mnist"].timeline()]

@@ -8,11 +8,11 @@ import pytest
 from PIL import ExifTags, Image
 
 import workbench as wb
-from workbench._config.contract import Port
 from workbench._debug.filling import Filler
-from workbench._protocol.limits import Limits
-from workbench._protocol.v1 import images
-from workbench._tensors import TensorSpec
+from workbench._triton.config.contract import Port
+from workbench._triton.protocol.limits import Limits
+from workbench._triton.protocol.v1 import images
+from workbench._triton.tensors import TensorSpec
 
 SHAPE = (-1, -1, -1, 1)
 LEVELS = np.arange(0, 240, 2, dtype=np.uint8).reshape(10, 12)

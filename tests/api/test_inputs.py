@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.protocol.rig import call
-from tests.python_backend.models import write
-from tests.runtime.models import write_onnx
-from workbench._backends.tabular.table import TabularBackend
-from workbench._client.arguments import TABULAR_BACKENDS, cast
+from tests.models.python_backend.models import write
+from tests.server.protocol.rig import call
+from tests.server.runtime.models import write_onnx
+from workbench._models.backends.tabular.table import TabularBackend
+from workbench._triton.client.arguments import TABULAR_BACKENDS, cast
 
 TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
 OPTIONAL = """backend: "python" input [

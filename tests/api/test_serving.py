@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import workbench as wb
-from tests.runtime.models import ROW, scaling, write_onnx
+from tests.server.runtime.models import ROW, scaling, write_onnx
 from workbench._api import examples, serving
 
 FREE = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}

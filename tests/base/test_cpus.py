@@ -1,8 +1,8 @@
 import pytest
 
-from tests.python_backend.models import ask, number, serve
-from tests.runtime.models import scaling, write_onnx
-from workbench import _cpus
+from tests.models.python_backend.models import ask, number, serve
+from tests.server.runtime.models import scaling, write_onnx
+from workbench._base import cpus
 
 
 @pytest.fixture
@@ -13,13 +13,13 @@ def container(tmp_path, monkeypatch):
         for name, text in {"membership": membership, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
-        _cpus._quotas.cache_clear()
+        cpus._quotas.cache_clear()
 
-    monkeypatch.setattr(_cpus, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(_cpus, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(_cpus, "_visible_cores", lambda: 64)
+    monkeypatch.setattr(cpus, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(cpus, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(cpus, "_visible_cores", lambda: 64)
     yield make
-    _cpus._quotas.cache_clear()
+    cpus._quotas.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def container(tmp_path, monkeypatch):
 )
 def test_the_quota_bounds_the_cores(container, membership, files, cores):
     container(membership, files)
-    assert _cpus.core_count() == cores
+    assert cpus.core_count() == cores
 
 
 def test_models_get_threads_by_the_quota(container, server, monkeypatch):
@@ -63,4 +63,4 @@ def test_models_get_threads_by_the_quota(container, server, monkeypatch):
     serve(server, "threads", code)
     assert number(ask(server, "threads", 0)) == 6
     monkeypatch.setenv("OMP_NUM_THREADS", "9")
-    assert _cpus.thread_limits("OMP_NUM_THREADS") == {"OMP_NUM_THREADS": "9"}
+    assert cpus.thread_limits("OMP_NUM_THREADS") == {"OMP_NUM_THREADS": "9"}

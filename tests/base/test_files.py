@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 import workbench as wb
-from workbench._files import decode_text, write_file
+from workbench._base.files import decode_text, write_file
 
 
 @contextmanager
@@ -64,7 +64,7 @@ def test_a_pipe_is_written_to_and_stays_a_pipe(tmp_path):
 
 def test_standard_output_sent_to_a_file_keeps_what_else_is_printed(tmp_path):
     program = (
-        "from workbench._files import write_file; print('before', flush=True); "
+        "from workbench._base.files import write_file; print('before', flush=True); "
         "write_file('/dev/stdout', b'rows\\n'); print('after')"
     )
     with (log := tmp_path / "log").open("w") as output:

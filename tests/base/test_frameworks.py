@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.runtime.models import scaling, write_onnx
-from workbench._frameworks import importing_frameworks
+from tests.server.runtime.models import scaling, write_onnx
+from workbench._base.frameworks import importing_frameworks
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from tests.notebooks.course import INDEX, NOTEBOOKS, copy_checkout
-from tests.protocol.rig import eventually
+from tests.course.course import INDEX, NOTEBOOKS, copy_checkout
+from tests.server.protocol.rig import eventually
 from workbench._cli.lab import prepare
 
 COURSE = [path.name for path in (INDEX, *NOTEBOOKS)]

@@ -15,9 +15,9 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import workbench as wb
-from tests.protocol.rig import call, eventually, store_doubler, tensor
+from tests.server.protocol.rig import call, eventually, store_doubler, tensor
 from workbench._cli import main, serve_flags, serve_options
-from workbench._frontends import Listen
+from workbench._triton.network import Listen
 
 FREE_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
 ROW = {"inputs": [tensor("x", [[1, 2, 3]], "FP32")]}

@@ -4,7 +4,7 @@ import onnx.parser
 import pytest
 
 import workbench as wb
-from tests.runtime.models import scaling, write_onnx
+from tests.server.runtime.models import scaling, write_onnx
 
 ROWS = np.arange(20, dtype=np.float32).reshape(10, 2)
 LAYERS = """g (float[N, 2] x) => (float[N, 2] y)
@@ -107,7 +107,7 @@ def test_an_fp16_overflow_that_the_cpu_runtime_hides_is_found(server, save):
 
 
 def test_a_live_keras_model_against_what_is_served(server):
-    from workbench._tensorflow import import_tensorflow
+    from workbench._base.tensorflow import import_tensorflow
 
     keras = import_tensorflow().keras
     live = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, use_bias=False)])

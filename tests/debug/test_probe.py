@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import workbench as wb
-from tests.runtime.models import scaling, write_onnx
-from tests.runtime.test_ensembles import step, write_ensemble
+from tests.server.runtime.models import scaling, write_onnx
+from tests.server.runtime.test_ensembles import step, write_ensemble
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import yaml
 import workbench as wb
 from tests.deploy.models import BATCHING, ECHO, ECHO_CODE, contents, examples, store
 from workbench._cli import main
-from workbench._config import batching_of, parse
 from workbench._deploy import converting
 from workbench._deploy.export import export
+from workbench._triton.config import batching_of, parse
 
 
 @pytest.fixture

@@ -8,12 +8,12 @@ import pytest
 
 import workbench as wb
 from tests.deploy.models import ECHO, ECHO_CODE, EXAMPLES, contents, store
-from tests.runtime.models import write_onnx
-from workbench._backends import Backends
-from workbench._backends.base import NoHost
-from workbench._config import parse
+from tests.server.runtime.models import write_onnx
+from workbench._base.tensorflow import import_tensorflow
 from workbench._deploy.export import export
-from workbench._tensorflow import import_tensorflow
+from workbench._models.backends import Backends
+from workbench._models.backends.base import NoHost
+from workbench._triton.config import parse
 
 CARRIED = {"tensorflow", "onnxruntime", "tensorrt", "pytorch", "openvino", "dali", "python", "fil"}
 
@@ -57,7 +57,9 @@ def test_a_guessed_batch_axis_is_exported_only_if_its_rows_are_independent(tmp_p
 
 
 def test_a_plan_travels_only_to_a_gpu(tmp_path, monkeypatch):
-    monkeypatch.setattr("workbench._backends.tensorrt.backend.TensorRTBackend.gpus", lambda _: ())
+    monkeypatch.setattr(
+        "workbench._models.backends.tensorrt.backend.TensorRTBackend.gpus", lambda _: ()
+    )
     config = ECHO.replace('backend: "python"', "")
     store(tmp_path / "stored", "m", config, {"1/model.plan": "engine"})
     with pytest.raises(wb.WorkbenchError, match="plan needs a GPU"):

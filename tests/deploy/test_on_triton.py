@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 
 import workbench as wb
-from tests.client.plain_server import wait_until
 from tests.deploy.models import BATCHING, ECHO, EXAMPLES, examples, store
 from tests.peers.servers import free_ports, running
+from tests.triton.client.plain_server import wait_until
 from workbench._deploy.export import export
 
 pytestmark = pytest.mark.reference

@@ -13,10 +13,10 @@ import pytest
 import tritonclient.http as triton
 
 import workbench as wb
-from tests.client.plain_server import wait_until
 from tests.deploy.models import BATCHING, ECHO, store
-from tests.faults.test_accounts import NOBODY, connect, needs_root, over_http
-from tests.protocol.rig import call, tensor
+from tests.server.faults.test_accounts import NOBODY, connect, needs_root, over_http
+from tests.server.protocol.rig import call, tensor
+from tests.triton.client.plain_server import wait_until
 
 pytestmark = [pytest.mark.extra("ray"), pytest.mark.slow, pytest.mark.timeout(600)]
 ROW = np.array([[1, 2, 3]], np.float32)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.client.plain_server import wait_until
+from tests.triton.client.plain_server import wait_until
 from workbench._api import watching
 from workbench._deploy.totals import added_up
 

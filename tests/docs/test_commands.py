@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.docs import shell
 from tests.docs.pages import CHECKOUT, PAGES, blocks, code_spans
-from tests.runtime.models import scaling, write_onnx
+from tests.server.runtime.models import scaling, write_onnx
 from workbench import mnist
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]

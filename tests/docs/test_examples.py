@@ -5,8 +5,8 @@ import os
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from tests.course.course import FREE_PORTS
 from tests.docs.pages import PAGES, blocks
-from tests.notebooks.course import FREE_PORTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -40,7 +40,7 @@ server.add("crop", lambda x: x[:, :1], example=[[0]])
 # Blocks that are only compiled, each by words that are in it.
 NOT_RUN = {
     "wb.serve_on_ray(": "it starts a cluster, which tests/deploy/test_ray.py does",
-    "import mxnet": "it needs MXNet's own Python, which tests/python_backend/test_mxnet.py has",
+    "import mxnet": "it needs MXNet's own Python, which test_mxnet.py has",
     "import cntk": "it needs CNTK's own Python",
     "from caffe2": "it needs Caffe2's own Python",
     "call.exec()": "it is part of a served model's execute",

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.client.plain_server import PlainServer
+from tests.triton.client.plain_server import PlainServer
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from workbench._lab.recording import REASON_CODES, Batches, Period, Recording, Requests
-from workbench._scheduling import Batcher, BatchSettings
+from workbench._server.scheduling import Batcher, BatchSettings
 
 US = 1000
 

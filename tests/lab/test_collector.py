@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.simulation.models import dense_network
-from workbench._collector import no_full_collections
+from tests.lab.simulation.models import dense_network
+from workbench._base.collector import no_full_collections
 
 
 def test_full_collections_wait_for_the_last_holder_even_after_an_error():

@@ -16,9 +16,9 @@ import workbench as wb
 from tests.lab.recordings import bursts, recorded
 from workbench._lab import run_file
 from workbench._lab.run import LATENCY_KEYS, Run, Runs, ServerSide, Settings
-from workbench._lab.shelf import Shelf
+from workbench._lab.run_history import Shelf
 from workbench._lab.traffic import Traffic
-from workbench._scheduling import QueuePolicy
+from workbench._server.scheduling import QueuePolicy
 
 VERSION_1 = Path(__file__).with_name("version-1.wbrun")
 BATCHING = {

@@ -12,10 +12,10 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.client.plain_server import PlainServer, free_port, wait_until
-from workbench._client import Endpoint
-from workbench._errors import ModelError, RequestError, UnavailableError, WorkbenchError
+from tests.triton.client.plain_server import PlainServer, free_port, wait_until
+from workbench._base.errors import ModelError, RequestError, UnavailableError, WorkbenchError
 from workbench._lab.load.jobs import Benchmark, Load
+from workbench._triton.client import Endpoint
 
 OK = (200, {"outputs": []})
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -165,7 +165,7 @@ def test_the_generator_outlives_an_interrupt_but_not_its_parent(plain, tmp_path)
     script = tmp_path / "script.py"  # with no main guard, and beside a module's namesake
     script.write_text(
         "import signal, time\n"
-        "from workbench._client import Endpoint\n"
+        "from workbench._triton.client import Endpoint\n"
         "from workbench._lab.load.jobs import Load\n"
         "signal.signal(signal.SIGINT, lambda *_: None)\n"
         f"Load(Endpoint({plain.endpoint.http_url!r}), 'echo', rate=200)\n"
@@ -191,7 +191,7 @@ def test_the_generator_raises_its_limit_on_open_files_or_names_it(plain):
     plain.answer = lambda request: (together.wait(), OK)[1]
     script = (
         "import resource\n"
-        "from workbench._client import Endpoint\n"
+        "from workbench._triton.client import Endpoint\n"
         "from workbench._lab.load.jobs import Load\n"
         "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 256))\n"
         f"endpoint = Endpoint({plain.endpoint.http_url!r})\n"

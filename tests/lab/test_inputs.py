@@ -4,10 +4,10 @@ import json
 import numpy as np
 import pytest
 
-from workbench._errors import RequestError, UnsupportedError
+from workbench._base.errors import RequestError, UnsupportedError
 from workbench._lab.load.declared import ModelInputs
 from workbench._lab.load.inputs import build_requests
-from workbench._tensors import DTYPES
+from workbench._triton.tensors import DTYPES
 
 
 def model(max_batch_size=4, optional=(), **inputs):

@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from tests.client.plain_server import wait_until
+from tests.triton.client.plain_server import wait_until
+from workbench._base.errors import ModelError, NotFoundError, WorkbenchError
 from workbench._cli import perf
-from workbench._client import Endpoint
-from workbench._errors import ModelError, NotFoundError, WorkbenchError
 from workbench._lab.load.jobs import Benchmark, Load
+from workbench._triton.client import Endpoint
 
 
 def nap(x):

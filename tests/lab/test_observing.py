@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import workbench as wb
-from workbench._errors import NotFoundError
-from workbench._widgets import timeline
+from workbench._base.errors import NotFoundError
+from workbench._notebook.panels import timeline
 
 ONE = np.float32([[1, 2]])
 

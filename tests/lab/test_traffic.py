@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from workbench._errors import RequestError
+from workbench._base.errors import RequestError
 from workbench._lab.traffic import Traffic
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from workbench._tensorflow import import_tensorflow
+from workbench._base.tensorflow import import_tensorflow
 
 SHIPPED = Path(__file__).parents[2] / "model_repository/mnist"
 

@@ -13,7 +13,7 @@ import pytest
 
 from tests.mnist.waiting import wait_until
 from workbench import mnist
-from workbench._errors import WorkbenchError
+from workbench._base.errors import WorkbenchError
 from workbench.mnist import _download, _files
 from workbench.mnist._watch import Watch
 

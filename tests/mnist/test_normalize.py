@@ -7,7 +7,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import ExifTags, Image, ImageDraw, ImageOps
 
 from tests.mnist.pictures import drawing, inked, inverted_enlarged_and_moved, photo, read, saved
-from workbench._errors import WorkbenchError
+from workbench._base.errors import WorkbenchError
 from workbench.mnist import load, normalize, sample
 
 CLEAR = (0, 0, 0, 0)

@@ -5,8 +5,8 @@ import pytest
 
 from tests.mnist.waiting import wait_until
 from workbench import mnist
-from workbench._errors import WorkbenchError
-from workbench._tensorflow import import_tensorflow
+from workbench._base.errors import WorkbenchError
+from workbench._base.tensorflow import import_tensorflow
 from workbench.mnist import _training
 
 

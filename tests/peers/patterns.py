@@ -6,7 +6,7 @@ from itertools import accumulate
 from string import ascii_lowercase
 
 from tests.peers.repository import tensors
-from tests.scheduling.clock import MS, Arrival, batcher, play
+from tests.server.scheduling.clock import MS, Arrival, batcher, play
 
 JITTER_MS = 40
 REQUESTS = 12

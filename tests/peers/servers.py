@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.protocol.rig import call
+from tests.server.protocol.rig import call
 
 SERVICES = ("http", "grpc", "metrics")
 

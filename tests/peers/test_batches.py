@@ -11,7 +11,7 @@ import pytest
 from tests.peers.patterns import JITTER_MS, Setup, steady_pattern
 from tests.peers.repository import store
 from tests.peers.servers import both
-from tests.protocol.rig import Wire, post, tensor
+from tests.server.protocol.rig import Wire, post, tensor
 
 # Queue policies and priorities are left out: with them, Triton on a busy machine misses wake-ups.
 SETUPS = [

@@ -5,7 +5,7 @@ import pytest
 from tests.peers.repository import PAIR, STEPS, step, store, tensors
 from tests.peers.servers import both
 from tests.peers.test_http import understood
-from tests.protocol.rig import eventually, pair_request
+from tests.server.protocol.rig import eventually, pair_request
 
 WARMUP_INPUTS = """
     inputs { key: "a" value { data_type: TYPE_INT32 dims: [2] zero_data: true } }

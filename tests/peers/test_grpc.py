@@ -6,8 +6,8 @@ from google.protobuf.json_format import MessageToDict
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.peers.repository import DATATYPES, MODELS
-from tests.protocol.rig import sample
-from workbench._tensors import to_raw
+from tests.server.protocol.rig import sample
+from workbench._triton.tensors import to_raw
 
 
 def infer(model, tensors, shape=(1, 2), **fields):

@@ -8,8 +8,8 @@ import zlib
 import pytest
 
 from tests.peers.repository import DATATYPES, MODELS
-from tests.protocol.rig import A, pair_request, sample, tensor
-from workbench._tensors import to_raw
+from tests.server.protocol.rig import A, pair_request, sample, tensor
+from workbench._triton.tensors import to_raw
 
 LENGTH = "Inference-Header-Content-Length"
 ROWS = A.tolist()

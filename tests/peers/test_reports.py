@@ -7,7 +7,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import shared_memory
 
-from tests.protocol.rig import A, call, eventually, pair_request, tensor
+from tests.server.protocol.rig import A, call, eventually, pair_request, tensor
 
 
 def without_times(value):

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.cli.test_serve import Serve
-from tests.protocol.rig import eventually
+from tests.server.protocol.rig import eventually
 
 pytestmark = pytest.mark.extra("paddle")
 

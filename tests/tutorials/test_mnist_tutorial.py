@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import workbench as wb
-from workbench._tensorflow import import_tensorflow
+from workbench._base.tensorflow import import_tensorflow
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ import tritonclient.grpc as grpcclient
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from tests.python_backend.models import write
+from tests.models.python_backend.models import write
 from workbench._api.examples import examples_root
 
 SUM_OF_THREE = """

@@ -9,10 +9,10 @@ import sys
 import numpy as np
 import pytest
 
-from tests.protocol import rig
-from tests.v1.command import serving
-from tests.v1.graphs import freeze, session
-from tests.v1.test_rest import ask
+from tests.server.protocol import rig
+from tests.server.v1.command import serving
+from tests.server.v1.graphs import freeze, session
+from tests.server.v1.test_rest import ask
 from workbench._cli import main
 
 

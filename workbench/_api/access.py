@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from workbench._access import Access
-from workbench._client import Endpoint
-from workbench._frontends.credentials import certified_names
-from workbench._server import NetworkOptions
+from workbench._triton.access import Access
+from workbench._triton.client import Endpoint
+from workbench._triton.network import NetworkOptions, certified_names
 
 
 def own_endpoint(urls: Mapping[str, str], network: NetworkOptions) -> Endpoint:

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from workbench._api.remote import Connection
-from workbench._client import Endpoint
+from workbench._base.display import Table
+from workbench._base.paths import as_path
+from workbench._base.ranges import number, whole_number
 from workbench._deploy.ray_serving import RayApplication
 from workbench._deploy.scaling import Replicas
-from workbench._paths import as_path
-from workbench._ranges import number, whole_number
-from workbench._server import Listen
-from workbench._tables import Table
+from workbench._triton.client import Endpoint
+from workbench._triton.network import Listen
 
 _USUAL_PORT = 8000
 _latest: list["Deployment"] = []

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from workbench._repository import copy_missing
+from workbench._models.repository import copy_missing
 
 WORKING_COPY = "workbench-models"
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from workbench._client.arguments import TABULAR_BACKENDS, Declared, by_name, cast, wire_array
-from workbench._errors import RequestError
-from workbench._tensors import Array, Tensors
+from workbench._base.errors import RequestError
+from workbench._triton.client.arguments import TABULAR_BACKENDS, Declared, by_name, cast, wire_array
+from workbench._triton.tensors import Array, Tensors
 
 
 def as_inputs(

@@ -12,16 +12,12 @@ from workbench._api import probing
 from workbench._api.inputs import as_inputs
 from workbench._api.results import Change, diff_of
 from workbench._api.watching import checked_seconds
-from workbench._client import InferResult
-from workbench._client.arguments import version_number
-from workbench._client.description import describe
-from workbench._config import Finding, batching_of
-from workbench._config.contract import Contract
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
+from workbench._base.ranges import number
 from workbench._debug.capture import Capture
 from workbench._debug.log import Log
 from workbench._debug.probe import Probe
-from workbench._doctor import Depth, Report
-from workbench._errors import RequestError, UnavailableError, WorkbenchError
 from workbench._lab.capture import capture
 from workbench._lab.explanation import Explanation
 from workbench._lab.load.inputs import Inputs
@@ -29,19 +25,23 @@ from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOpti
 from workbench._lab.load.plan import Inside
 from workbench._lab.recording import Recording
 from workbench._lab.run import Runs
-from workbench._lab.shelf import Shelf
+from workbench._lab.run_history import Shelf
 from workbench._lab.simulation.cases import cases_of, traffic_of
 from workbench._lab.simulation.costs import CostCurve
+from workbench._lab.simulation.measured_model import Subject
 from workbench._lab.simulation.predictions import Prediction, Predictions
 from workbench._lab.simulation.simulator import Simulator
 from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.study import Preparation, Study
-from workbench._lab.simulation.subject import Subject
 from workbench._lab.simulation.tuning import Editor, Tuner
-from workbench._ranges import number
+from workbench._models.doctor import Depth, Report
 from workbench._server import Activity, Applied, ModelStatus, ServedModel, ServerCore
-from workbench._tables import ShownAsTable, Table
-from workbench._tensors import format_shape
+from workbench._triton.client import InferResult
+from workbench._triton.client.arguments import version_number
+from workbench._triton.client.description import describe
+from workbench._triton.config import Finding, batching_of
+from workbench._triton.config.contract import Contract
+from workbench._triton.tensors import format_shape
 
 if TYPE_CHECKING:
     from workbench._api.server import Server
@@ -349,29 +349,29 @@ class Model(ShownAsTable):
     # Panels. Each is imported when it is asked for.
 
     def draw(self) -> Any:
-        from workbench._widgets import DrawPanel
+        from workbench._notebook.panels import DrawPanel
 
         return DrawPanel(self)
 
     def request_panel(self) -> Any:
         """A panel that does what `probe` does, with a form for each input."""
-        from workbench._widgets import RequestPanel
+        from workbench._notebook.panels import RequestPanel
 
         return RequestPanel(self)
 
     def dashboard(self) -> Any:
-        from workbench._widgets import BatchingPanel
+        from workbench._notebook.panels import BatchingPanel
 
         return BatchingPanel(self)
 
     def editor(self) -> Any:
-        from workbench._widgets import ConfigPanel
+        from workbench._notebook.panels import ConfigPanel
 
         return ConfigPanel(self)
 
     def simulator(self, *, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None) -> Any:
         """A panel over `simulate`, `stepper` and `tune`, whose arguments these are."""
-        from workbench._widgets import SimulatorPanel
+        from workbench._notebook.panels import SimulatorPanel
 
         return SimulatorPanel(self, cost, inputs, shapes)
 
@@ -379,14 +379,14 @@ class Model(ShownAsTable):
         self, *, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None, **settings: Any
     ) -> Any:
         """`stepper` as a picture with buttons."""
-        from workbench._widgets import StepperPanel
+        from workbench._notebook.panels import StepperPanel
 
         make = partial(self.stepper, cost=cost, inputs=inputs, shapes=shapes)
         return StepperPanel(make, settings)
 
     def timeline(self) -> Any:
         """A live panel that draws each request flowing into its batch."""
-        from workbench._widgets import TimelinePanel
+        from workbench._notebook.panels import TimelinePanel
 
         return TimelinePanel(self)
 
@@ -484,7 +484,7 @@ class ModelLog(Log):
         self._model = model
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        from workbench._widgets import LogPanel
+        from workbench._notebook.panels import LogPanel
 
         data, metadata = LogPanel(self._model)._repr_mimebundle_(**options) or ({}, {})
         return data | self._forms(), metadata

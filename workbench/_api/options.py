@@ -7,10 +7,11 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
-from workbench._access import checked_token
-from workbench._errors import RequestError
-from workbench._paths import FilePath, as_path
-from workbench._server import Listen, NetworkOptions, RuntimeOptions, Tls
+from workbench._base.errors import RequestError
+from workbench._base.paths import FilePath, as_path
+from workbench._server import RuntimeOptions
+from workbench._triton.access import checked_token
+from workbench._triton.network import Listen, NetworkOptions, Tls
 
 Options = TypeVar("Options", NetworkOptions, RuntimeOptions)
 _INT32, _INT64, _DAY = 2**31 - 1, 2**63 - 1, 86_400

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from workbench._client import Client
-from workbench._client.arguments import TABULAR_BACKENDS, by_name
-from workbench._config.contract import Contract
+from workbench._base.errors import RequestError, WorkbenchError
 from workbench._debug.filling import Filler
 from workbench._debug.graph import StepReport
 from workbench._debug.probe import Probe
-from workbench._errors import RequestError, WorkbenchError
-from workbench._messages import InferRequest
 from workbench._server import ServedModel, ServerCore
+from workbench._triton.client import Client
+from workbench._triton.client.arguments import TABULAR_BACKENDS, by_name
+from workbench._triton.config.contract import Contract
+from workbench._triton.messages import InferRequest
 
 
 def fill(

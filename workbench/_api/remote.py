@@ -4,23 +4,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 from weakref import WeakSet
 
-from workbench._access import Access
 from workbench._api import probing
 from workbench._api.inputs import as_inputs
 from workbench._api.watching import Watch, checked_seconds, contract_of
-from workbench._client import Client, Endpoint, InferResult
-from workbench._client.arguments import version_number
-from workbench._client.description import describe
-from workbench._config.contract import Contract
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import WorkbenchError
+from workbench._base.jobs import Job
+from workbench._base.paths import FilePath
 from workbench._debug.probe import Probe
-from workbench._errors import WorkbenchError
-from workbench._jobs import Job
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
 from workbench._lab.run import Runs
-from workbench._paths import FilePath
 from workbench._server import Activity
-from workbench._tables import ShownAsTable, Table
-from workbench._tensors import format_shape
+from workbench._triton.access import Access
+from workbench._triton.client import Client, Endpoint, InferResult
+from workbench._triton.client.arguments import version_number
+from workbench._triton.client.description import describe
+from workbench._triton.config.contract import Contract
+from workbench._triton.tensors import format_shape
 
 _VIEW_TIMEOUT_SECONDS = 3  # a panel may ask on the kernel's own thread
 
@@ -175,18 +175,18 @@ class RemoteModel(ShownAsTable):
         return probe
 
     def draw(self) -> Any:
-        from workbench._widgets import DrawPanel
+        from workbench._notebook.panels import DrawPanel
 
         return DrawPanel(self)
 
     def request_panel(self) -> Any:
         """A panel that does what `probe` does, with a form for each input."""
-        from workbench._widgets import RequestPanel
+        from workbench._notebook.panels import RequestPanel
 
         return RequestPanel(self)
 
     def dashboard(self) -> Any:
-        from workbench._widgets import BatchingPanel
+        from workbench._notebook.panels import BatchingPanel
 
         return BatchingPanel(self)
 

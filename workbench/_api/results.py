@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import Any
 
-from workbench._config import Finding
-from workbench._tables import ShownAsTable, Table, notes_html
+from workbench._base.display import ShownAsTable, Table, notes_html
+from workbench._triton.config import Finding
 
 _DIFF_TINTS = {"+": "#2e9e5b30", "-": "#d9483b30"}  # see-through, to suit either theme
 _LONGEST_OPEN_DIFF = 20

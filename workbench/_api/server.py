@@ -9,30 +9,30 @@ from pathlib import Path
 from typing import Any, Self, Unpack, cast
 from weakref import WeakSet
 
-from workbench import _forks, _progress
-from workbench._api import no_proxy, switching
+from workbench._api import no_proxy, switch_interval
 from workbench._api.access import own_endpoint
 from workbench._api.model import Model
 from workbench._api.results import RepositoryIndex
-from workbench._client import Client
+from workbench._base import forks, progress
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import UnavailableError, WorkbenchError
+from workbench._base.frameworks import importing_frameworks
+from workbench._base.jobs import Job
 from workbench._deploy.export import Export, ExportOptions, Target, export
-from workbench._errors import UnavailableError, WorkbenchError
-from workbench._export import adding
-from workbench._export.adding import Format
-from workbench._frameworks import importing_frameworks
-from workbench._jobs import Job
-from workbench._lab.shelf import Shelf
+from workbench._lab.run_history import Shelf
 from workbench._lab.simulation.study import Study
-from workbench._repository import Repository
+from workbench._models.adding import sources
+from workbench._models.adding.sources import Format
+from workbench._models.repository import Repository
 from workbench._server import (
     STOPPED,
     LogSettings,
-    NetworkOptions,
     RuntimeOptions,
     ServerCore,
     ServerProcess,
 )
-from workbench._tables import ShownAsTable, Table
+from workbench._triton.client import Client
+from workbench._triton.network import NetworkOptions
 
 _unstopped: set["Server"] = set()
 _inherited: list["Server"] = []
@@ -53,7 +53,7 @@ def _inherit_all() -> None:
     _unstopped.clear()
 
 
-_forks.after_fork(_inherit_all)
+forks.after_fork(_inherit_all)
 
 
 class Server(ShownAsTable):
@@ -169,7 +169,7 @@ class Server(ShownAsTable):
         self._check_running()
         Repository(self._repository).model(name)  # refuses a name that no folder could have
         with importing_frameworks():
-            notes = self._add(name, adding.opened(model, example), format, example)
+            notes = self._add(name, sources.opened(model, example), format, example)
         added, newest = Model(self, name), max(self._core.folder(name).versions())
         if newest not in added.versions:
             notes.append(f"version_policy leaves version {newest} unserved.")
@@ -207,17 +207,17 @@ class Server(ShownAsTable):
 
     def app(self) -> Any:
         """The panels as one widget, as `%workbench` shows them."""
-        from workbench._widgets import App
+        from workbench._notebook.panels import App
 
         return App(self)
 
     def train_panel(self) -> Any:
-        from workbench._widgets import TrainPanel
+        from workbench._notebook.panels import TrainPanel
 
         return TrainPanel(self)
 
     def repository_panel(self) -> Any:
-        from workbench._widgets import RepositoryPanel
+        from workbench._notebook.panels import RepositoryPanel
 
         return RepositoryPanel(self)
 
@@ -240,7 +240,7 @@ class Server(ShownAsTable):
                 self._client.close()
             self._stopped = True  # only now, so that an interrupted stop can be called again
             _unstopped.discard(self)
-            switching.restore(self)
+            switch_interval.restore(self)
 
     def __enter__(self) -> Self:
         return self
@@ -257,14 +257,14 @@ class Server(ShownAsTable):
     def _add(
         self, name: str, model: object, file_format: Format | None, example: object
     ) -> list[str]:
-        adding.check_options(model, file_format, example)
+        sources.check_options(model, file_format, example)
         if isinstance(model, Path):
             return self._core.add_file(name, model.absolute())
-        if adding.is_function(model):
-            return self._core.add_function(name, *adding.learn_function(model, example))
+        if sources.is_function(model):
+            return self._core.add_function(name, *sources.learn_function(model, example))
         # A live model cannot cross to the server, so it is saved from here.
         folder = self._core.destination(name)
-        notes = adding.store_live(model, folder, self._options, file_format, example)
+        notes = sources.store_live(model, folder, self._options, file_format, example)
         self._core.load(name)
         return notes
 
@@ -274,7 +274,7 @@ class Server(ShownAsTable):
         return self._started
 
     def _wait_until_started(self) -> None:
-        _progress.wait_showing(self._repository, self._core.wait_until_started)
+        progress.wait_showing(self._repository, self._core.wait_until_started)
 
     def _check_running(self) -> None:
         if not self.running:

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Unpack
 from weakref import WeakKeyDictionary, ref
 
-from workbench import _forks
-from workbench._api import switching
+from workbench._api import switch_interval
 from workbench._api.examples import working_copy
 from workbench._api.options import ServeOptions, network_options, with_limits, with_switches
 from workbench._api.server import Server
-from workbench._errors import LoadError, RequestError
-from workbench._frontends.guard import exposure
-from workbench._paths import as_path
-from workbench._server import Listen, NetworkOptions, RuntimeOptions
+from workbench._base import forks
+from workbench._base.errors import LoadError, RequestError
+from workbench._base.paths import as_path
+from workbench._server import RuntimeOptions
+from workbench._triton.network import Listen, NetworkOptions, exposure
 
 _USUAL_PORTS = (8000, 8001, 8002)
 _RUNTIME = RuntimeOptions(cache_bytes=64 << 20, drain_seconds=5, reload_on_save=True)
@@ -31,7 +31,7 @@ def _forget_parents_servers() -> None:
     _started.clear()
 
 
-_forks.after_fork(_forget_parents_servers)
+forks.after_fork(_forget_parents_servers)
 
 
 def serve(
@@ -79,7 +79,7 @@ def serve(
             server = Server([root], runtime, network, process=apart)
             _options_of[server], _served_here = options, True
             if not apart:
-                switching.shorten(server)
+                switch_interval.shorten(server)
         elif process not in (None, bool(server._process)) or _changes(server, listens, options):
             raise RequestError(
                 f"{root} is already being served with other options; stop that server first, "

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from workbench._client import Client
-from workbench._client.description import Description, describe
-from workbench._config import ModelConfig, schema
-from workbench._config.contract import Contract
-from workbench._errors import RequestError, UnavailableError, WorkbenchError
+from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
 from workbench._lab.load.statistics import gains
-from workbench._lab.shelf import Shelf
+from workbench._lab.run_history import Shelf
 from workbench._server import Activity
+from workbench._triton.client import Client
+from workbench._triton.client.description import Description, describe
+from workbench._triton.config import ModelConfig, schema
+from workbench._triton.config.contract import Contract
 
 Json = dict[str, Any]
 _DESCRIPTION_SECONDS = 2

@@ -4,6 +4,8 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from workbench._base.errors import WorkbenchError
+from workbench._base.frameworks import importing_frameworks
 from workbench._cli import (
     convert,
     demo,
@@ -17,8 +19,6 @@ from workbench._cli import (
     serve,
     simulate,
 )
-from workbench._errors import WorkbenchError
-from workbench._frameworks import importing_frameworks
 
 _COMMANDS = {
     "lab": (lab, "open JupyterLab on the first notebook"),

@@ -4,13 +4,13 @@ import argparse
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from workbench._base.errors import WorkbenchError
+from workbench._base.paths import as_path
 from workbench._cli.values import add_switch, count, seconds
-from workbench._errors import WorkbenchError
-from workbench._paths import as_path
 
 if TYPE_CHECKING:
-    from workbench._repository.base_paths import BasePath
-    from workbench._server import NetworkOptions
+    from workbench._models.repository.base_paths import BasePath
+    from workbench._triton.network import NetworkOptions
 
 _PORT = 8500
 _BATCH_SIZE = 64
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def models(args: argparse.Namespace, ignored: list[str]) -> list["BasePath"]:
     """`ignored` gains each setting that has no effect."""
-    from workbench._repository.model_list import base_path, read_model_list
+    from workbench._models.repository.model_list import base_path, read_model_list
 
     ignored += [f"--{flag}" for flag in _WITHOUT_EFFECT.split() if vars(args)[flag] is not None]
     if args.model_base_path:

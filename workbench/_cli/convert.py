@@ -4,9 +4,9 @@ import argparse
 import re
 from pathlib import Path
 
-from workbench._errors import WorkbenchError
-from workbench._paths import as_path
-from workbench._tables import Table
+from workbench._base.display import Table
+from workbench._base.errors import WorkbenchError
+from workbench._base.paths import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench._export.converting import Choices, convert
-    from workbench._repository import Repository
-    from workbench._tensors import format_shape
+    from workbench._models.adding.converting import Choices, convert
+    from workbench._models.repository import Repository
+    from workbench._triton.tensors import format_shape
 
     choices = Choices(
         args.format,

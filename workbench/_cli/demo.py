@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench._tables import Table
+from workbench._base.display import Table
 
 if TYPE_CHECKING:
     from workbench import Model

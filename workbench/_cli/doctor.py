@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from workbench._errors import WorkbenchError
+from workbench._base.errors import WorkbenchError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench._doctor import Depth, Problem, Report, standalone_examiner
-    from workbench._doctor.targets import deeper_repositories, targets_in
+    from workbench._models.doctor import Depth, Problem, Report, standalone_examiner
+    from workbench._models.doctor.targets import deeper_repositories, targets_in
 
     depth = Depth.LOAD if args.load else Depth.IMPORT
     examiner = standalone_examiner()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from workbench._tables import Table
+from workbench._base.display import Table
 
 _CUDA = 12  # the major version that the gpu extra's libraries are built for
 _SECONDS = 180
@@ -44,20 +44,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench import _gpus
+    from workbench._base import gpus
 
-    gpus = _gpus.readings()
-    if why := _gpus.why_no_driver():
+    readings = gpus.readings()
+    if why := gpus.why_no_driver():
         print(f"Driver: none; {why}")
     else:
-        print("Driver: {}, for CUDA up to {}".format(*_gpus.driver_versions()))
-    for gpu in gpus:
+        print("Driver: {}, for CUDA up to {}".format(*gpus.driver_versions()))
+    for gpu in readings:
         used, total = ((size or 0) / 2**30 for size in (gpu.memory_used, gpu.memory_total))
         memory = f", {used:.1f} of {total:.1f} GiB in use" if total else ""
         print(f"GPU {gpu.index}: {gpu.name}{memory}")
     versions = [_installed(runtime.packages) for runtime in _RUNTIMES]
     # With no GPU the answer is known, and the frameworks take seconds to start.
-    asked = [r for r, version in zip(_RUNTIMES, versions, strict=True) if version and gpus]
+    asked = [r for r, version in zip(_RUNTIMES, versions, strict=True) if version and readings]
     with ThreadPoolExecutor() as pool:
         seen = dict(zip(asked, pool.map(_ask, asked), strict=True))
     rows = [
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     ]
     print(f"\n{Table(['Runtime', 'Package', 'GPUs that it sees'], rows).text()}\n")
     working = {runtime.title for runtime, answer in seen.items() if answer[:1].isdigit()}
-    advice = list(_advice(working, _gpus.driver_versions()[1] if gpus else None))
+    advice = list(_advice(working, gpus.driver_versions()[1] if readings else None))
     print(*advice or ["Every installed runtime can use the GPU."], sep="\n")
     return 0
 
@@ -79,7 +79,7 @@ def _installed(packages: Sequence[str]) -> str:
 def _ask(runtime: Runtime) -> str:
     """In a process of its own, since a broken CUDA installation may crash the one that asks."""
     module, _, expression = runtime.backend.partition(":")
-    code = f"from workbench._backends.{module} import *; print('\\nGPUs', *{expression})"
+    code = f"from workbench._models.backends.{module} import *; print('\\nGPUs', *{expression})"
     try:
         done = subprocess.run(
             [sys.executable, "-P", "-c", code],
@@ -98,8 +98,8 @@ def _ask(runtime: Runtime) -> str:
 
 def _advice(working: set[str], driver_cuda: int | None) -> Iterator[str]:
     """`driver_cuda` is None where there is no GPU."""
-    from workbench._backends.tensorrt.library import why_unusable
-    from workbench._frameworks import install_command
+    from workbench._base.frameworks import install_command
+    from workbench._models.backends.tensorrt.library import why_unusable
 
     is_mixed = _installed(["onnxruntime"]) and _installed(["onnxruntime-gpu"])
     if is_mixed:

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from workbench._errors import ConflictError
-from workbench._paths import as_path
+from workbench._base.errors import ConflictError
+from workbench._base.paths import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench._doctor.inspection import inspect
-    from workbench._files import explained, write_file
+    from workbench._base.files import explained, write_file
+    from workbench._models.doctor.inspection import inspect
 
     inspection = inspect(args.file)
     table, config = inspection.table().text(), inspection.config()

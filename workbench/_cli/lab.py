@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workbench._errors import WorkbenchError
-from workbench._paths import as_path
+from workbench._base.errors import WorkbenchError
+from workbench._base.paths import as_path
 
 _FIRST_NOTEBOOK = "notebooks/01-train-to-serve.ipynb"
 _DEFAULT_FOLDER = "workbench-lab"
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
 def prepare(folder: Path | None) -> Path:
     from workbench._api.examples import examples_root
-    from workbench._repository import copy_missing
+    from workbench._models.repository import copy_missing
 
     if folder is None:
         folder = Path() if Path(_FIRST_NOTEBOOK).exists() else Path(_DEFAULT_FOLDER)

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.files import write_file
+from workbench._base.paths import as_path
 from workbench._cli.values import shape
-from workbench._errors import RequestError, WorkbenchError
-from workbench._files import write_file
-from workbench._paths import as_path
 
 if TYPE_CHECKING:
     from workbench._lab.load.jobs import Benchmark
@@ -136,9 +136,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _start(args: argparse.Namespace) -> "Benchmark":
-    from workbench._access import Access, read_token
-    from workbench._client import Endpoint
     from workbench._lab.load.jobs import Benchmark
+    from workbench._triton.access import Access, read_token
+    from workbench._triton.client import Endpoint
 
     rates, distribution = args.request_rate_range, args.request_distribution or "constant"
     if args.request_distribution and not rates:

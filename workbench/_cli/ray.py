@@ -5,8 +5,8 @@ import contextlib
 import signal
 import time
 
+from workbench._base.errors import UnavailableError
 from workbench._cli.export import add_model_arguments
-from workbench._errors import UnavailableError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench._api import serve_on_ray
-    from workbench._backends import extras
+    from workbench._base import extras
 
     if args.cluster:
         extras.require("ray")

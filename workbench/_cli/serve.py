@@ -13,14 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench._base.display import Table
+from workbench._base.errors import LoadError, WorkbenchError
+from workbench._base.paths import as_path
 from workbench._cli import base_path_flags, serve_flags
-from workbench._errors import LoadError, WorkbenchError
-from workbench._paths import as_path
-from workbench._tables import Table
 
 if TYPE_CHECKING:
     from workbench._api import Server
-    from workbench._repository.base_paths import BasePath
+    from workbench._models.repository.base_paths import BasePath
     from workbench._server import LogSettings
 
 _log = logging.getLogger("workbench")
@@ -85,7 +85,7 @@ def _linked(
     models: Sequence["BasePath"], seconds: float
 ) -> Iterator[tuple[list[Path], Callable[[str], str]]]:
     """A repository that follows the base paths, if there are any, and its `as_given`."""
-    from workbench._repository.base_paths import LinkedRepository
+    from workbench._models.repository.base_paths import LinkedRepository
 
     if not models:
         yield [], str

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+from workbench._base.errors import WorkbenchError
+from workbench._base.paths import as_path
 from workbench._cli.values import FALSE, add_switch, count, seconds, verbosity
-from workbench._errors import WorkbenchError
-from workbench._paths import as_path
 
 SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}
 # Accepted, so that a command line written for Triton runs; each is reported when it is given.

@@ -3,11 +3,12 @@
 import argparse
 from typing import Any
 
-from workbench._access import read_token
 from workbench._api.options import with_limits
+from workbench._base.errors import WorkbenchError
 from workbench._cli.serve_flags import SERVICES
-from workbench._errors import WorkbenchError
-from workbench._server import Listen, NetworkOptions, RuntimeOptions, Tls
+from workbench._server import RuntimeOptions
+from workbench._triton.access import read_token
+from workbench._triton.network import Listen, NetworkOptions, Tls
 
 
 def runtime_options(args: argparse.Namespace, ignored: list[str]) -> RuntimeOptions:

@@ -10,9 +10,9 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench._base.errors import NotFoundError, RequestError
+from workbench._base.paths import as_path
 from workbench._cli.values import shape
-from workbench._errors import NotFoundError, RequestError
-from workbench._paths import as_path
 
 if TYPE_CHECKING:
     from workbench._lab.simulation.predictions import Prediction
@@ -56,7 +56,8 @@ def _predict(args: argparse.Namespace) -> tuple["Prediction", object]:
     from workbench._lab.simulation.cases import traffic_of
     from workbench._lab.simulation.predictions import Prediction
     from workbench._lab.simulation.setups import SETTINGS
-    from workbench._server import Listen, NetworkOptions, RuntimeOptions
+    from workbench._server import RuntimeOptions
+    from workbench._triton.network import Listen, NetworkOptions
 
     traffic_of(args.concurrency, args.rate, args.arrivals, seed=0)
     folder = _model_folder(args.model_folder)

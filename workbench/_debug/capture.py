@@ -9,17 +9,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from workbench._client import Endpoint, InferResult, curl_start, http
-from workbench._client.arguments import version_number
-from workbench._config.contract import Contract, reshaped
-from workbench._errors import RequestError, WorkbenchError
-from workbench._files import write_file
-from workbench._messages import InferRequest, Parameters
-from workbench._paths import as_path
-from workbench._runtime.parameters import read_scheduling_parameters
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.files import write_file
+from workbench._base.paths import as_path
 from workbench._server import KEPT_BYTES, KeptBatch, ServerCore
-from workbench._tables import ShownAsTable, Table
-from workbench._tensors import Array, Tensors, datatype_of, format_shape, to_raw
+from workbench._triton.client import Endpoint, InferResult, curl_start, http
+from workbench._triton.client.arguments import version_number
+from workbench._triton.config.contract import Contract, reshaped
+from workbench._triton.messages import InferRequest, Parameters
+from workbench._triton.parameters import read_scheduling_parameters
+from workbench._triton.tensors import Array, Tensors, datatype_of, format_shape, to_raw
 
 _BINARY_ONLY = ("FP16", "BF16")
 

@@ -7,15 +7,15 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from workbench._client.arguments import wire_array
+from workbench._base.display import Table
+from workbench._base.errors import ModelError, RequestError
+from workbench._debug.candidates import Side
 from workbench._debug.markup import count_of, note, report, stat, table, tag
 from workbench._debug.nodes import Graph, NodeFinding, first_bad_node, gaps, largest, pair_nodes
 from workbench._debug.pairing import Feed, fit_rows, pair_names
 from workbench._debug.showing import are_probabilities, is_float, picture, summary
-from workbench._debug.sides import Side
-from workbench._errors import ModelError, RequestError
-from workbench._tables import Table
-from workbench._tensors import Array, Tensors, format_shape
+from workbench._triton.client.arguments import wire_array
+from workbench._triton.tensors import Array, Tensors, format_shape
 
 _SHOWN_INPUTS = 8
 _NO_PREDICTION = -1  # of a row of scores that holds NaN

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from workbench._client.arguments import cast, wire_array
-from workbench._config.contract import Port
+from workbench._base.errors import RequestError
+from workbench._base.images import check_size, decoded, open_image, read_file
 from workbench._debug.pictures import PIXEL_RANGES, Layout, image_values, png
-from workbench._errors import RequestError
-from workbench._images import check_size, decoded, open_image, read_file
-from workbench._tensors import DTYPES, Array, format_shape, shape_fits
+from workbench._triton.client.arguments import cast, wire_array
+from workbench._triton.config.contract import Port
+from workbench._triton.tensors import DTYPES, Array, format_shape, shape_fits
 
 MAX_VALUES = 16_000_000
 _FREE_SIZE = 16

@@ -7,13 +7,13 @@ from itertools import pairwise
 from statistics import fmean
 from xml.etree.ElementTree import Element
 
+from workbench._base.errors import WorkbenchError
 from workbench._debug.markup import tag
 from workbench._debug.pictures import tensor_picture
 from workbench._debug.showing import declared, non_finite, summary
-from workbench._errors import WorkbenchError
-from workbench._runtime.ensemble import Step
+from workbench._models.loading.ensemble_steps import Step
 from workbench._server import Visit
-from workbench._tensors import Array, Tensors
+from workbench._triton.tensors import Array, Tensors
 
 _WIDTH, _HEIGHT, _LANE = 264, 42, 12
 _COLUMN_GAP, _ROW_GAP = 16, 16

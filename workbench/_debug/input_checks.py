@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from workbench._client.arguments import wire_array
+from workbench._base.errors import RequestError
 from workbench._debug.likeness import FEWEST_ROWS, Likeness
 from workbench._debug.markup import count_of, note, report, tag
 from workbench._debug.pictures import Layout
 from workbench._debug.showing import non_finite, picture, summary
-from workbench._errors import RequestError
-from workbench._tensors import Array, Tensors, format_shape
+from workbench._triton.client.arguments import wire_array
+from workbench._triton.tensors import Array, Tensors, format_shape
 
 _RANGES = {"0..1": (0, 1), "0..255": (0, 255), "-1..1": (-1, 1)}
 _CONVERSIONS = {

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from workbench._debug.pictures import Layout
-from workbench._tensors import Array
+from workbench._triton.tensors import Array
 
 FEWEST_ROWS = 20
 _FOLDS = 4

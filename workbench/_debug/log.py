@@ -4,13 +4,13 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from workbench._backends.python.model_log import LogLine
-from workbench._client import Endpoint
+from workbench._base.display import Table
+from workbench._base.errors import NotFoundError, RequestError
 from workbench._debug.capture import Capture, clock
 from workbench._debug.markup import note, report, table, tag
-from workbench._errors import NotFoundError, RequestError
+from workbench._models.backends.python.model_log import LogLine
 from workbench._server import KEPT_BATCHES, KeptBatch, ServerCore
-from workbench._tables import Table
+from workbench._triton.client import Endpoint
 
 _SHOWN_LINES = 20
 _SHOWN_FAILURES = 3

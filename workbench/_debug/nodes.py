@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from workbench._base.errors import ModelError
 from workbench._debug.pairing import Feed
 from workbench._debug.showing import is_float, non_finite
-from workbench._errors import ModelError
-from workbench._tensors import Array, Tensors, datatype_of
+from workbench._triton.tensors import Array, Tensors, datatype_of
 
 # As a fraction of the tensor's largest value, by the narrowest type in either graph.
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2}

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from workbench._client.arguments import cast
-from workbench._debug.sides import Side
-from workbench._errors import ModelError, RequestError, WorkbenchError
-from workbench._tensors import Array, Tensors, TensorSpec, format_shape, shape_fits
+from workbench._base.errors import ModelError, RequestError, WorkbenchError
+from workbench._debug.candidates import Side
+from workbench._triton.client.arguments import cast
+from workbench._triton.tensors import Array, Tensors, TensorSpec, format_shape, shape_fits
 
 Shapes = Mapping[str, Sequence[int] | None]  # of one row
 

@@ -8,9 +8,9 @@ from io import BytesIO
 import numpy as np
 from PIL import Image
 
-from workbench._errors import RequestError
-from workbench._images import MODES, decoded, open_image, pixels, upright
-from workbench._tensors import Array
+from workbench._base.errors import RequestError
+from workbench._base.images import MODES, decoded, open_image, pixels, upright
+from workbench._triton.tensors import Array
 
 # What is subtracted from a pixel of 0 to 255, and what the rest is divided by.
 PIXEL_RANGES: dict[str, tuple[Array, Array]] = {

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from workbench._client import Endpoint, as_curl, as_python
+from workbench._base.display import Table
+from workbench._base.errors import RequestError, WorkbenchError
 from workbench._debug.graph import StepReport, draw_graph
 from workbench._debug.markup import Child, note, report, stat, tag
 from workbench._debug.showing import Class, declared, first_row, summary, tensor_card, top_classes
-from workbench._errors import RequestError, WorkbenchError
-from workbench._tables import Table
-from workbench._tensors import Array, Tensors
+from workbench._triton.client import Endpoint, as_curl, as_python
+from workbench._triton.tensors import Array, Tensors
 
 
 @dataclass(eq=False, repr=False)

@@ -6,18 +6,18 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from workbench._backends.base import ModelSource, NoHost, Placement
-from workbench._backends.function import FunctionBackend
-from workbench._backends.python.in_process import LocalModel
-from workbench._backends.python.wire import FailureError
-from workbench._client import InferResult
+from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.tracebacks import traceback_of
 from workbench._debug.capture import Capture
 from workbench._debug.debugger import Debugger, is_quit
 from workbench._debug.log import Log
-from workbench._errors import RequestError, WorkbenchError
-from workbench._messages import InferRequest, InferResponse
+from workbench._models.backends.base import ModelSource, NoHost, Placement
+from workbench._models.backends.function import FunctionBackend
+from workbench._models.backends.python.in_process import LocalModel
+from workbench._models.backends.python.wire import FailureError
 from workbench._server import ServerCore
-from workbench._telemetry.captures import traceback_of
+from workbench._triton.client import InferResult
+from workbench._triton.messages import InferRequest, InferResponse
 
 _SHOWN_ANSWERS = 3
 

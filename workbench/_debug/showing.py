@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench._debug.markup import Child, count_of, tag
 from workbench._debug.pictures import tensor_picture
-from workbench._tensors import Array, datatype_of, format_shape
+from workbench._triton.tensors import Array, datatype_of, format_shape
 
 _LISTED_VALUES = 16
 _SHOWN_TEXTS = 8

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from workbench._backends.base import Backend, Instance, ModelSource, Placement
-from workbench._backends.conversion import source_to_onnx
-from workbench._backends.onnx import OnnxBackend
-from workbench._backends.options import text_parameter
-from workbench._config import ModelConfig
-from workbench._config.contract import Contract
-from workbench._config.proto import copy_of
-from workbench._errors import LoadError, WorkbenchError
-from workbench._runtime.samples import (
+from workbench._base.errors import LoadError, WorkbenchError
+from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
+from workbench._models.backends.conversion import source_to_onnx
+from workbench._models.backends.onnx import OnnxBackend
+from workbench._models.backends.options import text_parameter
+from workbench._models.loading.samples import (
     HALF_PRECISION_TOLERANCE,
     allowed_difference,
     difference_between,
     sample_tensor,
 )
-from workbench._tensors import Array, Tensors, TensorSpec
+from workbench._triton.config import ModelConfig
+from workbench._triton.config.contract import Contract
+from workbench._triton.config.proto import copy_of
+from workbench._triton.tensors import Array, Tensors, TensorSpec
 
 _THREADS = {
     "TF_NUM_INTRA_THREADS": "intra_op_thread_count",

@@ -7,22 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
-from workbench._backends import Backends
-from workbench._backends.base import NoHost
-from workbench._config import batching_of, to_text
-from workbench._config.contract import Contract
-from workbench._config.findings import raise_errors
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import LoadError, NotFoundError, RequestError, WorkbenchError
+from workbench._base.files import explained, scratch
+from workbench._base.paths import as_path
 from workbench._deploy import manifests
-from workbench._deploy.carrying import Carried, carry, gpus_wanted
 from workbench._deploy.scaling import Replicas, refuse_sequences
 from workbench._deploy.selection import Chosen, choose
-from workbench._errors import LoadError, NotFoundError, RequestError, WorkbenchError
-from workbench._files import explained, scratch
-from workbench._paths import as_path
-from workbench._repository import disk
-from workbench._runtime.ensemble import Step
-from workbench._runtime.ensemble_checks import member_findings
-from workbench._tables import ShownAsTable, Table
+from workbench._deploy.triton_model import Carried, carry, gpus_wanted
+from workbench._models.backends import Backends
+from workbench._models.backends.base import NoHost
+from workbench._models.loading.ensemble_steps import Step, member_findings
+from workbench._models.repository import disk
+from workbench._triton.config import batching_of, to_text
+from workbench._triton.config.contract import Contract
+from workbench._triton.config.findings import raise_errors
 
 Target = Literal["triton", "kserve"]
 _GROWTH = 4  # times the fewest replicas, unless a most is given

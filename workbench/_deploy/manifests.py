@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from workbench._config import ModelConfig
+from workbench._base.errors import RequestError
 from workbench._deploy.scaling import Replicas, requests_to_fill
-from workbench._errors import RequestError
+from workbench._triton.config import ModelConfig
 
 HEADER = "# Written by `workbench export`.\n"
 MODELS = "model_repository"

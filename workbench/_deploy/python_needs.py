@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from workbench._errors import LoadError
+from workbench._base.errors import LoadError
 
 _IN_THE_IMAGE = {*sys.stdlib_module_names, "numpy", "triton_python_backend_utils"}
 _PACKAGES = Path(__file__).parents[2]
 # The workbench is too large to install there, so these few names travel as their source.
 _PORTABLE = {
-    "workbench.WorkbenchError": "workbench._errors",
+    "workbench.WorkbenchError": "workbench._base.errors",
     "workbench.mnist.normalize": "workbench.mnist._normalize",
 }
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from types import ModuleType
 from unittest import mock
 
-from workbench._errors import UnavailableError
-from workbench._forks import TemporaryFolder
-from workbench._frontends.guard import is_loopback
+from workbench._base.errors import UnavailableError
+from workbench._base.forks import TemporaryFolder
+from workbench._triton.network import is_loopback
 
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -17,13 +17,13 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from yarl import URL
 
+from workbench._base.accounts import Address, OwnerCheck
+from workbench._base.errors import LoadError
 from workbench._deploy.ray_cluster import keep_replica_on_loopback
 from workbench._deploy.ray_serving import APPLICATION, refuse_sequences_on_ray
 from workbench._deploy.totals import added_up
-from workbench._errors import LoadError
-from workbench._frontends.accounts import Address, OwnerCheck
-from workbench._frontends.credentials import OPEN_PATHS
-from workbench._server import Listen, NetworkOptions, RuntimeOptions, ServerCore
+from workbench._server import RuntimeOptions, ServerCore
+from workbench._triton.network import OPEN_PATHS, Listen, NetworkOptions
 
 _CACHE_BYTES = 64 << 20
 _REPORT_SECONDS = 5

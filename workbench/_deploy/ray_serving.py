@@ -10,16 +10,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from workbench._backends import extras
-from workbench._config import ModelConfig
-from workbench._cpus import core_count
+from workbench._base import extras
+from workbench._base.cpus import core_count
+from workbench._base.errors import LoadError, UnavailableError
 from workbench._deploy.ray_cluster import start_private_cluster
 from workbench._deploy.scaling import Replicas, refuse_sequences, requests_to_fill
 from workbench._deploy.selection import choose
-from workbench._errors import LoadError, UnavailableError
-from workbench._frontends.guard import is_loopback
-from workbench._frontends.ports import claim, url_of
-from workbench._server import Listen
+from workbench._triton.config import ModelConfig
+from workbench._triton.network import Listen, claim, is_loopback, url_of
 
 APPLICATION = "workbench"
 # Serve's own limit of 5 would keep every batch below that size.

@@ -3,10 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from workbench._config import ModelConfig
-from workbench._errors import LoadError
-from workbench._lab.simulation.replicas import MAX_REPLICAS
-from workbench._ranges import whole_number
+from workbench._base.errors import LoadError
+from workbench._base.ranges import MAX_REPLICAS, whole_number
+from workbench._triton.config import ModelConfig
 
 
 @dataclass(frozen=True)

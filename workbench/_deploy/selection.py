@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from workbench._config import ModelConfig, parse
-from workbench._errors import NotFoundError
-from workbench._repository import ModelFolder
-from workbench._runtime.catalog import Catalog
+from workbench._base.errors import NotFoundError
+from workbench._models.repository import ModelFolder
+from workbench._models.repository.catalog import Catalog
+from workbench._triton.config import ModelConfig, parse
 
 Chosen = dict[ModelFolder, ModelConfig]
 

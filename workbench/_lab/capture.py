@@ -5,8 +5,8 @@ from typing import cast
 import numpy as np
 
 from workbench._lab.recording import REASON_CODES, Batches, Period, Recording, Requests, Shape
-from workbench._scheduling import BatchSettings
 from workbench._server import ConfigRecord, TraceColumns
+from workbench._server.scheduling import BatchSettings
 
 
 def capture(model: str, trace: TraceColumns, encoding: str = "") -> Recording:

@@ -13,9 +13,9 @@ import numpy as np
 from workbench._lab.explanation import Explanation, Insight
 from workbench._lab.figures import counted, duration, short
 from workbench._lab.recording import ENSEMBLE, Recording
-from workbench._lab.stretch import Stretch
-from workbench._scheduling import Reason
-from workbench._tensors import format_shape
+from workbench._lab.trace_window import Stretch
+from workbench._server.scheduling import Reason
+from workbench._triton.tensors import format_shape
 
 Weighed: TypeAlias = tuple[float, Insight] | None
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from workbench._files import write_file
+from workbench._base.files import write_file
 from workbench._lab.recording import REASON_LABELS, REASONS, Column, Recording
 
 _INSTANCES, _REQUESTS = 1, 2  # shown as two processes

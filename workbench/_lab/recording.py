@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._base.display import ShownAsTable, Table
 from workbench._lab.figures import counted, duration, figure
-from workbench._scheduling import BatchSettings, Reason
-from workbench._tables import ShownAsTable, Table
-from workbench._tensors import Array
+from workbench._server.scheduling import BatchSettings, Reason
+from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
     from workbench._lab.explanation import Explanation
@@ -150,7 +150,7 @@ class Recording(ShownAsTable):
 
     def timeline(self) -> Any:
         """A panel that draws each request flowing into its batch."""
-        from workbench._widgets import RecordingPanel
+        from workbench._notebook.panels import RecordingPanel
 
         return RecordingPanel(self)
 

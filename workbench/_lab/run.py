@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from workbench._errors import RequestError, UnsupportedError
-from workbench._files import write_file
-from workbench._jobs import Job
+from workbench._base.display import ShownAsTable, Table, TableOf
+from workbench._base.errors import RequestError, UnsupportedError
+from workbench._base.files import write_file
+from workbench._base.jobs import Job
 from workbench._lab.figures import figure
 from workbench._lab.marks import with_marks
 from workbench._lab.recording import Recording
 from workbench._lab.traffic import Traffic
-from workbench._tables import ShownAsTable, Table, TableOf
-from workbench._tensors import Array
+from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
     from workbench._lab.explanation import Explanation
@@ -172,7 +172,7 @@ class Runs(TableOf[Run]):
 
     def plot(self) -> Any:
         """A panel that overlays them: throughput against latency, and how latencies spread."""
-        from workbench._widgets import RunsPanel
+        from workbench._notebook.panels import RunsPanel
 
         return RunsPanel(self)
 

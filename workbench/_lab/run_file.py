@@ -17,15 +17,15 @@ from typing import Any
 import numpy as np
 import orjson
 
-from workbench._errors import NotFoundError, WorkbenchError
-from workbench._files import explained, write_file
+from workbench._base.errors import NotFoundError, WorkbenchError
+from workbench._base.files import explained, write_file
+from workbench._base.paths import as_path
 from workbench._lab.marks import NOT_CHECKED
 from workbench._lab.recording import REASON_CODES, REASONS, Batches, Period, Recording, Requests
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings
 from workbench._lab.traffic import Traffic
-from workbench._paths import as_path
-from workbench._scheduling import BatchSettings, QueuePolicy
-from workbench._tensors import Array
+from workbench._server.scheduling import BatchSettings, QueuePolicy
+from workbench._triton.tensors import Array
 
 SUFFIX = ".wbrun"
 VERSION = 2

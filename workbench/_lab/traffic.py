@@ -5,8 +5,8 @@ import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from workbench._errors import RequestError
-from workbench._ranges import number, whole_number
+from workbench._base.errors import RequestError
+from workbench._base.ranges import number, whole_number
 
 MAX_CONCURRENCY = 1024
 MIN_RATE, MAX_RATE = 0.01, 100_000

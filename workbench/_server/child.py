@@ -7,15 +7,15 @@ import signal
 import socket
 import sys
 
-from workbench import _temporary
-from workbench._backends.python.channel import Channel
-from workbench._backends.python.child import _die_with_server
+from workbench._base import temporary
+from workbench._models.backends.python.channel import Channel
+from workbench._models.backends.python.child import _die_with_server
 from workbench._server.pipe import Answerer
 
 
 def main() -> None:
     connection, lifeline, level = map(int, sys.argv[1:4])
-    _temporary.parent = sys.argv[4]
+    temporary.parent = sys.argv[4]
     del sys.argv[1:]
     for descriptor in (connection, lifeline):
         os.set_inheritable(descriptor, False)

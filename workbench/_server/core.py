@@ -14,34 +14,35 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any, Protocol
 
-from workbench._backends.base import ModelSource, Placement
-from workbench._backends.function import ArrayFunction
-from workbench._backends.python.model_log import LogLine
-from workbench._collector import no_full_collections
-from workbench._config import Finding, locate, parse
-from workbench._config.batching import edit_served_batching
-from workbench._config.contract import Contract
-from workbench._doctor import Depth, Examiner
-from workbench._doctor.cases import Examination
-from workbench._doctor.vocabulary import vocabulary
-from workbench._errors import LoadError
-from workbench._export.adding import forget_functions, store_file, store_function
-from workbench._frameworks import importing_frameworks
-from workbench._frontends import Listeners, NetworkOptions
-from workbench._frontends.settings import LogSettings
-from workbench._messages import InferRequest, InferResponse
-from workbench._repository import ModelFolder
-from workbench._runtime import Runtime, RuntimeOptions
-from workbench._runtime.catalog import stamp
-from workbench._runtime.ensemble import FollowedRequest
-from workbench._runtime.loader import Loader, explained
-from workbench._runtime.planning import Plan, choose_source, plan_version, versions_to_serve
+from workbench._base.collector import no_full_collections
+from workbench._base.errors import LoadError
+from workbench._base.frameworks import importing_frameworks
+from workbench._models.adding.sources import forget_functions, store_file, store_function
+from workbench._models.backends.base import ModelSource, Placement
+from workbench._models.backends.function import ArrayFunction
+from workbench._models.backends.python.model_log import LogLine
+from workbench._models.doctor import Depth, Examiner
+from workbench._models.doctor.cases import Examination
+from workbench._models.doctor.vocabulary import vocabulary
+from workbench._models.loading.planning import Plan, choose_source, plan_version, versions_to_serve
+from workbench._models.repository import ModelFolder
+from workbench._models.repository.catalog import stamp
+from workbench._server.frontends import Listeners
+from workbench._server.frontends.settings import LogSettings
 from workbench._server.private_copies import PrivateInstances, PrivateServer
 from workbench._server.results import Applied, BatchTimes, ModelStatus, Reply, ServedModel
-from workbench._telemetry import Activity
-from workbench._telemetry.captures import KeptBatch
-from workbench._telemetry.trace import TraceColumns
-from workbench._tensors import Signature, Tensors
+from workbench._server.runtime import Runtime, RuntimeOptions
+from workbench._server.runtime.ensemble import FollowedRequest
+from workbench._server.runtime.loader import Loader, explained
+from workbench._server.telemetry import Activity
+from workbench._server.telemetry.captures import KeptBatch
+from workbench._server.telemetry.trace import TraceColumns
+from workbench._triton.config import Finding, locate, parse
+from workbench._triton.config.batching import edit_served_batching
+from workbench._triton.config.contract import Contract
+from workbench._triton.messages import InferRequest, InferResponse
+from workbench._triton.network import NetworkOptions
+from workbench._triton.tensors import Signature, Tensors
 
 
 class _Closable(Protocol):

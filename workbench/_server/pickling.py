@@ -12,8 +12,8 @@ import cloudpickle
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
-from workbench._backends.function import ArrayFunction
-from workbench._errors import LoadError, WorkbenchError
+from workbench._base.errors import LoadError, WorkbenchError
+from workbench._models.backends.function import ArrayFunction
 
 unpack = pickle.loads
 

@@ -16,8 +16,8 @@ from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from typing import Any
 
-from workbench._backends.python.channel import Channel
-from workbench._errors import UnavailableError, WorkbenchError
+from workbench._base.errors import UnavailableError, WorkbenchError
+from workbench._models.backends.python.channel import Channel
 from workbench._server.core import ServerCore
 from workbench._server.pickling import pack, unpack
 

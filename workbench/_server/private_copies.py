@@ -4,20 +4,21 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from workbench._config.contract import Contract
-from workbench._cpus import own_seconds
-from workbench._errors import ModelError
-from workbench._frontends import Listen, Listeners, NetworkOptions
-from workbench._frontends.settings import LogSettings
-from workbench._messages import InferRequest
-from workbench._runtime import Runtime, RuntimeOptions
-from workbench._runtime.building import build_instances, close_instances
-from workbench._runtime.execution import execute
-from workbench._runtime.loader import Loader
-from workbench._runtime.planning import Plan
-from workbench._runtime.warmup import unanswered
+from workbench._base.cpus import own_seconds
+from workbench._base.errors import ModelError
+from workbench._models.loading.execution import execute
+from workbench._models.loading.instances import build_instances, close_instances
+from workbench._models.loading.planning import Plan
+from workbench._models.loading.warmup import unanswered
+from workbench._server.frontends import Listeners
+from workbench._server.frontends.settings import LogSettings
 from workbench._server.results import BatchTimes
-from workbench._tensors import Tensors
+from workbench._server.runtime import Runtime, RuntimeOptions
+from workbench._server.runtime.loader import Loader
+from workbench._triton.config.contract import Contract
+from workbench._triton.messages import InferRequest
+from workbench._triton.network import Listen, NetworkOptions
+from workbench._triton.tensors import Tensors
 
 
 class PrivateInstances:

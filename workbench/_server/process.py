@@ -16,13 +16,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workbench import _forks
-from workbench._backends.python.channel import Channel
-from workbench._frontends.options import NetworkOptions
-from workbench._runtime.options import RuntimeOptions
+from workbench._base import forks
+from workbench._base.tracebacks import OUR_FILES
+from workbench._models.backends.python.channel import Channel
+from workbench._models.loading.options import RuntimeOptions
 from workbench._server.core import ServerCore
 from workbench._server.pipe import Caller
-from workbench._telemetry.captures import OUR_FILES
+from workbench._triton.network import NetworkOptions
 
 STOPPED = "this server is stopped; start another with wb.serve()"
 
@@ -66,7 +66,7 @@ class ServerProcess:
                 start_new_session=True,  # out of reach of Ctrl-C and of a kernel's interrupt
             )
         assert self._child.stdout
-        _forks.withhold(near, self._lifeline, self._child.stdout)
+        forks.withhold(near, self._lifeline, self._child.stdout)
         self._listener = threading.Thread(target=self._hear, name="workbench-pipe", daemon=True)
         self._listener.start()
         self._channel = Channel(near)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workbench._backends.base import ModelSource, Placement
-from workbench._config import Finding, ModelConfig
-from workbench._config.contract import Contract
-from workbench._messages import InferResponse
-from workbench._runtime.ensemble import Step, Visit
+from workbench._models.backends.base import ModelSource, Placement
+from workbench._models.loading.ensemble_steps import Step
+from workbench._server.runtime.ensemble import Visit
+from workbench._triton.config import Finding, ModelConfig
+from workbench._triton.config.contract import Contract
+from workbench._triton.messages import InferResponse
 
 
 @dataclass(frozen=True)

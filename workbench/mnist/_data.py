@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._errors import WorkbenchError
-from workbench._paths import as_path
-from workbench._ranges import whole_number
-from workbench._tables import ShownAsTable, Table
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import WorkbenchError
+from workbench._base.paths import as_path
+from workbench._base.ranges import whole_number
 from workbench.mnist import _tfds
 from workbench.mnist._download import DownloadError, download
 from workbench.mnist._files import read_folder

@@ -8,8 +8,8 @@ from io import BytesIO
 
 import requests
 
-from workbench._errors import WorkbenchError
-from workbench._jobs import Job
+from workbench._base.errors import WorkbenchError
+from workbench._base.jobs import Job
 from workbench.mnist._files import FILES, File, unpack
 from workbench.mnist._watch import Watch
 

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from workbench._errors import WorkbenchError
+from workbench._base.errors import WorkbenchError
 
 
 class File(NamedTuple):

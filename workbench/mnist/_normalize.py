@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from workbench._errors import WorkbenchError
+from workbench._base.errors import WorkbenchError
 from workbench.mnist._filters import Grey, dilate, erode
 from workbench.mnist._ink import find_ink
 from workbench.mnist._pictures import Picture, open_picture

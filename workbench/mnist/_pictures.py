@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from workbench._errors import WorkbenchError
-from workbench._images import check_size, decoded, eight_bit, open_image, read_file
+from workbench._base.errors import WorkbenchError
+from workbench._base.images import check_size, decoded, eight_bit, open_image, read_file
 
 Picture = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | NDArray[Any]
 _WORKING_SIDE = 700

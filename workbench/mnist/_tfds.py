@@ -19,8 +19,8 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._errors import WorkbenchError
-from workbench._files import write_file
+from workbench._base.errors import WorkbenchError
+from workbench._base.files import write_file
 from workbench.mnist._watch import Watch
 
 Arrays = dict[str, NDArray[np.uint8]]

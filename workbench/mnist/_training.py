@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench._errors import CancelledError, WorkbenchError
-from workbench._jobs import Job
-from workbench._ranges import whole_number
-from workbench._tables import ShownAsTable, Table
-from workbench._tensorflow import import_tensorflow
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import CancelledError, WorkbenchError
+from workbench._base.jobs import Job
+from workbench._base.ranges import whole_number
+from workbench._base.tensorflow import import_tensorflow
 from workbench.mnist._data import Digits, Folder, choose_source, load_from
 from workbench.mnist._learner import Learner
 from workbench.mnist._networks import NETWORKS

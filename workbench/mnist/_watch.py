@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from workbench._errors import CancelledError
+from workbench._base.errors import CancelledError
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from workbench._client.arguments import cast
-from workbench._client.description import Description
-from workbench._errors import RequestError, UnsupportedError, WorkbenchError
-from workbench._tensors import Array, Tensors, dtype_of, format_shape, shape_fits
+from workbench._base.errors import RequestError, UnsupportedError, WorkbenchError
+from workbench._triton.client.arguments import cast
+from workbench._triton.client.description import Description
+from workbench._triton.tensors import Array, Tensors, dtype_of, format_shape, shape_fits
 
 MAX_INPUT_BYTES = 256 * 2**20  # of all the requests that a load holds ready
 

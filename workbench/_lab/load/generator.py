@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from workbench._base.open_files import raise_limit
 from workbench._lab.load.messages import (
     Edge,
     Ending,
@@ -30,7 +31,6 @@ from workbench._lab.load.messages import (
 from workbench._lab.load.senders import GrpcSender, HttpSender
 from workbench._lab.load.settling import PAUSE_AFTER_FAILURE, Settling
 from workbench._lab.marks import OVERLOADED
-from workbench._open_files import raise_limit
 
 _REPORT_SECONDS = 0.25
 _HOPELESS_SECONDS, _HOPELESS_FAILURES = 1.0, 3

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench._errors import RequestError
-from workbench._files import decode_text
+from workbench._base.errors import RequestError
+from workbench._base.files import decode_text
+from workbench._base.ranges import whole_number
 from workbench._lab.load.declared import Input, ModelInputs, check_size
-from workbench._ranges import whole_number
-from workbench._tensors import Array, Tensors, split_bytes
+from workbench._triton.tensors import Array, Tensors, split_bytes
 
 Shapes = Mapping[str, tuple[int, ...]]
 _FORM = '{"data": [{"INPUT_NAME": [1, 2, 3]}]}'

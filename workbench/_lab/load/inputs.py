@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench._client.arguments import by_name
-from workbench._errors import RequestError
+from workbench._base.errors import RequestError
+from workbench._base.paths import as_path
+from workbench._base.ranges import whole_number
 from workbench._lab.load.declared import Input, ModelInputs, check_size
 from workbench._lab.load.input_data import Shapes, parse_shape, read_samples
-from workbench._paths import as_path
-from workbench._ranges import whole_number
-from workbench._tensors import Array, Tensors
+from workbench._triton.client.arguments import by_name
+from workbench._triton.tensors import Array, Tensors
 
 Inputs: TypeAlias = str | os.PathLike[str] | Array | Mapping[str, Any] | Sequence[Any] | None
 _STRING_LENGTH = 128  # as in perf_analyzer

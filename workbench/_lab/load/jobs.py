@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Unpack
 
-from workbench._client import Endpoint
-from workbench._errors import RequestError
-from workbench._jobs import Job
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import RequestError
+from workbench._base.jobs import Job
 from workbench._lab.figures import figure
 from workbench._lab.load.messages import Report
 from workbench._lab.load.plan import Inside, Options, Plan, checked_seconds
@@ -18,7 +18,7 @@ from workbench._lab.load.settling import Timing
 from workbench._lab.load.tally import window
 from workbench._lab.run import Run, Runs
 from workbench._lab.traffic import Traffic
-from workbench._tables import ShownAsTable, Table
+from workbench._triton.client import Endpoint
 
 MAX_LEVELS = 1024
 _KEPT_WINDOWS = 2400  # ten minutes

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
 
-from workbench._access import Access
 from workbench._lab.load.settling import Timing
 from workbench._lab.traffic import Traffic
+from workbench._triton.access import Access
 
 # An open loop needs a connection for each unanswered request, and a server that shares the kernel's
 # process may have only 1,024 file descriptors. Further requests wait their turn in the generator.

@@ -9,10 +9,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict
 
-from workbench._client import Client, Endpoint, failures, http
-from workbench._client.arguments import Version, version_number, version_text
-from workbench._client.endpoint import CHANNEL_OPTIONS
-from workbench._errors import RequestError, WorkbenchError
+from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.ranges import number
 from workbench._lab.capture import capture
 from workbench._lab.load.declared import ModelInputs
 from workbench._lab.load.inputs import Inputs, build_requests
@@ -33,9 +31,11 @@ from workbench._lab.marks import UNSETTLED
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run, Settings
 from workbench._lab.traffic import MAX_SECONDS, Traffic
-from workbench._ranges import number
 from workbench._server import ServerCore
-from workbench._tensors import Tensors
+from workbench._triton.client import Client, Endpoint, failures, http
+from workbench._triton.client.arguments import Version, version_number, version_text
+from workbench._triton.client.endpoint import CHANNEL_OPTIONS
+from workbench._triton.tensors import Tensors
 
 _TIMEOUT_SECONDS = 600  # the server gives a batch 300, and a request may wait behind another
 _LOOKUP_SECONDS = 10.0
@@ -206,7 +206,7 @@ class Plan:
     def _encode(self, request: Tensors) -> bytes:
         address, version = self._address, version_text(self._version)
         if address.protocol == "grpc":
-            from workbench._client import grpc
+            from workbench._triton.client import grpc
 
             return bytes(grpc.encode_request(self.model, version, request).SerializeToString())
         headers, body = http.encode_request(request, binary=self._binary)

@@ -14,8 +14,8 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import IO
 
-from workbench._errors import WorkbenchError
-from workbench._forks import withhold
+from workbench._base.errors import WorkbenchError
+from workbench._base.forks import withhold
 from workbench._lab.load.messages import OTHER_FILES, Ending, Message, Order
 
 _PATIENCE_SECONDS = 5.0  # with a process that was asked to stop

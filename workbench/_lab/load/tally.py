@@ -16,7 +16,7 @@ from workbench._lab.figures import figure
 from workbench._lab.load.messages import Failure, Report
 from workbench._lab.load.settling import LITTLE_TOLERANCE, PAUSE_AFTER_FAILURE
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES
-from workbench._tensors import Array
+from workbench._triton.tensors import Array
 
 KEPT_REQUESTS = 250_000
 # Past that many, percentiles come from a histogram: 1 µs to over a week, in steps of 0.5%.

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._errors import CancelledError
+from workbench._base.errors import CancelledError
 from workbench._lab.load.settling import Timing
 from workbench._lab.marks import OVERLOADED
 from workbench._lab.recording import Recording
@@ -20,10 +20,10 @@ from workbench._lab.run import Run
 from workbench._lab.simulation.costs import interpolate
 from workbench._lab.simulation.fitting import Probe, fit
 from workbench._lab.simulation.machine import Costs, Overheads
+from workbench._lab.simulation.measured_model import Subject
 from workbench._lab.simulation.outcome import Workload
-from workbench._lab.simulation.subject import Subject
 from workbench._lab.traffic import Traffic
-from workbench._tensors import Array
+from workbench._triton.tensors import Array
 
 _SECONDS = 0.5
 _TIMING = Timing(warmup=0.1, seconds=_SECONDS)  # only requests sent after the warm-up count

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
-from workbench._errors import RequestError
+from workbench._base.errors import RequestError
+from workbench._base.ranges import whole_number
 from workbench._lab.recording import Recording
 from workbench._lab.simulation.engine import Kind
 from workbench._lab.simulation.outcome import MOST_REQUESTS, Workload
 from workbench._lab.simulation.setups import SETTINGS, Setup, Setups
 from workbench._lab.traffic import Traffic
-from workbench._ranges import whole_number
 
 Case: TypeAlias = tuple[Setup, Workload]
 MOST_PREDICTIONS = 256

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from workbench._errors import RequestError
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import RequestError
+from workbench._base.ranges import number, whole_number
 from workbench._lab.figures import figure
 from workbench._lab.simulation.setups import Setups
-from workbench._ranges import number, whole_number
-from workbench._tables import ShownAsTable, Table
 
 if TYPE_CHECKING:
     from workbench._lab.simulation.predictions import Prediction, Predictions

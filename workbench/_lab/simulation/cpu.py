@@ -5,7 +5,7 @@ import time
 
 import psutil
 
-from workbench._cpus import own_seconds
+from workbench._base.cpus import own_seconds
 
 
 class OtherPrograms:

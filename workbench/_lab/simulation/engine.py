@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from workbench._lab.simulation.machine import Overheads, Pace
-from workbench._scheduling import NEVER, Action, Batch, Batcher, BatchSettings
+from workbench._server.scheduling import NEVER, Action, Batch, Batcher, BatchSettings
 
 Kind: TypeAlias = tuple[int, Hashable, int]  # a request's rows, shape and priority
 _CHILLED_NS = 500_000  # after this long idle, a core has gone to sleep and its caches are cold

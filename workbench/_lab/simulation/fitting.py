@@ -10,7 +10,7 @@ from workbench._lab.run import Run
 from workbench._lab.simulation.machine import Costs, Overheads
 from workbench._lab.simulation.outcome import Outcome, Workload
 from workbench._lab.simulation.setups import Setup
-from workbench._tensors import Array
+from workbench._triton.tensors import Array
 
 # How far each first estimate may be off, as the standard deviation of its logarithm.
 _DOUBT = {

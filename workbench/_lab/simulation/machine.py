@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from workbench._cpus import core_count
+from workbench._base.cpus import core_count
 from workbench._lab.simulation.costs import CostCurve, interpolate
 
 _TAKING_TURNS = 1.6  # two instances that slow each other this much share one resource

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from workbench._lab.simulation.engine import Visit
-from workbench._scheduling import NEVER, Batch, Batcher, BatchSettings, Reason
+from workbench._server.scheduling import NEVER, Batch, Batcher, BatchSettings, Reason
 
 _BECAUSE = {
     Reason.FULL: "no more fit under max_batch_size {limit}",

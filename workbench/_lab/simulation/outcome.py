@@ -9,7 +9,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from workbench._errors import RequestError
+from workbench._base.errors import RequestError
 from workbench._lab.load.settling import REFUSED_SHARE, drift_and_error
 from workbench._lab.marks import OVERLOADED, UNSETTLED
 from workbench._lab.recording import REASON_CODES, Batches, Period, Recording, Requests
@@ -18,7 +18,7 @@ from workbench._lab.simulation.engine import Engine, Execution, Kind
 from workbench._lab.simulation.machine import Costs, Overheads
 from workbench._lab.simulation.setups import Setup
 from workbench._lab.traffic import Traffic
-from workbench._tensors import Array
+from workbench._triton.tensors import Array
 
 USUAL_REQUESTS = 5000
 MOST_REQUESTS = 1_000_000

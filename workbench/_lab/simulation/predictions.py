@@ -6,8 +6,9 @@ from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from workbench._errors import CancelledError
-from workbench._jobs import Job
+from workbench._base.display import ShownAsTable, Table, TableOf
+from workbench._base.errors import CancelledError
+from workbench._base.jobs import Job
 from workbench._lab.figures import figure
 from workbench._lab.load.plan import checked_seconds
 from workbench._lab.load.settling import Timing
@@ -17,7 +18,6 @@ from workbench._lab.run import Run
 from workbench._lab.simulation.outcome import Outcome, Workload, recording_of, settled_outcome
 from workbench._lab.simulation.setups import Setup, describe
 from workbench._lab.traffic import Traffic
-from workbench._tables import ShownAsTable, Table, TableOf
 
 if TYPE_CHECKING:
     from workbench._lab.simulation.simulator import Simulator

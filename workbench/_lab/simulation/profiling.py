@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from statistics import median, median_low
 from typing import Any
 
-from workbench._config import edit_batching
-from workbench._cpus import core_count
-from workbench._errors import CancelledError, ModelError, WorkbenchError
+from workbench._base.cpus import core_count
+from workbench._base.errors import CancelledError, ModelError, WorkbenchError
 from workbench._lab.simulation.costs import CostCurve, interpolate
 from workbench._lab.simulation.machine import Costs, Timing
-from workbench._lab.simulation.subject import Subject
+from workbench._lab.simulation.measured_model import Subject
 from workbench._server import BatchTimes
+from workbench._triton.config import edit_batching
 
 _SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256, 512, 1024)
 _EXPLORED = 64  # past max_batch_size too, to show what raising it would give

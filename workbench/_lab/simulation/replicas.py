@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from workbench._base.ranges import MAX_REPLICAS
 from workbench._lab.figures import figure
 from workbench._lab.simulation.outcome import Workload, settled_outcome
 from workbench._lab.simulation.search import Goal
@@ -11,7 +12,6 @@ from workbench._lab.simulation.setups import Setup, describe
 from workbench._lab.simulation.simulator import Simulator
 from workbench._lab.traffic import Traffic
 
-MAX_REPLICAS = 1024
 _REQUESTS = 2000
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from workbench._errors import WorkbenchError
+from workbench._base.errors import WorkbenchError
 from workbench._lab.run import Run
 from workbench._lab.simulation.setups import Setup, Setups
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench._config import ModelConfig, batching_of, edit_batching, parse, with_defaults
-from workbench._errors import RequestError
-from workbench._ranges import whole_number
-from workbench._scheduling import BatchSettings
+from workbench._base.errors import RequestError
+from workbench._base.ranges import whole_number
+from workbench._server.scheduling import BatchSettings
+from workbench._triton.config import ModelConfig, batching_of, edit_batching, parse, with_defaults
 
 SETTINGS = (
     "max_queue_delay_microseconds",

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from workbench._errors import RequestError
-from workbench._jobs import Job
+from workbench._base.errors import RequestError
+from workbench._base.jobs import Job
 from workbench._lab.simulation.cases import Case, cases_of
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import Kind
@@ -17,7 +17,7 @@ from workbench._lab.simulation.setups import Setups
 from workbench._lab.simulation.stepping import Stepper
 
 if TYPE_CHECKING:
-    from workbench._lab.simulation.subject import Subject
+    from workbench._lab.simulation.measured_model import Subject
 
 _PLAIN: Sequence[Kind] = ((1, (), 0),)
 

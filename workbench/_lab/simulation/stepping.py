@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Self
 
-from workbench._errors import RequestError
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import RequestError
+from workbench._base.ranges import number, whole_number
 from workbench._lab.recording import Recording
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import Device, Execution, Visit
@@ -11,9 +13,7 @@ from workbench._lab.simulation.machine import Costs
 from workbench._lab.simulation.narration import batch_started, milliseconds, named, why_waiting
 from workbench._lab.simulation.outcome import recording_of
 from workbench._lab.simulation.setups import Setup, describe
-from workbench._ranges import number, whole_number
-from workbench._scheduling import NEVER, Action, Batch, Batcher
-from workbench._tables import ShownAsTable, Table
+from workbench._server.scheduling import NEVER, Action, Batch, Batcher
 
 _MOST_AT_ONCE = 1024
 

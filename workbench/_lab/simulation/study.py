@@ -5,15 +5,15 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from workbench._errors import CancelledError
-from workbench._jobs import Job
+from workbench._base.errors import CancelledError
+from workbench._base.jobs import Job
 from workbench._lab.simulation.calibration import calibrate
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.cpu import OtherPrograms
 from workbench._lab.simulation.machine import Costs, Overheads
+from workbench._lab.simulation.measured_model import DISTURBING_REQUESTS, Subject
 from workbench._lab.simulation.profiling import Profile, Profiler
 from workbench._lab.simulation.simulator import Prepare, Simulator
-from workbench._lab.simulation.subject import DISTURBING_REQUESTS, Subject
 
 _PROFILE_SHARE = 0.3  # of the time to prepare
 _DISTURBING_SHARE = 0.15

@@ -6,8 +6,9 @@ from html import escape
 from time import monotonic
 from typing import Any
 
-from workbench._errors import CancelledError, RequestError
-from workbench._jobs import Job
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import CancelledError, RequestError
+from workbench._base.jobs import Job
 from workbench._lab.figures import figure
 from workbench._lab.load.settling import Timing
 from workbench._lab.marks import OVERLOADED, with_marks
@@ -18,7 +19,6 @@ from workbench._lab.simulation.search import Figures, Goal, Point, candidates, m
 from workbench._lab.simulation.setups import Setup, describe
 from workbench._lab.simulation.simulator import Prepare, Simulator
 from workbench._lab.traffic import Traffic
-from workbench._tables import ShownAsTable, Table
 
 _SEARCH_REQUESTS = 1500
 _SEARCH_SECONDS = 15

@@ -1,1 +1,0 @@
-from tests.python_backend.conftest import server  # noqa: F401 - one for each module

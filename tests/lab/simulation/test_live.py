@@ -1,0 +1,262 @@
+"""The simulator against a real server. Nothing here depends on how fast the machine is."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import onnx
+import pytest
+
+import workbench as wb
+from tests.lab.simulation.models import dense_network, sleeper
+from workbench._lab.recording import REASONS
+from workbench._lab.simulation import tuning
+from workbench._lab.simulation.engine import Engine
+from workbench._lab.simulation.machine import Overheads, Pace
+from workbench._server.runtime.loader import Loader
+
+PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
+
+
+def files(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def first_queued(recording):
+    requests = recording._requests
+    return [requests.queued[requests.batch == n].min() for n in np.unique(requests.batch)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    dense_network(root / "dense", [16, 8, 4])
+    with wb.serve(root, **PORTS) as server:
+        yield server["dense"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_queue_delay_microseconds": 0, "instance_count": 1},
+        {"max_queue_delay_microseconds": 900, "preferred_batch_size": [3, 6], "instance_count": 2},
+    ],
+)
+def test_replaying_a_live_trace_gives_the_same_batches(server, settings):
+    def slow(x):
+        time.sleep(0.002)
+        return x
+
+    live = server.add("slow", slow, example=np.zeros((1, 2), np.float32))
+    live.configure(max_batch_size=8, **settings)
+    inputs = [{"x": np.zeros((rows, 2), np.float32)} for rows in (1, 1, 2, 1, 3)]
+    live.start_load(rate=900, seconds=0.4, warmup=0, inputs=inputs).result()
+    server.unload("slow")  # so that every batch has been released
+    recording = live.trace()
+    requests, batches = recording._requests, recording._batches
+    period = recording._periods[-1]
+
+    # Requests arrive when they were queued, and each instance is held as long as it really was.
+    arrivals = requests.queued.argsort()
+    starts = np.lexsort((first_queued(recording), batches.assigned))
+    held = iter((batches.released - batches.assigned)[starts].tolist())
+    pace = Pace(lambda rows: next(held), slowdowns=[1] * 3, crowding=[0] * 3)
+    engine = Engine(period.settings, period.instances, pace, Overheads())
+    kinds = [(rows, (), 0) for rows in requests.rows[arrivals].tolist()]
+    engine.schedule(requests.queued[arrivals].tolist(), kinds)
+    engine.run(len(recording))
+
+    replayed = [
+        (b.started_ns, b.instance, b.reason, [request.queued_ns for request in b.requests])
+        for b in (execution.batch for execution in engine.executions)
+    ]
+    happened = [
+        (
+            batches.assigned[index],
+            batches.instance[index],
+            REASONS[batches.reason[index]],
+            requests.queued[requests.batch == index].tolist(),
+        )
+        for index in starts
+    ]
+    assert len({reason for _, _, reason, _ in happened}) > 1
+    assert sorted(replayed) == sorted(happened)
+
+
+def test_predicting_and_measuring_leave_the_model_alone(model):
+    before = files(model._server.repository), model.config, model.statistics()
+    with wb.connect(model._server.http_url) as connection:
+        list(connection)  # the server starts one of its own threads only when it is needed
+    threads = set(threading.enumerate())
+    curve = model.cost_curve()
+    assert curve.measured
+    assert {1, 32} <= curve.ms.keys()
+
+    prediction = model.simulate(4, max_queue_delay_microseconds=50_000, preferred_batch_size=[4])
+    assert prediction.batch_sizes.keys() == {4}
+    comparison = prediction.measure(0.2).result()
+    assert comparison.measured.settings.batching["preferred_batch_size"] == [4]
+    expected = prediction.throughput / comparison.measured.throughput - 1
+    assert comparison.error["throughput"] == pytest.approx(expected)
+    assert len(comparison.measured.recording)
+
+    stopped = prediction.measure(60)
+    stopped.stop()
+    with pytest.raises(wb.WorkbenchError, match="stopped"):
+        stopped.result()
+    assert (files(model._server.repository), model.config, model.statistics()) == before
+    left = {thread.name for thread in set(threading.enumerate()) - threads}
+    assert left <= {"workbench-measurement"}  # which may not quite have ended
+
+
+def test_measurements_are_kept_while_only_the_batching_changes(model):
+    first = model._simulator().result()
+    model.configure(max_batch_size=16, instance_count=2)
+    second = model._server["dense"]._simulator().result()
+    assert second.overheads is first.overheads
+    assert model.simulate(2).settings == {
+        "max_queue_delay_microseconds": 0,
+        "preferred_batch_size": [16],
+        "max_batch_size": 16,
+        "instance_count": 2,
+    }
+    typed = model.simulate(1, cost={1: 50})
+    assert typed.latency_ms["p50"] > 50
+    assert "typed-in cost and this server's overheads" in repr(typed)
+
+
+def test_measurements_are_not_kept_for_other_weights_inputs_or_functions(server):
+    def identity(name, **options):
+        return server[name]._subject(options.get("inputs"), None).identity
+
+    dense_network(server.repository / "dense", [4, 4])
+    server.load("dense")
+    seen = [identity("dense"), identity("dense", inputs="zero")]
+    assert seen[0] == identity("dense")
+    weights = server.repository / "dense/1/model.onnx"
+    earlier, graph = weights.stat(), onnx.load(weights)
+    graph.graph.initializer[0].raw_data = bytes(64)
+    onnx.save(graph, weights)
+    os.utime(weights, ns=(earlier.st_atime_ns, earlier.st_mtime_ns))
+    server.load("dense")
+    seen.append(identity("dense"))
+    for function in (np.negative, np.square):
+        server.add("function", lambda x, call=function: call(x), example=np.ones((1, 2), "f"))
+        seen.append(identity("function"))
+    assert len(set(seen)) == len(seen)
+
+
+def test_a_cost_curve_is_that_of_the_instances_and_batch_sizes_being_served(model):
+    def kept():
+        return model._study.is_ready_for(model._subject(None, None))
+
+    curves = {}
+    for count in (1, 2):
+        model.configure(instance_count=count)
+        curves[model._subject(None, None).threads] = model._simulator().result().curve
+    assert len(set(curves.values())) == len(curves)
+    assert kept()
+    model.configure(max_batch_size=128)
+    assert not kept()
+    model.configure(max_batch_size=16)
+
+
+def served_delay(model):
+    return model._subject(None, None).setups.changed({}).settings["max_queue_delay_microseconds"]
+
+
+def test_a_prediction_begun_as_a_config_goes_live_is_about_that_config(server, monkeypatch):
+    dense_network(server.repository / "dense", [4, 4])
+    model, seen = server.load("dense"), []
+    watcher = threading.Thread(target=lambda: seen.append(served_delay(model)))
+    swap = Loader.swap
+
+    def swap_and_linger(*arguments):
+        summary = swap(*arguments)
+        watcher.start()
+        watcher.join(0.2)
+        return summary
+
+    monkeypatch.setattr(Loader, "swap", swap_and_linger)
+    model.configure(max_queue_delay_microseconds=700)
+    watcher.join()
+    assert seen == [700]
+
+
+def test_a_config_that_failed_to_load_is_not_the_one_predicted(server):
+    dense_network(server.repository / "dense", [4, 4])
+    model = server.load("dense")
+    model.configure(max_queue_delay_microseconds=700)
+    broken = model.config_text.replace("700", "900") + "max_batch: 1"
+    (server.repository / "dense/config.pbtxt").write_text(broken)
+    with pytest.raises(wb.WorkbenchError, match="max_batch"):
+        server.load("dense")
+    assert served_delay(model) == 700
+
+
+def test_the_tuner_measures_its_finalists_and_applies_the_winner(model, monkeypatch):
+    monkeypatch.setattr(tuning, "_MEASURE_SECONDS", (0.1, 0.1))
+    monkeypatch.setattr(tuning, "_SEARCH_REQUESTS", 200)
+    model.configure(max_queue_delay_microseconds=600_000)
+    text = model.config_text
+    result = model.tune(p99_ms=500, concurrency=2).result()
+    assert result.current.measured.latency_ms["p99"] > 600
+    assert result.verdict.startswith("Measured")
+    assert model.config_text == text
+    assert result.apply().diff == result.diff
+    assert model.simulate(2).settings == result.winner.settings
+
+
+def test_queue_limits_in_the_config_are_simulated(model):
+    text = model.config_text
+    limit = "dynamic_batching { default_queue_policy { max_queue_size: 2 }"
+    model.apply(text.replace("dynamic_batching {", limit))
+    try:
+        prediction = model.simulate(rate=1000, cost={1: 50, 32: 50}, instance_count=1)
+    finally:
+        model.apply(text)
+    assert prediction.throughput == pytest.approx(2 / 0.05, rel=0.15)
+    assert prediction.errors > 20 * prediction.requests
+
+
+def test_a_model_that_fails_on_made_up_inputs_says_what_to_give(server):
+    def picky(x):
+        if x.max() < 5:
+            raise ValueError("too small")
+        return x
+
+    example = np.full((1, 2), 9, np.float32)
+    model = server.add("picky", picky, example=example)
+    with pytest.raises(wb.WorkbenchError, match=r"(?s)too small.*inputs="):
+        model.cost_curve()
+    assert model.cost_curve(inputs=example).measured
+
+
+def run_command(*arguments):
+    command = [sys.executable, "-m", "workbench", "simulate", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.slow
+def test_the_command_prints_only_json_and_touches_only_its_model(tmp_path):
+    sleeper(tmp_path / "sleeper", batch_ms=4, request_ms=0)
+    sleeper(tmp_path / "other", batch_ms=4, request_ms=0)
+    source = tmp_path / "sleeper/1/model.py"
+    source.write_text(f"print('noise')\n{source.read_text()}")
+    (tmp_path / "other/1/model.py").write_text(f"open({str(tmp_path / 'loaded')!r}, 'w')")
+    before = files(tmp_path)
+    done = run_command(tmp_path / "sleeper", "--concurrency", 3, "--json")
+    assert done.returncode == 0, done.stderr
+    figures = json.loads(done.stdout)
+    latency = figures["latency_ms"]
+    assert 4 < latency["p50"] <= latency["p99"]
+    assert figures["throughput"] * latency["mean"] / 1000 == pytest.approx(3, rel=0.02)
+    assert files(tmp_path) == before
+
+    refused = run_command(tmp_path, "--concurrency", 3, "--json")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert f"try {tmp_path / 'other'}" in refused.stderr

@@ -1,0 +1,60 @@
+import json
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.debug.replay.broken import HELPER, SHARES
+from tests.models.python_backend.models import write
+
+ASK = """
+import contextlib, numpy as np
+for x in {}:
+    with contextlib.suppress(wb.WorkbenchError):
+        shares.infer(x)
+"""
+
+
+@pytest.fixture
+def helper(lab):
+    """The path of a module that the served model `shares` imports."""
+    repository = lab.folder / lab.value("str(server.repository)")
+    file = write(repository, "shares", SHARES, helper=HELPER)
+    lab.execute("shares = server.load('shares')")
+    yield file.with_name("helper.py")
+    lab.execute("server.unload('shares')")
+    shutil.rmtree(file.parents[1])
+
+
+def test_from_a_failure_to_its_mend(lab, helper, screenshot):
+    output = lab.run("shares.logs()")
+    panel = output.locator(".wb-log")
+    expect(panel).to_contain_text("No request has reached the model yet")
+    lab.execute(ASK.format("[2], [7], np.ones(1), [0], [0]"))
+    failure = panel.locator("details").first
+    expect(failure).to_contain_text("2 times")
+    expect(failure.locator(".wb-log-source").last).to_contain_text("return total // people")
+    expect(panel.locator("details").last).to_contain_text("FP64")
+    expect(panel.get_by_role("log")).to_contain_text("sharing among 2")
+
+    failure.get_by_role("button", name="Save").click()
+    expect(panel.locator(".wb-messages")).to_contain_text("curl")
+    assert json.loads((lab.folder / "input.json").read_text())["inputs"][0]["data"] == [0]
+    screenshot("log", panel)
+
+    helper.write_text("raise ValueError('<img src=x>')")
+    expect(panel.locator("section.wb-log-failure")).to_contain_text(
+        "raise ValueError('<img src=x>')"
+    )
+    screenshot("log-load", panel)
+    helper.write_text(HELPER.replace("// people", "// max(people, 1)"))
+    expect(panel.get_by_role("log")).to_contain_text("was reloaded")
+    failure.get_by_role("button", name="Send again").click()
+    expect(panel.locator(".wb-messages")).to_contain_text("Y INT32 [1] = 84")
+
+    panel.get_by_role("button", name="Pause").click()
+    expect(panel.get_by_role("button", name="Resume")).to_be_visible()
+    lab.execute(ASK.format("[[42]]") + "import time; time.sleep(0.7)")
+    expect(panel.get_by_role("log")).not_to_contain_text("among 42")
+    panel.get_by_role("button", name="Resume").click()
+    expect(panel.get_by_role("log")).to_contain_text("among 42")

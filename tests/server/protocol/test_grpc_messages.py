@@ -1,0 +1,107 @@
+"""gRPC messages written by hand, as clients in other languages send them."""
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from tests.server.protocol.rig import sample
+from workbench._triton.tensors import to_raw
+
+FIELDS = {
+    "bool_contents": "BOOL",
+    "int_contents": "INT8 INT16 INT32",
+    "int64_contents": "INT64",
+    "uint_contents": "UINT8 UINT16 UINT32",
+    "uint64_contents": "UINT64",
+    "fp32_contents": "FP32",
+    "fp64_contents": "FP64",
+    "bytes_contents": "BYTES",
+}
+ONES = {"int_contents": [1, 1, 1]}
+
+
+@pytest.fixture
+def channel(common):
+    with grpc.insecure_channel(common.grpc_url) as channel:
+        yield channel
+
+
+@pytest.fixture
+def stub(channel):
+    return service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+def request(datatype="INT32", contents=None, shape=(1, 3), raw=(), name="x", **fields):
+    tensor = {"name": name, "datatype": datatype, "shape": shape, "contents": contents}
+    return service_pb2.ModelInferRequest(
+        model_name=datatype, inputs=[tensor], raw_input_contents=raw, **fields
+    )
+
+
+@pytest.mark.parametrize(
+    ("field", "datatype"),
+    [(field, each) for field, all_ in FIELDS.items() for each in all_.split()],
+)
+def test_typed_contents_are_answered_raw(stub, field, datatype):
+    reply = stub.ModelInfer(request(datatype, {field: sample(datatype).ravel().tolist()}))
+    assert reply.raw_output_contents == [to_raw(sample(datatype))]
+    assert (reply.outputs[0].datatype, reply.outputs[0].shape) == (datatype, [1, 3])
+
+
+MISTAKES = {
+    "both kinds": (
+        request(contents=ONES, raw=[bytes(12)]),
+        # NVIDIA's example client matches all of this.
+        "contents field must not be specified when using raw_input_contents for 'x' for model "
+        "'INT32'",
+    ),
+    "wrong field": (request("INT64", ONES), "belongs in int64_contents"),
+    "no field for the type": (request("FP16", ONES), "must be sent in raw_input_contents"),
+    "out of range": (request("INT8", {"int_contents": [1, 2, 300]}), "does not fit INT8"),
+    "no data": (request(), "its data has 0"),
+    "short data": (request(raw=[bytes(8)]), "takes 12 bytes, got 8"),
+    "spare data": (request(raw=[bytes(12)] * 2), "more entries"),
+    "negative size": (request(contents=ONES, shape=[-1, 3]), "real sizes"),
+    "too many axes": (request(contents=ONES, shape=[2**62] * 500), "real sizes"),
+    "version": (request(contents=ONES, model_version="latest"), "whole number"),
+    "message past gRPC's limit": (request(contents=ONES, name="語" * 9000), "unexpected inference"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_mistake_is_an_invalid_argument(stub, name):
+    message, phrase = MISTAKES[name]
+    with pytest.raises(grpc.RpcError) as raised:
+        stub.ModelInfer(message)
+    assert raised.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert phrase in raised.value.details()
+    (streamed,) = stub.ModelStreamInfer(iter([message]))
+    assert phrase in streamed.error_message
+
+
+def test_raw_contents_line_up_with_their_tensors(stub):
+    tensors = [{"name": name, "datatype": "INT32", "shape": [1, 2]} for name in "ab"]
+    reply = stub.ModelInfer(
+        service_pb2.ModelInferRequest(
+            model_name="pair",
+            inputs=tensors,
+            raw_input_contents=[np.int32([5, 5]).tobytes(), np.int32([1, 1]).tobytes()],
+            outputs=[{"name": "difference"}, {"name": "sum"}],
+        )
+    )
+    outputs = zip(reply.outputs, reply.raw_output_contents, strict=True)
+    firsts = {output.name: np.frombuffer(raw, np.int32)[0] for output, raw in outputs}
+    assert firsts == {"difference": 4, "sum": 6}
+
+
+def test_the_standard_health_service(channel):
+    reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    assert reply.status == reply.SERVING
+
+
+def test_cuda_shared_memory_is_said_to_be_unsupported(stub):
+    with pytest.raises(grpc.RpcError, match="CUDA shared memory is not supported") as raised:
+        stub.CudaSharedMemoryRegister(service_pb2.CudaSharedMemoryRegisterRequest(name="r"))
+    assert raised.value.code() == grpc.StatusCode.UNIMPLEMENTED

@@ -1,0 +1,1 @@
+"""What any part may use: errors, files, jobs, display and child processes."""

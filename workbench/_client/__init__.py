@@ -1,8 +1,0 @@
-"""A client for any KServe v2 server. It knows nothing of ours."""
-
-from workbench._client.client import Client
-from workbench._client.endpoint import Endpoint
-from workbench._client.result import InferResult
-from workbench._client.snippets import as_curl, as_python, curl_start
-
-__all__ = ["Client", "Endpoint", "InferResult", "as_curl", "as_python", "curl_start"]

@@ -1,0 +1,201 @@
+"""Writes one model as current Triton loads it, or says why it cannot travel."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from workbench._base.errors import LoadError
+from workbench._base.extras import MissingExtraError
+from workbench._deploy import converting, python_needs
+from workbench._models.backends import Backends
+from workbench._models.backends.base import Backend, ModelSource
+from workbench._models.backends.options import text_parameter
+from workbench._models.backends.pytorch.programs import Script, kind_of
+from workbench._models.loading.completion import completed_config
+from workbench._models.loading.options import RuntimeOptions
+from workbench._models.loading.planning import choose_source, read_label_file, versions_to_serve
+from workbench._models.repository import ModelFolder, disk
+from workbench._triton.config import ModelConfig, schema, validate
+from workbench._triton.config.findings import raise_errors
+from workbench._triton.config.proto import copy_of
+
+_GROUP = schema.ModelInstanceGroup
+# The backends of Triton's image that the workbench has too, and what to know of each.
+_IN_TRITON = {
+    "onnxruntime": "",
+    "python": "",
+    "openvino": "",
+    "pytorch": "",
+    "fil": "",
+    "dali": "A pipeline needs a DALI in the image that is no older than the one that saved it.",
+    "tensorrt": "A plan loads only with the TensorRT version and the GPU model that built it.",
+}
+_MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
+
+
+@dataclass
+class Carried:
+    name: str
+    config: ModelConfig
+    versions: list[int]
+    notes: list[str] = field(default_factory=list)
+    requirements: set[str] = field(default_factory=set)
+
+
+def gpus_wanted(config: ModelConfig) -> int:
+    groups = [group for group in config.instance_group if group.kind == _GROUP.KIND_GPU]
+    listed = [gpu + 1 for group in config.instance_group for gpu in group.gpus]
+    return max([*listed, int(bool(groups) or config.backend == "tensorrt")])
+
+
+def carry(
+    folder: ModelFolder, written: ModelConfig, backends: Backends, target: Path, gpu: bool | None
+) -> Carried:
+    """Write the served versions' files into `target`. The config is left to the caller."""
+    raise_errors(validate(written, folder.name))
+    if written.backend == "function":
+        raise LoadError("it is a function that lives in this kernel; write it as a model.py")
+    versions, _ = versions_to_serve(folder, written)
+    chosen = [choose_source(folder, version, written, backends) for version in versions]
+    carried = Carried(folder.name, chosen[-1][0].config, versions)
+    _copy(folder.path, target, lambda top: not top.isdecimal() and top != "config.pbtxt")
+    configs = [_carry_version(source, backend, target, carried) for source, backend in chosen]
+    if all(config == configs[0] for config in configs):
+        carried.config = configs[0]
+    elif len({config.backend for config in configs}) > 1:
+        raise LoadError("its versions are for different backends; serve one, by version_policy")
+    # Otherwise the versions' tensors differ, and Triton completes the config for each.
+    if carried.config.backend == "tensorflow":
+        carried.config = converting.as_onnx(carried.config, carried.notes)
+    _write_labels(folder.path, target, carried.config)
+    if gpu is False:
+        _move_to_cpu(carried)
+    carried.notes = list(dict.fromkeys(filter(None, carried.notes)))
+    return carried
+
+
+def _carry_version(
+    source: ModelSource, backend: Backend | None, target: Path, carried: Carried
+) -> ModelConfig:
+    """Gives the config, completed as the workbench serves it."""
+    version = target / str(source.version)
+    version.mkdir(parents=True)
+    if backend is None:
+        (version / ".keep").touch()  # git and object stores would drop an empty folder
+        return source.config
+    _check_backend(source, backend)
+    try:
+        source = replace(source, config=_completed(source, backend, carried))
+    except MissingExtraError as error:
+        if not source.file.exists():
+            raise LoadError(f"{source.file} is missing") from None
+        carried.notes.append(f"Copied unchecked: {error}")
+    if backend.name == "tensorflow":
+        outcome = converting.convert(source, backend, target)
+        carried.notes.append(f"Version {source.version} was converted to ONNX; {outcome}.")
+        return source.config
+    filename = source.config.default_model_filename
+    _check_inside(f"{source.version}/{filename}", "default_model_filename")
+    _copy(source.folder / str(source.version), version, lambda top: True)
+    carried.notes.append(_IN_TRITON[backend.name])
+    if backend.name == "python":
+        _provide_packages(replace(source, folder=target), carried)
+    return source.config
+
+
+def _completed(source: ModelSource, backend: Backend, carried: Carried) -> ModelConfig:
+    if backend.name == "tensorrt" and not backend.gpus():  # only a GPU can read a plan
+        raise MissingExtraError("there is no GPU here to read the plan")
+    config, warnings = completed_config(source, backend, RuntimeOptions().autofill(backend.name))
+    carried.notes += [f"Version {source.version}: {each.message}." for each in warnings]
+    return copy_of(config)
+
+
+def _check_backend(source: ModelSource, backend: Backend) -> None:
+    if backend.name not in (*_IN_TRITON, "tensorflow"):
+        raise LoadError(
+            f"Triton's image has no {backend.name} backend; convert the model to ONNX, call it "
+            "from a model.py, or serve it with wb.serve_on_ray"
+        )
+    if backend.name == "python":
+        _packed_environment(source)
+    if backend.name == "pytorch" and kind_of(source.file) is not Script:
+        raise LoadError(
+            "Triton reads a .pt2 only if AOTInductor compiled it in Triton's own image; "
+            "save the model as TorchScript or as ONNX"
+        )
+
+
+def _packed_environment(source: ModelSource) -> str:
+    """The archive that EXECUTION_ENV_PATH names, from the model's folder; "" if there is none."""
+    if not (environment := text_parameter(source.config, "EXECUTION_ENV_PATH")):
+        return ""
+    inside = environment.removeprefix(_MODEL_DIRECTORY)
+    if inside == environment or not (source.folder / inside).is_file():
+        raise LoadError(
+            f"its EXECUTION_ENV_PATH, {environment}, will not be in the image; pack it with "
+            f"conda-pack into the model's folder, and write {_MODEL_DIRECTORY}NAME.tar.gz"
+        )
+    _check_inside(inside, "EXECUTION_ENV_PATH")
+    return inside
+
+
+def _provide_packages(copy: ModelSource, carried: Carried) -> None:
+    if archive := _packed_environment(copy):
+        carried.notes.append(
+            f"If the Python in {archive} is not the image's own version, Triton also needs a "
+            "triton_python_backend_stub built for it, in the model's folder."
+        )
+        return
+    needs = python_needs.provide(copy.file)
+    carried.requirements |= needs.requirements
+    if needs.unknown:
+        carried.notes.append(
+            f"It imports {', '.join(sorted(needs.unknown))}, which is not installed here; "
+            "if the model needs that, add it to the image."
+        )
+
+
+def _move_to_cpu(carried: Carried) -> None:
+    config = carried.config
+    if config.backend == "tensorrt":
+        raise LoadError("a TensorRT plan needs a GPU; export for one")
+    accelerators = config.optimization.execution_accelerators
+    if gpus_wanted(config) or accelerators.gpu_execution_accelerator:
+        carried.notes.append("Its instances are on the CPU, with no GPU accelerator.")
+    for group in config.instance_group:
+        if group.kind == _GROUP.KIND_GPU or group.gpus:
+            group.kind = _GROUP.KIND_CPU
+            group.ClearField("gpus")
+    if accelerators.gpu_execution_accelerator:
+        accelerators.ClearField("gpu_execution_accelerator")
+    if not accelerators.ListFields():
+        config.optimization.ClearField("execution_accelerators")
+    if not config.optimization.ListFields():
+        config.ClearField("optimization")
+
+
+def _write_labels(source: Path, target: Path, config: ModelConfig) -> None:
+    """Triton would keep a byte order mark or a carriage return as part of a label."""
+    for index, output in enumerate(config.output):
+        if name := output.label_filename:
+            labels = read_label_file(source, name, index)
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            (target / name).write_bytes("".join(f"{each}\n" for each in labels).encode())
+
+
+def _check_inside(relative: str, setting: str) -> None:
+    path = Path(os.path.normpath(relative))
+    if path.is_absolute() or ".." in path.parts:
+        raise LoadError(f"its {setting} leads out of the model's folder; move that file into it")
+
+
+def _copy(source: Path, target: Path, wanted: Callable[[str], bool]) -> None:
+    """Links are followed, since what they lead to will not be in the image."""
+    for file, status in disk.walk(source, wanted):
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+        copy.chmod(0o755 if status.st_mode & 0o100 else 0o644)

@@ -1,5 +1,0 @@
-"""Export a Keras model into a model repository."""
-
-from workbench._export.exporter import Exported, export_keras
-
-__all__ = ["Exported", "export_keras"]

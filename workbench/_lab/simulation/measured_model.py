@@ -1,0 +1,165 @@
+"""A served model, and private copies of it that can be measured without disturbing it."""
+
+import hashlib
+import threading
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
+
+from workbench._base.collector import no_full_collections
+from workbench._base.errors import UnsupportedError
+from workbench._lab.load.declared import Input, ModelInputs
+from workbench._lab.load.inputs import Inputs, build_requests
+from workbench._lab.load.plan import Inside, Options
+from workbench._lab.load.plan import Plan as LoadPlan
+from workbench._lab.load.settling import Timing
+from workbench._lab.marks import SHARED
+from workbench._lab.run import Run
+from workbench._lab.simulation.engine import Kind
+from workbench._lab.simulation.setups import Setup, Setups
+from workbench._lab.traffic import Traffic
+from workbench._server import ServedModel, ServerCore
+from workbench._triton.client import Endpoint
+from workbench._triton.config import ModelConfig
+from workbench._triton.tensors import Tensors, to_raw
+
+DISTURBING_REQUESTS = 20  # to the real server, while a private copy is measured
+_SHARED = (
+    "The server had other traffic during this run, which took time from it. Stop that traffic."
+)
+
+
+class Subject:
+    """The newest served version of a model, with its config as it was when this was made."""
+
+    def __init__(
+        self,
+        core: ServerCore,
+        name: str,
+        inputs: Inputs = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
+        served, text = core.served_with_text(name)
+        _check_supported(served)
+        self.name = name
+        self.config = served.config
+        self.version = served.version
+        self.core = core
+        self._served = served
+        self.setups = Setups(text, self._complete)
+        declared = _declared(served)
+        self.requests = build_requests(declared, inputs, shapes)
+        variable = [port.name for port in declared.inputs.values() if -1 in port.dims]
+        ragged = {port.name for port in served.contract.inputs.values() if port.ragged}
+        self.kinds: list[Kind] = [
+            (
+                declared.rows(request),
+                tuple((n, request[n].shape[1:]) for n in variable if n in request.keys() - ragged),
+                0,
+            )
+            for request in self.requests
+        ]
+
+    @cached_property
+    def identity(self) -> Hashable:
+        """Stays the same while only the batching changes, so measurements remain good."""
+        config = ModelConfig()
+        config.CopyFrom(self.config)
+        config.max_batch_size = min(config.max_batch_size, 1)
+        for field in ("dynamic_batching", "instance_group", "version_policy"):
+            config.ClearField(field)
+        source = self._served.source
+        return (
+            source.folder,
+            source.version,
+            source.fingerprint,
+            config.SerializeToString(deterministic=True),
+            frozenset(placement.gpu for placement in self._served.placements),
+            _digest(self.requests),
+        )
+
+    @property
+    def threads(self) -> int:
+        """That each served instance may use."""
+        return self._served.placements[0].threads
+
+    def collections_held(self) -> AbstractContextManager[None]:
+        """For a simulation. If the server is in another process, this one is left alone."""
+        return no_full_collections() if isinstance(self.core, ServerCore) else nullcontext()
+
+    def plan(self, text: str) -> ServedModel:
+        return self.core.plan(self.name, self.version, text)
+
+    @contextmanager
+    def rig(self) -> Iterator["Rig"]:
+        handle, url = self.core.open_private_server(self.name)
+        try:
+            yield Rig(self, handle, Endpoint(url, None))
+        finally:
+            self.core.close(handle)
+
+    def _complete(self, text: str) -> Setup:
+        plan = self.plan(text)
+        return Setup(text, plan.config, len(plan.placements))
+
+
+class Rig:
+    """A private server. It reads the model's files and keeps its configs in memory."""
+
+    def __init__(self, subject: Subject, handle: int, endpoint: Endpoint) -> None:
+        self._subject, self._handle, self._endpoint = subject, handle, endpoint
+
+    def measure(
+        self,
+        setup: Setup,
+        traffic: Traffic,
+        timing: Timing,
+        stopping: threading.Event,
+    ) -> Run:
+        subject, core = self._subject, self._subject.core
+        core.serve_privately(self._handle, subject.name, subject.version, setup.text)
+        options: Options = {"inputs": subject.requests, "warmup": timing.warmup}
+        inside = Inside(core, subject.name, self._handle)
+        load = LoadPlan(self._endpoint, subject.name, timing, options, inside)
+        load.check(traffic)
+        before = core.requests_served()
+        run = load.measure(traffic, stopping, lambda report: None)
+        if core.requests_served() - before > DISTURBING_REQUESTS:
+            return replace(run, marks=(*run.marks, SHARED), notices=(_SHARED, *run.notices))
+        return run
+
+
+def _digest(requests: Sequence[Tensors]) -> bytes:
+    """Of the values too, since a model's time can depend on them."""
+    digest = hashlib.sha256()
+    for request in requests:
+        for name, array in request.items():
+            digest.update(repr((name, array.shape)).encode())
+            digest.update(to_raw(array))
+    return digest.digest()
+
+
+def _check_supported(served: ServedModel) -> None:
+    config = served.config
+    if config.HasField("ensemble_scheduling"):
+        members = ", ".join(dict.fromkeys(s.model_name for s in config.ensemble_scheduling.step))
+        raise UnsupportedError(
+            f"'{config.name}' is an ensemble and forms no batches itself; "
+            f"try one of its models: {members}"
+        )
+    if served.decoupled or config.HasField("sequence_batching"):
+        raise UnsupportedError(
+            f"'{config.name}' {'streams its responses' if served.decoupled else 'takes sequences'}"
+            ", and the simulator knows only single requests that have one response"
+        )
+
+
+def _declared(served: ServedModel) -> ModelInputs:
+    contract = served.contract
+    batches = contract.max_batch_size > 0
+    inputs = {
+        name: Input(name, port.datatype, port.shape[batches:], port.optional)
+        for name, port in contract.inputs.items()
+    }
+    return ModelInputs(contract.model, inputs, batches, contract.max_batch_size)

@@ -1,0 +1,188 @@
+"""The latest stretch of a recording's traffic, and the measures that explanations draw on."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from workbench._lab.recording import REASON_CODES, Batches, Column, Recording, Requests
+from workbench._server.scheduling import Reason
+from workbench._triton.tensors import Array
+
+_PAUSE_NS = 1_000_000_000  # a silence this long ends a stretch...
+_ENOUGH_REQUESTS = 20  # ...if this many came after it
+_ENOUGH_BATCHES = 4  # of one size, to trust their median time
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The median time of the model itself on batches of one size."""
+
+    rows: int
+    ns: float
+
+    @property
+    def per_row(self) -> float:
+        return self.ns / self.rows
+
+
+class Stretch:
+    """The traffic under the last config, since the last pause. Times are nanoseconds."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        requests, batches, periods = recording._requests, recording._batches, recording._periods
+        last = batches.assigned.max()
+        periods = periods[: max(1, sum(period.since <= last for period in periods))]
+        self.settings, self.instances = periods[-1].settings, periods[-1].instances
+        before = batches.assigned.min()
+        start = max([before, *(period.since for period in periods[1:])])
+        self._loaded = max([before, *(period.since for period in periods[1:] if period.reloaded)])
+        arrivals = np.sort(requests.received[batches.assigned[requests.batch] >= start])
+        after_pause = np.flatnonzero(np.diff(arrivals) > _PAUSE_NS) + 1
+        after_pause = after_pause[len(arrivals) - after_pause >= _ENOUGH_REQUESTS]
+        if len(after_pause):
+            start = arrivals[after_pause[-1]]
+        chosen = batches.assigned >= start
+        self.batches = Batches(*(column[chosen] for column in batches))
+        self.sizes = recording._sizes()[chosen]
+        own = Requests(*(column[chosen[requests.batch]] for column in requests))
+        self.requests = own._replace(batch=(np.cumsum(chosen) - 1)[own.batch])
+        self.count = len(own.batch)
+
+        started, ended = batches.started[own.batch], batches.ended[own.batch]
+        self.decode = float((own.queued - own.received).mean())
+        self.queue = float((started - own.queued).mean())
+        self.compute = float((ended - started).mean())
+        self.reply = float((own.replied - ended).mean())
+        self.latency = max(self.decode + self.queue + self.compute + self.reply, 1.0)
+        self.span = max(int(own.replied.max() - own.received.min()), 1)
+        self.throughput = self.count / self.span * 1e9
+
+    def share(self, *reasons: str) -> float:
+        """Of the batches, those that left for one of these reasons."""
+        return float(np.isin(self.batches.reason, [REASON_CODES[each] for each in reasons]).mean())
+
+    @cached_property
+    def busy(self) -> float:
+        """The share of the instances' time in which they held a batch."""
+        held = (self.batches.released - self.batches.assigned).sum()
+        lanes = max(self.instances, len(np.unique(self.batches.instance)))
+        return min(1.0, float(held / self.span / lanes))
+
+    @cached_property
+    def company(self) -> Column:
+        """For each request, how many others were in the server when it came."""
+        received = np.sort(self.requests.received)
+        gone = np.searchsorted(np.sort(self.requests.replied), received, "right")
+        company: Column = np.maximum(np.arange(self.count) - gone, 0)
+        return company
+
+    @cached_property
+    def left_behind(self) -> Column:
+        """For each batch, how many requests were still waiting once it had left."""
+        assigned = self.batches.assigned
+        came = np.searchsorted(np.sort(self.requests.queued), assigned, "right")
+        left = np.searchsorted(np.sort(assigned[self.requests.batch]), assigned, "right")
+        return came - left
+
+    @cached_property
+    def _last_replies(self) -> Column:
+        last = self.batches.ended.copy()
+        np.maximum.at(last, self.requests.batch, self.requests.replied)
+        return last
+
+    def handling_at(self, percentile: float) -> float:
+        """Decoding one request and encoding its reply.
+
+        Requests that come together are decoded in turn and then queued, so each one's decoding
+        ends when the next begins. Likewise a batch's replies share the time until its last.
+        """
+        order = np.argsort(self.requests.received)
+        received, queued = self.requests.received[order], self.requests.queued[order]
+        decoding = np.minimum(queued, np.append(received[1:], queued[-1])) - received
+        encoding = (self._last_replies - self.batches.ended) / self.sizes
+        return float(np.percentile(decoding, percentile) + np.percentile(encoding, percentile))
+
+    @cached_property
+    def handling(self) -> float:
+        """The usual time of that work.
+
+        Under load, replies also wait for other batches', so it is capped by the time in which any
+        request was being decoded or answered.
+        """
+        starts = np.concatenate([self.requests.received, self.batches.ended])
+        ends = np.concatenate([self.requests.queued, self._last_replies])
+        return min(self.handling_at(50), _covered(starts, ends) / self.count)
+
+    @cached_property
+    def delay_share(self) -> float:
+        """Of a request's time, the part spent waiting for the queue delay to run out."""
+        requests = self.requests
+        waited = self.batches.assigned[requests.batch] - requests.queued
+        delayed = self.batches.reason[requests.batch] == REASON_CODES[Reason.DELAY]
+        return float((np.minimum(waited, self.settings.delay_ns) * delayed).mean() / self.latency)
+
+    @cached_property
+    def model_time(self) -> float:
+        """The usual time of a batch's instance for each request in it."""
+        return float(np.median((self.batches.ended - self.batches.started) / self.sizes))
+
+    @cached_property
+    def timings(self) -> tuple[list[Timing], list[Timing]]:
+        """By size, the batches that ran alone and those that ran beside another.
+
+        Any batch since the model was loaded counts, if it has this stretch's commonest shape.
+        """
+        requests, batches = self.recording._requests, self.recording._batches
+        shapes = np.zeros(len(batches.rows), np.int64)
+        shapes[requests.batch] = requests.shape
+        usual = np.bincount(self.requests.shape).argmax()
+        alike = (batches.assigned >= self._loaded) & (shapes == usual)
+        overlap = _overlap(batches.executing, batches.splitting)
+        took = batches.splitting - batches.executing
+        alone, beside = alike & (overlap < 0.1), alike & (overlap > 0.6)
+        rows = batches.rows
+        return _medians(rows[alone], took[alone]), _medians(rows[beside], took[beside])
+
+    @cached_property
+    def cost_range(self) -> tuple[Timing, Timing] | None:
+        """The smallest and the largest size timed under like conditions, if twofold apart."""
+        ranges = [(each[0], each[-1]) for each in self.timings if each]
+        ranges = [(small, large) for small, large in ranges if large.rows >= 2 * small.rows]
+        return max(ranges, key=lambda pair: pair[1].rows / pair[0].rows, default=None)
+
+    @cached_property
+    def crowding(self) -> tuple[Timing, Timing] | None:
+        """One size alone and beside another instance's batch: the size with the middle ratio."""
+        alone, beside = ({each.rows: each for each in timings} for timings in self.timings)
+        pairs = [(alone[rows], beside[rows]) for rows in alone if rows in beside]
+        if not pairs or len(np.unique(self.batches.instance)) < 2:
+            return None
+        return sorted(pairs, key=lambda pair: pair[1].ns / pair[0].ns)[(len(pairs) - 1) // 2]
+
+
+def _medians(rows: Column, took: Column) -> list[Timing]:
+    sizes, counts = np.unique(rows, return_counts=True)
+    return [
+        Timing(int(size), max(float(np.median(took[rows == size])), 1.0))
+        for size in sizes[(counts >= _ENOUGH_BATCHES) & (sizes > 0)]
+    ]
+
+
+def _covered(starts: Column, ends: Column) -> int:
+    """The time that is inside at least one interval."""
+    order = np.argsort(starts)
+    starts, reached = starts[order], np.maximum.accumulate(ends[order])
+    return int(reached[-1] - starts[0] - np.maximum(starts[1:] - reached[:-1], 0).sum())
+
+
+def _overlap(starts: Column, ends: Column) -> Array:
+    """For each interval, how many others ran during it, on average."""
+    times = np.concatenate([starts, ends])
+    order = np.argsort(times, kind="stable")
+    running = np.cumsum(np.where(order < len(starts), 1, -1))
+    area = np.empty(len(times))
+    area[order] = np.concatenate([[0], np.cumsum(running[:-1] * np.diff(times[order]))])
+    overlap: Array = (area[len(starts) :] - area[: len(starts)]) / np.maximum(ends - starts, 1) - 1
+    return overlap

@@ -1,0 +1,184 @@
+"""Stored models as ONNX graphs, and those graphs at half precision."""
+
+import gc
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from graphlib import TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from workbench._base.errors import LoadError
+from workbench._base.frameworks import importing_frameworks
+from workbench._base.tensorflow import import_tensorflow
+from workbench._models.backends.base import ModelSource
+from workbench._models.backends.onnx import import_runtime, model_file
+from workbench._models.backends.options import text_parameter
+from workbench._models.backends.savedmodel import import_frozen, is_frozen, read_signature
+from workbench._models.backends.savedmodel_files import choose_signature
+
+_OPSET = 17
+_LARGE_BYTES = 4 << 20
+# Saving and converting use state that TensorFlow and tf2onnx keep for the whole process.
+one_at_a_time = threading.RLock()
+
+
+class ConversionError(LoadError):
+    """The model uses operations that ONNX lacks."""
+
+
+def source_to_onnx(source: ModelSource) -> Any:
+    """The ONNX or TensorFlow version that the config selects, with the config's tensor names."""
+    if source.config.backend == "onnxruntime":
+        import onnx
+
+        return onnx.load(model_file(source.file))
+    if is_frozen(source):
+        with import_tensorflow().Graph().as_default() as graph:
+            inputs, outputs = (
+                {tensor.name: name for name, tensor in ends.items()}
+                for ends in import_frozen(source, graph)
+            )
+        return _frozen_to_onnx(graph.as_graph_def(), [*inputs], [*outputs], {}, inputs | outputs)
+    tags, signature = read_signature(source)
+    key = text_parameter(source.config, "TF_SIGNATURE_DEF")
+    tensors = {info.name: name for name, info in signature.inputs.items()}
+    return savedmodel_to_onnx(source.file, tags=tags, signature=key, names=tensors)
+
+
+def savedmodel_to_onnx(
+    folder: Path,
+    *,
+    tags: Sequence[str] = ("serve",),
+    signature: str = "",
+    names: Mapping[str, str] | None = None,
+) -> Any:
+    """An `onnx.ModelProto`. `names` renames tensors, by their keys or their names in the graph."""
+    tf_loader = _import_tf2onnx().tf_loader
+    from tensorflow.python.saved_model.loader_impl import parse_saved_model
+
+    graphs = parse_saved_model(str(folder)).meta_graphs
+    keys = [
+        key for g in graphs if set(g.meta_info_def.tags) == set(tags) for key in g.signature_def
+    ]
+    signature, names = choose_signature(keys, signature), names or {}
+    with one_at_a_time:
+        frozen, inputs, outputs, tables, named = tf_loader.from_saved_model(
+            str(folder),
+            None,
+            None,
+            tag=list(tags),
+            signatures=[signature],
+            return_initialized_tables=True,
+            return_tensors_to_rename=True,
+        )
+        # TensorFlow 1 names a signature's input as the graph does, and 2 prefixes the signature.
+        renames = {
+            tensor: names.get(key) or names.get(f"{signature}_{key}:0") or key
+            for tensor, key in named.items()
+        } | {tensor: names[tensor] for tensor in inputs if tensor in names}
+        return _frozen_to_onnx(frozen, inputs, outputs, tables, renames)
+
+
+def _import_tf2onnx() -> Any:
+    import_tensorflow()
+    log_level = os.environ["TF_CPP_MIN_LOG_LEVEL"]
+    with importing_frameworks():
+        import tf2onnx.tf_loader
+
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = log_level  # importing tf2onnx overwrites it
+    return tf2onnx
+
+
+def _frozen_to_onnx(
+    frozen: Any, inputs: list[str], outputs: list[str], tables: Any, renames: Mapping[str, str]
+) -> Any:
+    """Freezing and converting each leave many copies of the weights in reference cycles."""
+    is_large = frozen.ByteSize() > _LARGE_BYTES  # or a collection would only cost time
+    if is_large:
+        gc.collect()
+    model = _convert(frozen, inputs, outputs, tables, renames)
+    if is_large:
+        gc.collect()
+    _check_converted(model.graph)
+    return model
+
+
+def _convert(
+    frozen: Any, inputs: list[str], outputs: list[str], tables: Any, renames: Mapping[str, str]
+) -> Any:
+    tf, tf2onnx = import_tensorflow(), _import_tf2onnx()
+    with one_at_a_time, tf.Graph().as_default() as graph, tf.device("/CPU:0"):
+        tf.import_graph_def(frozen, name="")
+        convert = partial(
+            tf2onnx.tfonnx.process_tf_graph,
+            graph,
+            opset=_OPSET,
+            continue_on_error=True,
+            custom_op_handlers={"Erfc": (_convert_erfc, [])},
+            input_names=inputs,
+            output_names=outputs,
+            initialized_tables=tables,
+            tensors_to_rename=renames,
+        )
+        try:
+            # To undo a pass that fails, it would copy all the weights before each pass.
+            optimized = tf2onnx.optimizer.optimize_graph(convert(), catch_errors=False)
+        except Exception:
+            optimized = tf2onnx.optimizer.optimize_graph(convert())
+        return optimized.make_model("converted from TensorFlow")
+
+
+def to_half_precision(model: Any) -> Any:
+    """The graph computing in FP16. Its inputs and outputs stay FP32, so clients do not change.
+
+    It may change `model`.
+    """
+    import_runtime()  # which switches its telemetry off first
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    # Old exporters list the weights among the inputs, where they would keep their type too.
+    weights = {tensor.name for tensor in model.graph.initializer}
+    for listed in [tensor for tensor in model.graph.input if tensor.name in weights]:
+        model.graph.input.remove(listed)
+        model.ir_version = max(model.ir_version, 4)
+    half = convert_float_to_float16(model, keep_io_types=True)
+    # The converter puts its casts last, and ONNX wants each node after those that feed it.
+    nodes = list(half.graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {i: [makers[n] for n in _reads(node) if n in makers] for i, node in enumerate(nodes)}
+    half.graph.ClearField("node")
+    half.graph.node.extend(nodes[index] for index in TopologicalSorter(needs).static_order())
+    return half
+
+
+def _reads(node: Any) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:  # the branches of an If, or the body of a Loop
+            yield from _reads(inner)
+
+
+def _convert_erfc(graph: Any, node: Any, *_: object) -> None:
+    """Keras computes GELU with erfc, which ONNX has only as 1 - erf."""
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    dtype = tensor_dtype_to_np_dtype(graph.get_dtype(node.input[0]))
+    one = graph.make_const(f"{node.name}/one", np.ones((), dtype))
+    erf = graph.make_node("Erf", [node.input[0]])
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
+
+
+def _check_converted(graph: Any) -> None:
+    """tf2onnx leaves the TensorFlow operations that it does not know in the graph."""
+    from onnx import defs
+
+    unknown = {node.op_type for node in graph.node if not defs.has(node.op_type, node.domain)}
+    if unknown:
+        raise ConversionError(
+            f"the model uses {', '.join(sorted(unknown))}, which cannot be converted to ONNX"
+        )

@@ -1,0 +1,117 @@
+"""A model's log lines and its own metrics."""
+
+import logging
+import re
+from collections.abc import Iterable
+from enum import Enum, IntEnum
+
+from workbench._models.backends.python.metrics import Family, Series
+from workbench._models.backends.python.pb_utils import link
+from workbench._models.backends.python.pb_utils.errors import TritonModelException
+
+
+class Logger:
+    class LogLevel(IntEnum):
+        VERBOSE = logging.DEBUG
+        INFO = logging.INFO
+        WARNING = logging.WARNING
+        ERROR = logging.ERROR
+
+    VERBOSE, INFO, WARNING, ERROR = LogLevel
+
+    @staticmethod
+    def log(message: str, level: LogLevel = LogLevel.INFO) -> None:
+        link.current.tell("log", int(level), str(message))
+
+    @staticmethod
+    def log_verbose(message: str) -> None:
+        Logger.log(message, Logger.VERBOSE)
+
+    @staticmethod
+    def log_info(message: str) -> None:
+        Logger.log(message, Logger.INFO)
+
+    @staticmethod
+    def log_warn(message: str) -> None:
+        Logger.log(message, Logger.WARNING)
+
+    @staticmethod
+    def log_error(message: str) -> None:
+        Logger.log(message, Logger.ERROR)
+
+
+class MetricKind(Enum):
+    COUNTER = "counter"
+    GAUGE = "gauge"
+    HISTOGRAM = "histogram"
+
+
+_METHODS = {
+    "counter": ("increment", "value"),
+    "gauge": ("increment", "set", "value"),
+    "histogram": ("observe",),
+}
+
+
+class Metric:
+    """One series on the metrics page. Make it with `MetricFamily.Metric`."""
+
+    def __init__(self, family: Family, series: Series) -> None:
+        self._family, self._series = family, series
+
+    def increment(self, value: float) -> None:
+        if value < 0 and self._family.kind == "counter":
+            raise TritonModelException(f"counter '{self._family.name}' cannot go down; use a gauge")
+        self._change("increment", value)
+
+    def set(self, value: float) -> None:
+        self._change("set", value)
+
+    def observe(self, value: float) -> None:
+        self._change("observe", value)
+
+    def value(self) -> float:
+        self._allow("value")
+        return float(link.current.ask("metric_value", self._series))
+
+    def _change(self, method: str, value: float) -> None:
+        self._allow(method)
+        link.current.tell("change_metric", self._series, method, float(value))
+
+    def _allow(self, method: str) -> None:
+        name, _, kind = self._family
+        if method not in _METHODS[kind]:
+            methods = ", ".join(_METHODS[kind])
+            raise TritonModelException(f"{kind} '{name}' has no {method}; it has {methods}")
+
+
+class MetricFamily:
+    COUNTER, GAUGE, HISTOGRAM = MetricKind
+
+    def __init__(self, name: str, description: str, kind: MetricKind) -> None:
+        self._family = Family(_checked(name, ":"), str(description), MetricKind(kind).value)
+
+    def Metric(  # noqa: N802 - Triton's name
+        self, labels: dict[str, str] | None = None, buckets: Iterable[float] | None = None
+    ) -> Metric:
+        family = self._family
+        if (buckets is None) == (family.kind == "histogram"):
+            need = "needs" if buckets is None else "takes no"
+            raise TritonModelException(f"{family.kind} '{family.name}' {need} buckets")
+        bounds = () if buckets is None else tuple(map(float, buckets))
+        if list(bounds) != sorted(set(bounds)):
+            raise TritonModelException(f"the buckets of '{family.name}' must rise, got {bounds}")
+        pairs = sorted((_checked(key), str(value)) for key, value in (labels or {}).items())
+        series = Series(family.name, tuple(pairs))
+        finite = tuple(bound for bound in bounds if bound != float("inf"))
+        link.current.ask("declare_metric", family, series, finite)
+        return Metric(family, series)
+
+
+def _checked(name: str, extra: str = "") -> str:
+    if not re.fullmatch(f"[a-zA-Z_{extra}][a-zA-Z0-9_{extra}]*", name):
+        raise TritonModelException(
+            f"Prometheus does not allow the name {name!r}; "
+            "use letters, digits and _, and do not start with a digit"
+        )
+    return str(name)

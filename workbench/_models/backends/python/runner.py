@@ -1,0 +1,198 @@
+"""Runs a `model.py` in this process: imports it, calls it and puts its mistakes into words."""
+
+import importlib.util
+import inspect
+import json
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Coroutine
+from functools import cached_property, partial
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from workbench._models.backends.python import pb_utils, source_imports
+from workbench._models.backends.python.pb_utils import InferenceRequest, InferenceResponse, link
+from workbench._models.backends.python.pb_utils.config import ConfigConflictError, ModelConfig
+from workbench._models.backends.python.pb_utils.request import from_question
+from workbench._models.backends.python.pb_utils.response import as_answer
+from workbench._models.backends.python.wire import Answer, Failure, FailureError, Question
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+    from concurrent.futures import Future
+
+_OUR_FILES = (str(Path(__file__).parent), "<frozen importlib")
+
+
+class Runner:
+    """Call `load` first. Whatever the model gets wrong is raised as a FailureError."""
+
+    def __init__(self, name: str, folder: str, file: str) -> None:
+        self._name, self._folder, self._file = name, folder, file
+        self._class: Any = None
+        self._model: Any = None
+        self._decoupled = False
+
+    def load(self) -> None:
+        module = self._guarded("on import", self._import)
+        self._class = getattr(module, "TritonPythonModel", None)
+        if self._class is None:
+            raise FailureError(Failure(f"{self._file} must define a class TritonPythonModel"))
+        if not callable(getattr(self._class, "execute", None)):
+            message = f"TritonPythonModel in {self._file} needs a method execute(self, requests)"
+            raise FailureError(Failure(message))
+
+    def complete(self, config: str) -> str:
+        """The config's JSON after the model's `auto_complete_config`."""
+        function = getattr(self._class, "auto_complete_config", None)
+        if function is None:
+            return config
+        if list(inspect.signature(function).parameters)[:1] == ["self"]:
+            mistake = "is called on the class: drop `self` and add @staticmethod"
+            raise FailureError(self._mistake("auto_complete_config", mistake))
+        result = self._guarded("in auto_complete_config", function, ModelConfig(config))
+        if not isinstance(result, ModelConfig):
+            mistake = f"returned {_kind(result)}; return the config that it is given"
+            raise FailureError(self._mistake("auto_complete_config", mistake))
+        return str(self._guarded("in auto_complete_config", json.dumps, result.as_dict()))
+
+    def initialize(self, args: dict[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        self._decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
+        self._model = self._guarded("in __init__", self._class)
+        if hasattr(self._model, "initialize"):
+            self._guarded("in initialize", self._model.initialize, args)
+
+    def execute(self, questions: list[Question]) -> list[Answer | None]:
+        """None stands for a request that the model answers through its response sender."""
+        requests = [from_question(question, self._decoupled) for question in questions]
+        if self._decoupled:
+            for request in requests:  # so that one which the model drops is noticed
+                request.get_response_sender()
+        try:
+            answers: list[Answer | None] = self._guarded("in execute", self._execute, requests)
+        except FailureError:
+            _disown_senders(requests)
+            raise
+        return answers
+
+    def finalize(self) -> None:
+        if hasattr(self._model, "finalize"):
+            self._guarded("in finalize", self._model.finalize)
+
+    def _import(self) -> ModuleType:
+        file = Path(self._file)
+        sys.modules["triton_python_backend_utils"] = pb_utils
+        sys.path_hooks.insert(0, source_imports.path_hook(self._folder))
+        sys.path += [str(file.parent), self._folder]
+        # As in Triton, the version folder is a package, so `from .helper import x` works too.
+        package = ModuleType(file.parent.name.replace(".", "_"))
+        package.__path__ = [str(file.parent)]
+        loader = source_imports.SourceLoader(f"{package.__name__}.{file.stem}", self._file)
+        spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
+        assert spec
+        module = importlib.util.module_from_spec(spec)
+        sys.modules.update({package.__name__: package, spec.name: module})
+        loader.exec_module(module)
+        return module
+
+    def _execute(self, requests: list[InferenceRequest]) -> list[Answer | None]:
+        result = self._model.execute(list(requests))
+        if inspect.iscoroutine(result):
+            result = self._await(result, requests)
+        if result is None:
+            result = [None] * len(requests)
+        elif self._decoupled and not (isinstance(result, list) and not any(result)):
+            mistake = "must return None in a decoupled model; use request.get_response_sender()"
+            raise FailureError(self._mistake("execute", mistake))
+        elif self._decoupled:
+            return [None] * len(requests)
+        elif not isinstance(result, list):
+            mistake = f"returned {_kind(result)}; return a list with a response for each request"
+            raise FailureError(self._mistake("execute", mistake))
+        elif len(result) != len(requests):
+            mistake = (
+                f"returned {len(result)} responses for {len(requests)} requests; "
+                "return one for each, in their order"
+            )
+            raise FailureError(self._mistake("execute", mistake))
+        return list(map(self._answer, requests, result))
+
+    def _answer(self, request: InferenceRequest, response: object) -> Answer | None:
+        if isinstance(response, InferenceResponse):
+            return as_answer(response)
+        if response is None and request._sender:
+            return None
+        mistake = (
+            f"returned {_kind(response)} for a request; "
+            "return a list with a pb_utils.InferenceResponse for each"
+        )
+        return Answer({}, self._mistake("execute", mistake))
+
+    def _await(self, coroutine: Coroutine[Any, Any, Any], requests: list[InferenceRequest]) -> Any:
+        if not self._decoupled:
+            return self._loop.run_until_complete(coroutine)
+        import asyncio
+
+        # As in Triton, the next batch starts while this one awaits something.
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        future.add_done_callback(partial(self._report_late, requests))
+        return None
+
+    @cached_property
+    def _loop(self) -> "AbstractEventLoop":
+        import asyncio  # slow to import, and few models need it
+
+        loop = asyncio.new_event_loop()
+        if self._decoupled:
+            threading.Thread(target=loop.run_forever, daemon=True).start()
+        return loop
+
+    def _report_late(self, requests: list[InferenceRequest], future: "Future[Any]") -> None:
+        if not future.cancelled() and (error := future.exception()):
+            answer = Answer({}, self._describe("in execute", error))
+            for request in requests:
+                link.current.tell("respond", request._key, answer)
+
+    def _guarded(self, when: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except FailureError:
+            raise
+        except BaseException as error:  # even sys.exit fails only the call
+            raise FailureError(self._describe(when, error)) from error
+
+    def _describe(self, when: str, error: BaseException) -> Failure:
+        report = traceback.TracebackException.from_exception(error)
+        report.stack[:] = [
+            each for each in report.stack if not each.filename.startswith(_OUR_FILES)
+        ]
+        own = (self._folder, str(Path(self._file).parent))
+        frames = [each for each in report.stack if each.filename.startswith(own)] or report.stack
+        cause = str(error)
+        place = f"{frames[-1].filename}:{frames[-1].lineno}" if frames else self._file
+        if isinstance(error, SyntaxError) and error.filename and error.filename[0] != "<":
+            cause, place = error.msg, f"{error.filename}:{error.lineno}"
+        text = "".join(report.format())
+        if isinstance(error, ConfigConflictError):
+            return Failure(f"{cause} (at {place})", traceback=text, field=error.field)
+        raised = f"{type(error).__name__}: {cause}".removesuffix(": ")
+        return Failure(f"model '{self._name}' failed {when}: {raised} (at {place})", traceback=text)
+
+    def _mistake(self, method: str, mistake: str) -> Failure:
+        code = getattr(inspect.unwrap(getattr(self._class, method)), "__code__", None)
+        place = f"{code.co_filename}:{code.co_firstlineno}" if code else self._file
+        return Failure(f"{method} of model '{self._name}' {mistake} (at {place})")
+
+
+def _disown_senders(requests: list[InferenceRequest]) -> None:
+    """The batch's own failure is the better answer to these requests."""
+    for request in requests:
+        if request._sender:
+            request._sender._on_drop.detach()
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"

@@ -1,0 +1,157 @@
+"""Runs a TensorFlow graph session, for a SavedModel or a frozen graph."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from workbench._base.errors import LoadError, ModelError, RequestError
+from workbench._base.tensorflow import import_tensorflow
+from workbench._models.backends.arrays import ArrayInstance
+from workbench._models.backends.base import Instance
+from workbench._triton.config import ModelConfig
+from workbench._triton.messages import InferRequest, InferResponse
+from workbench._triton.tensors import (
+    DTYPES,
+    Array,
+    NamedSignature,
+    Tensors,
+    TensorSpec,
+    datatype_of,
+    format_shape,
+)
+
+_log = logging.getLogger("workbench")
+
+
+class Call:
+    """One way through a session's graph. `feeds` and `fetches` give the graph's tensor names."""
+
+    def __init__(self, session: Any, feeds: Mapping[str, str], fetches: Mapping[str, str]) -> None:
+        self._feed_keys = tuple(feeds)
+        self._fetch_keys = tuple(fetches)
+        self._op_error = import_tensorflow().errors.OpError
+        self._run = _callable(session, list(feeds.values()), list(fetches.values()))
+
+    def run(self, inputs: Tensors) -> Tensors:
+        try:
+            results = self._run(*[inputs[key] for key in self._feed_keys])
+        except KeyError as missing:
+            raise RequestError(
+                f"input {missing} is missing; TensorFlow needs it even if it is marked optional"
+            ) from None
+        except self._op_error as error:
+            raise ModelError(f"TensorFlow failed: {cause_of(error)}") from error
+        return dict(zip(self._fetch_keys, map(_as_array, results), strict=True))
+
+
+class SessionInstance(ArrayInstance):
+    may_be_pinned = True
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        session: Any,
+        call: Call,
+        signatures: Mapping[str, NamedSignature],
+    ) -> None:
+        super().__init__(config)
+        self._session, self._run, self._signatures = session, call.run, signatures
+        self._calls: dict[str, Call] = {}
+
+    def execute(self, inputs: Tensors) -> Tensors:
+        return self._run(inputs)
+
+    def signatures(self) -> Mapping[str, NamedSignature]:
+        return self._signatures
+
+    def for_signature(self, name: str) -> Instance:
+        return _SignatureInstance(self, name)
+
+    def call(self, name: str) -> Call:
+        """Made on first use, since TensorFlow optimises the graph anew for each."""
+        if name not in self._calls:
+            named = self._signatures[name]
+            self._calls[name] = Call(self._session, named.graph_inputs, named.graph_outputs)
+        return self._calls[name]
+
+    def close(self) -> None:
+        # Closing frees the variables, but the graph and threads go only with the last reference.
+        session, self._session, self._run, self._calls = self._session, None, _closed, {}
+        if session is not None:
+            session.close()
+
+
+class _SignatureInstance(Instance):
+    """A signature that the config does not describe, so that only the rows are checked."""
+
+    def __init__(self, owner: SessionInstance, name: str) -> None:
+        self._owner, self._name = owner, name
+
+    def gather(self, requests: Sequence[InferRequest]) -> Tensors:
+        first = requests[0].inputs
+        if len(requests) == 1:
+            return first
+        return {name: np.concatenate([each.inputs[name] for each in requests]) for name in first}
+
+    def execute(self, gathered: Tensors) -> Tensors:
+        return self._owner.call(self._name).run(gathered)
+
+    def split(self, result: Tensors, requests: Sequence[InferRequest]) -> list[InferResponse]:
+        if len(requests) == 1:
+            return [InferResponse(result)]
+        ends = np.cumsum([request.rows for request in requests])
+        for name, array in result.items():
+            if array.shape[:1] != (ends[-1],):
+                raise ModelError(
+                    f"signature '{self._name}' gave '{name}' the shape {format_shape(array.shape)} "
+                    f"for a batch of {ends[-1]} rows; serve the model without batching"
+                )
+        return [
+            InferResponse({name: array[end - each.rows : end] for name, array in result.items()})
+            for each, end in zip(requests, ends, strict=True)
+        ]
+
+
+def _closed(inputs: Tensors) -> Tensors:
+    raise ModelError("this instance has been unloaded")
+
+
+def _as_array(result: Any) -> Array:
+    """TensorFlow gives a tensor of rank 0 as a scalar."""
+    return np.array(result, dtype=object) if isinstance(result, bytes) else np.asarray(result)
+
+
+def _callable(session: Any, feeds: list[str], fetches: list[str]) -> Any:
+    """A function from the feeds' values to the fetches'. It runs without the GIL."""
+    try:
+        from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+        # Private, but it skips Session.run's Python, which costs more than a small model does.
+        return session._make_callable_from_options(CallableOptions(feed=feeds, fetch=fetches))
+    except Exception as error:
+        _log.debug("using Session.make_callable, as the direct call is refused: %s", error)
+        return session.make_callable(fetches, feed_list=feeds)
+
+
+def tensor_spec(name: str, tf_dtype: Any, shape: Any) -> TensorSpec:
+    """`shape` is a TensorShapeProto."""
+    dtype = import_tensorflow().as_dtype(tf_dtype).base_dtype
+    datatype = datatype_of(np.dtype(dtype.as_numpy_dtype)) if dtype.is_numpy_compatible else ""
+    if datatype not in DTYPES:
+        raise LoadError(
+            f"tensor '{name}' has the type {dtype.name}, which the protocol cannot carry; "
+            "export a signature that casts it"
+        )
+    return TensorSpec(
+        name, datatype, None if shape.unknown_rank else tuple(dim.size for dim in shape.dim)
+    )
+
+
+def cause_of(error: Exception) -> str:
+    """TensorFlow's message without the stack that created the failing node."""
+    root: BaseException = error
+    while root.__context__ is not None and hasattr(root.__context__, "error_code"):
+        root = root.__context__
+    return " ".join(str(getattr(root, "message", root)).split("\n\t [[")[0].split())

@@ -1,0 +1,12 @@
+"""Finds why a stored model does not load, or would not on Triton, and mends what it can.
+
+The rules are the loader's. `examination` runs the loader's stages one by one and carries on past
+a failure; `layout` and `advice` add explanations and warnings, and never an error of their own.
+"""
+
+from workbench._models.doctor.examination import Examiner, standalone_examiner
+from workbench._models.doctor.problems import Problem, Remedy
+from workbench._models.doctor.report import Report
+from workbench._models.doctor.trial import Depth
+
+__all__ = ["Depth", "Examiner", "Problem", "Remedy", "Report", "standalone_examiner"]

@@ -1,0 +1,242 @@
+"""Explains files that are not where Triton looks for them, and offers to move them there."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from workbench._base.errors import LoadError
+from workbench._base.files import explained
+from workbench._models.backends.kinds import WEIGHTS
+from workbench._models.backends.onnx import external_data
+from workbench._models.backends.savedmodel_files import PROTO_FILES, is_savedmodel
+from workbench._models.doctor.kinds import SAVED_MODEL, backend_names, kind_of
+from workbench._models.doctor.problems import Edit, Move, Problem, Remedy
+from workbench._models.repository import ModelFolder, disk
+from workbench._triton.config import ModelConfig
+from workbench._triton.config.findings import Fix, nearest, setting
+
+_NEAR_VERSION = re.compile(r"(?:v|ver|version)?[ _.-]?0*([0-9]{1,9})(?:\.0)*", re.IGNORECASE)
+_NEAR_CONFIG = re.compile(r".*\.pbtxt(\.txt)?|config\.(txt|pbtx|pbtext|prototxt)", re.IGNORECASE)
+_SAVED_MODEL_PARTS = (*PROTO_FILES, "variables", "assets", "fingerprint.pb", "keras_metadata.pb")
+
+
+def entries(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        return []
+    with explained(f"read {folder}"):
+        return sorted(path for path in folder.iterdir() if not disk.is_clutter(path.name))
+
+
+def model_files(folder: Path) -> dict[Path, str]:
+    """What looks like a model directly in a folder, each with its kind."""
+    found = {}
+    for path in entries(folder):
+        if not path.is_dir():
+            found[path] = kind_of(path)
+        elif is_savedmodel(path) and not is_near_version(path):
+            found[path] = SAVED_MODEL
+    return {path: kind for path, kind in found.items() if kind}
+
+
+def is_near_version(path: Path) -> bool:
+    return path.is_dir() and bool(_NEAR_VERSION.fullmatch(path.name))
+
+
+def near_configs(folder: Path) -> list[Path]:
+    files = [path for path in entries(folder) if path.is_file() and path.name not in PROTO_FILES]
+    return [path for path in files if _NEAR_CONFIG.fullmatch(path.name)]
+
+
+def stray_config(folder: ModelFolder) -> Iterator[Problem]:
+    """For a model with no config.pbtxt."""
+    places = [folder.path, *(folder.path / str(version) for version in folder.versions())]
+    found = [path for place in places for path in near_configs(place)]
+    for path in found:
+        certain = len(found) == 1 and path.name.lower().startswith("config.")
+        message = "this file is not read: a config is called config.pbtxt, beside the versions"
+        fixes = _moving(folder, path, folder.config_path, certain)
+        yield Problem("warning", message, path, fixes=fixes)
+
+
+def stray_versions(folder: ModelFolder, served: Sequence[int]) -> Iterator[Problem]:
+    """Folders that look like versions and do not act as such."""
+    versions = [str(version) for version in folder.versions()]
+    for path in filter(is_near_version, entries(folder.path)):
+        if path.name not in versions:
+            message = "this folder is skipped: a version's name is a plain number, such as 1"
+            # Beside real versions, renaming it could change what is served.
+            fixes = _moving(folder, path, _as_version(path), certain=False)
+            yield Problem("warning", message, path, fixes=fixes)
+        elif int(path.name) not in served and not entries(path):
+            yield Problem("warning", "this version is empty, and would fail if served", path)
+
+
+def _as_version(path: Path) -> Path:
+    return path.with_name(_NEAR_VERSION.sub(r"\1", path.name, count=1))
+
+
+def without_versions(folder: ModelFolder, config: ModelConfig | None, problem: Problem) -> Problem:
+    """The loader's "no version folder", with its likely cause. None is an unreadable config."""
+    written = config or ModelConfig()
+    first = folder.path / "1"
+    if near := list(filter(is_near_version, entries(folder.path))):
+        message = f"'{near[0].name}' is not a version folder: that is a plain number, such as 1"
+        fixes = _moving(folder, near[0], _as_version(near[0]), certain=len(near) == 1)
+        return Problem("error", message, near[0], fixes=fixes)
+    if written.HasField("ensemble_scheduling"):
+        return replace(
+            problem, fixes=[Remedy("make the empty folder 1", True, [Move(None, first)])]
+        )
+    loose = model_files(folder.path)
+    if not loose:
+        return problem
+    fixes = [
+        remedy
+        for path, kind in loose.items()
+        for name in [written.default_model_filename or kind]
+        for certain in [config is not None and len(loose) == 1 and _is_like(name, kind)]
+        for remedy in _moving_model(folder, path, first / name, certain)
+    ]
+    path = next(iter(loose))
+    message = f"{path.name} is outside a version folder; a model file goes in one, such as 1/"
+    return Problem("error", message, path, fixes=fixes)
+
+
+def without_model_file(
+    folder: ModelFolder, version: Path, wanted: str, text: str, problem: Problem
+) -> Problem:
+    """The loader's failure to find a model file, with its likely cause. `wanted` may be empty."""
+    inner = [path for path in entries(version) if path.is_dir()]
+    found = model_files(version) | model_files(folder.path)
+    found = found or {path: kind for each in inner for path, kind in model_files(each).items()}
+    names = {each: _name_to_give(kind, wanted, text) for each, kind in found.items()}
+    fitting = {each: name for each, name in names.items() if name and each != version / name}
+    if fitting:
+        fixes, path = [], next(iter(fitting))
+        for each, name in fitting.items():
+            fixes += _moving_model(folder, each, version / name, certain=len(fitting) == 1)
+        if path.parent == version and wanted and path.name not in PROTO_FILES:
+            title = f'write default_model_filename: "{path.name}"'
+            fix = setting(title, "default_model_filename", path.name)
+            fixes.append(Remedy(title, False, [Edit(folder.config_path, text, fix)]))
+        name = fitting[path]
+        fault = "has the wrong name" if path.parent == version else "is in the wrong place"
+        message = f"{_shown(folder, path)} {fault}: Triton looks for {version.name}/{name}"
+        return Problem("error", message, path, fixes=fixes)
+    if others := model_files(version):
+        path, kind = next(iter(others.items()))
+        backend = backend_names()[kind]
+        fields = [("backend", backend), ("platform", None), ("default_model_filename", None)]
+        fix = Fix(f'write backend: "{backend}"', (), fields)
+        is_sibling = backend_names().get(wanted) == backend
+        found_instead = f"a {kind}" if is_sibling else f"for the backend {backend}"
+        message = f"the config calls for {wanted}, but {path.name} is {found_instead}"
+        remedy = Remedy(fix.title, False, [Edit(folder.config_path, text, fix)])
+        return Problem("error", message, path, fixes=[remedy])
+    return problem if entries(version) else _empty_version(folder, version, wanted)
+
+
+def in_version_folder(folder: ModelFolder, version: Path) -> Iterator[Problem]:
+    """For a SavedModel that is its version's folder."""
+    for file in filter(Path.is_file, (version / name for name in PROTO_FILES)):
+        message = (
+            "this is TensorFlow Serving's layout, which loads here; Triton looks for "
+            f"{version.name}/{SAVED_MODEL}"
+        )
+        fixes = _moving_model(folder, file, version / SAVED_MODEL, certain=False)
+        yield Problem("warning", message, file, fixes=fixes)
+
+
+def _name_to_give(kind: str, wanted: str, text: str) -> str:
+    """The name under which the config would find a model of this kind, if there is one."""
+    if not wanted:
+        return kind
+    if _is_like(wanted, kind):
+        return wanted
+    # Only a config that names nothing but the backend takes each of its kinds.
+    is_open = not re.search(r"^[ \t]*(platform|default_model_filename)\b", text, re.MULTILINE)
+    return kind if is_open and backend_names().get(wanted) == backend_names()[kind] else ""
+
+
+def _is_like(name: str, kind: str) -> bool:
+    """Whether `name` suits a model of this kind. Two backends read .json files."""
+    return name == kind if name in backend_names() else Path(name).suffix in ("", Path(kind).suffix)
+
+
+def _empty_version(folder: ModelFolder, version: Path, wanted: str) -> Problem:
+    message = f"version {version.name} is empty; put {wanted or 'the model file'} in it"
+    filled = [number for number in folder.versions() if entries(folder.path / str(number))]
+    if not filled:
+        return Problem("error", message, version)
+    message += f", or remove it: Triton does not fall back to version {filled[-1]}"
+    # A copy may be under way, and the older version is another model.
+    fixes = [Remedy("remove the empty folder", False, [Move(version, None)])]
+    return Problem("error", message, version, fixes=[] if any(version.iterdir()) else fixes)
+
+
+def label_fixes(folder: ModelFolder, name: str, field: str, text: str) -> list[Remedy]:
+    inside = [folder.path / str(version) / name for version in folder.versions()]
+    if found := [path for path in inside if path.is_file()]:
+        # A model.py may read the file from beside itself too.
+        is_shared = "model.py" in model_files(found[-1].parent).values()
+        return _moving(folder, found[-1], folder.path / name, len(found) == 1 and not is_shared)
+    files = [path.name for path in entries(folder.path) if path.is_file()]
+    if name not in files and (guess := nearest(name, set(files) - {folder.config_path.name})):
+        fix = setting(f'write label_filename: "{guess}"', field, guess)
+        certain = Path(guess).stem.lower().rstrip("s") == Path(name).stem.lower().rstrip("s")
+        return [Remedy(fix.title, certain, [Edit(folder.config_path, text, fix)])]
+    return []
+
+
+def _moving_model(folder: ModelFolder, path: Path, target: Path, certain: bool) -> list[Remedy]:
+    """With the files that must stay beside it."""
+    beside = [each for each in entries(path.parent) if each != path]
+    if path.name in PROTO_FILES:
+        parts = [each for each in (path, *beside) if each.name in _SAVED_MODEL_PARTS]
+        title = f"move the SavedModel's files into {_shown(folder, target)}"
+        return _remedy(title, certain, [Move(each, target / each.name) for each in parts])
+    companions = {}
+    if (suffix := WEIGHTS.get(kind_of(path))) and path.with_suffix(suffix).is_file():
+        companions = {path.with_suffix(suffix): target.with_suffix(suffix)}
+    elif path.parent != target.parent and path.suffix == ".onnx":
+        companions = {each: target.parent / each.name for each in _external_data(path)}
+    elif path.parent != target.parent and path.suffix == ".py":
+        # It may open any of its neighbours by a path that starts from its own.
+        others = [each for each in beside if each != folder.config_path and each != target.parent]
+        certain = certain and not others
+    moves = [Move(old, new) for old, new in companions.items() if old != new]
+    return _moving(folder, path, target, certain, moves)
+
+
+def _external_data(file: Path) -> list[Path]:
+    try:
+        firsts = {part for name in external_data(file) for part in name.parts[:1]}
+    except (LoadError, OSError):  # the loader says what is wrong with it once it is in place
+        return []
+    return [path for path in entries(file.parent) if path.name in firsts]
+
+
+def _moving(
+    folder: ModelFolder, path: Path, target: Path, certain: bool, companions: Sequence[Move] = ()
+) -> list[Remedy]:
+    verb = "rename" if path.parent == target.parent else "move"
+    title = f"{verb} {_shown(folder, path)} to {_shown(folder, target)}"
+    title += "".join(f", with {each.source.name}" for each in companions[:3] if each.source)
+    return _remedy(title, certain, [Move(path, target), *companions])
+
+
+def _remedy(title: str, certain: bool, moves: list[Move]) -> list[Remedy]:
+    """None if it would replace a file, or break a link by taking it to another folder."""
+    for move in moves:
+        assert move.source and move.target
+        breaks_link = move.source.is_symlink() and move.source.parent != move.target.parent
+        is_taken = os.path.lexists(move.target) or move.target.parent.is_file()
+        if breaks_link or is_taken or move.source in move.target.parents:
+            return []
+    return [Remedy(title, certain, moves)]
+
+
+def _shown(folder: ModelFolder, path: Path) -> str:
+    return path.relative_to(folder.path).as_posix()

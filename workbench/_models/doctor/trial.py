@@ -1,0 +1,121 @@
+"""Finds the faults that show only when a model is run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+from workbench._base.errors import LoadError
+from workbench._base.extras import MissingExtraError
+from workbench._models.backends.base import Backend, ModelSource, NoHost
+from workbench._models.backends.python.backend import PythonBackend
+from workbench._models.doctor.advice import only_merges
+from workbench._models.loading.execution import blank_call
+from workbench._models.loading.instances import build_instances, close_instances
+from workbench._models.loading.planning import Plan
+from workbench._models.loading.row_check import check_rows
+from workbench._models.loading.row_comparison import Rows
+from workbench._triton.config import ConfigError, Finding, ModelConfig
+from workbench._triton.config.findings import Fix, warning
+from workbench._triton.config.template import unbatching
+
+_SECONDS = 60
+
+
+class Depth(IntEnum):
+    PLAN = 0  # as fast as typing; of a Python model, only `auto_complete_config` is run
+    SERVED = 1  # the files are known to load, so a copy only answers trial requests
+    IMPORT = 2  # a graph is loaded, warmed up and tried, and a model.py is imported
+    LOAD = 3  # a model.py is initialized, warmed up and tried too
+
+
+class InconclusiveError(LoadError):
+    """The trial failed, but the model may not be to blame."""
+
+
+def try_loading(
+    source: ModelSource, backend: Backend | None, plan: Plan | None, depth: Depth
+) -> list[Finding]:
+    """With no plan, because the config has errors, a model.py can still be imported.
+
+    Every trial runs on a copy of its own, so that a served model's state and statistics stay.
+    """
+    if depth is Depth.PLAN or backend is None:
+        return []
+    if isinstance(backend, PythonBackend) and (plan is None or depth is Depth.IMPORT):
+        if depth is not Depth.SERVED:
+            backend.auto_complete(source)
+        return []
+    if plan is None:
+        return []
+    failure = ""
+    # A GPU that holds the served model may have no room for a copy.
+    if depth is not Depth.SERVED or (backend.graph and plan.placements[0].gpu is None):
+        built = build_instances(plan, plan.placements[:1])
+        try:
+            failure = blank_call(plan.source, built[0].instance) if backend.graph else ""
+        finally:
+            close_instances(built)
+    return [warning(failure)] if failure else list(_row_findings(source.config, plan, backend))
+
+
+def _row_findings(written: ModelConfig, plan: Plan, backend: Backend) -> Iterator[Finding]:
+    """For a max_batch_size that was written. One that is inferred has been tested already."""
+    served = plan.source.config
+    if written.max_batch_size < 2 or served.model_transaction_policy.decoupled:
+        return
+    verdict = check_rows(plan.source, backend)
+    if verdict.rows not in (Rows.DEPENDENT, Rows.FAIL_TOGETHER):
+        return
+    if served.WhichOneof("scheduling_choice") is None:
+        outcome = "A request of several rows is affected, and any request would be once merged"
+    elif isinstance(backend, PythonBackend):
+        outcome = "If model.py joins the requests of a batch, clients affect each other"
+    elif verdict.rows is Rows.DEPENDENT:
+        outcome = "Requests that are merged get wrong answers"
+    else:
+        outcome = "Requests that are merged fail"
+    settings = [("max_batch_size", 1), ("dynamic_batching.preferred_batch_size", None)]
+    fixes = [Fix("write max_batch_size: 1, for requests of one row", (), settings, False)]
+    if verdict.rows is Rows.DEPENDENT and not served.HasField("sequence_batching"):
+        title = "turn batching off, for requests of any length"
+        idle = [("dynamic_batching", None)] if only_merges(written) else []
+        fixes.insert(0, Fix(title, (), [*unbatching(written), *idle], False))
+    message = f"max_batch_size is {written.max_batch_size}, but {verdict.reason}. {outcome}"
+    yield warning(message, "max_batch_size", *fixes)
+
+
+@contextmanager
+def judged(source: ModelSource, backend: Backend | None) -> Iterator[None]:
+    """Limits the time, and tells the model's failures from those of the trial."""
+    late = threading.Event()
+
+    def stop() -> None:
+        late.set()
+        if backend:
+            backend.stop_loading()
+
+    timer = threading.Timer(_SECONDS, stop)
+    timer.daemon = True
+    # On a server, stopping would end the loads of other models too.
+    if isinstance(backend, PythonBackend) and isinstance(backend.host, NoHost):
+        timer.start()
+    try:
+        yield
+    except ConfigError:
+        raise
+    except LoadError as failure:
+        if late.is_set():
+            cause = f"the model was still loading after {_SECONDS} s, so it was not checked further"
+        elif NoHost.refusal in str(failure):
+            cause = (
+                "the doctor runs no server, so a model cannot call other models; this one does so "
+                "while it loads, and was not checked further"
+            )
+        elif isinstance(failure, MissingExtraError) and source.file.exists():
+            cause = f"the model file was not checked: {failure}"
+        else:
+            raise
+        raise InconclusiveError(cause) from None
+    finally:
+        timer.cancel()

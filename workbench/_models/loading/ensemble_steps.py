@@ -1,0 +1,113 @@
+"""An ensemble's steps, and whether they fit the models that they name."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeAlias
+
+from workbench._base.errors import WorkbenchError
+from workbench._triton.config import Finding, ModelConfig
+from workbench._triton.config.contract import Contract, Port
+from workbench._triton.config.findings import Fix, error, is_slip, nearest, setting
+from workbench._triton.config.paths import keyed
+from workbench._triton.config.validation import MAX_FINDINGS
+from workbench._triton.tensors import format_shape
+
+# Each ensemble tensor's first known use: whose it is, its port, and whether that one batches.
+_Uses: TypeAlias = dict[str, tuple[str, Port, bool]]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    model: str
+    version: int | None
+    inputs: dict[str, str]  # the member's tensor, then the ensemble's
+    outputs: dict[str, str]
+
+    @classmethod
+    def of(cls, step: Any) -> "Step":
+        version = None if step.model_version == -1 else step.model_version
+        return cls(step.model_name, version, dict(step.input_map), dict(step.output_map))
+
+
+def member_findings(
+    config: ModelConfig, contract_of: Callable[[Step], Contract | None]
+) -> Iterator[Finding]:
+    """`contract_of` raises for a member that is not to be had, and gives None if it cannot tell."""
+    return islice(_step_findings(config, contract_of), MAX_FINDINGS)
+
+
+def _step_findings(
+    config: ModelConfig, contract_of: Callable[[Step], Contract | None]
+) -> Iterator[Finding]:
+    own = Contract(config)
+    uses: _Uses = {
+        port.name: (config.name, port, own.max_batch_size > 0)
+        for port in (*own.inputs.values(), *own.outputs.values())
+    }
+    for index, written in enumerate(config.ensemble_scheduling.step):
+        step, path = Step.of(written), f"ensemble_scheduling.step[{index}]"
+        try:
+            member = contract_of(step)
+        except WorkbenchError as failure:
+            message = f"the ensemble depends on '{step.model}': {failure}"
+            yield error(message, f"{path}.model_name")
+            continue
+        if member is None:
+            continue
+        if 0 < (limit := member.max_batch_size) < own.max_batch_size:
+            yield error(
+                f"the ensemble allows batches of {own.max_batch_size}, but '{step.model}' only "
+                f"{limit}; lower the ensemble's max_batch_size",
+                "max_batch_size",
+                setting(f"write max_batch_size: {limit}", "max_batch_size", limit),
+            )
+        yield from _map_findings(step, path, member, uses)
+
+
+def _map_findings(step: Step, path: str, member: Contract, uses: _Uses) -> Iterator[Finding]:
+    has_wrong_key = step.inputs.keys() - member.inputs.keys()  # which is then the cause
+    for port in member.inputs.values():
+        if port.name not in step.inputs and not port.optional and not has_wrong_key:
+            yield error(f"input_map gives '{step.model}' nothing for its input '{port.name}'", path)
+    sides = [("input", step.inputs, member.inputs), ("output", step.outputs, member.outputs)]
+    for kind, mapping, ports in sides:
+        for name, tensor in sorted(mapping.items()):
+            where = keyed(f"{path}.{kind}_map", name)
+            if name not in ports:
+                yield error(
+                    f"'{step.model}' has no {kind} '{name}', only {', '.join(ports)}; in "
+                    f"{kind}_map the key is the member's tensor and the value the ensemble's",
+                    where,
+                    *_rekeyings(f"{path}.{kind}_map", name, mapping, ports),
+                )
+                continue
+            port, batched = ports[name], member.max_batch_size > 0
+            owner, other, other_batched = uses.setdefault(tensor, (step.model, port, batched))
+            if port.datatype != other.datatype or not _agree(port, batched, other, other_batched):
+                yield error(
+                    f"tensor '{tensor}' is {other.datatype} {format_shape(other.shape)} for "
+                    f"'{owner}' but {port.datatype} {format_shape(port.shape)} for '{step.model}'",
+                    where,
+                )
+
+
+def _rekeyings(
+    path: str, key: str, mapping: Mapping[str, str], ports: Mapping[str, Port]
+) -> Iterator[Fix]:
+    free, entry = [name for name in ports if name not in mapping], keyed(path, key)
+    if mapping[key] in free:
+        yield Fix("swap the key and the value", (), [(entry, key), (f"{entry}#key", mapping[key])])
+    elif guess := free[0] if len(free) == 1 else nearest(key, free):
+        certain = len(free) == len(mapping.keys() - ports.keys()) == 1 or is_slip(key, guess, free)
+        yield setting(f'write key: "{guess}"', f"{entry}#key", guess, certain=certain)
+
+
+def _agree(one: Port, one_batched: bool, other: Port, other_batched: bool) -> bool:
+    """With their batch axes or without them, since only one of the two models may batch."""
+    pairs = [(one.shape, other.shape), (one.shape[one_batched:], other.shape[other_batched:])]
+    return any(
+        len(left) == len(right)
+        and all(a == b or -1 in (a, b) for a, b in zip(left, right, strict=True))
+        for left, right in pairs
+    )

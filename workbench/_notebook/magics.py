@@ -1,0 +1,120 @@
+"""`%workbench`, `%%pbtxt`, and live views of long work shown as a cell's value.
+
+`%load_ext workbench` imports this, so everything heavy is imported where it is used.
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class
+from IPython.display import display
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+    from workbench._api import Server
+    from workbench._notebook.panels import App
+
+
+def register(shell: "InteractiveShell") -> None:
+    shell.register_magics(WorkbenchMagics)
+    formatters: Any = shell.display_formatter
+    for module, name, view in _LIVE_VIEWS:
+        formatters.mimebundle_formatter.for_type_by_name(module, name, view)
+
+
+@magics_class
+class WorkbenchMagics(Magics):
+    _app: "App | None" = None
+
+    @line_magic
+    def workbench(self, line: str) -> None:
+        """Show the app: `%workbench [--process] [REPOSITORY]`.
+
+        Without a folder it shows the server last started in this kernel, or else starts one on a
+        working copy of the examples. `--process` is `serve(process=True)`.
+        """
+        # Before the server starts: its import of TensorFlow would slow this one down.
+        from workbench._notebook.panels import App
+
+        repository, flags = re.subn(r"(^|\s)--process(?=\s|$)", "", line)
+        server = _server(_unquoted(repository), process=True if flags else None)
+        # Running the cell again shows the same app, with its training and its unapplied edits.
+        if not (self._app and self._app.comm and self._app._server is server):
+            self._app = App(server)
+        display(self._app)  # type: ignore[no-untyped-call]
+
+    @cell_magic
+    def pbtxt(self, line: str, cell: str) -> None:
+        """Apply the cell as a model's config: `%%pbtxt NAME`.
+
+        A bad config changes neither the file nor the served model.
+        """
+        from workbench._notebook.panels import line_ends
+        from workbench._triton.config import ConfigError
+
+        if not (name := _unquoted(line)):
+            raise UsageError("Name the model that this config is for, as in %%pbtxt mnist")
+        model = _server("")[name]
+        try:
+            change = model.apply(line_ends.in_form_of(model.config_text, cell))
+        except ConfigError as error:
+            # The reader sees the cell, where the magic itself is line 1.
+            findings = [replace(f, line=f.line and f.line + 1) for f in error.findings]
+            raise ConfigError(findings) from None
+        display(change)  # type: ignore[no-untyped-call]
+
+
+def _unquoted(line: str) -> str:
+    """The line is one argument, so a path with spaces works with quotes or without."""
+    return line.strip().strip("\"'")
+
+
+def _server(repository: str, process: bool | None = None) -> "Server":
+    from workbench._api import running_servers, serve
+
+    running = [each for each in running_servers() if each._process or not process]
+    if running and not repository:
+        return running[-1]
+    return serve(repository or None, wait=False, process=process)
+
+
+def _show_training(training: Any) -> Any:
+    from workbench._api import running_servers
+    from workbench._notebook.panels import TrainPanel
+
+    server = next(reversed(running_servers()), None)
+    return TrainPanel(server, training=training)._repr_mimebundle_()
+
+
+def _show_progress(job: Any) -> Any:
+    from workbench._notebook.panels import ProgressPanel
+
+    # A finished job's own table is all there is to show, and it stays in the saved notebook.
+    return None if job.done else ProgressPanel(job)._repr_mimebundle_()
+
+
+def _show_tuning(tuning: Any) -> Any:
+    from workbench._notebook.panels import TunerPanel
+
+    return TunerPanel(tuning)._repr_mimebundle_()
+
+
+def _show_cost(curve: Any) -> Any:
+    from workbench._notebook.panels import CostPanel
+
+    return CostPanel(curve)._repr_mimebundle_()
+
+
+_LIVE_VIEWS: list[tuple[str, str, Callable[[Any], Any]]] = [
+    ("workbench.mnist._training", "Training", _show_training),
+    ("workbench._lab.load.jobs", "Load", _show_progress),
+    ("workbench._lab.load.jobs", "Benchmark", _show_progress),
+    ("workbench._lab.simulation.predictions", "Measurement", _show_progress),
+    ("workbench._lab.simulation.tuning", "Tuner", _show_tuning),
+    ("workbench._lab.simulation.tuning", "Tuning", _show_tuning),
+    ("workbench._lab.simulation.costs", "CostCurve", _show_cost),
+]

@@ -1,0 +1,139 @@
+"""The draw panel: a digit goes to the server in a real request, and its answer comes back."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench import mnist
+from workbench._api.remote import RemoteModel
+from workbench._base.display import Table
+from workbench._base.errors import WorkbenchError
+from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
+from workbench._triton import client
+from workbench._triton.tensors import Array
+
+if TYPE_CHECKING:
+    from workbench._api import Model
+
+_SAMPLE_COUNT = 100
+
+
+class DrawPanel(AnyModelPanel["Model | RemoteModel"]):
+    """Sends drawn or uploaded digits to a model that reads 28x28 images."""
+
+    def __init__(self, model: "Model | RemoteModel") -> None:
+        self._tensor: Array | None = None
+        self._answer_shown: State | None = None
+        self._samples_shown = 0
+        super().__init__(model)
+
+    @property
+    def tensor(self) -> Array | None:
+        """The last tensor sent."""
+        return self._tensor
+
+    def _describe(self) -> State:
+        status = self._status()
+        ready = status["state"] == "READY"
+        return {
+            "model": status,
+            "versions": self._model.versions,
+            "misfit": _misfit(self._last_metadata()) if ready else None,
+            "upload_limit": UPLOAD_LIMIT_BYTES,
+            "answer": self._answer_shown,
+        }
+
+    def _last_metadata(self) -> State:
+        model = self._model
+        if isinstance(model, RemoteModel):  # or each refresh would cost the server a request
+            return model._watch.description().metadata
+        return model.metadata()
+
+    def _on_strokes(self, ink: bytes, side: int) -> State:
+        pixels = np.frombuffer(ink, np.uint8).reshape(side, side)
+        return self._classify(lambda: mnist.normalize(pixels))
+
+    def _on_upload(self, file: bytes) -> State:
+        return self._classify(lambda: mnist.normalize(file))
+
+    def _on_sample(self) -> State:
+        # The samples count 0, 1, 2...; a stride that shares no factor with their number mixes them.
+        index = (7 + 13 * self._samples_shown) % _SAMPLE_COUNT
+        self._samples_shown += 1
+        return self._classify(lambda: mnist.sample(_SAMPLE_COUNT)[index])
+
+    def _on_again(self) -> State | None:
+        tensor = self._tensor
+        return None if tensor is None else self._classify(lambda: tensor)
+
+    def _on_clear(self) -> None:
+        self._tensor = self._answer_shown = None
+
+    def _classify(self, make_digit: Callable[[], Array]) -> State:
+        # If this fails, the last answer must not pass for this digit's.
+        self._on_clear()
+        digit = make_digit()
+        model, endpoint = self._model, self._model._endpoint
+        metadata = model.metadata()
+        if misfit := _misfit(metadata):
+            raise WorkbenchError(misfit)
+        spec = metadata["inputs"][0]
+        tensor = digit.reshape([abs(size) for size in spec["shape"]])
+        inputs = {spec["name"]: tensor}
+        result = model.infer(inputs)
+        self._tensor = tensor
+        self._answer_shown = {
+            "pixels": np.rint(255 * tensor.ravel()).astype(np.uint8),
+            "tensor": f"{spec['name']} {list(tensor.shape)}",
+            "probabilities": probabilities(result[_scores_name(metadata)]),
+            "version": result.version,
+            "latency_ms": result.latency_ms,
+            "curl": client.as_curl(endpoint, model.name, inputs) if endpoint.http_url else NO_CURL,
+            "python": client.as_python(endpoint, model.name, inputs),
+        }
+        return self._answer_shown
+
+    def _table(self) -> Table:
+        title = f"Drawing for {self._model.name} needs a notebook with widgets."
+        return Table([], [], title, ["model.infer(workbench.mnist.normalize(path)) reads a file."])
+
+
+def probabilities(scores: Array) -> Array:
+    """The softmax of logits. Scores that are probabilities already stay as they are."""
+    values = scores.astype(np.float64).ravel()
+    if not np.isfinite(values).all():
+        raise WorkbenchError("The model answered with NaN or infinity. Did its training diverge?")
+    if values.min() >= 0 and math.isclose(values.sum(), 1, abs_tol=0.01):
+        return values
+    powers = np.exp(values - values.max())
+    return np.asarray(powers / powers.sum())
+
+
+def _holds(spec: State, count: int) -> bool:
+    return bool(abs(math.prod(spec["shape"])) == count)
+
+
+def _scores_name(metadata: State) -> str:
+    return next((spec["name"] for spec in metadata["outputs"] if _holds(spec, 10)), "")
+
+
+def reads_digits(metadata: State) -> bool:
+    return _misfit(metadata) is None
+
+
+def _misfit(metadata: State) -> str | None:
+    """Why this model cannot read a digit, if it cannot."""
+    inputs = metadata["inputs"]
+    takes_digit = len(inputs) == 1 and inputs[0]["datatype"] == "FP32" and _holds(inputs[0], 784)
+    if takes_digit and _scores_name(metadata):
+        return None
+    takes, gives = (
+        ", ".join(f"{spec['name']} {spec['datatype']} {spec['shape']}" for spec in specs)
+        for specs in (inputs, metadata["outputs"])
+    )
+    return (
+        "Drawing needs a model with one FP32 input of 28x28 values and an output of 10 scores. "
+        f"This one takes {takes} and gives {gives}. model.request_panel() takes any model."
+    )

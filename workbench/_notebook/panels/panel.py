@@ -1,0 +1,174 @@
+"""The base of every panel.
+
+A panel is `NAME.py`, `NAME.js` and, if it needs one, `NAME.css`. Two things cross the comm:
+
+- State goes to the page. `_describe` returns all that the page shows, and is called after each
+  action and, while someone can see the panel, on a timer. It is a trait, so a reloaded page gets
+  it back, and it is pushed, so it keeps arriving while a cell runs.
+- Actions come from the page. `panel.call("load", {name})` there runs the method
+  `_on_load(name=...)` here, on a thread of its own, and resolves to what that returns. An
+  exception becomes a message in the panel.
+
+To add a panel, write `_describe`, `_table` (the form without a widget front end) and the actions,
+and export `definePanel(...)` from the script. To make it a tab, add a row to `app.TABS`.
+"""
+
+import logging
+import threading
+import time
+import weakref
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import anywidget
+import orjson
+import traitlets
+
+from workbench._api.remote import Connection, RemoteModel
+from workbench._base.display import Table
+from workbench._base.errors import WorkbenchError
+from workbench._notebook.panels import assets
+
+if TYPE_CHECKING:
+    from workbench._api import Model, Server
+
+State = dict[str, Any]
+AnyModel = TypeVar("AnyModel", bound="Model | RemoteModel")
+NO_CURL = "# curl needs the HTTP address, and only the gRPC one is known."
+# Jupyter's server drops the kernel's connection on a message above 10 MiB.
+UPLOAD_LIMIT_BYTES = 10_000_000
+
+_log = logging.getLogger("workbench")
+
+
+class Panel(anywidget.AnyWidget):
+    """Subclasses set their own attributes, then call `__init__`."""
+
+    _refresh_seconds: ClassVar[float] = 0.5
+
+    _state = traitlets.Dict().tag(sync=True)
+    _watched = traitlets.Bool(False).tag(sync=True)
+
+    def __init__(self, server: "Server | Connection | None" = None) -> None:
+        name = type(self).__module__.rpartition(".")[2]
+        self._esm, self._css = assets.script(name), assets.styles(name)
+        self._lifeline = server
+        self._lock = threading.RLock()
+        self._ticking = False
+        super().__init__()
+        self.on_msg(Panel._receive)
+        self._refresh()
+
+    def _describe(self) -> State:
+        """All that the page shows. It must be quick."""
+        raise NotImplementedError
+
+    def _table(self) -> Table:
+        """What to show where there is no widget front end."""
+        raise NotImplementedError
+
+    def _wants_refresh(self) -> bool:
+        return self._watched and not self._state.get("stopped")
+
+    def _refresh(self) -> None:
+        with self._lock:
+            if self.comm is None:
+                return
+            try:
+                if self._lifeline is None or self._lifeline.running:
+                    self._state = _as_json(self._describe())
+                else:
+                    self._state = {**self._state, "stopped": True}
+            except Exception as error:
+                self._state = {**self._state, "problem": explain(error)}
+            if not self._ticking and self._wants_refresh():
+                self._ticking = True
+                arguments = (weakref.ref(self), self._refresh_seconds)
+                threading.Thread(
+                    target=_tick, args=arguments, name="workbench-panel", daemon=True
+                ).start()
+
+    def _receive(self, message: State, buffers: list[memoryview]) -> None:
+        if "watched" in message:
+            self._watched = bool(message["watched"])
+            self._refresh()
+        else:
+            threading.Thread(
+                target=self._answer, args=(message, buffers), name="workbench-action", daemon=True
+            ).start()
+
+    def _answer(self, message: State, buffers: list[memoryview]) -> None:
+        try:
+            action = getattr(self, f"_on_{message['action']}")
+            reply = {"result": _as_json(action(*map(bytes, buffers), **message["arguments"]))}
+        except Exception as error:
+            reply = {"error": explain(error), "kind": type(error).__name__}
+        self.send({"id": message.get("id"), **reply})
+        self._refresh()
+
+    def __repr__(self) -> str:
+        return self._fallback().text()
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> tuple[State, State] | None:
+        # The page's word that it sees us would wait behind running cells, so assume it.
+        self._watched = True
+        self._refresh()
+        data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
+        return {**data, "text/html": self._fallback().html()}, metadata
+
+    def _fallback(self) -> Table:
+        if self._state.get("stopped"):
+            return Table([], [], "The server has stopped.")
+        if "problem" in self._state:
+            return Table([], [], self._state["problem"])
+        return self._table()
+
+
+class AnyModelPanel(Panel, Generic[AnyModel]):
+    """A panel about one model, which need not be loaded, and may be on another server."""
+
+    def __init__(self, model: AnyModel) -> None:
+        self._model = model
+        super().__init__(model._server)
+
+    def _status(self) -> State:
+        """What `notReady` in the page takes. `address` is given for a remote model."""
+        model = self._model
+        status = {"name": model.name, "state": model.state, "reason": model.reason}
+        if isinstance(model, RemoteModel):
+            status["address"] = str(model._endpoint.address())
+        return status
+
+    def _on_load_model(self) -> None:
+        if not isinstance(server := self._model._server, Connection):
+            server.load(self._model.name)
+
+
+class ModelPanel(AnyModelPanel["Model"]):
+    """A panel that needs a model served here."""
+
+
+def explain(error: BaseException) -> str:
+    """An error as a panel shows it. The traceback of an unexpected one goes to the debug log."""
+    if isinstance(error, WorkbenchError):
+        return str(error)
+    _log.debug("A panel met an unexpected error", exc_info=error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _as_json(value: object) -> Any:
+    """Arrays become lists, and NaN, which the comm refuses, becomes None."""
+    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+    return orjson.loads(orjson.dumps(value, option=options))
+
+
+def _tick(reference: "weakref.ref[Panel]", seconds: float) -> None:
+    while True:
+        time.sleep(seconds)
+        if (panel := reference()) is None:
+            return
+        with panel._lock:
+            if panel.comm is None or not panel._wants_refresh():
+                panel._ticking = False
+                return
+            panel._refresh()
+        del panel

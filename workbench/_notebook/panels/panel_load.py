@@ -1,0 +1,113 @@
+"""The one load that a model's panels share, so that any of them can stop what another started."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from workbench._base.errors import WorkbenchError
+from workbench._base.jobs import Job
+from workbench._notebook.panels.panel import State, explain
+
+if TYPE_CHECKING:
+    from workbench._api import Model, Server
+    from workbench._api.remote import Connection, RemoteModel
+    from workbench._lab.load.jobs import Load
+
+_LOAD_SECONDS = 600  # A load whose panel was closed or forgotten must not run for ever.
+
+Measuring = TypeVar("Measuring", bound=Job[Any])
+
+_by_server: "weakref.WeakKeyDictionary[Server | Connection, _Loads]" = weakref.WeakKeyDictionary()
+
+
+class _Loads:
+    """Those of one server. A load on any of its models would disturb a measurement."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.by_model: dict[str, PanelLoad] = {}
+        self.measurements = 0
+
+
+class PanelLoad:
+    def __init__(self, loads: _Loads) -> None:
+        self.job: Load | None = None
+        self._loads = loads
+        self._settings: State | None = None
+        self._paused = False
+        self._failure: str | None = None  # of the attempt to resume
+
+    @classmethod
+    def of(cls, model: "Model | RemoteModel") -> "PanelLoad":
+        loads = _by_server.setdefault(model._server, _Loads())
+        with loads.lock:
+            return loads.by_model.setdefault(model.name, cls(loads))
+
+    def start(self, model: "Model | RemoteModel", concurrency: int, protocol: str = "http") -> None:
+        """During a measurement it begins paused."""
+        with self._loads.lock:
+            self.stop()
+            self._paused = self._loads.measurements > 0
+            if not self._paused:
+                self.job = model.start_load(concurrency, protocol=protocol, seconds=_LOAD_SECONDS)
+            self._settings = {"concurrency": concurrency, "protocol": protocol}
+
+    def stop(self) -> None:
+        with self._loads.lock:
+            if self.job:
+                self.job.stop()
+            self.job, self._settings, self._paused, self._failure = None, None, False, None
+
+    def describe(self) -> State:
+        job = self.job
+        return {
+            "load": self._settings,
+            "running": self._paused or (job is not None and not job.done),
+            "load_paused": self._paused,
+            "load_error": explain(job.error) if job and job.error else self._failure,
+        }
+
+    def _pause(self) -> None:
+        if (job := self.job) and not job.done:
+            self._paused = True
+            job.stop()
+            with suppress(WorkbenchError):  # the panel shows it
+                job.result()
+
+    def _resume(self, server: "Server | Connection", name: str) -> None:
+        if self._paused and (settings := self._settings):
+            try:
+                self.start(server[name], **settings)
+            except WorkbenchError as error:
+                self.stop()
+                self._failure = explain(error)
+
+
+@contextmanager
+def loads_paused(server: "Server | Connection") -> Iterator[None]:
+    """No panel sends load to this server until the last such block has ended."""
+    loads = _by_server.setdefault(server, _Loads())
+    try:
+        with loads.lock:
+            loads.measurements += 1
+            for load in loads.by_model.values():
+                load._pause()
+        yield
+    finally:
+        with loads.lock:
+            loads.measurements -= 1
+            if not loads.measurements and server.running:
+                for name, load in loads.by_model.items():
+                    load._resume(server, name)
+
+
+def undisturbed(server: "Server | Connection", start: Callable[[], Measuring]) -> Measuring:
+    """Start a job, with the panels' loads paused until it is done."""
+    with ExitStack() as pause:
+        pause.enter_context(loads_paused(server))
+        job = start()
+        resume = pause.pop_all().close
+    job._outcome.add_done_callback(lambda _: resume())
+    return job

@@ -1,0 +1,155 @@
+"""The request panel: a form built from any model's inputs, and what the model answers."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from workbench._api.remote import RemoteModel
+from workbench._base.display import Table
+from workbench._base.errors import RequestError
+from workbench._base.images import MAX_PIXELS
+from workbench._debug.filling import default_pixels, default_shape, layout_of
+from workbench._debug.graph import StepReport, draw_graph
+from workbench._debug.markup import panel_report
+from workbench._debug.pictures import PIXEL_RANGES
+from workbench._debug.probe import Probe
+from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
+from workbench._server import ServedModel
+from workbench._triton.config.contract import Port
+from workbench._triton.tensors import format_shape
+
+if TYPE_CHECKING:
+    from workbench._api import Model
+
+# Of the values and bytes in a request.
+_SHOWN_CODE_LIMIT, _COPIED_CODE_LIMIT = 20_000, 300_000
+_NAMES_OF_FILES = re.compile("image|img|jpe?g|png|file|audio|encoded", re.IGNORECASE)
+
+
+class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
+    """Sends images, files, text, typed or random values to any model."""
+
+    def __init__(self, model: "Model | RemoteModel") -> None:
+        self._probe: Probe | None = None
+        self._shown: State | None = None
+        self._fields: dict[str, State] = {}
+        self._files: dict[str, tuple[str, bytes]] = {}
+        self._sent = 0
+        super().__init__(model)
+
+    @property
+    def probe(self) -> Probe | None:
+        """The last request and what came of it, as `model.probe` gives it."""
+        return self._probe
+
+    def _describe(self) -> State:
+        status = self._status()
+        if status["state"] != "READY":
+            return {"model": status}
+        model, graph = self._model, None
+        if isinstance(model, RemoteModel):
+            contract = model._contract()
+        else:
+            served = model._core.served(model.name)
+            contract, graph = served.contract, None if self._shown else _bare_graph(served)
+        batched = contract.max_batch_size > 0
+        return {
+            "model": status,
+            "versions": self._model.versions,
+            "inputs": [_form(port, batched) for port in contract.inputs.values()],
+            "fields": self._fields,
+            "files": {name: title for name, (title, _) in self._files.items()},
+            "limits": {"bytes": UPLOAD_LIMIT_BYTES, "pixels": MAX_PIXELS},
+            "answer": self._shown or {"report": graph},
+        }
+
+    def _on_upload(self, content: bytes, name: str, title: str) -> None:
+        self._files[name] = title, content
+
+    def _on_send(self, fields: dict[str, State], version: int | None) -> None:
+        # If this fails, the last answer must not pass for this request's.
+        self._fields, self._probe, self._shown = fields, None, None
+        given = {name: field for name, field in fields.items() if field["source"] != "none"}
+        probe = self._model.probe(
+            {name: self._value(name, field) for name, field in given.items()},
+            version=version,
+            shape={n: sizes for n, field in given.items() if (sizes := _sizes(n, field))},
+            pixels={name: field["pixels"] for name, field in given.items() if "pixels" in field},
+            seed=self._sent,
+        )
+        self._sent += 1
+        self._probe = probe
+        self._shown = {
+            "number": self._sent,
+            "report": panel_report(probe._parts(named=False)),
+            "code": _code(probe, _SHOWN_CODE_LIMIT),
+        }
+
+    def _on_code(self) -> State:
+        """The code of a request too large to write out at each send."""
+        if not (code := self._probe and _code(self._probe, _COPIED_CODE_LIMIT)):
+            raise RequestError(
+                f"This request has more than {_COPIED_CODE_LIMIT:,} values. In Python, "
+                "probe.curl and probe.python give the code of any request."
+            )
+        return code
+
+    def _value(self, name: str, field: State) -> Any:
+        if field["source"] in ("image", "file"):
+            if name not in self._files:
+                raise RequestError(f"Choose a file for input '{name}', or make it Random.")
+            return self._files[name][1]
+        return None if field["source"] == "random" else field["text"]
+
+    def _table(self) -> Table:
+        title = f"The request panel for {self._model.name} needs a notebook with widgets."
+        return Table([], [], title, ["model.probe(inputs) sends the same requests."])
+
+
+def _form(port: Port, batched: bool) -> State:
+    """What the page needs to build one input's fields. The first source is chosen at first."""
+    layout = layout_of(port)
+    if port.datatype == "BYTES":
+        sources = ["file", "text"] if _NAMES_OF_FILES.search(port.name) else ["text", "file"]
+        sources.append("random")
+    elif layout:
+        sources = ["image", "file", "values", "random"]
+    else:
+        sources = ["random", "values", "file"]
+    raw = port.datatype == "BYTES" or (port.datatype == "UINT8" and not layout)
+    ranges = ["0..255"] if "INT" in port.datatype else list(PIXEL_RANGES)
+    if not layout or layout.channels != 3:
+        ranges = [each for each in ranges if each != "imagenet"]
+    return {
+        "name": port.name,
+        "declared": f"{port.datatype} {format_shape(port.shape)}",
+        "sources": ["none"] * port.optional + sources,
+        "file": "Any file (sent as bytes) or a .npy array" if raw else "A .npy array",
+        "ranges": ranges,
+        "varies": -1 in port.shape[batched:],
+        "pixels": default_pixels(port),
+        "shape": ", ".join(map(str, default_shape(port, batched))) if -1 in port.shape else None,
+    }
+
+
+def _sizes(name: str, field: State) -> list[int]:
+    words = re.findall(r"[^\s,x\N{MULTIPLICATION SIGN}()\[\]]+", field.get("shape", ""))
+    if not all(word.isdecimal() for word in words):
+        raise RequestError(f"The shape of '{name}' must be whole numbers, such as 1, 16.")
+    return [int(word) for word in words]
+
+
+def _code(probe: Probe, limit: int) -> State:
+    size = sum(
+        sum(map(len, array.flat)) if array.dtype == object else array.size
+        for array in probe.inputs.values()
+    )
+    if size > limit:
+        return {}
+    return {"curl": probe.curl if probe._endpoint.http_url else NO_CURL, "python": probe.python}
+
+
+def _bare_graph(served: ServedModel) -> list[object] | None:
+    if not served.steps:
+        return None
+    steps = [StepReport._of(step) for step in served.steps]
+    return panel_report(draw_graph(steps, list(served.contract.outputs), {}))

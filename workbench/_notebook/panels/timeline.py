@@ -1,0 +1,132 @@
+"""The timeline panels: each request flowing into its batch, and what shaped the traffic."""
+
+from collections import deque
+from time import perf_counter_ns
+from typing import TYPE_CHECKING
+
+import traitlets
+
+from workbench._base.display import Table
+from workbench._lab.capture import capture
+from workbench._lab.recording import Recording
+from workbench._lab.run_file import SUFFIX
+from workbench._notebook.panels.panel import ModelPanel, Panel, State
+from workbench._notebook.panels.panel_load import PanelLoad
+from workbench._notebook.panels.saving import free_path
+from workbench._notebook.panels.timeline_data import pack
+
+if TYPE_CHECKING:
+    from workbench._api import Model
+
+# Packing holds the interpreter that the server needs, so a live picture has only the latest
+# requests. A pause, or the end of the traffic, brings all the rest.
+_LIVE_REQUESTS = 2000
+_IDLE_NS = 1_000_000_000
+_REPLYING_NS = 10_000_000  # a batch that ended more lately may not have its replies yet
+_KEPT_PICTURES = 4  # the page may pause on one that is no longer the newest
+
+
+class RecordingPanel(Panel):
+    """Draws one recording."""
+
+    _picture = traitlets.Bytes().tag(sync=True)
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        super().__init__()
+        self._picture = _picture_of(recording)
+
+    def _wants_refresh(self) -> bool:
+        return False
+
+    def _describe(self) -> State:
+        return {"model": None, "paused": False, "simulated": self._recording.simulated}
+
+    def _on_save(self, kind: str, at: int) -> str:
+        return _save(self._recording, kind)
+
+    def _table(self) -> Table:
+        return self._recording._table()
+
+
+class TimelinePanel(ModelPanel):
+    """Follows all of a model's traffic, and can add load of its own."""
+
+    _refresh_seconds = 1.0
+
+    _picture = traitlets.Bytes().tag(sync=True)
+
+    def __init__(self, model: "Model") -> None:
+        self._ends: deque[tuple[int, int]] = deque(maxlen=_KEPT_PICTURES)  # serial number, time
+        self._held: Recording | None = None  # the picture that is paused
+        self._load = PanelLoad.of(model)
+        self._serial = 0
+        self._origin_ns = perf_counter_ns()
+        self._paused = self._active = False
+        super().__init__(model)
+
+    def _describe(self) -> State:
+        if self._watched and not self._paused:
+            self._follow()
+        return {
+            "model": self._status(),
+            "paused": self._paused,
+            "active": self._active,
+            "serial": self._serial,
+            **self._load.describe(),
+        }
+
+    def _follow(self) -> None:
+        now = perf_counter_ns()
+        last_ns = self._model._core.last_batch_ns(self._model.name, now - _REPLYING_NS)
+        if last_ns is None:
+            return
+        was_active, self._active = self._active, now - last_ns < _IDLE_NS
+        seen = bool(self._ends) and self._ends[-1][1] == last_ns
+        if seen and (self._active or not was_active):
+            return
+        self._serial += 1
+        self._ends.append((self._serial, last_ns))
+        recording = self._recording(self._serial, _LIVE_REQUESTS if self._active else None)
+        self._picture = _picture_of(recording, self._serial, self._origin_ns)
+
+    def _recording(self, serial: int, most: int | None = None) -> Recording:
+        name, until_ns = self._model.name, dict(self._ends).get(serial)
+        return capture(name, self._model._core.trace(name, until_ns=until_ns, most=most))
+
+    def _on_pause(self, at: int | None) -> None:
+        """Hold the picture with that serial number, or with None follow again."""
+        with self._lock:
+            self._paused, self._held = at is not None, None
+            if at is None:
+                self._ends.clear()
+            elif at in dict(self._ends):
+                self._held = self._recording(at)
+                self._picture = _picture_of(self._held, at, self._origin_ns)
+
+    def _on_save(self, kind: str, at: int) -> str:
+        with self._lock:
+            recording = self._held or self._recording(at)
+        return _save(recording, kind)
+
+    def _on_start(self, concurrency: int) -> None:
+        self._load.start(self._model, concurrency)
+        self._on_pause(None)
+
+    def _on_stop(self) -> None:
+        self._load.stop()
+
+    def _table(self) -> Table:
+        return self._model.trace()._table()
+
+
+def _picture_of(recording: Recording, serial: int = 0, origin_ns: int | None = None) -> bytes:
+    explanation = recording.explain()
+    scope, insights = explanation._scope, list(explanation)
+    return pack(recording, origin_ns=origin_ns, serial=serial, scope=scope, insights=insights)
+
+
+def _save(recording: Recording, kind: str) -> str:
+    path = free_path(recording.model, ".json" if kind == "perfetto" else SUFFIX)
+    (recording.to_perfetto if kind == "perfetto" else recording.save)(path)
+    return str(path)

@@ -1,0 +1,71 @@
+"""The bearer token and the certificates with which a server may be closed to strangers."""
+
+import hmac
+import ssl
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from workbench._base.errors import WorkbenchError
+from workbench._triton.access import read_credential
+from workbench._triton.network import Tls
+
+NO_TOKEN = "this server needs its token, in the header 'Authorization: Bearer TOKEN'"
+# Probes cannot carry a secret, and these calls tell them nothing else.
+
+OPEN_CALLS = frozenset(
+    {
+        "/inference.GRPCInferenceService/ServerLive",
+        "/inference.GRPCInferenceService/ServerReady",
+        "/grpc.health.v1.Health/Check",
+    }
+)
+
+
+def bears(token: bytes, authorization: bytes) -> bool:
+    scheme, _, given = authorization.partition(b" ")
+    return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
+
+
+class TokenCheck(grpc.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+        # As a stream, it answers a call of either kind without reading a message.
+        self._refusal: Any = grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_TOKEN)
+        )
+
+    def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Any], call: grpc.HandlerCallDetails
+    ) -> Any:
+        given = str(dict(call.invocation_metadata).get("authorization", ""))
+        if call.method in OPEN_CALLS or bears(self._token, given.encode(errors="replace")):
+            return continuation(call)
+        return self._refusal
+
+
+def http_context(tls: Tls) -> ssl.SSLContext:
+    """Also checks gRPC's files, whose faults it would report only as a failure to bind."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    for file in (tls.cert, tls.key):
+        read_credential(file)  # OpenSSL's error would not say which
+    try:
+        context.load_cert_chain(tls.cert, tls.key, password="")  # or it asks at the terminal
+        if tls.client_ca:
+            context.load_verify_locations(
+                cadata=read_credential(tls.client_ca).decode("ascii", "ignore")
+            )
+    except (ssl.SSLError, ValueError) as error:
+        files = ", ".join(str(file) for file in (tls.cert, tls.key, tls.client_ca) if file)
+        raise WorkbenchError(
+            f"cannot use {files} for TLS ({error}); give a certificate and its own key, both as "
+            "PEM, and the key without a passphrase"
+        ) from None
+    return context
+
+
+def grpc_credentials(tls: Tls) -> grpc.ServerCredentials:
+    client_ca = read_credential(tls.client_ca) if tls.client_ca else None
+    pair = read_credential(tls.key), read_credential(tls.cert)
+    return grpc.ssl_server_credentials([pair], client_ca, require_client_auth=bool(client_ca))

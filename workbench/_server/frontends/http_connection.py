@@ -1,0 +1,324 @@
+"""One HTTP/1.1 connection on httptools. Requests are answered one at a time, in order."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from time import monotonic, perf_counter_ns
+from typing import Any, cast
+
+import httptools
+import orjson
+
+from workbench._base.accounts import TRUSTED, Caller
+from workbench._server.frontends.credentials import bears
+from workbench._triton.messages import InferRequest
+from workbench._triton.network import NetworkOptions
+
+_MAX_PIPELINED, _PIPELINED_BYTES = 16, 1 << 20  # past either, the client's next requests wait
+_JOINED_BYTES = 16 << 10
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+JSON_TYPE = b"Content-Type: application/json\r\n"
+_log = logging.getLogger("workbench")
+
+
+def error_body(message: str) -> bytes:
+    return orjson.dumps({"error": message.encode(errors="replace").decode()})
+
+
+class _RefusedError(Exception):
+    """Stops the parser; the connection has already noted why."""
+
+
+class Exchange:
+    """A request and the means to answer it. Its methods run on the event loop."""
+
+    __slots__ = (
+        "_connection",
+        "authorized",
+        "body",
+        "extra_headers",
+        "headers",
+        "inference",
+        "is_http_1_0",
+        "keep_alive",
+        "logged",
+        "method",
+        "received_ns",
+        "refusal",
+        "streaming",
+        "url",
+    )
+
+    def __init__(self, connection: "Connection", headers: dict[bytes, bytes]) -> None:
+        self._connection = connection
+        self.received_ns = perf_counter_ns()
+        self.method = self.url = self.body = self.extra_headers = b""
+        self.headers = headers  # names in lower case; a connection's requests may share them
+        self.is_http_1_0 = self.logged = self.streaming = False
+        self.keep_alive = self.authorized = True
+        self.inference: InferRequest | None = None  # cancelled if the client leaves
+        self.refusal: tuple[int, str] | None = None
+
+    @property
+    def caller(self) -> Caller:
+        return self._connection.caller
+
+    def send(self, status: int, parts: Sequence[bytes] = (), headers: bytes = JSON_TYPE) -> None:
+        size = sum(map(len, parts))
+        head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, size))
+        self._connection.write([head] if self.method == b"HEAD" else [head, *parts], size)
+        self._connection.finish(self)
+
+    def send_error(self, status: int, message: str) -> None:
+        if self.logged:
+            self._log(f"{status} {message!r}")
+        self.send(status, [error_body(message)])
+
+    def begin_stream(self, status: int, headers: bytes) -> None:
+        self.streaming = True
+        if self.is_http_1_0:  # it has no chunks, so closing the connection ends the stream
+            self.keep_alive = False
+        else:
+            headers += b"Transfer-Encoding: chunked\r\n"
+        self._connection.write([self._head(status, headers)])
+
+    def send_chunk(self, chunk: bytes) -> None:
+        """An empty chunk ends the stream."""
+        framed = [chunk] if self.is_http_1_0 else [b"%x\r\n" % len(chunk), chunk, b"\r\n"]
+        self._connection.write(framed)
+        if not chunk:
+            self._connection.finish(self)
+
+    def _head(self, status: int, headers: bytes) -> bytes:
+        if self.logged:
+            self._log(str(status))
+        if not self.keep_alive:
+            headers += b"Connection: close\r\n"
+        elif self.is_http_1_0:
+            headers += b"Connection: keep-alive\r\n"
+        return b"".join((_STATUS_LINES[status], headers, self.extra_headers, b"\r\n"))
+
+    def _log(self, outcome: str) -> None:
+        self.logged = False
+        took_ms = (perf_counter_ns() - self.received_ns) / 1e6
+        line = b"%s %s" % (self.method, self.url)
+        _log.debug("HTTP %s (%.1f ms): %s", line.decode(errors="replace"), took_ms, outcome)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(
+        self,
+        handle: Callable[[Exchange], None],
+        options: NetworkOptions,
+        opened: set["Connection"],
+        caller: Caller = TRUSTED,
+    ) -> None:
+        self._handle, self._opened, self.caller = handle, opened, caller
+        self._max_body, self._max_head = options.max_input_bytes, options.max_header_bytes
+        self._token = options.token and options.token.encode()
+        self._parser: Any = httptools.HttpRequestParser(self)
+        self._incoming = Exchange(self, {})
+        self._last_head, self._last_size = b"", -1  # of `_incoming`, if it came in one piece
+        self._chunks: list[bytes] = []
+        self._body_bytes = self._head_bytes = self._unparsed_head_bytes = 0
+        self._waiting: deque[Exchange] = deque()
+        self._current: Exchange | None = None
+        self._blocked = self._paused = self._refused = self._advancing = False
+        self._mid_request = self._heard = False
+        self._unsent_bytes, self._moved_at = 0, monotonic()  # as `end_if_stalled` last saw
+
+    @property
+    def busy(self) -> bool:
+        return self._current is not None or self._transport.get_write_buffer_size() > 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._opened.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._opened.discard(self)
+        self._waiting.clear()
+        self._parser = None
+        if self._current and self._current.inference:
+            self._current.inference.cancelled = True
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def end_if_stalled(self, seconds: float) -> None:
+        """Called now and then. An idle connection may stay, and so may one that waits for us."""
+        unsent, now = self._transport.get_write_buffer_size(), monotonic()
+        owes = unsent or self._blocked or (self._mid_request and not self._current)
+        if self._heard or unsent < self._unsent_bytes or not owes:
+            self._moved_at = now
+        self._heard, self._unsent_bytes = False, unsent
+        if now - self._moved_at < seconds:
+            return
+        if unsent or self._blocked:
+            self.abort()
+        else:
+            advice = "check Content-Length, or raise --stall-timeout-secs"
+            self._refuse(408, f"the request stopped arriving for {seconds:g} s; {advice}")
+            self._advance()
+
+    def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
+        self._heard = True
+        idle = not (self._mid_request or self._current or self._waiting or self._blocked)
+        if idle and len(data) == self._last_size and data.startswith(self._last_head):
+            self._repeat(data)
+            return
+        # The parser holds a header or trailer back until it is whole, so it is counted here.
+        self._unparsed_head_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            advice = "gRPC has its own port, and TLS needs --http-use-ssl"
+            self._refuse(400, f"this is not valid HTTP/1.1 ({error}); {advice}")
+        else:
+            if idle and len(self._waiting) == 1 and not self._mid_request:
+                self._remember_head(data)
+        if self._unparsed_head_bytes > self._max_head:
+            self._refuse_head()
+        if self._waiting:
+            self._advance()
+
+    def _remember_head(self, data: bytes) -> None:
+        """A client often sends the same head each time, which then needs no parsing."""
+        exchange, end = self._incoming, data.find(b"\r\n\r\n") + 4
+        usual = exchange.keep_alive and exchange.authorized and not exchange.is_http_1_0
+        if usual and end + len(exchange.body) == len(data):
+            self._last_head, self._last_size = data[:end], len(data)
+
+    def _repeat(self, data: bytes) -> None:
+        last = self._incoming
+        exchange = self._current = Exchange(self, last.headers)
+        exchange.method, exchange.url = last.method, last.url
+        exchange.body = data[len(self._last_head) :]
+        self._handle(exchange)
+
+    def pause_writing(self) -> None:
+        self._blocked = True
+
+    def resume_writing(self) -> None:
+        self._blocked = False
+        self._advance()
+
+    def on_message_begin(self) -> None:
+        self._body_bytes = self._head_bytes = self._unparsed_head_bytes = 0
+        self._incoming, self._mid_request, self._last_size = Exchange(self, {}), True, -1
+
+    def on_url(self, url: bytes) -> None:
+        self._incoming.url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_bytes += len(name) + len(value)
+        self._incoming.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        exchange, parser = self._incoming, self._parser
+        exchange.method, exchange.keep_alive = parser.get_method(), parser.should_keep_alive()
+        if self._head_bytes + len(exchange.url) > self._max_head:
+            self._refuse_head()
+            raise _RefusedError
+        if self._token:
+            exchange.authorized = bears(self._token, exchange.headers.get(b"authorization", b""))
+        else:
+            exchange.authorized = self.caller.admitted
+        if int(exchange.headers.get(b"content-length", 0)) > self._max_body:
+            self._refuse_body()
+        if not exchange.keep_alive or b"connection" in exchange.headers:
+            exchange.is_http_1_0 = parser.get_http_version() == "1.0"
+        expects = exchange.headers.pop(b"expect", None)
+        if expects and not (self._current or self._waiting or exchange.is_http_1_0):
+            self.write([b"HTTP/1.1 100 Continue\r\n\r\n"])
+
+    def on_body(self, chunk: bytes) -> None:
+        self._unparsed_head_bytes = 0
+        self._body_bytes += len(chunk)
+        if self._body_bytes > self._max_body:
+            self._refuse_body()
+        if self._incoming.authorized:  # a stranger's body is not worth the memory
+            self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        self._unparsed_head_bytes, self._mid_request = 0, False
+        if not self._parser.should_upgrade():
+            self._incoming.body = b"".join(self._chunks)
+            self._chunks.clear()
+            self._waiting.append(self._incoming)
+
+    def write(self, parts: list[bytes], size: int = _JOINED_BYTES) -> None:
+        if self._transport.is_closing():
+            return
+        if size < _JOINED_BYTES:  # the event loop has a quicker way for a single buffer
+            self._transport.write(b"".join(parts))
+        else:
+            self._transport.writelines(parts)
+
+    def finish(self, exchange: Exchange) -> None:
+        self._current = exchange.inference = None
+        if self._transport.is_closing():
+            return
+        if exchange.refusal:
+            # Closing at once would reset a client that is still sending, and it would miss why.
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
+            asyncio.get_running_loop().call_later(5, self._transport.close)
+        elif not exchange.keep_alive:
+            self._transport.close()
+        elif self._waiting or self._paused:
+            self._advance()
+
+    def _advance(self) -> None:
+        if self._advancing:  # a handler answered at once; the loop below goes on
+            return
+        self._advancing = True
+        try:
+            transport = self._transport
+            while self._waiting and not (self._current or self._blocked or transport.is_closing()):
+                exchange = self._current = self._waiting.popleft()
+                if exchange.refusal:
+                    exchange.send_error(*exchange.refusal)
+                else:
+                    self._handle(exchange)
+        finally:
+            self._advancing = False
+        waiting = self._waiting
+        backed_up = bool(waiting) and (
+            len(waiting) >= _MAX_PIPELINED or sum([len(e.body) for e in waiting]) > _PIPELINED_BYTES
+        )
+        if backed_up != self._paused and not transport.is_closing():
+            self._paused = backed_up
+            transport.pause_reading() if backed_up else transport.resume_reading()
+
+    def _refuse_head(self) -> None:
+        self._refuse(431, f"the headers are over {self._max_head} bytes; raise --max-header-size")
+
+    def _refuse_body(self) -> None:
+        self._refuse(400, f"the body is over {self._max_body} bytes; raise --http-max-input-size")
+        raise _RefusedError
+
+    def _refuse(self, status: int, message: str) -> None:
+        if not self._refused:
+            self._refused = True
+            self._chunks.clear()
+            exchange = Exchange(self, {})
+            exchange.refusal, exchange.keep_alive = (status, message), False
+            self._waiting.append(exchange)
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client offers HTTP/2 on every request. Parse it again without the offer."""
+        exchange = self._incoming
+        if exchange.headers.pop(b"upgrade", None) is None:
+            self._refuse(405, "CONNECT is not supported")
+            return
+        lines = [b"%s %s HTTP/1.1" % (exchange.method, exchange.url)]
+        lines += [b"%s: %s" % header for header in exchange.headers.items()]
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"\r\n".join([*lines, b"", rest]))

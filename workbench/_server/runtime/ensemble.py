@@ -1,0 +1,300 @@
+"""An ensemble: each step goes through its own model's batcher as soon as its inputs exist."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from time import perf_counter_ns
+
+from workbench._base.errors import CancelledError, ModelError, RequestError, WorkbenchError
+from workbench._models.loading.ensemble_steps import Step, member_findings
+from workbench._models.loading.planning import Plan
+from workbench._server.runtime.cache import ResponseCache
+from workbench._server.runtime.served import Ledger, ServedVersion
+from workbench._server.telemetry import BatchRecord
+from workbench._triton.config import ModelConfig
+from workbench._triton.config.contract import Contract, Port
+from workbench._triton.config.findings import raise_errors
+from workbench._triton.messages import InferRequest, InferResponse, Parameters, RequestTrace
+from workbench._triton.tensors import Array, Tensors
+
+Route = Callable[[str, int | None], ServedVersion]
+
+
+@dataclass
+class Visit:
+    """What a step did with a followed request. If it ran many times: the first in, the last out."""
+
+    began_ns: int
+    ended_ns: int
+    inputs: Tensors
+    version: int | None = None
+    outputs: Tensors = field(default_factory=dict)
+    error: WorkbenchError | None = None
+
+
+@dataclass(slots=True, eq=False)
+class FollowedRequest(InferRequest):
+    """Asks that its steps be recorded. No other request pays for that."""
+
+    steps: list[Step] = field(default_factory=list)
+    visits: dict[Step, Visit] = field(default_factory=dict)
+
+    def visited(self) -> list[Visit | None]:
+        return [self.visits.get(step) for step in self.steps]
+
+
+class EnsembleVersion(ServedVersion):
+    def __init__(self, plan: Plan, ledger: Ledger, route: Route) -> None:
+        super().__init__(plan, ledger)
+        self.steps = [Step.of(step) for step in self.config.ensemble_scheduling.step]
+        self.route = route
+        self._runs: set[_Run] = set()
+        self._settled = threading.Condition()
+
+    def why_unavailable(self) -> str:
+        for step in self.steps:
+            try:
+                self.route(step.model, step.version)
+            except WorkbenchError:
+                return f"it depends on '{step.model}', which is not loaded"
+        return ""
+
+    def why_not_ready(self) -> str:
+        for step in self.steps:
+            try:
+                if why := self.route(step.model, step.version).why_not_ready():
+                    return f"it depends on '{step.model}': {why}"
+            except WorkbenchError:
+                break
+        return self.why_unavailable()
+
+    def _answer_from_cache(self, cache: ResponseCache, request: InferRequest) -> bool:
+        followed = isinstance(request, FollowedRequest)
+        return not followed and super()._answer_from_cache(cache, request)
+
+    def _schedule(self, request: InferRequest) -> None:
+        request.queued_ns = perf_counter_ns()
+        if isinstance(request, FollowedRequest):
+            run: _Run = _FollowedRun(self, request)
+        else:
+            run = _Run(self, request)
+        with self._settled:
+            self._runs.add(run)
+        run.start()
+
+    def _drain(self, out_of_time: Callable[[], bool]) -> None:
+        with self._settled:
+            while self._runs and not out_of_time():
+                self._settled.wait(0.2)
+
+    def finish(self, run: "_Run", request: InferRequest, last: InferResponse) -> None:
+        if last.error:
+            self._fail(request, last.error)
+        else:
+            began, now = request.queued_ns, perf_counter_ns()
+            request.trace = trace = RequestTrace(request.received_ns, began, request.rows, None, 0)
+            times = (began, began, began, began, now, now)
+            name = self.config.name
+            self._record(
+                BatchRecord(self.version, name, "ensemble", request.rows, 0, *times, [trace])
+            )
+            request.respond(last)
+        with self._settled:
+            self._runs.discard(run)
+            self._settled.notify_all()
+
+
+def check_members(config: ModelConfig, route: Route) -> None:
+    """Raise ConfigError unless they fit. Marks the ensemble as decoupled if a member is."""
+
+    def contract_of(step: Step) -> Contract:
+        member = route(step.model, step.version)
+        if member.decoupled:
+            config.model_transaction_policy.decoupled = True
+        return member.contract
+
+    raise_errors(list(member_findings(config, contract_of)))
+
+
+class _Inlet:
+    """Tensors on their way into a step, or out of the ensemble.
+
+    They queue, because a decoupled step produces each of its outputs many times.
+    """
+
+    def __init__(self, names: dict[str, str]) -> None:
+        self._names = names
+        self._queues: dict[str, deque[Array]] = {name: deque() for name in names}
+
+    def offer(self, tensors: Tensors) -> Tensors | None:
+        """Take what is meant for it, and give a full set if it now has one."""
+        for name, source in self._names.items():
+            if source in tensors:
+                self._queues[name].append(tensors[source])
+        if all(self._queues.values()):
+            return {name: queue.popleft() for name, queue in self._queues.items()}
+        return None
+
+
+class _Run:
+    """One request on its way through the steps."""
+
+    def __init__(self, ensemble: EnsembleVersion, request: InferRequest) -> None:
+        self._ensemble, self._request = ensemble, request
+        self._lock = threading.Lock()
+        self._wanted = list(request.outputs or ensemble.contract.outputs)
+        absent = ensemble.contract.inputs.keys() - request.inputs.keys()
+        self._inlets = {
+            step: _Inlet({name: src for name, src in step.inputs.items() if src not in absent})
+            for step in _steps_needed(ensemble.steps, self._wanted)
+        }
+        self._outlet = _Inlet({name: name for name in self._wanted})
+        self._answer: Tensors | None = None
+        self._error: WorkbenchError | None = None
+        self._unfinished = 1  # steps under way, and `start` itself
+        # A step whose inputs are all optional and absent runs once, at the start.
+        self._once = {step for step in self._inlets if absent.issuperset(step.inputs.values())}
+
+    def start(self) -> None:
+        self._spread(self._request.inputs)
+        self._step_ended()
+
+    def _spread(self, tensors: Tensors) -> None:
+        with self._lock:
+            if self._error:
+                return
+            offers = [(step, inlet.offer(tensors)) for step, inlet in self._inlets.items()]
+            ready = [(step, inputs) for step, inputs in offers if inputs is not None]
+            while self._once:
+                del self._inlets[self._once.pop()]
+            self._unfinished += len(ready)
+            answer = self._outlet.offer(tensors)
+        if answer is not None:
+            self._answer_with(answer)
+        for step, inputs in ready:
+            try:
+                self._launch(step, inputs)
+            except WorkbenchError as error:
+                self._receive(step, InferResponse(error=error))
+
+    def _launch(self, step: Step, inputs: Tensors) -> None:
+        if self._request.cancelled:
+            raise CancelledError("the client left")
+        while True:
+            member = self._ensemble.route(step.model, step.version)
+            ports = member.contract.inputs
+            if not member.contract.max_batch_size:
+                _refuse_batches(inputs, ports)
+            request = InferRequest(
+                step.model,
+                step.version,
+                {name: _fit_batch_axis(array, ports.get(name)) for name, array in inputs.items()},
+                self._request.id,
+                {name: {} for name in step.outputs},
+                self._request.parameters,
+                streaming=True,
+                received_ns=perf_counter_ns(),
+            )
+            request.respond = partial(self._receive, step)
+            if member.submit(request):
+                return
+
+    def _receive(self, step: Step, response: InferResponse) -> None:
+        if error := response.error:
+            where = f"in ensemble '{self._request.model}', step '{step.model}': "
+            self._error = self._error or type(error)(where + str(error))
+        elif outputs := response.outputs:
+            self._spread(
+                {step.outputs[name]: outputs[name] for name in outputs & step.outputs.keys()}
+            )
+        if response.final:
+            self._step_ended()
+
+    def _answer_with(self, tensors: Tensors) -> None:
+        contract = self._ensemble.contract
+        fitted = {name: _fit_batch_axis(a, contract.outputs[name]) for name, a in tensors.items()}
+        try:
+            outputs = contract.check_outputs(fitted, rows=None, required=())
+        except ModelError as error:
+            self._error = self._error or error
+            return
+        if self._ensemble.decoupled:
+            self._request.respond(InferResponse(outputs, None, False, self._sequence_parameters()))
+        else:
+            self._answer = outputs
+
+    def _step_ended(self) -> None:
+        with self._lock:
+            self._unfinished -= 1
+            if self._unfinished:
+                return
+        if self._error:
+            last = InferResponse(error=self._error)
+        elif self._ensemble.decoupled:
+            last = InferResponse()
+        elif self._answer is None:
+            message = f"in ensemble '{self._request.model}', no step produced {self._wanted}"
+            last = InferResponse(error=ModelError(message))
+        else:
+            last = InferResponse(self._answer, parameters=self._sequence_parameters())
+        self._ensemble.finish(self, self._request, last)
+
+    def _sequence_parameters(self) -> Parameters:
+        request = self._request
+        return {
+            "sequence_id": request.sequence_id,
+            "sequence_start": request.sequence_start,
+            "sequence_end": request.sequence_end,
+        }
+
+
+class _FollowedRun(_Run):
+    def __init__(self, ensemble: EnsembleVersion, request: FollowedRequest) -> None:
+        super().__init__(ensemble, request)
+        request.steps = ensemble.steps
+        self._visits = request.visits
+
+    def _launch(self, step: Step, inputs: Tensors) -> None:
+        now = perf_counter_ns()
+        visit = self._visits.setdefault(step, Visit(now, now, inputs))
+        visit.version = self._ensemble.route(step.model, step.version).version
+        super()._launch(step, inputs)
+
+    def _receive(self, step: Step, response: InferResponse) -> None:
+        visit = self._visits[step]
+        visit.ended_ns = perf_counter_ns()
+        visit.outputs = response.outputs or visit.outputs
+        visit.error = visit.error or response.error
+        super()._receive(step, response)
+
+
+def _steps_needed(steps: list[Step], outputs: list[str]) -> list[Step]:
+    wanted, needed = set(outputs), set[Step]()
+    while found := [s for s in steps if s not in needed and wanted & set(s.outputs.values())]:
+        needed.update(found)
+        wanted.update(name for step in found for name in step.inputs.values())
+    return [step for step in steps if step in needed]
+
+
+def _refuse_batches(inputs: Tensors, ports: Mapping[str, Port]) -> None:
+    """Or the member would advise its client, which is the ensemble, to send another shape."""
+    for name, array in inputs.items():
+        if name in ports and array.ndim - 1 == len(ports[name].shape) and len(array) > 1:
+            raise RequestError(
+                f"the model is not batched, so '{name}' takes one row at a time, not {len(array)}; "
+                "see its notices. Write max_batch_size in its config.pbtxt, or give the ensemble "
+                "max_batch_size: 0 and the member's dims"
+            )
+
+
+def _fit_batch_axis(array: Array, port: Port | None) -> Array:
+    """Add or drop a leading 1 between a model that batches and one that does not."""
+    if port is None:
+        return array
+    if array.ndim + 1 == len(port.shape):
+        return array[None]
+    if array.ndim - 1 == len(port.shape) and len(array) == 1:
+        return array.reshape(array.shape[1:])
+    return array

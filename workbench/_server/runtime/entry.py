@@ -1,0 +1,99 @@
+"""One model name on a server: which versions serve, and the state of the others."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
+from enum import StrEnum
+from pathlib import Path
+
+from workbench._base.errors import NotFoundError, UnavailableError
+from workbench._models.backends.python.saved_code import SavedCode
+from workbench._models.repository import ModelFolder
+from workbench._server.runtime.served import ServedVersion
+from workbench._server.telemetry import Statistics, Trace
+from workbench._server.telemetry.captures import Captures
+from workbench._triton.config import Finding, ModelConfig
+
+
+class State(StrEnum):
+    READY = "READY"
+    LOADING = "LOADING"
+    UNLOADING = "UNLOADING"
+    UNAVAILABLE = "UNAVAILABLE"
+
+
+class ModelEntry:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.lock = threading.RLock()  # held while it is loaded, changed or unloaded
+        self.trace = Trace()
+        self.captures = Captures()
+        self.statistics: defaultdict[int, Statistics] = defaultdict(Statistics)
+        # Oldest first. Replaced whole and never changed, so routing needs no lock.
+        self.served: dict[int, ServedVersion] = {}
+        self.retired: dict[int, tuple[State, str]] = {}  # each other version ever tried
+        self.loading = False
+        self.asked_for = False  # loaded for its own sake, not only as an ensemble's member
+        self.error = ""  # why the last load failed, if it did
+        self.traceback = ""  # of that error, if a Python model's own code raised it
+        self.warnings: list[Finding] = []
+        self.config_text: str | None = None  # the file as it was last read or written
+        self.stamp: Hashable = None  # the state of its files at the last attempt to load
+        self.written: ModelConfig | None = None  # what the served config was completed from
+        self.written_text = ""  # the same as text, which a file that failed to load is not
+        self.code_folder: Path | None = None
+        self.code: SavedCode = frozenset()  # its Python files at the last attempt to load
+        self.override: ModelConfig | None = None  # a config sent with a load call
+        self.uploaded: ModelFolder | None = None  # files sent with a load call
+
+    @property
+    def state(self) -> tuple[State, str]:
+        """The model's state as a whole, and the reason if there is one."""
+        if served := self.served:
+            if why := served[max(served)].why_not_ready():
+                return State.UNAVAILABLE, why
+            return State.READY, self.error
+        if self.loading:
+            return State.LOADING, ""
+        if self.error:
+            return State.UNAVAILABLE, self.error
+        states = [state for state, _ in list(self.retired.values())]
+        if State.UNLOADING in states:
+            return State.UNLOADING, ""
+        return State.UNAVAILABLE, "unloaded" if states else "not loaded"
+
+    @property
+    def lacks_member(self) -> bool:
+        """Whether it is an ensemble whose last load failed because a member's did."""
+        return self.error.startswith(f"ensemble '{self.name}' depends on")
+
+    @property
+    def broken(self) -> bool:
+        """Whether a loaded version has lost all its instances for now."""
+        return any(v.why_not_ready() and not v.why_unavailable() for v in self.served.values())
+
+    def version_states(self) -> dict[int, tuple[State, str]]:
+        states = dict(self.retired)
+        for number, version in self.served.items():
+            why = version.why_not_ready()
+            states[number] = (State.UNAVAILABLE if why else State.READY, why)
+        return dict(sorted(states.items()))
+
+    def route(self, version: int | None) -> ServedVersion:
+        served = self.served
+        chosen = served and served.get(max(served) if version is None else version)
+        if chosen and not chosen.why_unavailable():
+            return chosen
+        unknown = f"Request for unknown model: '{self.name}'"
+        if served and not chosen:
+            raise NotFoundError(
+                f"{unknown} version {version} is not found; the versions being served are "
+                f"{list(served)}. Ask for one of those or for none, or change version_policy "
+                "in config.pbtxt"
+            )
+        state, reason = self.state
+        if state is State.LOADING or (state is State.UNLOADING and version is not None):
+            raise UnavailableError(f"model '{self.name}' is not in a ready state: it is {state}")
+        if not (served or self.error):
+            reason = f"{reason or state.lower()}; load it, as with server.load({self.name!r})"
+        raise NotFoundError(f"{unknown} has no available versions: {reason}")

@@ -1,0 +1,303 @@
+"""All of one server's models: routing requests to them and controlling which are loaded."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from workbench._base import progress
+from workbench._base.errors import (
+    ConflictError,
+    LoadError,
+    NotFoundError,
+    UnavailableError,
+    WorkbenchError,
+)
+from workbench._models.backends import Backends
+from workbench._models.backends.python.saved_code import saved_code
+from workbench._models.loading.options import RuntimeOptions
+from workbench._models.repository import ModelFolder, select_versions
+from workbench._models.repository.catalog import Catalog, stamp
+from workbench._server.runtime.entry import ModelEntry, State
+from workbench._server.runtime.loader import Loader, explained
+from workbench._server.runtime.repository_watcher import Keeper
+from workbench._server.runtime.served import ServedVersion
+from workbench._triton.config import ConfigError, Finding, ModelConfig, locate, parse, to_text
+from workbench._triton.messages import InferRequest
+
+_log = logging.getLogger("workbench")
+
+
+class Runtime:
+    def __init__(self, repositories: Sequence[Path], options: RuntimeOptions) -> None:
+        self.options = options
+        self.catalog = Catalog(repositories)
+        self.backends = Backends(self)
+        self._loader = Loader(self.backends, options, self.route)
+        self._entries: dict[str, ModelEntry] = {}
+        self.started = threading.Event()  # set once the models wanted at start have been tried
+        self._keeper = Keeper(self)
+
+    def entry(self, name: str) -> ModelEntry:
+        return self._entries.get(name) or self._entries.setdefault(name, ModelEntry(name))
+
+    def tried(self) -> list[ModelEntry]:
+        return [entry for _, entry in sorted(self._entries.items()) if entry.served or entry.error]
+
+    @property
+    def loading(self) -> bool:
+        return any(entry.loading for entry in list(self._entries.values()))
+
+    def serving(self) -> list[ModelEntry]:
+        return [entry for _, entry in sorted(self._entries.items()) if entry.served]
+
+    def entries(self) -> list[ModelEntry]:
+        """Those that are stored or still serving, by name."""
+        serving = [entry.name for entry in self.serving()]
+        return [self.entry(name) for name in sorted({*self.catalog.names(), *serving})]
+
+    def notes(self, name: str) -> list[str]:
+        """How far a build of the model has come, and how its instances were loaded."""
+        folders = [repository.root / name for repository in self.catalog.repositories]
+        steps = [str(step) for folder in folders for step in progress.under_way(folder)]
+        return [
+            *steps,
+            *(note for each in self.entry(name).served.values() for note in each.notes()),
+        ]
+
+    def folder(self, name: str) -> ModelFolder:
+        known = self._entries.get(name)
+        if folder := (known and known.uploaded) or self.catalog.find(name):
+            return folder
+        names = ", ".join(self.catalog.names()) or "none"
+        raise NotFoundError(f"there is no model '{name}' in the repository; it holds {names}")
+
+    def route(self, name: str, version: int | None) -> ServedVersion:
+        entry = self._entries.get(name)
+        if self._loader.stopped and not (entry and entry.served):
+            raise UnavailableError("Server is stopping, and takes no new requests")
+        if entry:
+            return entry.route(version)
+        serving = [entry.name for entry in self.serving()]
+        raise NotFoundError(
+            f"Request for unknown model: '{name}' is not found; "
+            f"the models being served are {', '.join(serving) or 'none'}"
+        )
+
+    def submit(self, request: InferRequest) -> None:
+        """Raises if the request is refused; otherwise its `respond` will be called."""
+        while not self.route(request.model, request.version).submit(request):
+            pass
+
+    @property
+    def ready(self) -> bool:
+        if self._loader.stopped or not self.started.is_set():
+            return False
+        entries = list(self._entries.values()) if self.options.strict_readiness else []
+        wanted = [each for each in entries if each.served or each.error or each.loading]
+        return not any(not each.served or each.broken for each in wanted)
+
+    def start(self) -> None:
+        """Load the first models in the background, and go on polling if that is the mode."""
+        self._keeper.start()
+
+    def load(
+        self,
+        name: str,
+        override: ModelConfig | None = None,
+        files: Mapping[str, bytes] | None = None,
+        as_member: bool = False,
+    ) -> str:
+        """Serve the model as it is stored now. Gives a few words on what changed."""
+        uploaded = self.catalog.store_upload(name, files) if files else None
+        folder = uploaded or self.folder(name)
+        entry = self.entry(name)
+        with _loading(entry, self.options):
+            summary = self._load(entry, folder, override)
+            entry.uploaded = uploaded or entry.uploaded
+            entry.asked_for |= not as_member
+            return summary
+
+    def _load(
+        self,
+        entry: ModelEntry,
+        folder: ModelFolder,
+        override: ModelConfig | None,
+    ) -> str:
+        with explained(folder, None):
+            self._note_code(entry, folder)
+            previous, entry.stamp = entry.stamp, stamp(folder)
+            if override is None and entry.stamp == previous:
+                override = entry.override
+            text = entry.config_text = folder.read_config() or ""
+        with explained(folder, text if override is None else None):
+            written = parse(text) if override is None else override
+            as_text = text if override is None else to_text(override)
+            summary = self._serve(entry, folder, written, as_text)
+        entry.override = override
+        return summary
+
+    def _serve(
+        self, entry: ModelEntry, folder: ModelFolder, written: ModelConfig, text: str
+    ) -> str:
+        versions = select_versions(written, folder.versions())
+        new = [version for version in versions if version not in entry.served]
+        entry.retired |= dict.fromkeys(new, (State.LOADING, ""))
+        try:
+            self._load_members(entry.name, written)
+            summary = self._loader.swap(entry, self._loader.plan(folder, written))
+        except BaseException as error:
+            why = self.options.as_given(str(error))
+            entry.retired |= dict.fromkeys(new, (State.UNAVAILABLE, why))
+            raise
+        entry.written, entry.written_text = written, text
+        return summary
+
+    def _note_code(self, entry: ModelEntry, folder: ModelFolder) -> None:
+        if self.options.reload_on_save:
+            entry.code_folder, entry.code = folder.path, saved_code(folder.path)
+
+    def reload_code(self, entry: ModelEntry) -> None:
+        """Take in saved Python files. A model that serves keeps the config that it has.
+
+        Nobody asked for this load, so `config_text` stays as it was, and `apply` still sees a
+        config.pbtxt that was changed on disk as a conflict.
+        """
+        was_serving = bool(entry.served)
+        with _loading(entry, self.options):
+            folder = self.folder(entry.name)
+            with explained(folder, None):
+                text = folder.read_config() or ""
+            with explained(folder, text):
+                written = entry.written if was_serving and entry.written else parse(text)
+                if was_serving and text != entry.config_text:
+                    advice = f"config.pbtxt changed too; server.load({entry.name!r}) takes that in"
+                    self.backends.python.log(entry.name).write("", logging.WARNING, advice)
+                self._serve(entry, folder, written, entry.written_text if was_serving else text)
+        if not was_serving:
+            self._retry_ensembles()
+
+    def _retry_ensembles(self) -> None:
+        """Those that failed for want of a member, if all of theirs serve now."""
+        for entry in self.tried() * 2:  # one may be the member of another
+            if not entry.lacks_member:
+                continue
+            with contextlib.suppress(WorkbenchError), entry.lock:
+                if entry.error and not entry.served:
+                    folder, text = self.folder(entry.name), entry.config_text or ""
+                    with explained(folder, text):
+                        self._loader.swap(entry, self._loader.plan(folder, parse(text)))
+
+    def _load_members(self, name: str, config: ModelConfig, only_missing: bool = False) -> None:
+        self._refuse_circles((name,), config)
+        for member in _members(config):
+            if only_missing and member in self._entries and self._entries[member].served:
+                continue
+            try:
+                self.load(member, as_member=True)
+            except WorkbenchError as error:
+                if not (member in self._entries and self._entries[member].served):
+                    raise LoadError(f"ensemble '{name}' depends on '{member}': {error}") from None
+
+    def _refuse_circles(self, path: tuple[str, ...], config: ModelConfig) -> None:
+        """Before any member is loaded: in a circle, each load would wait for the next."""
+        for member in _members(config):
+            if member in path:
+                circle = " -> ".join((*path, member))
+                raise LoadError(f"ensembles depend on each other in a circle: {circle}")
+            try:
+                stored = parse(self.folder(member).read_config() or "")
+            except WorkbenchError:
+                continue  # loading the member will say what is wrong
+            self._refuse_circles((*path, member), stored)
+
+    def check(self, name: str, text: str) -> list[Finding]:
+        """What applying this config would find, without building anything."""
+        folder = self.folder(name)
+        try:
+            with explained(folder, text):
+                plans = self._loader.plan(folder, parse(text))
+        except ConfigError as error:
+            return list(error.findings)
+        except WorkbenchError as error:
+            return [Finding("error", str(error))]
+        return locate(list(dict.fromkeys(w for plan in plans for w in plan.warnings)), text)
+
+    def apply(self, name: str, text: str, expected: str | None) -> str:
+        """Serve this config and store it, if the file still reads `expected` (None: anything)."""
+        folder, entry = self.folder(name), self.entry(name)
+
+        def check_unchanged() -> None:
+            if expected is not None and (folder.read_config() or "") not in (expected, text):
+                raise ConflictError(
+                    f"{folder.config_path} was changed on disk in the meantime. Take that "
+                    f"change in with server.load({name!r}), or pass overwrite=True to lose it"
+                )
+
+        def store() -> None:
+            check_unchanged()
+            folder.write_config(text)
+
+        with entry.lock, explained(folder, text):
+            check_unchanged()
+            written = parse(text)
+            self._load_members(name, written, only_missing=True)
+            code = saved_code(folder.path) if entry.code_folder else entry.code
+            summary = self._loader.swap(entry, self._loader.plan(folder, written), store)
+            entry.written, entry.written_text, entry.code = written, text, code
+            entry.config_text, entry.override, entry.stamp = text, None, stamp(folder)
+            return summary
+
+    def unload(self, name: str, with_members: bool = False) -> None:
+        if (entry := self._entries.get(name)) is None:
+            return
+        with entry.lock:
+            members = {each for v in entry.served.values() for each in _members(v.config)}
+            self._loader.unload(entry)
+            entry.asked_for = False
+        if with_members:
+            for member in members - self._members_in_use():
+                if not self.entry(member).asked_for:
+                    self.unload(member, with_members=True)
+
+    def wait_until_drained(self, name: str | None = None) -> None:
+        self._loader.wait_until_drained(None if name is None else self.entry(name))
+
+    def stop(self) -> None:
+        self._loader.stop()
+        self._keeper.stop()
+        # Ensembles go first, since the requests that they hold still need their members.
+        while serving := {entry.name for entry in self.serving()}:
+            for name in serving - self._members_in_use() or serving:
+                self.unload(name)
+            self.wait_until_drained()
+        self.wait_until_drained()
+        self.catalog.close()
+
+    def _members_in_use(self) -> set[str]:
+        return {
+            member
+            for entry in self.serving()
+            for version in entry.served.values()
+            for member in _members(version.config)
+        }
+
+
+@contextlib.contextmanager
+def _loading(entry: ModelEntry, options: RuntimeOptions) -> Iterator[None]:
+    with entry.lock:
+        entry.loading = True
+        try:
+            yield
+        except WorkbenchError as error:
+            entry.error = options.as_given(str(error))
+            entry.traceback = getattr(error, "traceback", "")
+            _log.error("failed to load '%s': %s", entry.name, error)
+            raise
+        finally:
+            entry.loading = False
+
+
+def _members(config: ModelConfig) -> list[str]:
+    return list(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step))

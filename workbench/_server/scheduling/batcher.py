@@ -1,0 +1,293 @@
+"""Triton's dynamic batcher, with no clock, thread or I/O.
+
+Requests wait in a *queue*. The batcher moves them into batches, which stand in a *line* until an
+instance takes them. The newest batch in the line is *open*: it can grow until it is sealed or
+taken. Batches form only while there is a slot for one, which means a line shorter than twice the
+instances or, once priorities or queue limits are set, an idle instance.
+
+Triton runs this on a thread that sleeps between decisions, and when it sleeps shapes the batches.
+So this policy sleeps too: until the delay runs out, an instance takes or ends a batch, enough
+rows arrive for the next preferred size, or half a second passes. docs/batching.md has the rule in
+prose.
+"""
+
+from bisect import bisect
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Generic
+
+from workbench._server.scheduling.policy import NEVER, Action, Batch, Reason, Request
+from workbench._server.scheduling.queue import RequestQueue
+from workbench._server.scheduling.settings import BatchSettings
+
+_TICK_NS = 500_000_000
+# Looking a member up on its enum takes as long as a call, and these are needed for each request.
+_DELAY, _NO_DELAY, _SHAPES = Reason.DELAY, Reason.NO_DELAY, Reason.SHAPES
+_PREFERRED, _FULL, _INSTANCE_FREE = Reason.PREFERRED, Reason.FULL, Reason.INSTANCE_FREE
+_OPEN_ENDED = (_DELAY, _NO_DELAY)
+
+
+class Batcher(Generic[Request]):
+    def __init__(self, settings: BatchSettings) -> None:
+        self._instances: set[int] = set()
+        self._idle: deque[int] = deque()
+        self._actions: list[Action[Request]] = []
+        self.waiting = 0
+        self._configure(settings)
+
+    def _configure(self, settings: BatchSettings) -> None:
+        self.settings = settings
+        self._preferred = sorted(set(settings.preferred or (settings.max_batch_size,)))
+        self._prefetches = settings.prefetches
+        self._never_waits = settings.enabled and self._prefetches and not settings.delay_ns
+        self._queue: RequestQueue[Request] = RequestQueue(settings)
+        self._line: deque[Batch[Request]] = deque()
+        self._open: Batch[Request] | None = None
+        self._awake = True
+        self._asleep_since = 0
+        self._wake_rows = 0  # this many queued rows end the sleep
+        self.wake_ns = NEVER
+
+    @property
+    def expiry_ns(self) -> int:
+        return self._queue.expiry_ns
+
+    @property
+    def next_instance(self) -> int | None:
+        return self._idle[0] if self._idle else None
+
+    @property
+    def queued(self) -> list[Request]:
+        """The requests that are in no batch yet, in the order that they will be taken."""
+        return list(self._queue)
+
+    @property
+    def line(self) -> list[Batch[Request]]:
+        return list(self._line)
+
+    @property
+    def open_batch(self) -> Batch[Request] | None:
+        return self._open
+
+    def arrive(self, request: Request, now: int) -> Sequence[Action[Request]]:
+        queue = self._queue
+        if self.wake_ns <= now or queue.expiry_ns <= now:
+            self._catch_up(now)
+        if self._never_waits and not queue.size and self._join_at_once(request, now):
+            return self._emit() if self._actions else ()
+        if refusal := queue.add(request):
+            self._actions.append(refusal)
+            return self._emit()
+        self.waiting += 1
+        if self._awake or queue.rows >= self._wake_rows or self.settings.variable_shapes:
+            self._run(now)
+        elif self.wake_ns == NEVER:
+            self.wake_ns = now + _TICK_NS - (now - self._asleep_since) % _TICK_NS
+        return self._emit() if self._actions else ()
+
+    def release(self, instance: int, now: int) -> Sequence[Action[Request]]:
+        if self.wake_ns <= now or self._queue.expiry_ns <= now:
+            self._catch_up(now)
+        self._instances.add(instance)
+        self._idle.append(instance)
+        self._run(now, instance)
+        return self._emit()
+
+    def advance(self, now: int) -> Sequence[Action[Request]]:
+        self._catch_up(now)
+        return self._emit()
+
+    def retune(self, settings: BatchSettings, now: int) -> Sequence[Action[Request]]:
+        """Go on under new settings. Requests that have not started keep their places."""
+        self._catch_up(now)
+        waiting = [request for batch in self._line for request in batch.requests]
+        waiting += self._queue
+        self._configure(settings)
+        self._queue.adopt(waiting)
+        self._run(now)
+        return self._emit()
+
+    def flush(self, now: int) -> Sequence[Action[Request]]:
+        return self.retune(replace(self.settings, delay_ns=min(self.settings.delay_ns, 1)), now)
+
+    def retire(self, instance: int) -> None:
+        self._instances.discard(instance)
+        if instance in self._idle:
+            self._idle.remove(instance)
+
+    def _emit(self) -> Sequence[Action[Request]]:
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _join_at_once(self, request: Request, now: int) -> bool:
+        """A shorter way to what `_run` does with a lone request that completes no batch."""
+        batch, line = self._open, self._line
+        rows = batch.rows + request.rows if batch else request.rows
+        if (
+            rows >= self._preferred[-1]
+            or rows in self._preferred
+            or len(line) >= 2 * len(self._instances)
+        ):
+            return False
+        if batch is None:
+            self._open = Batch([request], rows, _NO_DELAY, now)
+            line.append(self._open)
+        elif request.shape_key == batch.requests[0].shape_key:
+            batch.requests.append(request)
+            batch.rows, batch.reason, batch.formed_ns = rows, _NO_DELAY, now
+        else:
+            return False
+        self.waiting += 1
+        if self._idle:
+            self._start_next(now, None)
+        return True
+
+    def _catch_up(self, now: int) -> None:
+        queue = self._queue
+        while self.wake_ns <= now or queue.expiry_ns <= now:
+            due = min(self.wake_ns, queue.expiry_ns)
+            if due < self.wake_ns and (refusal := queue.expire_next()):
+                self.waiting -= 1
+                self._actions.append(refusal)
+            self._run(due)
+
+    def _run(self, now: int, freed: int | None = None) -> None:
+        """Hand out and form batches until nothing more can happen at this moment."""
+        self._awake, self.wake_ns = True, NEVER
+        line, idle = self._line, self._idle
+        while True:
+            while line and idle:
+                self._start_next(now, freed)
+            if not self._queue.size:
+                self._awake, self._asleep_since = False, now
+                return
+            has_slot = len(line) < 2 * len(self._instances) if self._prefetches else bool(idle)
+            if not has_slot or not self._decide(now):
+                return
+
+    def _start_next(self, now: int, freed: int | None) -> None:
+        batch = self._line.popleft()
+        if batch is self._open:
+            self._seal(batch)
+        elif self._line and self.settings.delay_ns:
+            self._merge_overdue(batch, now)
+        batch.instance, batch.started_ns = self._idle.popleft(), now
+        if batch.instance == freed and batch.reason in _OPEN_ENDED:
+            batch.reason = _INSTANCE_FREE
+        self.waiting -= len(batch.requests)
+        self._actions.append(batch)
+
+    def _merge_overdue(self, batch: Batch[Request], now: int) -> None:
+        """Those next in the line join a starting batch, if they are overdue and fit."""
+        line, settings = self._line, self.settings
+        while line and batch.mergeable and line[0].mergeable:
+            behind = line[0]
+            if now - behind.requests[0].queued_ns <= settings.delay_ns:
+                break
+            self._seal(behind)  # Triton seals it by looking, even if it then stays in the line
+            fits = batch.rows + behind.rows <= settings.max_batch_size
+            if not fits or behind.requests[0].shape_key != batch.requests[0].shape_key:
+                break
+            batch.requests += line.popleft().requests
+            batch.rows += behind.rows
+            batch.merged += 1
+            batch.formed_ns = now
+            full = batch.rows == settings.max_batch_size
+            batch.reason = _FULL if full else _INSTANCE_FREE
+
+    def _seal(self, batch: Batch[Request] | None) -> None:
+        if batch is self._open:
+            self._open, self._wake_rows = None, 0
+
+    def _decide(self, now: int) -> bool:
+        """Make one decision about the front of the queue; False means wait."""
+        if not self.settings.enabled:
+            self._move(1, Reason.UNBATCHED, now, seal=True)
+            return True
+        held = self._open.rows if self._open else 0
+        walked, total, mark, passed, blocked, oldest_ns = self._walk(held)
+        delay_ns = self.settings.delay_ns
+        overdue = delay_ns > 0 and now - oldest_ns >= delay_ns
+        mergeable = blocked is not _SHAPES
+        if mark and not overdue:
+            self._move(mark, _PREFERRED, now, passed or not delay_ns, mergeable)
+        elif not walked:
+            return self._stop_open_batch(blocked, seal=passed)
+        elif blocked or total >= self._preferred[-1]:
+            reason = blocked or (_DELAY if overdue else _PREFERRED)
+            self._move(walked, reason, now, True, mergeable)
+        elif overdue or not delay_ns:
+            self._move(walked, _DELAY if overdue else _NO_DELAY, now, seal=False)
+        else:
+            self._wake_rows = self._preferred[bisect(self._preferred, total)] - held
+            if not held or held in self._preferred:
+                self._awake, self.wake_ns = False, oldest_ns + delay_ns
+                return False
+            # A batch that is already waiting at an odd size may as well grow.
+            self._move(walked, _DELAY, now, seal=False)
+        return True
+
+    def _walk(self, total: int) -> tuple[int, int, int, bool, Reason | None, int]:
+        """Count queued requests onto the open batch's `total` rows until one cannot join.
+
+        Gives how many can join, the rows with them, how many make the best preferred size (the
+        mark), whether the largest preferred size was passed with no mark, what blocked the walk,
+        and when the oldest of them arrived.
+        """
+        preferred, limit = self._preferred, self.settings.max_batch_size
+        largest = preferred[-1]
+        shape_key = self._open.requests[0].shape_key if self._open else None
+        walked = mark = 0
+        passed, blocked, oldest_ns = False, None, NEVER
+        for request in self._queue:
+            grown = total + request.rows
+            if not total:
+                shape_key = request.shape_key
+            else:
+                if grown > largest and not mark:
+                    mark, passed = walked, True
+                if grown > limit:
+                    blocked = _FULL
+                    break
+                if request.shape_key != shape_key:
+                    blocked = _SHAPES
+                    break
+            total = grown
+            walked += 1
+            if request.queued_ns < oldest_ns:
+                oldest_ns = request.queued_ns
+            if total in preferred:
+                mark = walked
+        return walked, total, mark, passed, blocked, oldest_ns
+
+    def _stop_open_batch(self, blocked: Reason | None, seal: bool) -> bool:
+        """The next request cannot join the open batch. Unless that seals it, all wait behind it."""
+        batch = self._open
+        assert batch and blocked
+        if batch.reason in _OPEN_ENDED:
+            batch.reason = blocked
+        batch.mergeable &= blocked is not _SHAPES
+        if seal:
+            self._seal(batch)
+        return seal
+
+    def _move(
+        self, number: int, reason: Reason, now: int, seal: bool, mergeable: bool = True
+    ) -> None:
+        queue = self._queue
+        rows_before = queue.rows
+        requests = queue.take(number)
+        batch = self._open
+        if batch is None:
+            batch = self._open = Batch(requests, rows_before - queue.rows, reason, now)
+            self._line.append(batch)
+        else:
+            batch.requests += requests
+            batch.rows += rows_before - queue.rows
+            batch.reason, batch.formed_ns = reason, now
+        if batch.rows >= self.settings.max_batch_size and self.settings.enabled:
+            batch.reason = _FULL
+        batch.mergeable &= mergeable
+        if seal:
+            self._seal(batch)

@@ -1,0 +1,82 @@
+"""What a server or the network says went wrong, as the matching error."""
+
+import json
+
+from workbench._base.errors import (
+    CancelledError,
+    ConflictError,
+    ModelError,
+    NotFoundError,
+    RequestError,
+    UnavailableError,
+    UnsupportedError,
+    WorkbenchError,
+)
+from workbench._triton.client.endpoint import PROTOCOL_NAMES, Address
+
+_KINDS: dict[int | str, type[WorkbenchError]] = {
+    **dict.fromkeys((400, 413, 422, "INVALID_ARGUMENT", "OUT_OF_RANGE"), RequestError),
+    **dict.fromkeys((404, "NOT_FOUND"), NotFoundError),
+    **dict.fromkeys((409, "ABORTED"), ConflictError),
+    **dict.fromkeys((499, "CANCELLED"), CancelledError),
+    **dict.fromkeys((500, "INTERNAL", "UNKNOWN"), ModelError),
+    **dict.fromkeys((501, "UNIMPLEMENTED"), UnsupportedError),
+    **dict.fromkeys((429, 502, 503, 504, "UNAVAILABLE", "DEADLINE_EXCEEDED"), UnavailableError),
+}
+# gRPC gives one code to a busy server and to an absent one; only the words differ.
+_GRPC_UNREACHABLE = ("failed to connect", "errors resolving", "DNS resolution failed")
+
+
+def http_error(address: Address, status: int, body: bytes) -> WorkbenchError:
+    try:
+        message = str(json.loads(body)["error"])
+    except (ValueError, LookupError, TypeError):
+        excerpt = " ".join(body[:200].decode(errors="replace").split())
+        message = f"{address} answered with HTTP status {status}" + (excerpt and f": {excerpt}")
+    return _refused(address, status, message)
+
+
+def grpc_error(address: Address, code: str, details: str) -> WorkbenchError:
+    if is_unreachable(code, details):
+        return unreachable(address, details.rpartition(": ")[2])
+    return _refused(address, code, details or f"{address} answered {code}")
+
+
+def _refused(address: Address, status: int | str, message: str) -> WorkbenchError:
+    if status in (401, "UNAUTHENTICATED"):
+        fix = "the token given is not it" if address.access.token else "pass token= or --token-file"
+        return RequestError(f"{message}; {fix}")
+    return _KINDS.get(status, WorkbenchError)(message)
+
+
+def is_unreachable(code: str, details: str) -> bool:
+    return code == "UNAVAILABLE" and details.startswith(_GRPC_UNREACHABLE)
+
+
+def unreachable(address: Address, cause: object) -> UnavailableError:
+    protocol = PROTOCOL_NAMES[address.protocol]
+    if address.tls:
+        tls = "and that it has a certificate for this host that is trusted (see ca_file)"
+    else:
+        tls = f"and that it does not need TLS ({address.protocol}s://)"
+    return UnavailableError(
+        f"no {protocol} server answers at {address} ({cause}). Check that the server is running, "
+        f"that this is its {protocol} port, {tls}"
+    )
+
+
+def timed_out(address: Address, seconds: float) -> UnavailableError:
+    return UnavailableError(
+        f"{address} did not answer within {seconds:g} s; the model may be stuck or overloaded"
+    )
+
+
+def closed(address: Address) -> UnavailableError:
+    return UnavailableError(f"the client of {address} has been closed")
+
+
+def not_kserve(address: Address, cause: object) -> WorkbenchError:
+    return WorkbenchError(
+        f"the answer from {address} does not follow the KServe v2 protocol ({cause}). "
+        "Check the address and the port"
+    )

@@ -1,0 +1,137 @@
+"""KServe v2 over gRPC. Importing this takes a while, so it is imported on first use."""
+
+import threading
+import time
+from typing import Any
+
+import grpc
+import numpy as np
+from google.protobuf.message import Message
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from workbench._base import forks
+from workbench._base.errors import RequestError
+from workbench._triton.client import failures
+from workbench._triton.client.endpoint import CHANNEL_OPTIONS, Address
+from workbench._triton.tensors import Array, Tensors, datatype_of, dtype_of, from_raw, to_raw
+
+
+def encode_request(model: str, version: str, inputs: Tensors) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=model, model_version=version)
+    for name, array in inputs.items():
+        request.inputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
+        request.raw_input_contents.append(to_raw(array))
+    return request
+
+
+def _decode_output(response: Any, index: int) -> Array:
+    output = response.outputs[index]
+    if response.raw_output_contents:
+        raw = response.raw_output_contents[index]
+        return from_raw(output.name, output.datatype, tuple(output.shape), raw).copy()
+    values = [value for _, field in output.contents.ListFields() for value in field]
+    return np.array(values, dtype_of(output.datatype, output.name)).reshape(tuple(output.shape))
+
+
+def _as_http_gives(message: Message) -> dict[str, Any]:
+    """Unlike protobuf's own JSON form, this leaves 64-bit integers as numbers."""
+
+    def plain(field: Any, value: Any) -> Any:
+        if isinstance(value, Message):
+            return _as_http_gives(value)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            inner = field.message_type.fields_by_name["value"]
+            return {str(key): plain(inner, value[key]) for key in value}
+        if not isinstance(value, str | bytes | int | float):
+            return [plain(field, item) for item in value]
+        if field.enum_type and value in field.enum_type.values_by_number:
+            return field.enum_type.values_by_number[value].name
+        return value
+
+    return {
+        field.name: plain(field, getattr(message, field.name))
+        for field in message.DESCRIPTOR.fields
+        if not field.has_presence or message.HasField(field.name)
+    }
+
+
+class GrpcTransport:
+    def __init__(self, address: Address, timeout: float) -> None:
+        forks.claim_grpc()
+        self._address = address
+        self._timeout = timeout
+        self._metadata = tuple(address.access.headers.items())
+        self._lock = threading.Lock()
+        self._connection: tuple[grpc.Channel, Any] | None = None
+        self._closed = False
+
+    def metadata(self, model: str, version: str) -> dict[str, Any]:
+        request = service_pb2.ModelMetadataRequest(name=model, version=version)
+        return _as_http_gives(self._call("ModelMetadata", request))
+
+    def config(self, model: str, version: str) -> dict[str, Any]:
+        request = service_pb2.ModelConfigRequest(name=model, version=version)
+        return _as_http_gives(self._call("ModelConfig", request).config)
+
+    def statistics(self, model: str, version: str) -> dict[str, Any]:
+        request = service_pb2.ModelStatisticsRequest(name=model, version=version)
+        return _as_http_gives(self._call("ModelStatistics", request))
+
+    def model_names(self) -> list[str]:
+        index = self._call("RepositoryIndex", service_pb2.RepositoryIndexRequest())
+        return [model.name for model in index.models]
+
+    def infer(
+        self, model: str, version: str, inputs: Tensors, timeout: float | None
+    ) -> tuple[Tensors, str, float]:
+        """The outputs, the version that gave them and the round trip in seconds."""
+        request = encode_request(model, version, inputs)
+        start = time.perf_counter()
+        response = self._send("ModelInfer", request, timeout)
+        seconds = time.perf_counter() - start
+        try:
+            outputs = {
+                output.name: _decode_output(response, index)
+                for index, output in enumerate(response.outputs)
+            }
+        except (ValueError, LookupError, OverflowError, RequestError) as error:
+            raise failures.not_kserve(self._address, error) from None
+        return outputs, response.model_version, seconds
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._connection:
+                self._connection[0].close()
+            self._connection = None
+
+    def _connect(self) -> tuple[grpc.Channel, Any]:
+        if self._closed:
+            raise failures.closed(self._address)
+        if self._connection is None:
+            at = self._address
+            channel = at.access.grpc_channel(grpc, at.authority, at.tls, CHANNEL_OPTIONS)
+            self._connection = channel, service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        return self._connection
+
+    def _call(self, method: str, request: Message) -> Any:
+        return self._send(method, request, self._timeout)
+
+    def _send(self, method: str, request: Message, timeout: float | None) -> Any:
+        with self._lock:
+            connection = self._connect()
+        try:
+            return getattr(connection[1], method)(request, timeout, self._metadata)
+        except ValueError:  # another thread closed the channel just now
+            raise failures.unreachable(self._address, "the connection was closed") from None
+        except grpc.RpcError as error:
+            code, details = error.code().name, error.details() or ""
+        if code == "DEADLINE_EXCEEDED" and details.endswith("Deadline Exceeded"):
+            raise failures.timed_out(self._address, self._timeout)
+        if failures.is_unreachable(code, details):
+            # This channel would go on failing until its back-off ends, even with the server back.
+            with self._lock:
+                if self._connection is connection:
+                    self._connection = None
+            connection[0].close()
+        raise failures.grpc_error(self._address, code, details)

@@ -1,0 +1,199 @@
+"""KServe v2 over HTTP."""
+
+import json
+import socket
+import time
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+import urllib3
+
+from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
+from workbench._triton.client import failures
+from workbench._triton.client.arguments import cast
+from workbench._triton.client.endpoint import Address
+from workbench._triton.tensors import (
+    Array,
+    Tensors,
+    datatype_of,
+    from_raw,
+    to_raw,
+)
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+_KEPT_CONNECTIONS = 32
+_CONNECT_SECONDS = 5.0
+# With no timeout, only keepalive ends the wait for a host that has vanished.
+_SOCKET_OPTIONS = [
+    (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+]
+
+
+def model_path(model: str, version: str) -> str:
+    return f"/v2/models/{quote(model, safe='')}" + (version and f"/versions/{version}")
+
+
+def fits_json(array: Array) -> bool:
+    """Whether servers take this tensor as JSON, which has no NaN, half floats or raw bytes."""
+    datatype = datatype_of(array.dtype)
+    if datatype == "BYTES":
+        return all(item.decode(errors="ignore").encode() == item for item in array.flat)
+    return datatype not in ("FP16", "BF16") and bool(np.isfinite(array).all())
+
+
+def describe(name: str, array: Array) -> dict[str, Any]:
+    return {"name": name, "shape": list(array.shape), "datatype": datatype_of(array.dtype)}
+
+
+def encode_request(inputs: Tensors, *, binary: bool) -> tuple[dict[str, str], bytes]:
+    """The headers and body of an inference request."""
+    if not binary:
+        tensors = [describe(n, a) | {"data": _json_data(n, a)} for n, a in inputs.items()]
+        return {"Content-Type": "application/json"}, _compact({"inputs": tensors})
+    raws = [to_raw(array) for array in inputs.values()]
+    tensors = [
+        describe(name, array) | {"parameters": {"binary_data_size": len(raw)}}
+        for (name, array), raw in zip(inputs.items(), raws, strict=True)
+    ]
+    head = _compact({"inputs": tensors, "parameters": {"binary_data_output": True}})
+    headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(head))}
+    return headers, b"".join([head, *raws])
+
+
+def _compact(document: object) -> bytes:
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _json_data(name: str, array: Array) -> list[Any]:
+    if not fits_json(array):
+        raise RequestError(
+            f"input '{name}' cannot be sent as JSON, which has no FP16, BF16, NaN, infinity or "
+            "bytes that are not UTF-8; send binary tensors"
+        )
+    values: list[Any] = array.ravel().tolist()
+    return [item.decode() for item in values] if array.dtype == object else values
+
+
+def _decode_response(body: bytes, json_length: int) -> tuple[Tensors, str]:
+    document = json.loads(body[:json_length])
+    outputs: Tensors = {}
+    offset = json_length
+    for output in document["outputs"]:
+        name, datatype, shape = output["name"], output["datatype"], output["shape"]
+        size = (output.get("parameters") or {}).get("binary_data_size")
+        if size is None:
+            # Some servers write NaN as null, as a table marks a missing value.
+            outputs[name] = cast(name, datatype, output["data"], tabular=True).reshape(shape)
+        else:
+            raw = memoryview(body)[offset : offset + size]
+            outputs[name] = from_raw(name, datatype, shape, raw).copy()
+            offset += size
+    return outputs, str(document.get("model_version"))
+
+
+class HttpTransport:
+    def __init__(self, address: Address, timeout: float) -> None:
+        self._address = address
+        self._timeout = timeout
+        self._takes_binary: bool | None = None
+        # A pool connects directly, whatever the proxy variables say, and replaces a connection
+        # that the server has closed. It must not retry: the model might run twice.
+        kind = urllib3.HTTPSConnectionPool if address.tls else urllib3.HTTPConnectionPool
+        tls: dict[str, Any] = {}
+        if address.tls:
+            access = address.access
+            tls = {"ssl_context": access.ssl_context(), "server_hostname": access.server_name}
+        self._pool = kind(
+            address.host,
+            address.port,
+            socket_options=_SOCKET_OPTIONS,
+            maxsize=_KEPT_CONNECTIONS,
+            retries=False,
+            **tls,
+        )
+
+    def metadata(self, model: str, version: str) -> dict[str, Any]:
+        return self._get(model_path(model, version))
+
+    def config(self, model: str, version: str) -> dict[str, Any]:
+        return self._get(f"{model_path(model, version)}/config")
+
+    def statistics(self, model: str, version: str) -> dict[str, Any]:
+        return self._get(f"{model_path(model, version)}/stats")
+
+    def model_names(self) -> list[str]:
+        response = self._request("POST", "/v2/repository/index", self._timeout, b"{}")
+        try:
+            return [model["name"] for model in json.loads(response.data)]
+        except (ValueError, LookupError, TypeError) as error:
+            raise failures.not_kserve(self._address, error) from None
+
+    def takes_binary(self) -> bool:
+        """Binary tensors are an extension, which not every server has."""
+        if self._takes_binary is None:
+            try:
+                extensions = self._get("/v2").get("extensions") or ()
+            except UnavailableError:
+                raise
+            except WorkbenchError:  # a gateway may pass on only the models' routes
+                extensions = ()
+            self._takes_binary = "binary_tensor_data" in extensions
+        return self._takes_binary
+
+    def infer(
+        self, model: str, version: str, inputs: Tensors, timeout: float | None
+    ) -> tuple[Tensors, str, float]:
+        """The outputs, the version that gave them and the round trip in seconds."""
+        binary = self.takes_binary() or not all(map(fits_json, inputs.values()))
+        headers, body = encode_request(inputs, binary=binary)
+        start = time.perf_counter()
+        response = self._request(
+            "POST", f"{model_path(model, version)}/infer", timeout, body, headers
+        )
+        seconds = time.perf_counter() - start
+        try:
+            json_length = int(response.headers.get(JSON_LENGTH, len(response.data)))
+            return *_decode_response(response.data, json_length), seconds
+        except (ValueError, LookupError, TypeError, OverflowError, RequestError) as error:
+            raise failures.not_kserve(self._address, error) from None
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _get(self, path: str) -> dict[str, Any]:
+        response = self._request("GET", path, self._timeout)
+        try:
+            return {**json.loads(response.data)}
+        except (ValueError, TypeError):
+            raise failures.not_kserve(self._address, "it is not a JSON object") from None
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        timeout: float | None,
+        body: bytes | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> urllib3.BaseHTTPResponse:
+        address = self._address
+        headers = address.access.headers | (headers or {})
+        limits = urllib3.Timeout(connect=min(self._timeout, _CONNECT_SECONDS), read=timeout)
+        try:
+            response = self._pool.urlopen(
+                method, address.prefix + path, body, headers, redirect=False, timeout=limits
+            )
+        except urllib3.exceptions.ClosedPoolError:
+            raise failures.closed(address) from None
+        except urllib3.exceptions.ReadTimeoutError:
+            raise failures.timed_out(address, self._timeout) from None
+        except urllib3.exceptions.SSLError as error:
+            raise failures.unreachable(address, error) from None
+        except urllib3.exceptions.HTTPError as error:
+            cause = error.__cause__ or error.args[-1]
+            reason = (cause.strerror or cause) if isinstance(cause, OSError) else "not valid HTTP"
+            raise failures.unreachable(address, reason) from None
+        if response.status != 200:
+            raise failures.http_error(address, response.status, response.data)
+        return response

@@ -1,0 +1,141 @@
+"""Rules for the dynamic batcher, the sequence batcher and the response cache."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from workbench._triton.config.findings import Finding, error, setting, warning
+from workbench._triton.config.paths import keyed
+from workbench._triton.config.proto import FLAG_TYPES, ModelConfig, schema
+from workbench._triton.tensors import format_shape, shape_fits
+
+_ID_TYPES = ("TYPE_UINT64", "TYPE_INT64", "TYPE_UINT32", "TYPE_INT32", "TYPE_STRING")
+
+
+def scheduler_findings(config: ModelConfig) -> Iterator[Finding]:
+    if config.max_batch_size < 0:
+        yield error("max_batch_size cannot be negative; 0 turns batching off", "max_batch_size")
+    yield from _preferred_findings(config, config.dynamic_batching, "dynamic_batching")
+    yield from _priority_findings(config.dynamic_batching)
+    yield from _ordering_findings(config.dynamic_batching)
+    sequences = config.sequence_batching
+    yield from _preferred_findings(config, sequences.oldest, "sequence_batching.oldest")
+    yield from _control_findings(sequences)
+    yield from _state_findings(sequences)
+    if not 0 <= sequences.direct.minimum_slot_utilization <= 1:
+        path = "sequence_batching.direct.minimum_slot_utilization"
+        yield error("minimum_slot_utilization is a share, from 0 to 1", path)
+    if config.response_cache.enable and config.HasField("sequence_batching"):
+        yield error("a sequence model's responses cannot be cached; remove this", "response_cache")
+    if config.response_cache.enable and config.model_transaction_policy.decoupled:
+        yield error("a decoupled model's responses cannot be cached; remove this", "response_cache")
+
+
+def _preferred_findings(config: ModelConfig, batcher: Any, path: str) -> Iterator[Finding]:
+    for index, size in enumerate(batcher.preferred_batch_size):
+        where = f"{path}.preferred_batch_size[{index}]"
+        # No batch ever has such a size. But a maximum of 0 may simply have been forgotten.
+        drop = setting(
+            f"remove the size {size}", where, None, certain=size < 1 or config.max_batch_size > 0
+        )
+        if size < 1:
+            yield error(f"a preferred batch size must be 1 or more, not {size}", where, drop)
+        elif size > config.max_batch_size >= 0:
+            yield error(
+                f"preferred batch size {size} is above max_batch_size {config.max_batch_size}; "
+                "remove that size or raise max_batch_size",
+                where,
+                drop,
+                setting(f"raise max_batch_size to {size}", "max_batch_size", size, certain=False),
+            )
+
+
+def _priority_findings(batcher: Any) -> Iterator[Finding]:
+    levels = batcher.priority_levels
+    if levels == 0:
+        for name in ("default_priority_level", "priority_queue_policy"):
+            if getattr(batcher, name):
+                yield warning(
+                    f"{name} does nothing without priority_levels", f"dynamic_batching.{name}"
+                )
+        return
+    if not 1 <= batcher.default_priority_level <= levels:
+        name = "default_priority_level" if batcher.default_priority_level else "priority_levels"
+        yield error(
+            f"with priority_levels {levels}, default_priority_level must be from 1 to {levels}",
+            f"dynamic_batching.{name}",
+        )
+    for level in sorted(batcher.priority_queue_policy):
+        if not 1 <= level <= levels:
+            yield error(
+                f"there is a queue policy for priority {level}, but the levels are 1 to {levels}",
+                keyed("dynamic_batching.priority_queue_policy", level),
+            )
+
+
+def _ordering_findings(batcher: Any) -> Iterator[Finding]:
+    if not batcher.preserve_ordering:
+        return
+    path = "dynamic_batching.preserve_ordering"
+    if batcher.priority_levels > 1:
+        yield error("preserve_ordering allows only one priority level; remove one of the two", path)
+    if any(
+        policy.timeout_action == policy.DELAY and policy.default_timeout_microseconds
+        for policy in (batcher.default_queue_policy, *batcher.priority_queue_policy.values())
+    ):
+        yield error("preserve_ordering cannot go with the timeout action DELAY; use REJECT", path)
+
+
+def _control_findings(sequences: Any) -> Iterator[Finding]:
+    names, kinds = set(), set()
+    for index, tensor in enumerate(sequences.control_input):
+        path = f"sequence_batching.control_input[{index}]"
+        if not tensor.name:
+            yield error("a control_input must have a name", path)
+        elif tensor.name in names:
+            yield error(f"the control_input '{tensor.name}' is listed twice", f"{path}.name")
+        names.add(tensor.name)
+        for number, control in enumerate(tensor.control):
+            kind = control.Kind.Name(control.kind)
+            fault = "is given to more than one input" if kind in kinds else _control_fault(control)
+            if fault:
+                yield error(f"{kind} {fault}", f"{path}.control[{number}]")
+            kinds.add(kind)
+
+
+def _control_fault(control: Any) -> str | None:
+    lengths = [len(getattr(control, name)) for name in FLAG_TYPES if getattr(control, name)]
+    if control.kind != control.CONTROL_SEQUENCE_CORRID:
+        if lengths != [2]:
+            return f"needs exactly one of {', '.join(FLAG_TYPES)}, with two values such as [ 0, 1 ]"
+    elif lengths:
+        return "carries the sequence's id, so it takes a data_type and no false and true values"
+    elif schema.DataType.Name(control.data_type) not in _ID_TYPES:
+        return f"needs a data_type, one of {', '.join(_ID_TYPES)}"
+    return None
+
+
+def _state_findings(sequences: Any) -> Iterator[Finding]:
+    for index, state in enumerate(sequences.state):
+        path = f"sequence_batching.state[{index}]"
+        # Triton loads such a model and fails only when the state is first used.
+        for name in ("input_name", "output_name", "data_type", "dims"):
+            if not getattr(state, name):
+                yield warning(f"a state needs '{name}' to be carried between requests", path)
+        if len(state.initial_state) > 1:
+            yield error("a state takes at most one initial_state", f"{path}.initial_state[1]")
+        elif state.initial_state and (fault := _initial_fault(state, state.initial_state[0])):
+            yield error(
+                f"the initial_state of '{state.input_name}' {fault}", f"{path}.initial_state"
+            )
+
+
+def _initial_fault(state: Any, initial: Any) -> str | None:
+    if not initial.name:
+        return "must have a name"
+    if initial.data_type != state.data_type:
+        return f"must have the state's data_type, {schema.DataType.Name(state.data_type)}"
+    if -1 in initial.dims or not shape_fits(initial.dims, state.dims):
+        return f"needs dims without -1 that fit the state's {format_shape(state.dims)}"
+    if initial.WhichOneof("state_data") is None:
+        return "needs zero_data or data_file"
+    return None

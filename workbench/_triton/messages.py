@@ -1,0 +1,63 @@
+"""An inference request and its response, as every layer sees them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from workbench._base.errors import WorkbenchError
+from workbench._triton.tensors import Tensors
+
+Parameters: TypeAlias = dict[str, str | int | float | bool]
+
+
+@dataclass(slots=True)
+class InferResponse:
+    outputs: Tensors = field(default_factory=dict)
+    error: WorkbenchError | None = None
+    # Only a decoupled model sends responses that are not the request's last.
+    final: bool = True
+    parameters: Parameters | None = None
+
+
+@dataclass(slots=True)
+class RequestTrace:
+    """What is kept of a request after it has run."""
+
+    received_ns: int
+    queued_ns: int
+    rows: int
+    shape_key: Hashable
+    priority: int
+    replied_ns: int = 0  # the front end writes this in when the reply is on its way
+
+
+@dataclass(slots=True, eq=False)
+class InferRequest:
+    model: str
+    version: int | None  # None asks for the newest; routing then writes in the one it chose
+    inputs: Tensors
+    id: str = ""
+    # Each requested output with its parameters. Empty means every output.
+    outputs: dict[str, Parameters] = field(default_factory=dict)
+    parameters: Parameters = field(default_factory=dict)
+    # Called from any thread: once, or until a final response if the model is decoupled.
+    respond: Callable[[InferResponse], None] = field(init=False)
+    streaming: bool = False  # whether the sender can take several responses
+    cancelled: bool = False
+    # One of the model file's own signatures, in place of the config's. Its sender has checked the
+    # inputs, and has set `rows` and `shape_key`.
+    signature: str = ""
+    received_ns: int = 0  # on `time.perf_counter_ns`, like every time in the server
+    layout: Hashable = None  # if set, it is equal only where the inputs' types and shapes are
+
+    # Filled in when a model accepts the request.
+    queued_ns: int = 0
+    rows: int = 1
+    shape_key: Hashable = None  # requests share a batch only if their keys are equal
+    priority: int = 0
+    timeout_ns: int = 0
+    sequence_id: int | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+    slot: int = 0  # the place on its instance that its sequence holds
+    trace: RequestTrace | None = None  # set once it has run

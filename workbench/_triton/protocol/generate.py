@@ -1,0 +1,64 @@
+"""The `generate` routes' flat JSON, keyed by tensor name."""
+
+import math
+from typing import Any
+
+from workbench._base.errors import RequestError
+from workbench._triton.config.contract import Contract, Port
+from workbench._triton.messages import InferRequest, InferResponse
+from workbench._triton.protocol import json_values
+from workbench._triton.protocol.json_pieces import LISTS
+from workbench._triton.protocol.limits import Limits
+from workbench._triton.tensors import Array, format_shape, with_shape
+
+
+def decode(contract: Contract, version: int | None, body: bytes, limits: Limits) -> InferRequest:
+    fields = json_values.loads(body, limits, tensors=True)
+    request = InferRequest(contract.model, version, {})
+    if "id" not in contract.inputs and (request_id := fields.pop("id", None)) is not None:
+        request.id = str(request_id)
+    if "parameters" not in contract.inputs and isinstance(fields.get("parameters"), dict):
+        fields = fields.pop("parameters") | fields
+    for name, value in fields.items():
+        if port := contract.inputs.get(name):
+            request.inputs[name] = _tensor(port, value, contract.max_batch_size > 0, limits)
+        elif isinstance(value, str | int | float):
+            request.parameters[name] = value
+        else:
+            inputs = ", ".join(f"'{each}'" for each in contract.inputs)
+            raise RequestError(
+                f"'{name}' is neither a parameter (a string, number or boolean) nor an input of "
+                f"'{contract.model}'; its inputs are {inputs}"
+            )
+    return request
+
+
+def encode(request: InferRequest, response: InferResponse) -> bytes:
+    fields: dict[str, Any] = {"id": request.id} if request.id else {}
+    fields |= {"model_name": request.model, "model_version": str(request.version)}
+    fields |= response.parameters or {}
+    for name, array in response.outputs.items():
+        if array.size == 1:
+            values = json_values.write_elements(name, array)
+            fields[name] = values[0] if isinstance(values, list) else values.item()
+        else:
+            fields[name] = json_values.write_tensor(name, array)
+    return json_values.dumps(fields)
+
+
+def _tensor(port: Port, value: object, batched: bool, limits: Limits) -> Array:
+    """The config gives the shape: one row, with the last free axis taking the elements."""
+    data = value if isinstance(value, LISTS) else [value]
+    flat = json_values.read_flat(port.name, port.datatype, data)
+    shape = [1, *port.shape[1:]] if batched else list(port.shape)
+    fixed = abs(math.prod(shape))
+    if flat.size % fixed:
+        raise RequestError(
+            f"'{port.name}' has {flat.size} elements, which do not fill {format_shape(port.shape)}"
+        )
+    free = [axis for axis, size in enumerate(port.shape) if size == -1]
+    shape = [abs(size) for size in shape]
+    if free:
+        shape[free[-1]] = flat.size // fixed
+    limits.check_tensor(port.name, port.datatype, shape)
+    return with_shape(port.name, flat, shape)
