@@ -4,7 +4,11 @@ import re
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-PAGES = {path.stem: path for path in [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]}
+DOCS = CHECKOUT / "docs"
+# Each page by its path under docs/ without the suffix, such as "guides/measure".
+PAGES = {"README": CHECKOUT / "README.md"} | {
+    path.relative_to(DOCS).with_suffix("").as_posix(): path for path in sorted(DOCS.rglob("*.md"))
+}
 _FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
