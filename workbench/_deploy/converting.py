@@ -11,12 +11,12 @@ from workbench._models.backends.base import Backend, Instance, ModelSource, Plac
 from workbench._models.backends.conversion import source_to_onnx
 from workbench._models.backends.onnx import OnnxBackend
 from workbench._models.backends.options import text_parameter
-from workbench._models.loading.samples import (
+from workbench._models.loading.agreement import (
     HALF_PRECISION_TOLERANCE,
     allowed_difference,
     difference_between,
-    sample_tensor,
 )
+from workbench._models.loading.samples import sample_tensor
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract
 from workbench._triton.config.proto import copy_of

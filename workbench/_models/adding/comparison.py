@@ -10,15 +10,14 @@ from workbench._base.errors import WorkbenchError
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.adding.interface import plain
 from workbench._models.backends.base import Instance
-from workbench._models.loading.samples import (
+from workbench._models.loading.agreement import (
     HALF_PRECISION_TOLERANCE,
     TOLERANCE,
     allowed_difference,
     difference_between,
     only_nan,
-    sample_shape,
-    sample_tensor,
 )
+from workbench._models.loading.samples import sample_shape, sample_tensor
 from workbench._triton.tensors import Array, Signature, Tensors, TensorSpec, format_shape
 
 _BATCH_SIZES = (1, 5)

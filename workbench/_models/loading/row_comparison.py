@@ -18,7 +18,7 @@ from typing import TypeAlias
 import numpy as np
 
 from workbench._base.errors import WorkbenchError
-from workbench._models.loading.samples import (
+from workbench._models.loading.agreement import (
     HALF_PRECISION_TOLERANCE,
     TOLERANCE,
     allowed_difference,
@@ -26,9 +26,8 @@ from workbench._models.loading.samples import (
     is_float,
     largest_value,
     only_nan,
-    sample_shape,
-    sample_tensor,
 )
+from workbench._models.loading.samples import sample_shape, sample_tensor
 from workbench._triton.config.findings import quoted
 from workbench._triton.tensors import DTYPES, Array, Tensors, TensorSpec
 
