@@ -19,8 +19,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """`@pytest.mark.extra(NAME, *MODULES)` takes what `extras.require` does."""
-    from workbench._base.extras import MissingExtraError, require
+    """`@pytest.mark.extra(NAME, *MODULES)` takes what `frameworks.require` does."""
+    from workbench._base.frameworks import MissingExtraError, require
 
     for marker in item.iter_markers("extra"):
         try:

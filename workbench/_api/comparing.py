@@ -9,8 +9,8 @@ from typing import Any
 from workbench._api.model import Model
 from workbench._api.remote import RemoteModel
 from workbench._base.errors import RequestError
+from workbench._base.files import as_path
 from workbench._base.jobs import Job
-from workbench._base.paths import as_path
 from workbench._base.ranges import whole_number
 from workbench._debug import candidates
 from workbench._debug.comparison import Comparison

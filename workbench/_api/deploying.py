@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench._api.remote import Connection
 from workbench._base.display import Table
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._base.ranges import number, whole_number
 from workbench._deploy.ray_serving import RayApplication
 from workbench._deploy.scaling import Replicas

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from workbench._base.errors import RequestError
-from workbench._base.paths import FilePath, as_path
+from workbench._base.files import FilePath, as_path
 from workbench._server import RuntimeOptions
 from workbench._triton.access import checked_token
 from workbench._triton.network import Listen, NetworkOptions, Tls

@@ -9,8 +9,8 @@ from workbench._api.inputs import as_inputs
 from workbench._api.watching import Watch, checked_seconds, contract_of
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import WorkbenchError
+from workbench._base.files import FilePath
 from workbench._base.jobs import Job
-from workbench._base.paths import FilePath
 from workbench._debug.probe import Probe
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
 from workbench._lab.run import Runs

@@ -13,7 +13,7 @@ from workbench._api.options import ServeOptions, network_options, with_limits, w
 from workbench._api.server import Server
 from workbench._base import forks
 from workbench._base.errors import LoadError, RequestError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._server import RuntimeOptions
 from workbench._triton.network import Listen, NetworkOptions, exposure
 

@@ -1,6 +1,10 @@
-"""Errors that say whose fault they are and which status suits them."""
+"""Errors that say whose fault they are and which status suits them, and their tracebacks."""
 
+import traceback
+from pathlib import Path
 from typing import ClassVar
+
+OUR_FILES = str(Path(__file__).parents[1] / "_")
 
 
 class WorkbenchError(Exception):
@@ -66,3 +70,12 @@ class UnavailableError(WorkbenchError):
 def statuses(error: WorkbenchError) -> tuple[int, str]:
     """The HTTP status and the name of the gRPC code that answer this error."""
     return error._http_status, error._grpc_status
+
+
+def traceback_of(error: BaseException) -> str:
+    """As Python would print the model's own part of it; empty if the model raised nothing."""
+    if error.__cause__ is None:
+        return str(getattr(error, "traceback", ""))
+    report = traceback.TracebackException.from_exception(error.__cause__)
+    report.stack[:] = [each for each in report.stack if not each.filename.startswith(OUR_FILES)]
+    return "".join(report.format()) if report.stack else ""

@@ -5,15 +5,18 @@ import json
 import os
 import shutil
 import stat
+import tempfile
 import time
 import uuid
+import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
-from workbench._base.errors import WorkbenchError
-from workbench._base.paths import FilePath, as_path
+from workbench._base.errors import RequestError, WorkbenchError
 
+FilePath = str | os.PathLike[str]
 _SCRATCH_PREFIX = ".workbench-partial-"
 _ABANDONED_SECONDS = 24 * 60 * 60
 _STDOUT, _STDERR = 1, 2
@@ -24,6 +27,12 @@ _ADVICE = {
     errno.EACCES: "permission is denied; change the permissions or work on a copy",
     errno.EPERM: "permission is denied; change the permissions or work on a copy",
 }
+
+
+def as_path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise RequestError(f"give a path, not {type(given).__name__}")
+    return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises on ~typo
 
 
 def encoding_of(content: bytes) -> str:
@@ -118,6 +127,23 @@ def _remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with suppress(OSError):
         path.unlink()
+
+
+class TemporaryFolder:
+    """Like `tempfile.TemporaryDirectory`, but a forked child leaves it in place when it exits."""
+
+    # None is the system's temporary folder. A server's own process is killed and cannot clean up,
+    # so there this is set to a folder that the kernel removes.
+    default_parent: ClassVar[str | None] = None
+
+    def __init__(self, prefix: str, parent: str | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent or self.default_parent))
+        self.remove = weakref.finalize(self, _remove_if_creator, self.path, os.getpid())
+
+
+def _remove_if_creator(folder: Path, creator: int) -> None:
+    if os.getpid() == creator:
+        _remove(folder)
 
 
 def flush(path: Path) -> None:

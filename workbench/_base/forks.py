@@ -6,13 +6,10 @@ parent has closed it. So what is registered here is cut off in the child as it s
 """
 
 import os
-import shutil
 import socket
-import tempfile
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Protocol
 
 from workbench._base.errors import UnavailableError
@@ -65,19 +62,6 @@ def claim_grpc() -> None:
             "multiprocessing.get_context('spawn')"
         )
     _grpc_process = os.getpid()
-
-
-class TemporaryFolder:
-    """Like `tempfile.TemporaryDirectory`, but a forked child leaves it in place when it exits."""
-
-    def __init__(self, prefix: str, parent: str | None = None) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
-        self.remove = weakref.finalize(self, _remove, self.path, os.getpid())
-
-
-def _remove(folder: Path, creator: int) -> None:
-    if os.getpid() == creator:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _cut_off() -> None:

@@ -1,6 +1,7 @@
-"""What to tell someone whose framework is missing, or is installed but will not import."""
+"""Optional frameworks: checking that one is installed, and explaining a failed import."""
 
 import importlib.metadata
+import importlib.util
 import shlex
 import sys
 import traceback
@@ -60,3 +61,17 @@ def install_command(extra: str = "") -> str:
         else:
             wanted = [each for each in listed if "extra ==" not in each]
     return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+
+
+class MissingExtraError(LoadError):
+    """The model may be sound, but its framework is not installed."""
+
+
+def require(extra: str, *modules: str) -> None:
+    """Imports no framework. The extra's `modules` are by default the one with its name."""
+    for module in modules or (extra,):
+        # The search for a dotted name raises unless its parent is there.
+        if not all(map(importlib.util.find_spec, (module.partition(".")[0], module))):
+            raise MissingExtraError(
+                f"this needs {module}, which is not installed; run: {install_command(extra)}"
+            )

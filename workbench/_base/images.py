@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from workbench._base.errors import RequestError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 
 MAX_FILE_BYTES = 50_000_000
 MAX_PIXELS = 64_000_000

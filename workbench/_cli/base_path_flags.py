@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workbench._base.errors import WorkbenchError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._cli.values import add_switch, count, seconds
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench._base.display import Table
 from workbench._base.errors import WorkbenchError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

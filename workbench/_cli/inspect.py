@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from workbench._base.errors import ConflictError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from workbench._base.errors import WorkbenchError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 
 _FIRST_NOTEBOOK = "notebooks/01-train-to-serve.ipynb"
 _DEFAULT_FOLDER = "workbench-lab"

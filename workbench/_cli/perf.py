@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench._base.errors import RequestError, WorkbenchError
-from workbench._base.files import write_file
-from workbench._base.paths import as_path
+from workbench._base.files import as_path, write_file
 from workbench._cli.values import shape
 
 if TYPE_CHECKING:

@@ -23,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench._api import serve_on_ray
-    from workbench._base import extras
+    from workbench._base import frameworks
 
     if args.cluster:
-        extras.require("ray")
+        frameworks.require("ray")
         import ray
 
         try:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from workbench._base.display import Table
 from workbench._base.errors import LoadError, WorkbenchError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._cli import base_path_flags, serve_flags
 
 if TYPE_CHECKING:

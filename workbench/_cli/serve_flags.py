@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from workbench._base.errors import WorkbenchError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._cli.values import FALSE, add_switch, count, seconds, verbosity
 
 SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}

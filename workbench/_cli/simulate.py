@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench._base.errors import NotFoundError, RequestError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._cli.values import shape
 
 if TYPE_CHECKING:

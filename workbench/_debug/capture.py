@@ -11,8 +11,7 @@ from typing import Any
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, WorkbenchError
-from workbench._base.files import write_file
-from workbench._base.paths import as_path
+from workbench._base.files import as_path, write_file
 from workbench._server import KEPT_BYTES, KeptBatch, ServerCore
 from workbench._triton.client import Endpoint, InferResult, curl_start, http
 from workbench._triton.client.arguments import version_number

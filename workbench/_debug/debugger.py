@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
-from workbench._base.tracebacks import OUR_FILES
+from workbench._base.errors import OUR_FILES
 
 _LIBRARIES = (OUR_FILES, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _HELP = "Type an expression to see its value; l lists, n steps, c continues and q leaves."

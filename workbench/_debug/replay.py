@@ -6,8 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from workbench._base.errors import RequestError, WorkbenchError
-from workbench._base.tracebacks import traceback_of
+from workbench._base.errors import RequestError, WorkbenchError, traceback_of
 from workbench._debug.capture import Capture
 from workbench._debug.debugger import Debugger, is_quit
 from workbench._debug.log import Log

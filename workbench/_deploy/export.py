@@ -9,8 +9,7 @@ from typing import Literal, TypedDict, Unpack
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import LoadError, NotFoundError, RequestError, WorkbenchError
-from workbench._base.files import explained, scratch
-from workbench._base.paths import as_path
+from workbench._base.files import as_path, explained, scratch
 from workbench._deploy import manifests
 from workbench._deploy.scaling import Replicas, refuse_sequences
 from workbench._deploy.selection import Chosen, choose

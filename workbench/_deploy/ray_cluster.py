@@ -8,7 +8,7 @@ from types import ModuleType
 from unittest import mock
 
 from workbench._base.errors import UnavailableError
-from workbench._base.forks import TemporaryFolder
+from workbench._base.files import TemporaryFolder
 from workbench._triton.network import is_loopback
 
 _ENVIRONMENT = {

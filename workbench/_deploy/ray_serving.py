@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from workbench._base import extras
+from workbench._base import frameworks
 from workbench._base.cpus import core_count
 from workbench._base.errors import LoadError, UnavailableError
 from workbench._deploy.ray_cluster import start_private_cluster
@@ -35,7 +35,7 @@ class RayApplication:
     def __init__(self, repository: Path, models: Iterable[str] | None) -> None:
         self._repository, self._chosen = repository, choose([repository], models)
         refuse_sequences_on_ray(self._chosen.values())
-        extras.require("ray", "ray", "starlette")
+        frameworks.require("ray", "ray", "starlette")
         self.names = [folder.name for folder in self._chosen]
         self.notices: list[str] = []
 

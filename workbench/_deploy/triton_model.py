@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from workbench._base.errors import LoadError
-from workbench._base.extras import MissingExtraError
+from workbench._base.frameworks import MissingExtraError
 from workbench._deploy import converting, python_needs
 from workbench._models.backends import Backends
 from workbench._models.backends.base import Backend, ModelSource

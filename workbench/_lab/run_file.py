@@ -18,8 +18,7 @@ import numpy as np
 import orjson
 
 from workbench._base.errors import NotFoundError, WorkbenchError
-from workbench._base.files import explained, write_file
-from workbench._base.paths import as_path
+from workbench._base.files import as_path, explained, write_file
 from workbench._lab.marks import NOT_CHECKED
 from workbench._lab.recording import REASON_CODES, REASONS, Batches, Period, Recording, Requests
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 
-from workbench._base import temporary
+from workbench._base.files import TemporaryFolder
 from workbench._models.backends.python.channel import Channel
 from workbench._models.backends.python.child import _die_with_server
 from workbench._server.pipe import Answerer
@@ -15,7 +15,7 @@ from workbench._server.pipe import Answerer
 
 def main() -> None:
     connection, lifeline, level = map(int, sys.argv[1:4])
-    temporary.parent = sys.argv[4]
+    TemporaryFolder.default_parent = sys.argv[4]
     del sys.argv[1:]
     for descriptor in (connection, lifeline):
         os.set_inheritable(descriptor, False)

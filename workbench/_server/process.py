@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._base import forks
-from workbench._base.tracebacks import OUR_FILES
+from workbench._base.errors import OUR_FILES
 from workbench._models.backends.python.channel import Channel
 from workbench._models.loading.options import RuntimeOptions
 from workbench._server.core import ServerCore

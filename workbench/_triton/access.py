@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._base.errors import RequestError
-from workbench._base.files import decode_text
-from workbench._base.paths import FilePath, as_path
+from workbench._base.files import FilePath, as_path, decode_text
 
 # Generated code gets saved and shared, so it reads the token from here and never holds it.
 TOKEN_VARIABLE = "WORKBENCH_TOKEN"

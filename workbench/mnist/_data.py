@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import WorkbenchError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._base.ranges import whole_number
 from workbench.mnist import _tfds
 from workbench.mnist._download import DownloadError, download

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from workbench._base import extras, frameworks
+from workbench._base import frameworks
 from workbench._models.backends import Backends
 from workbench._models.backends.base import NoHost
 
@@ -21,8 +21,8 @@ def test_each_backends_extra_exists():
 
 @pytest.mark.parametrize("module", ["absent", "absent.too", "json.absent"])
 def test_a_missing_one_gives_the_command_for_this_clone(module):
-    with pytest.raises(extras.MissingExtraError) as raised:
-        extras.require("torch", "json", module)
+    with pytest.raises(frameworks.MissingExtraError) as raised:
+        frameworks.require("torch", "json", module)
     command = shlex.split(str(raised.value).partition("run: ")[2])
     assert command == [sys.executable, "-m", "pip", "install", "-e", f"{CLONE}[torch]"]
 

@@ -16,7 +16,7 @@ from tests.models.doctor.patients import (
 )
 from tests.triton.config.samples import public_configs
 from workbench import WorkbenchError
-from workbench._base import extras
+from workbench._base import frameworks
 from workbench._models.backends.base import Backend
 from workbench._models.doctor import Depth, trial
 from workbench._models.loading.planning import read_label_file
@@ -144,7 +144,9 @@ def test_a_folder_gets_one_finding(tmp_path, files, severity, words):
     ],
 )
 def test_files_are_renamed_even_without_their_extra(tmp_path, monkeypatch, backend, files, names):
-    monkeypatch.setattr(Backend, "require", lambda self: extras.require(self.extra[0], "absent"))
+    monkeypatch.setattr(
+        Backend, "require", lambda self: frameworks.require(self.extra[0], "absent")
+    )
     folder = store(tmp_path / "m", {"config.pbtxt": f'backend: "{backend}"'})
     store(folder / "1", files)
     report = diagnose(folder)

@@ -10,7 +10,7 @@ from workbench._models.doctor import Depth, report
 from workbench._triton.config import parse, splices
 from workbench._triton.config.editing import fixed
 from workbench._triton.config.findings import Fix, Splice
-from workbench._triton.config.tokens import Lines, line_start
+from workbench._triton.config.syntax import Lines, line_start
 
 LINES = {
     "unread parameters": 'parameters { key: "k@" value { string_value: "v" } }',

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from workbench._base.errors import RequestError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._base.ranges import whole_number
 from workbench._lab.load.declared import Input, ModelInputs, check_size
 from workbench._lab.load.input_data import Shapes, parse_shape, read_samples

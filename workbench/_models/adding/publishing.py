@@ -22,7 +22,7 @@ from workbench._triton.config import (
     set_field,
     validate,
 )
-from workbench._triton.config.template import BATCH_SIZE, has_guessed_batching, without_batching
+from workbench._triton.config.batching import BATCH_SIZE, has_guessed_batching, without_batching
 from workbench._triton.tensors import Signature
 
 

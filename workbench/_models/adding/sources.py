@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from workbench._base.errors import LoadError
-from workbench._base.extras import require
+from workbench._base.files import as_path
+from workbench._base.frameworks import require
 from workbench._base.jobs import Job
-from workbench._base.paths import as_path
 from workbench._models.adding import export_keras
 from workbench._models.adding.importers.base import Arrival
 from workbench._models.adding.importers.files import OnnxGraph, StoredModel
@@ -29,7 +29,7 @@ from workbench._models.loading.row_check import check_rows
 from workbench._models.loading.row_comparison import Rows, RowVerdict
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ModelConfig, complete, config_for, parse
-from workbench._triton.config.template import has_guessed_batching, without_batching
+from workbench._triton.config.batching import has_guessed_batching, without_batching
 from workbench._triton.tensors import Signature, Tensors, as_array, as_bytes_tensor
 
 Format = Literal["savedmodel", "onnx", "plan"]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, Protocol
 
 from prometheus_client import Metric
 
-from workbench._base import extras
+from workbench._base import frameworks
 from workbench._base.errors import UnavailableError
 from workbench._triton.config import Finding, ModelConfig, complete
 from workbench._triton.messages import InferRequest, InferResponse
@@ -146,7 +146,7 @@ class Backend(ABC):
     platform: ClassVar[str] = ""  # the config's `platform`, where Triton has one
     filename: ClassVar[str]  # what the model file is called in a version folder
     other_files: ClassVar[Mapping[str, str]] = {}  # further names for it, each with its platform
-    # The extra that installs its framework, then the modules as `extras.require` takes them.
+    # The extra that installs its framework, then the modules as `frameworks.require` takes them.
     extra: ClassVar[tuple[str, ...]] = ()
     cpu_instances: ClassVar[int] = 1  # when the config gives no count
     # The config `parameters` that it reads; None if the model itself gets them all.
@@ -189,7 +189,7 @@ class Backend(ABC):
     def require(self) -> None:
         """Raise the LoadError that gives the install command, if its framework is missing."""
         if self.extra:
-            extras.require(*self.extra)
+            frameworks.require(*self.extra)
 
     def complete(self, source: ModelSource, autofill: Autofill) -> ModelConfig:
         """The config, checked against the model file and filled in from it."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench._base import extras
+from workbench._base import frameworks
 from workbench._base.errors import LoadError, ModelError
 from workbench._models.backends.accelerator import Accelerator
 from workbench._models.backends.arrays import ArrayInstance
@@ -83,8 +83,8 @@ class OpenVinoAccelerator(Accelerator):
 
     def why_unavailable(self, config: ModelConfig) -> str:
         try:
-            extras.require("openvino")
-        except extras.MissingExtraError as error:
+            frameworks.require("openvino")
+        except frameworks.MissingExtraError as error:
             return str(error)
         datatypes = {*declared(config, "input").values(), *declared(config, "output").values()}
         others = sorted(datatypes - set(_DATATYPES.values()))

@@ -13,7 +13,7 @@ from workbench._triton.config import Finding, ModelConfig
 from workbench._triton.config.completion import can_batch, signature_of
 from workbench._triton.config.findings import Fix, Splice, setting, warning
 from workbench._triton.config.proto import copy_of
-from workbench._triton.config.tokens import COMMENT, STRING, position
+from workbench._triton.config.syntax import COMMENT, STRING, position
 
 # Strings and comments are passed over, and so is the rest of a line whose quote is never closed.
 _ODD_SPACE = re.compile(rf"""{STRING}|{COMMENT}|["'][^\r\n]*|([^\S \t\r\n\f\v]+)""")

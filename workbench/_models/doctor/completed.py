@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 
 from workbench._triton.config import ModelConfig, to_text
-from workbench._triton.config.outline import Value, outline
-from workbench._triton.config.tokens import Lines
+from workbench._triton.config.syntax import Lines, Value, outline
 
 _FROM_THE_MODEL = ("input", "output", "max_batch_size")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from workbench._base.display import Table
 from workbench._base.errors import NotFoundError, RequestError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._models.backends import Backends
 from workbench._models.backends.base import Backend, ModelSource, NoHost
 from workbench._models.backends.formats import why_unreadable
@@ -17,8 +17,8 @@ from workbench._models.loading.completion import unbatched_note
 from workbench._models.loading.row_check import check_rows
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ModelConfig, config_for, parse, set_field, to_text
+from workbench._triton.config.batching import BATCH_SIZE
 from workbench._triton.config.proto import config_type
-from workbench._triton.config.template import BATCH_SIZE
 from workbench._triton.tensors import Signature, TensorSpec, format_shape
 
 _COMMENT_WIDTH = 98

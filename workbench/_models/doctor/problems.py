@@ -11,7 +11,7 @@ from workbench._base.files import decode_text, explained, write_file
 from workbench._triton.config import Finding, read_text
 from workbench._triton.config.editing import fixed
 from workbench._triton.config.findings import Fix
-from workbench._triton.config.tokens import LINE_END
+from workbench._triton.config.syntax import LINE_END
 
 
 @dataclass(frozen=True)

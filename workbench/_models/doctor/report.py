@@ -15,7 +15,7 @@ from workbench._models.doctor.problems import Edit, Problem, Recode, Remedy
 from workbench._models.doctor.trial import Depth
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ConfigError
-from workbench._triton.config.tokens import LINE_END
+from workbench._triton.config.syntax import LINE_END
 
 _FORMAT_VERSION = 1
 # Each fix has the config read again, so one call makes fewer of them in a long one.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from workbench._triton.config import ConfigError, Finding, ModelConfig, parse
 from workbench._triton.config.editing import fixed
 from workbench._triton.config.findings import Fix
-from workbench._triton.config.tokens import LINE_END
+from workbench._triton.config.syntax import LINE_END
 
 _MAX_PASSES = 8
 _MAX_CHARACTERS = 50_000  # a longer text is read once

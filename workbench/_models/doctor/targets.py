@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from workbench._base.errors import NotFoundError, RequestError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._models.backends.formats import why_unreadable
 from workbench._models.doctor import layout
 from workbench._models.doctor.kinds import kind_of

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from workbench._base.errors import LoadError
-from workbench._base.extras import MissingExtraError
+from workbench._base.frameworks import MissingExtraError
 from workbench._models.backends.base import Backend, ModelSource, NoHost
 from workbench._models.backends.python.backend import PythonBackend
 from workbench._models.doctor.advice import only_merges
@@ -16,8 +16,8 @@ from workbench._models.loading.planning import Plan
 from workbench._models.loading.row_check import check_rows
 from workbench._models.loading.row_comparison import Rows
 from workbench._triton.config import ConfigError, Finding, ModelConfig
+from workbench._triton.config.batching import unbatching
 from workbench._triton.config.findings import Fix, warning
-from workbench._triton.config.template import unbatching
 
 _SECONDS = 60
 

@@ -11,9 +11,9 @@ from workbench._models.backends.formats import explaining_format
 from workbench._models.loading.row_check import check_rows
 from workbench._models.loading.row_comparison import RowVerdict
 from workbench._triton.config import Finding, ModelConfig, parse, to_text
+from workbench._triton.config.batching import BATCH_SIZE, without_batching
 from workbench._triton.config.findings import setting, warning
 from workbench._triton.config.proto import copy_of
-from workbench._triton.config.template import BATCH_SIZE, without_batching
 
 
 def completed_config(

@@ -5,10 +5,8 @@ import tempfile
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
-from workbench._base import temporary
 from workbench._base.errors import ConflictError, LoadError, NotFoundError, RequestError
-from workbench._base.files import file_identity
-from workbench._base.forks import TemporaryFolder
+from workbench._base.files import TemporaryFolder, file_identity
 from workbench._models.repository import ModelFolder, Repository
 
 
@@ -22,7 +20,7 @@ class Catalog:
                 )
             if (root / "config.pbtxt").exists() and ModelFolder(root).versions():
                 raise LoadError(f"{root} is one model; its repository is {root.parent}")
-        self._temporary = TemporaryFolder("workbench-", temporary.parent)
+        self._temporary = TemporaryFolder("workbench-")
         self.repositories = [Repository(root) for root in roots]
         # Functions cannot be stored, so their configs must not outlast the server either.
         self.scratch = self._new_repository()

@@ -8,8 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench._base.errors import WorkbenchError
-from workbench._base.files import explained, file_identity, flush, flush_tree, scratch, write_file
-from workbench._base.paths import as_path
+from workbench._base.files import (
+    as_path,
+    explained,
+    file_identity,
+    flush,
+    flush_tree,
+    scratch,
+    write_file,
+)
 from workbench._models.repository import disk
 from workbench._triton.config import read_text
 

@@ -8,12 +8,11 @@ from typing import Any
 from google.protobuf import text_format, wrappers_pb2
 
 from workbench._base.errors import LoadError
-from workbench._base.paths import as_path
+from workbench._base.files import as_path
 from workbench._models.repository.base_paths import BasePath
 from workbench._triton.config import ConfigError, read_text
 from workbench._triton.config.findings import brief, nearest, quoted
-from workbench._triton.config.outline import Value, outline
-from workbench._triton.config.tokens import error_at
+from workbench._triton.config.syntax import Value, error_at, outline
 
 _READ = ("name", "base_path", "model_version_policy")
 _IMPLIED = ("platform", "model_platform", "model_type")  # by the model's files

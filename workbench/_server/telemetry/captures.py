@@ -15,8 +15,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from workbench._base.errors import CancelledError
-from workbench._base.tracebacks import traceback_of
+from workbench._base.errors import CancelledError, traceback_of
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest, InferResponse, Parameters
 from workbench._triton.tensors import Tensors

@@ -4,18 +4,15 @@ A load takes a config through `parse`, `validate`, `complete` and `with_defaults
 No function changes the config that it is given.
 """
 
-from workbench._triton.config.batching import batching_of, edit_batching
-from workbench._triton.config.completion import complete, signature_of
-from workbench._triton.config.defaults import with_defaults
+from workbench._triton.config.batching import batching_of, config_for, edit_batching
+from workbench._triton.config.completion import complete, signature_of, with_defaults
 from workbench._triton.config.editing import set_field
-from workbench._triton.config.effects import without_effect
 from workbench._triton.config.findings import ConfigError, Finding
 from workbench._triton.config.forms import from_json, to_json, to_text
 from workbench._triton.config.parsing import parse, read_text
 from workbench._triton.config.paths import locate
 from workbench._triton.config.proto import ModelConfig, schema
-from workbench._triton.config.template import config_for
-from workbench._triton.config.validation import validate
+from workbench._triton.config.validation import validate, without_effect
 
 __all__ = [
     "ConfigError",

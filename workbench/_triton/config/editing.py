@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 from workbench._triton.config import splices
 from workbench._triton.config.findings import ConfigError, Fix, Splice, error
 from workbench._triton.config.forms import as_list, as_mapping, block_lines, literal
-from workbench._triton.config.outline import Value, outline
 from workbench._triton.config.paths import Step, find, items_of, key_of, keyed, steps_of
 from workbench._triton.config.proto import entry_part, is_map, is_repeated
+from workbench._triton.config.syntax import Value, outline
 
 _Settings: TypeAlias = Sequence[tuple[str, object]]
 

@@ -18,7 +18,7 @@ from workbench._triton.config.proto import (
     is_map,
     is_repeated,
 )
-from workbench._triton.config.tokens import BOM, check_text_size
+from workbench._triton.config.syntax import BOM, check_text_size
 
 
 def to_json(config: ModelConfig) -> dict[str, Any]:

@@ -23,17 +23,19 @@ from workbench._triton.config.findings import (
     nearest,
     respelling,
 )
-from workbench._triton.config.outline import Field, Value, outline
 from workbench._triton.config.proto import INTEGER_RANGES, ModelConfig, is_repeated
-from workbench._triton.config.tokens import (
+from workbench._triton.config.syntax import (
     BOM,
     COMMENT,
     LINE_END,
     MAX_BYTES,
     MAX_SYNTAX_FINDINGS,
     STRING,
+    Field,
+    Value,
     check_size,
     error_at,
+    outline,
     position,
 )
 

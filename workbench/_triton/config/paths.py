@@ -9,10 +9,9 @@ from typing import Any
 from google.protobuf import text_format
 
 from workbench._triton.config.findings import ConfigError, Finding, brief, error
-from workbench._triton.config.outline import Field, Value, outline
 from workbench._triton.config.parsing import unknown_field
 from workbench._triton.config.proto import ModelConfig, entry_part, is_map, is_repeated
-from workbench._triton.config.tokens import Lines
+from workbench._triton.config.syntax import Field, Lines, Value, outline
 
 _STEP = re.compile(r'(\w+)(?:\[(0|[1-9][0-9]{0,19}|"(?:[^"\\]|\\.)*")\])?(?:\.(?!\Z)|\Z)')
 

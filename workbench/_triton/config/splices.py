@@ -1,10 +1,11 @@
 """Changes to a config's text that keep its comments, indentation and line ends."""
 
 from workbench._triton.config.findings import Splice
-from workbench._triton.config.outline import Field, Value
-from workbench._triton.config.tokens import (
+from workbench._triton.config.syntax import (
     BOM,
     LINE_END,
+    Field,
+    Value,
     indent_at,
     is_inline_space,
     line_end,

@@ -6,10 +6,8 @@ import threading
 from collections.abc import Hashable
 from pathlib import Path
 
-from workbench._base import temporary
 from workbench._base.errors import LoadError
-from workbench._base.files import file_identity
-from workbench._base.forks import TemporaryFolder
+from workbench._base.files import TemporaryFolder, file_identity
 from workbench._models.backends.base import ModelSource
 from workbench._models.backends.options import text_parameter
 from workbench._triton.config import ConfigError, Finding
@@ -36,7 +34,7 @@ class Environment:
     def __init__(self, path: Path) -> None:
         self._root = path
         if not path.is_dir():
-            self._unpacked = TemporaryFolder("workbench-env-", temporary.parent)
+            self._unpacked = TemporaryFolder("workbench-env-")
             self._root = self._unpacked.path
             _unpack(path, self._root)
         if not os.access(self._root / "bin/python", os.X_OK):
