@@ -10,7 +10,7 @@ import yaml
 import workbench as wb
 from tests.deploy.models import BATCHING, ECHO, ECHO_CODE, contents, examples, store
 from workbench._cli import main
-from workbench._deploy import converting
+from workbench._deploy import onnx_conversion
 from workbench._deploy.export import export
 from workbench._triton.config import batching_of, parse
 
@@ -47,14 +47,14 @@ def test_the_tuned_savedmodel_becomes_onnx_and_answers_alike(server, tmp_path):
 
 
 def test_a_conversion_that_answers_otherwise_is_refused(tmp_path, monkeypatch):
-    def spoiled(source, convert=converting.source_to_onnx):
+    def spoiled(source, convert=onnx_conversion.source_to_onnx):
         model = convert(source)
         weights = max(model.graph.initializer, key=lambda each: len(each.raw_data))
         changed = 1.1 * onnx.numpy_helper.to_array(weights)
         weights.CopyFrom(onnx.numpy_helper.from_array(changed, weights.name))
         return model
 
-    monkeypatch.setattr(converting, "source_to_onnx", spoiled)
+    monkeypatch.setattr(onnx_conversion, "source_to_onnx", spoiled)
     with pytest.raises(wb.WorkbenchError, match="mnist: as ONNX its output 'dense_1' differs"):
         export([examples(tmp_path / "stored", "mnist")], tmp_path / "out", "triton")
     assert [each.name for each in tmp_path.iterdir()] == ["stored"]
@@ -68,7 +68,7 @@ def test_tensorflows_own_settings_are_translated_or_named():
       { name: "auto_mixed_precision" },
       { name: "tensorrt" parameters { key: "precision_mode" value: "FP16" }
         parameters { key: "minimum_segment_size" value: "5" } } ] } }"""
-    config = converting.as_onnx(parse(written), notes)
+    config = onnx_conversion.as_onnx(parse(written), notes)
     [kept] = config.optimization.execution_accelerators.gpu_execution_accelerator
     assert dict(kept.parameters) == {"precision_mode": "FP16"}
     assert {k: v.string_value for k, v in config.parameters.items()} == {

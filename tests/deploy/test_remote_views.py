@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from tests.triton.client.plain_server import wait_until
 from workbench._api import watching
-from workbench._deploy.totals import added_up
+from workbench._deploy.ray_serving import added_up
 
 
 def report(requests, size, version="1", last=0):

@@ -8,8 +8,8 @@ from workbench._api.remote import Connection
 from workbench._base.display import Table
 from workbench._base.files import as_path
 from workbench._base.ranges import number, whole_number
+from workbench._deploy.deployment import Replicas
 from workbench._deploy.ray_serving import RayApplication
-from workbench._deploy.scaling import Replicas
 from workbench._triton.client import Endpoint
 from workbench._triton.network import Listen
 

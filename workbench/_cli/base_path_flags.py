@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def models(args: argparse.Namespace, ignored: list[str]) -> list["BasePath"]:
     """`ignored` gains each setting that has no effect."""
-    from workbench._models.repository.model_list import base_path, read_model_list
+    from workbench._models.repository.base_paths import base_path, read_model_list
 
     ignored += [f"--{flag}" for flag in _WITHOUT_EFFECT.split() if vars(args)[flag] is not None]
     if args.model_base_path:

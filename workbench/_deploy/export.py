@@ -11,8 +11,7 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import LoadError, NotFoundError, RequestError, WorkbenchError
 from workbench._base.files import as_path, explained, scratch
 from workbench._deploy import manifests
-from workbench._deploy.scaling import Replicas, refuse_sequences
-from workbench._deploy.selection import Chosen, choose
+from workbench._deploy.deployment import Chosen, Replicas, choose, refuse_sequences
 from workbench._deploy.triton_model import Carried, carry, gpus_wanted
 from workbench._models.backends import Backends
 from workbench._models.backends.base import NoHost

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from workbench._base.errors import RequestError
-from workbench._deploy.scaling import Replicas, requests_to_fill
+from workbench._deploy.deployment import Replicas, requests_to_fill
 from workbench._triton.config import ModelConfig
 
 HEADER = "# Written by `workbench export`.\n"

@@ -8,14 +8,18 @@ from pathlib import Path
 
 from workbench._base.errors import LoadError
 from workbench._base.frameworks import MissingExtraError
-from workbench._deploy import converting, python_needs
+from workbench._deploy import onnx_conversion, python_requirements
 from workbench._models.backends import Backends
 from workbench._models.backends.base import Backend, ModelSource
 from workbench._models.backends.options import text_parameter
 from workbench._models.backends.pytorch.programs import Script, kind_of
-from workbench._models.loading.completion import completed_config
 from workbench._models.loading.options import RuntimeOptions
-from workbench._models.loading.planning import choose_source, read_label_file, versions_to_serve
+from workbench._models.loading.planning import (
+    choose_source,
+    completed_config,
+    read_label_file,
+    versions_to_serve,
+)
 from workbench._models.repository import ModelFolder, disk
 from workbench._triton.config import ModelConfig, schema, validate
 from workbench._triton.config.findings import raise_errors
@@ -68,7 +72,7 @@ def carry(
         raise LoadError("its versions are for different backends; serve one, by version_policy")
     # Otherwise the versions' tensors differ, and Triton completes the config for each.
     if carried.config.backend == "tensorflow":
-        carried.config = converting.as_onnx(carried.config, carried.notes)
+        carried.config = onnx_conversion.as_onnx(carried.config, carried.notes)
     _write_labels(folder.path, target, carried.config)
     if gpu is False:
         _move_to_cpu(carried)
@@ -93,7 +97,7 @@ def _carry_version(
             raise LoadError(f"{source.file} is missing") from None
         carried.notes.append(f"Copied unchecked: {error}")
     if backend.name == "tensorflow":
-        outcome = converting.convert(source, backend, target)
+        outcome = onnx_conversion.convert(source, backend, target)
         carried.notes.append(f"Version {source.version} was converted to ONNX; {outcome}.")
         return source.config
     filename = source.config.default_model_filename
@@ -149,7 +153,7 @@ def _provide_packages(copy: ModelSource, carried: Carried) -> None:
             "triton_python_backend_stub built for it, in the model's folder."
         )
         return
-    needs = python_needs.provide(copy.file)
+    needs = python_requirements.provide(copy.file)
     carried.requirements |= needs.requirements
     if needs.unknown:
         carried.notes.append(

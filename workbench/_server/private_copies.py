@@ -6,8 +6,7 @@ from contextlib import ExitStack
 
 from workbench._base.cpus import own_seconds
 from workbench._base.errors import ModelError
-from workbench._models.loading.execution import execute
-from workbench._models.loading.instances import build_instances, close_instances
+from workbench._models.loading.instances import build_instances, close_instances, execute
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.warmup import unanswered
 from workbench._server.frontends import Listeners

@@ -9,7 +9,7 @@ import workbench as wb
 from tests.models.python_backend.models import HEADER, NUMBERS
 from tests.server.v1.graphs import freeze
 from workbench._models.loading.planning import read_label_file
-from workbench._models.repository.model_list import read_model_list
+from workbench._models.repository.base_paths import read_model_list
 
 X = np.float32([[1, 2], [3, 4]])
 ADDER = """

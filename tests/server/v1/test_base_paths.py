@@ -11,8 +11,7 @@ from tests.server.protocol.rig import eventually, onnx_doubler
 from tests.server.v1.command import serving
 from workbench._base.errors import WorkbenchError
 from workbench._cli import base_path_flags, main, serve, serve_options
-from workbench._models.repository.base_paths import BasePath, LinkedRepository
-from workbench._models.repository.model_list import read_model_list
+from workbench._models.repository.base_paths import BasePath, LinkedRepository, read_model_list
 from workbench._triton.config import parse
 
 TEXT = """model_config_list {

@@ -23,8 +23,8 @@ from workbench._models.backends import Backends
 from workbench._models.backends.base import ModelSource, NoHost
 from workbench._models.backends.function import ArrayFunction, FunctionBackend
 from workbench._models.backends.pytorch.programs import Script, kind_of
-from workbench._models.loading.completion import unbatched_note
 from workbench._models.loading.options import RuntimeOptions
+from workbench._models.loading.planning import unbatched_note
 from workbench._models.loading.row_check import check_rows
 from workbench._models.loading.row_comparison import Rows, RowVerdict
 from workbench._models.repository import ModelFolder

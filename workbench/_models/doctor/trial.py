@@ -10,8 +10,7 @@ from workbench._base.frameworks import MissingExtraError
 from workbench._models.backends.base import Backend, ModelSource, NoHost
 from workbench._models.backends.python.backend import PythonBackend
 from workbench._models.doctor.advice import only_merges
-from workbench._models.loading.execution import blank_call
-from workbench._models.loading.instances import build_instances, close_instances
+from workbench._models.loading.instances import blank_call, build_instances, close_instances
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.row_check import check_rows
 from workbench._models.loading.row_comparison import Rows

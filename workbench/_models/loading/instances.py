@@ -1,6 +1,8 @@
-"""Loads instances and warms them, before any of them serves."""
+"""Loads and warms a model's instances, and runs one batch on one of them."""
 
 import contextlib
+import logging
+import traceback
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
@@ -8,13 +10,15 @@ from time import perf_counter_ns
 from typing import NamedTuple
 
 from workbench._base import progress
-from workbench._base.errors import LoadError
-from workbench._models.backends.base import Instance, Placement
-from workbench._models.loading.execution import blank_call, execute
+from workbench._base.errors import LoadError, ModelError, WorkbenchError
+from workbench._models.backends.base import Instance, ModelSource, Placement
 from workbench._models.loading.planning import Plan
-from workbench._models.loading.warmup import configured_warmups
+from workbench._models.loading.warmup import blank_request, configured_warmups
+from workbench._triton.config.completion import server_inputs
 from workbench._triton.config.contract import Contract
-from workbench._triton.messages import InferRequest
+from workbench._triton.messages import InferRequest, InferResponse
+
+_log = logging.getLogger("workbench")
 
 
 class Warmup(NamedTuple):
@@ -32,7 +36,7 @@ class Built:
 
 
 def build_instances(plan: Plan, placements: Sequence[Placement]) -> list[Built]:
-    """Side by side: all of them, or none."""
+    """Load and warm one instance for each placement, in parallel. If one fails, none is kept."""
     assert plan.backend
     with ThreadPoolExecutor(4, "workbench-load") as pool:
         futures = [pool.submit(_build, plan, placement) for placement in placements]
@@ -85,3 +89,50 @@ def _warm(built: Built, sample: str, requests: list[InferRequest]) -> Warmup:
     if error := next((each.error for each in responses if each and each.error), None):
         raise LoadError(f"warm-up sample '{sample}' failed: {error}")
     return Warmup(len(requests), (began, executing, splitting, perf_counter_ns()))
+
+
+def blank_call(source: ModelSource, instance: Instance) -> str:
+    """Run one row of zeros, for the runtime's first-call work. Returns a notice if it fails.
+
+    There is no notice if the sizes were a guess, or if an empty string stood for an input.
+    """
+    contract = Contract(source.config)
+    try:
+        requests = [blank_request(source, contract)]
+        instance.split(instance.execute(instance.gather(requests)), requests)
+    except Exception as error:  # zeros need not be a valid input, so this is no verdict
+        config, batched = source.config, contract.max_batch_size > 0
+        is_exact = not server_inputs(config) and all(
+            port.datatype != "BYTES" and not port.optional and -1 not in port.shape[batched:]
+            for port in contract.inputs.values()
+        )
+        if is_exact and isinstance(error, ModelError):
+            return f"a trial request of zeros failed, so real ones may too: {error}"
+    return ""
+
+
+def execute(
+    instance: Instance, requests: Sequence[InferRequest]
+) -> tuple[Sequence[InferResponse | None], int, int]:
+    """Run one batch. Returns the responses, and when the model itself began and ended.
+
+    Whatever goes wrong becomes each request's response.
+    """
+    executing = splitting = perf_counter_ns()
+    try:
+        gathered = instance.gather(requests)
+        executing = splitting = perf_counter_ns()
+        result = instance.execute(gathered)
+        splitting = perf_counter_ns()
+        return instance.split(result, requests), executing, splitting
+    except WorkbenchError as known:
+        error = known
+    except BaseException as raised:  # even a model's sys.exit must not end the instance's thread
+        place = traceback.extract_tb(raised.__traceback__)[-1]
+        error = ModelError(
+            f"model '{requests[0].model}' raised {type(raised).__name__}: {raised} "
+            f"(at {place.filename}:{place.lineno})"
+        )
+        error.__cause__ = raised
+    _log.error("%s", error)
+    return [InferResponse(error=error) for _ in requests], executing, splitting

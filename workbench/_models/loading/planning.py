@@ -1,4 +1,7 @@
-"""From a written config to what would be served. Planning loads and changes nothing."""
+"""Works out what a written config would serve: versions, backend, full config and devices.
+
+Planning changes nothing on disk or in the server.
+"""
 
 import io
 from collections.abc import Mapping
@@ -10,21 +13,25 @@ from workbench._base.errors import LoadError
 from workbench._base.files import decode_text
 from workbench._models.backends import Backends
 from workbench._models.backends.accelerator import Accelerator, Device
-from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
+from workbench._models.backends.base import Autofill, Backend, Instance, ModelSource, Placement
 from workbench._models.backends.formats import explaining_format
-from workbench._models.loading.completion import completed_config
 from workbench._models.loading.devices import fit_to_devices
 from workbench._models.loading.options import RuntimeOptions
+from workbench._models.loading.row_check import check_rows
+from workbench._models.loading.row_comparison import RowVerdict
 from workbench._models.repository import ModelFolder, select_versions
-from workbench._models.repository.nesting import refuse_repository
+from workbench._models.repository.folders import check_repository_level
 from workbench._triton.config import (
     ConfigError,
     Finding,
     ModelConfig,
+    parse,
+    to_text,
     validate,
     with_defaults,
     without_effect,
 )
+from workbench._triton.config.batching import BATCH_SIZE, without_batching
 from workbench._triton.config.findings import UnservedError, error, setting, warning
 from workbench._triton.config.proto import copy_of
 from workbench._triton.config.rules_tensors import unfinished_tensors
@@ -104,7 +111,7 @@ def unused_cache(written: ModelConfig, options: RuntimeOptions) -> list[Finding]
 def versions_to_serve(folder: ModelFolder, written: ModelConfig) -> tuple[list[int], list[Finding]]:
     available = folder.versions()
     if not available:
-        refuse_repository(folder.path)
+        check_repository_level(folder.path)
         with explaining_format(folder.path, folder.path):
             raise LoadError(
                 f"{folder.path} has no version folder; put the model in {folder.path / '1'}"
@@ -200,3 +207,45 @@ def _misnamed_config(folder: ModelFolder) -> list[Finding]:
     """Notepad, for one, saves config.pbtxt.txt."""
     others = [] if folder.config_path.exists() else sorted(folder.path.glob("*.pbtxt*"))
     return [Finding("warning", f"{each.name} is not read; name it config.pbtxt") for each in others]
+
+
+def completed_config(
+    source: ModelSource, backend: Backend, autofill: Autofill
+) -> tuple[ModelConfig, list[Finding]]:
+    """The config to serve or export, and a warning if a guessed batch axis was given up.
+
+    Triton takes any variable first axis for a batch. That axis may as well be a picture's channels
+    or a signal's time, and then merging or splitting requests would change the answers.
+    """
+    with explaining_format(source.file, source.folder, backend.name):
+        completed = backend.complete(source, autofill)
+    written, size = source.config, completed.max_batch_size
+    # A model.py that sets the size, and a config with a ragged input, ask for batches themselves.
+    is_asked = written.max_batch_size or any(each.allow_ragged_batch for each in written.input)
+    if is_asked or not size or not backend.graph:
+        return completed, []
+    verdict = check_rows(replace(source, config=completed), backend)
+    if verdict.independent:
+        return completed, []
+    if written.HasField("sequence_batching"):  # its state and controls keep their batch axis
+        config = copy_of(written)
+        config.max_batch_size = 1
+    else:
+        config = parse(without_batching(to_text(written)))
+    completed = backend.complete(replace(source, config=config), replace(autofill, enabled=False))
+    line = f"max_batch_size: {size}"
+    message = (
+        f"the model is not batched, because {verdict.reason}. If its first axis is a batch all the "
+        f"same, write {line} in config.pbtxt"
+    )
+    fix = setting(f"write {line}", "max_batch_size", size, certain=False)
+    return completed, [warning(message, "max_batch_size", fix)]
+
+
+def unbatched_note(verdict: RowVerdict) -> str:
+    """For a config that was written with every axis in its dims."""
+    return (
+        f"The model is not batched, because {verdict.reason}. If its first axis is a batch all the "
+        f"same, write max_batch_size: {BATCH_SIZE} and dynamic_batching {{ }} in config.pbtxt and "
+        f"drop the first -1 of each dims, as configure(max_batch_size={BATCH_SIZE}) does."
+    )

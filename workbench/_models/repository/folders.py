@@ -1,13 +1,13 @@
-"""A repository and the folders of its models."""
+"""A model repository, the folders of its models, and which of their versions are served."""
 
 import os
 import re
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench._base.errors import WorkbenchError
+from workbench._base.errors import LoadError, WorkbenchError
 from workbench._base.files import (
     as_path,
     explained,
@@ -18,10 +18,11 @@ from workbench._base.files import (
     write_file,
 )
 from workbench._models.repository import disk
-from workbench._triton.config import read_text
+from workbench._triton.config import ModelConfig, read_text
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")  # no leading zeros, and within the protocol's int64
 _CONFIG = "config.pbtxt"
+_MAX_DEPTH = 2  # of the search for a repository
 
 
 @dataclass
@@ -183,3 +184,47 @@ def _is_model_name(name: object) -> bool:
         and not disk.is_clutter(name)
         and not Path(name).drive
     )
+
+
+def select_versions(config: ModelConfig, available: Iterable[int]) -> list[int]:
+    """The versions that `version_policy` picks, ascending. With no policy that is the highest."""
+    versions = sorted(set(available))
+    policy = config.version_policy
+    if not config.HasField("version_policy"):
+        return versions[-1:]
+    match policy.WhichOneof("policy_choice"):
+        case "specific":
+            return [version for version in versions if version in policy.specific.versions]
+        case "latest":
+            return versions[max(0, len(versions) - policy.latest.num_versions) :]
+    return versions  # `all`, which is also how Triton reads an empty policy
+
+
+def check_repository_level(folder: Path) -> None:
+    """Raise if a model folder with no versions shows that the server was given the wrong folder.
+
+    That is a folder above the repository, or one model's folder.
+    """
+    given = folder.parent
+    if ModelFolder(folder).config_path.exists():
+        return
+    if folder.name.isdecimal() and not any(_repositories(given, 1)):
+        raise LoadError(
+            f"{folder} looks like a version, so {given} is one model and not a repository; "
+            f"serve {given.parent}"
+        )
+    if repository := next(_repositories(folder, _MAX_DEPTH), None):
+        raise LoadError(
+            f"{repository} is a model repository, and the server was given a folder above it, "
+            f"{given}; serve {repository} instead, or move its models up into {given}"
+        )
+
+
+def _repositories(folder: Path, depth: int) -> Iterator[Path]:
+    with suppress(WorkbenchError):  # a folder that cannot be read is not the one that was meant
+        children = [folder / name for name in disk.subfolders(folder)]
+        if any(ModelFolder(child).versions() for child in children):
+            yield folder
+        elif depth > 1:
+            for child in children:
+                yield from _repositories(child, depth - 1)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter_ns
 
 from workbench._base.errors import CancelledError, UnavailableError
-from workbench._models.loading.execution import execute
-from workbench._models.loading.instances import Built, Warmup, build_instances
+from workbench._models.loading.instances import Built, Warmup, build_instances, execute
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan
 from workbench._server.runtime.dispatcher import Dispatcher, Worker

@@ -11,8 +11,7 @@ from workbench._models.adding.publishing import Publication
 from workbench._models.backends import Backends
 from workbench._models.backends.base import Instance, ModelSource
 from workbench._models.loading.agreement import allowed_difference, difference_between
-from workbench._models.loading.execution import execute
-from workbench._models.loading.instances import build_instances, close_instances
+from workbench._models.loading.instances import build_instances, close_instances, execute
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan, plan_version
 from workbench._models.loading.row_check import check_rows

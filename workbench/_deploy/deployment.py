@@ -1,9 +1,11 @@
-"""Which models go, with the configs that were written for them."""
+"""What an export and a Ray application share: which models they take, and how many replicas."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from workbench._base.errors import NotFoundError
+from workbench._base.errors import LoadError, NotFoundError
+from workbench._base.ranges import MAX_REPLICAS, whole_number
 from workbench._models.repository import ModelFolder
 from workbench._models.repository.catalog import Catalog
 from workbench._triton.config import ModelConfig, parse
@@ -41,3 +43,36 @@ def _written(folder: ModelFolder) -> ModelConfig:
     config = parse(folder.read_config() or "", folder.config_path)
     config.name = config.name or folder.name
     return config
+
+
+@dataclass(frozen=True)
+class Replicas:
+    fewest: int
+    most: int
+
+    @classmethod
+    def of(cls, replicas: object, max_replicas: object, growth: int = 1) -> "Replicas":
+        """With no `max_replicas`, there may be `growth` times as many."""
+        fewest = whole_number("replicas", replicas, 1, MAX_REPLICAS)
+        if max_replicas is None:
+            return cls(fewest, min(growth * fewest, MAX_REPLICAS))
+        return cls(fewest, whole_number("max_replicas", max_replicas, fewest, MAX_REPLICAS))
+
+
+def requests_to_fill(configs: Iterable[ModelConfig]) -> int:
+    """The requests in flight that fill a replica's batches. Scaling out sooner thins them."""
+    fills = [
+        max(1, config.max_batch_size * config.HasField("dynamic_batching"))
+        * max(1, sum(group.count or 1 for group in config.instance_group))
+        for config in configs
+    ]
+    return max([2, *fills])
+
+
+def refuse_sequences(configs: Iterable[ModelConfig], router: str, fix: str) -> None:
+    if names := sorted({each.name for each in configs if each.HasField("sequence_batching")}):
+        raise LoadError(
+            f"sequence_batching cannot be spread over replicas ({', '.join(names)}). A sequence's "
+            f"state lives in the replica that saw its start, but {router} may send each request "
+            f"to another, and may end a replica at any time. {fix}"
+        )
