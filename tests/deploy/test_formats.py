@@ -11,8 +11,8 @@ from tests.deploy.models import ECHO, ECHO_CODE, EXAMPLES, contents, store
 from tests.server.runtime.models import write_onnx
 from workbench._base.tensorflow import import_tensorflow
 from workbench._deploy.export import export
-from workbench._models.backends import Backends
 from workbench._models.backends.base import NoHost
+from workbench._models.backends.registry import Backends
 from workbench._triton.config import parse
 
 CARRIED = {"tensorflow", "onnxruntime", "tensorrt", "pytorch", "openvino", "dali", "python", "fil"}

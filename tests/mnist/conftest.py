@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from workbench.mnist import _download
+from workbench.mnist import _files
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def no_internet(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        monkeypatch.setattr(_download, "URL", f"http://127.0.0.1:{closed.getsockname()[1]}/")
+        monkeypatch.setattr(_files, "URL", f"http://127.0.0.1:{closed.getsockname()[1]}/")
         yield
 
 
@@ -24,5 +24,5 @@ def no_internet(monkeypatch, tmp_path):
 def silent_network(monkeypatch):
     """Takes connections and never answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        monkeypatch.setattr(_download, "URL", f"http://127.0.0.1:{listener.getsockname()[1]}/")
+        monkeypatch.setattr(_files, "URL", f"http://127.0.0.1:{listener.getsockname()[1]}/")
         yield

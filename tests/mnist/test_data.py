@@ -14,8 +14,8 @@ import pytest
 from tests.mnist.waiting import wait_until
 from workbench import mnist
 from workbench._base.errors import WorkbenchError
-from workbench.mnist import _download, _files
-from workbench.mnist._watch import Watch
+from workbench.mnist import _files
+from workbench.mnist._files import Watch
 
 CONTENT = {file.name: np.random.default_rng(file.size).bytes(4000) for file in _files.FILES}
 LABELS = "t10k-labels-idx1-ubyte"
@@ -26,7 +26,7 @@ def small_files(monkeypatch):
     """Expect CONTENT in place of the 55 MB of the real files."""
     files = [_files.File(n, len(c), hashlib.sha256(c).hexdigest()) for n, c in CONTENT.items()]
     monkeypatch.setattr(_files, "FILES", files)
-    monkeypatch.setattr(_download, "FILES", files)
+    monkeypatch.setattr(_files, "FILES", files)
 
 
 @pytest.fixture
@@ -56,8 +56,8 @@ def mirror(monkeypatch, small_files):
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.handle_error = lambda *arguments: None  # a client may hang up on a refusal
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        Mirror.url, Mirror.closed_url = f"http://127.0.0.1:{server.server_port}/", _download.URL
-        monkeypatch.setattr(_download, "URL", Mirror.url)
+        Mirror.url, Mirror.closed_url = f"http://127.0.0.1:{server.server_port}/", _files.URL
+        monkeypatch.setattr(_files, "URL", Mirror.url)
         yield Mirror
         server.shutdown()
 
@@ -152,7 +152,7 @@ def test_a_refusing_network_gives_the_packaged_digits():
 
 
 def test_a_silent_network_gives_the_packaged_digits(silent_network, monkeypatch):
-    monkeypatch.setattr(_download, "FIRST_SILENCE_SECONDS", 0.2)
+    monkeypatch.setattr(_files, "FIRST_SILENCE_SECONDS", 0.2)
     assert_falls_back("silent for 0.2 s")
 
 
@@ -166,17 +166,17 @@ def test_a_bad_download_gives_the_packaged_digits(mirror, setting, value, cause)
 
 
 def test_a_slow_download_is_not_cut_off(mirror, monkeypatch):
-    monkeypatch.setattr(_download, "FIRST_SILENCE_SECONDS", 1.2)
-    monkeypatch.setattr(_download, "LATER_SILENCE_SECONDS", 1.2)
+    monkeypatch.setattr(_files, "FIRST_SILENCE_SECONDS", 1.2)
+    monkeypatch.setattr(_files, "LATER_SILENCE_SECONDS", 1.2)
     mirror.pause = 0.1  # sixteen times
-    assert _download.download(Watch()) == CONTENT
+    assert _files.download(Watch()) == CONTENT
 
 
 def test_the_download_goes_through_a_proxy(mirror, monkeypatch):
-    monkeypatch.setattr(_download, "URL", mirror.closed_url)
+    monkeypatch.setattr(_files, "URL", mirror.closed_url)
     monkeypatch.setenv("http_proxy", mirror.url)
     monkeypatch.setenv("no_proxy", "")
-    assert _download.download(Watch()) == CONTENT
+    assert _files.download(Watch()) == CONTENT
 
 
 def test_stop_works_while_the_network_is_silent(silent_network):

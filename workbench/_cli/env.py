@@ -33,9 +33,9 @@ _RUNTIMES = (
         ("tensorrt-cu12", "tensorrt-cu13", "tensorrt"),
         "tensorrt.backend:TensorRTBackend().gpus()",
     ),
-    Runtime("TensorFlow", ("tensorflow",), "savedmodel:SavedModelBackend().gpus()"),
+    Runtime("TensorFlow", ("tensorflow",), "tensorflow.savedmodel:SavedModelBackend().gpus()"),
     Runtime("ONNX Runtime", ("onnxruntime-gpu", "onnxruntime"), "onnx:OnnxBackend().gpus()"),
-    Runtime("PyTorch", ("torch",), "pytorch.backend:PyTorchBackend.gpus_here()"),
+    Runtime("PyTorch", ("torch",), "pytorch.backend:PyTorchBackend.gpus_in_child()"),
 )
 
 

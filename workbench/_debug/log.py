@@ -8,7 +8,7 @@ from workbench._base.display import Table
 from workbench._base.errors import NotFoundError, RequestError
 from workbench._debug.capture import Capture, clock
 from workbench._debug.markup import note, report, table, tag
-from workbench._models.backends.python.model_log import LogLine
+from workbench._models.backends.python.backend import LogLine
 from workbench._server import KEPT_BATCHES, KeptBatch, ServerCore
 from workbench._triton.client import Endpoint
 

@@ -13,7 +13,7 @@ from workbench._debug.log import Log
 from workbench._models.backends.base import ModelSource, NoHost, Placement
 from workbench._models.backends.function import FunctionBackend
 from workbench._models.backends.python.in_process import LocalModel
-from workbench._models.backends.python.wire import FailureError
+from workbench._models.backends.python.messages import FailureError
 from workbench._server import ServerCore
 from workbench._triton.client import InferResult
 from workbench._triton.messages import InferRequest, InferResponse

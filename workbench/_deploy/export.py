@@ -13,8 +13,8 @@ from workbench._base.files import as_path, explained, scratch
 from workbench._deploy import manifests
 from workbench._deploy.deployment import Chosen, Replicas, choose, refuse_sequences
 from workbench._deploy.triton_model import Carried, carry, gpus_wanted
-from workbench._models.backends import Backends
 from workbench._models.backends.base import NoHost
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.ensemble_steps import Step, member_findings
 from workbench._models.repository import disk
 from workbench._triton.config import batching_of, to_text

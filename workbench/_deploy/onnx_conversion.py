@@ -10,7 +10,7 @@ from workbench._base.errors import LoadError, WorkbenchError
 from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
 from workbench._models.backends.conversion import source_to_onnx
 from workbench._models.backends.onnx import OnnxBackend
-from workbench._models.backends.options import text_parameter
+from workbench._models.backends.parameters import text_parameter
 from workbench._models.loading.agreement import (
     HALF_PRECISION_TOLERANCE,
     allowed_difference,

@@ -9,10 +9,10 @@ from pathlib import Path
 from workbench._base.errors import LoadError
 from workbench._base.frameworks import MissingExtraError
 from workbench._deploy import onnx_conversion, python_requirements
-from workbench._models.backends import Backends
 from workbench._models.backends.base import Backend, ModelSource
-from workbench._models.backends.options import text_parameter
+from workbench._models.backends.parameters import text_parameter
 from workbench._models.backends.pytorch.programs import Script, kind_of
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import (
     choose_source,

@@ -9,7 +9,7 @@ import sys
 
 from workbench._base.files import TemporaryFolder
 from workbench._models.backends.python.channel import Channel
-from workbench._models.backends.python.child import _die_with_server
+from workbench._models.backends.python.stub import _die_with_server
 from workbench._server.pipe import Answerer
 
 

@@ -20,7 +20,7 @@ from workbench._base.frameworks import importing_frameworks
 from workbench._models.adding.sources import forget_functions, store_file, store_function
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._models.backends.function import ArrayFunction
-from workbench._models.backends.python.model_log import LogLine
+from workbench._models.backends.python.backend import LogLine
 from workbench._models.doctor import Depth, Examiner
 from workbench._models.doctor.cases import Examination
 from workbench._models.doctor.vocabulary import vocabulary

@@ -13,9 +13,7 @@ from workbench._base.errors import WorkbenchError
 from workbench._base.files import as_path
 from workbench._base.ranges import whole_number
 from workbench.mnist import _tfds
-from workbench.mnist._download import DownloadError, download
-from workbench.mnist._files import read_folder
-from workbench.mnist._watch import Watch
+from workbench.mnist._files import DownloadError, Watch, download, read_folder
 
 Folder = str | os.PathLike[str]
 _PACKAGED = "packaged"

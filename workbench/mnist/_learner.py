@@ -4,17 +4,60 @@ This is `fit` with `steps_per_execution`, except that the caller picks the numbe
 call: many for a small network, which is fast, and few for a large one, which keeps Stop prompt.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.mnist import _networks
-
+# Gives the options of a hidden layer with this name.
+_Hidden = Callable[[str], dict[str, Any]]
 Images = NDArray[np.float32]
 Labels = NDArray[np.int64]
 _SCORING_BATCH = 500
 _CENTRE = 13.5
+
+
+def _tutorial(layers: Any, hidden: _Hidden) -> list[Any]:
+    return [layers.Flatten(name="flatten"), layers.Dense(128, **hidden("dense"))]
+
+
+def _cnn(layers: Any, hidden: _Hidden) -> list[Any]:
+    return [
+        layers.Conv2D(16, 3, **hidden("conv")),
+        layers.MaxPooling2D(name="pool"),
+        layers.Conv2D(32, 3, **hidden("conv_1")),
+        layers.MaxPooling2D(name="pool_1"),
+        layers.Flatten(name="flatten"),
+        layers.Dense(64, **hidden("dense")),
+    ]
+
+
+def _wide(layers: Any, hidden: _Hidden) -> list[Any]:
+    return [
+        layers.Flatten(name="flatten"),
+        layers.Dense(2048, **hidden("wide")),
+        layers.Dense(2048, **hidden("wide_1")),
+    ]
+
+
+NETWORKS = {"tutorial": _tutorial, "cnn": _cnn, "wide": _wide}
+
+
+def build(keras: Any, network: str, random: np.random.Generator) -> Any:
+    # Each layer has its own seed: keras.utils.set_random_seed would reset the user's generators.
+    def seeded() -> Any:
+        return keras.initializers.GlorotUniform(seed=int(random.integers(1, 2**30)))
+
+    def hidden(name: str) -> dict[str, Any]:
+        return {"name": name, "activation": "relu", "kernel_initializer": seeded()}
+
+    stack = [
+        keras.Input((28, 28, 1), name="flatten_input"),
+        *NETWORKS[network](keras.layers, hidden),
+        keras.layers.Dense(10, name="dense_1", kernel_initializer=seeded()),
+    ]
+    return keras.Sequential(stack, name=network)
 
 
 class Score(NamedTuple):
@@ -35,7 +78,7 @@ class Learner:
         keras = tf.keras
         self._tf = tf
         self._batch_size = batch_size
-        self.model = _networks.build(keras, network, random)
+        self.model = build(keras, network, random)
         self.model.compile(
             optimizer=keras.optimizers.Adam(learning_rate),
             loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from workbench._base.errors import WorkbenchError
 from workbench._base.files import write_file
-from workbench.mnist._watch import Watch
+from workbench.mnist._files import Watch
 
 Arrays = dict[str, NDArray[np.uint8]]
 _DATASET = Path("mnist", "3.0.1")

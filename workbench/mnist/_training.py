@@ -20,9 +20,8 @@ from workbench._base.jobs import Job
 from workbench._base.ranges import whole_number
 from workbench._base.tensorflow import import_tensorflow
 from workbench.mnist._data import Digits, Folder, choose_source, load_from
-from workbench.mnist._learner import Learner
-from workbench.mnist._networks import NETWORKS
-from workbench.mnist._watch import Watch
+from workbench.mnist._files import Watch
+from workbench.mnist._learner import NETWORKS, Learner
 
 _POINTS_PER_EPOCH = 8
 _SECONDS_PER_CALL = 0.15

@@ -7,19 +7,19 @@ import time
 import numpy as np
 
 from workbench._base.errors import RequestError
-from workbench._models.backends.apart import ApartBackend
 from workbench._models.backends.arrays import ArrayInstance
+from workbench._models.backends.out_of_process import OutOfProcessBackend
 
 
-class Fragile(ApartBackend):
+class Fragile(OutOfProcessBackend):
     name = "fragile"
 
     @classmethod
-    def describe_here(cls, source):
+    def describe_in_child(cls, source):
         os.kill(os.getpid(), signal.SIGSEGV)
 
     @classmethod
-    def load_here(cls, source, placement):
+    def load_in_child(cls, source, placement):
         return FragileInstance(source.config)
 
 

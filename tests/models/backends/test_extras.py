@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from workbench._base import frameworks
-from workbench._models.backends import Backends
 from workbench._models.backends.base import NoHost
+from workbench._models.backends.registry import Backends
 
 CLONE = Path(__file__).resolve().parents[3]
 

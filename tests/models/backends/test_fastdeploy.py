@@ -19,8 +19,7 @@ from tests.models.backends.serving import (
 from workbench import WorkbenchError
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.backends.base import ModelSource, Placement
-from workbench._models.backends.fastdeploy.blocks import Abilities, fit, settings
-from workbench._models.backends.fastdeploy.predictor import configure
+from workbench._models.backends.fastdeploy import Capabilities, configure, fit, settings
 from workbench._triton.config import ConfigError, parse
 
 needs_paddle = pytest.mark.extra("paddle")
@@ -91,7 +90,7 @@ def fitted(text, able, gpu=None, strict=False):
 
 
 def test_the_xpu_parameters_reach_paddle():
-    findings, options = fitted(XPU, Abilities(xpus=2))
+    findings, options = fitted(XPU, Capabilities(xpus=2))
     assert findings == []
     options.enable_xpu.assert_called_once_with(
         l3_size=1024,
@@ -108,15 +107,15 @@ def test_the_xpu_parameters_reach_paddle():
 
 @pytest.mark.parametrize(("xpus", "words"), [(0, "sees no XPU"), (1, "there is no XPU 1")])
 def test_without_the_xpu_the_cpu_keeps_its_threads(xpus, words):
-    [finding], options = fitted(XPU, Abilities(xpus))
+    [finding], options = fitted(XPU, Capabilities(xpus))
     assert words in finding.message
     options.enable_xpu.assert_not_called()
     options.set_cpu_math_library_num_threads.assert_called_once_with(3)
-    assert fitted(XPU, Abilities(xpus), strict=True)[0][0].severity == "error"
+    assert fitted(XPU, Capabilities(xpus), strict=True)[0][0].severity == "error"
 
 
 def test_the_tensorrt_blocks_reach_paddle():
-    findings, options = fitted(tensorrt(), Abilities(tensorrt=True), gpu=1)
+    findings, options = fitted(tensorrt(), Capabilities(tensorrt=True), gpu=1)
     assert (findings, options.enable_use_gpu.call_args.args[1]) == ([], 1)
     assert (
         options.enable_tensorrt_engine.call_args.kwargs["precision_mode"] is options.Precision.Half
@@ -126,7 +125,7 @@ def test_the_tensorrt_blocks_reach_paddle():
         optim_input_shape={"x": [2, 3]},
         max_input_shape={"x": [4, 3]},
     )
-    [finding], options = fitted(tensorrt(), Abilities(), gpu=1)
+    [finding], options = fitted(tensorrt(), Capabilities(), gpu=1)
     assert "built without TensorRT" in finding.message
     options.enable_tensorrt_engine.assert_not_called()
 
@@ -145,7 +144,7 @@ def test_the_tensorrt_blocks_reach_paddle():
     ids=lambda value: value[:20],
 )
 def test_blocks_are_checked_without_their_device(text, severity, words):
-    finding = fitted(text, Abilities())[0][0]
+    finding = fitted(text, Capabilities())[0][0]
     assert (finding.severity, words in finding.message) == (severity, True)
 
 
@@ -164,7 +163,7 @@ import contextlib
 from pathlib import Path
 from paddle.inference import Config
 from workbench._models.backends.base import ModelSource, Placement
-from workbench._models.backends.fastdeploy.predictor import configure
+from workbench._models.backends.fastdeploy import configure
 from workbench._triton.config import parse
 
 class Tolerant:

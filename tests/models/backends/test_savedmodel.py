@@ -15,7 +15,7 @@ import pytest
 from workbench._base.errors import LoadError, ModelError, RequestError
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.backends.base import ModelSource, Placement
-from workbench._models.backends.savedmodel import SavedModelBackend, _session_config
+from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend, _session_config
 from workbench._triton.config import complete, parse
 from workbench._triton.tensors import Signature, TensorSpec
 

@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from workbench._base.errors import WorkbenchError
 from workbench._base.tensorflow import import_tensorflow
-from workbench._models.backends.tf_state import changes_state
+from workbench._models.backends.tensorflow.sessions import changes_state
 
 ONE = np.float32([1])
 

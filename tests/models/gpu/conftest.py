@@ -8,7 +8,7 @@ from tests.models.gpu.fake_device import FakeDriver, FakeEngine
 from workbench._base import gpus
 from workbench._models.adding import plan
 from workbench._models.backends.onnx import OnnxBackend
-from workbench._models.backends.savedmodel import SavedModelBackend
+from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.backends.tensorrt import backend, builder, cuda, library
 
 _CACHED = (cuda.count_gpus, cuda._primary_context)

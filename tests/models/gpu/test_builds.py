@@ -11,7 +11,7 @@ from workbench._models.backends.base import ModelSource
 from workbench._models.backends.conversion import source_to_onnx
 from workbench._models.backends.tensorrt import backend, cache
 from workbench._models.backends.tensorrt.builder import build_plan
-from workbench._models.backends.tensorrt.recipe import Recipe
+from workbench._models.backends.tensorrt.settings import BuildSettings
 from workbench._triton.config import parse
 
 pytestmark = pytest.mark.extra("test-tensorrt", "tensorrt_rtx_bindings")
@@ -22,7 +22,7 @@ input { name: "x" data_type: TYPE_FP32 dims: -1 } output { name: "y" data_type: 
 
 def build(graph, step=None, **settings):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
-    return build_plan(model, Recipe.of(parse(SMALL), settings), step or Step(MNIST, ""))
+    return build_plan(model, BuildSettings.of(parse(SMALL), settings), step or Step(MNIST, ""))
 
 
 def test_the_tutorials_model_builds_in_both_precisions(rtx):
@@ -33,7 +33,7 @@ def test_the_tutorials_model_builds_in_both_precisions(rtx):
         graph, step = source_to_onnx(ModelSource(MNIST, 1, config)), Step(MNIST, "")
         weights = sum(len(tensor.raw_data) for tensor in graph.graph.initializer)
         settings = {"precision_mode": precision, "max_workspace_size_bytes": "1073741824"}
-        sizes[precision] = len(build_plan(graph, Recipe.of(config, settings), step))
+        sizes[precision] = len(build_plan(graph, BuildSettings.of(config, settings), step))
         assert step.fraction > 0.5
     # A plan holds the weights, so only one that is really FP16 can be smaller than they are.
     assert weights / 2 < sizes["FP16"] < weights < sizes["FP32"]
@@ -66,7 +66,7 @@ def test_a_build_stops_when_it_is_told_to(rtx):
 def test_a_damaged_plan_in_the_cache_is_built_again(rtx, tmp_path, engine_cache):
     write_onnx(tmp_path, "m", scaling(2))
     source = ModelSource(tmp_path / "m", 1, parse(SMALL))
-    recipe = Recipe.of(source.config, {})
+    recipe = BuildSettings.of(source.config, {})
     key = cache.key_of(source, recipe)
     built, how = backend.cached_plan(source, recipe, key)
     assert "to build" in how

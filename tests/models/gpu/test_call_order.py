@@ -11,7 +11,7 @@ from tests.models.gpu.fake_device import FakeContext, FakeEngine
 from tests.models.gpu.models import accelerated
 from tests.server.runtime.models import row, scaling, write_onnx
 from workbench._models.backends.tensorrt import backend
-from workbench._models.backends.tensorrt.recipe import Range
+from workbench._models.backends.tensorrt.settings import Range
 from workbench._triton.messages import InferRequest
 
 pytestmark = pytest.mark.extra("test-tensorrt", "tensorrt_rtx_bindings")

@@ -14,7 +14,7 @@ from workbench._models.backends.base import ModelSource
 from workbench._models.backends.conversion import source_to_onnx, to_half_precision
 from workbench._models.backends.tensorrt import cache
 from workbench._models.backends.tensorrt.backend import _why_unsuited
-from workbench._models.backends.tensorrt.recipe import Recipe
+from workbench._models.backends.tensorrt.settings import BuildSettings
 from workbench._triton.config import parse
 
 X = 'input {{ name: "x" data_type: TYPE_{} dims: {} }} '.format
@@ -70,7 +70,7 @@ def test_a_tensorflow_1_model_keeps_its_signatures_names(tmp_path):
     ],
 )
 def test_the_profile_comes_from_the_config(config, in_graph, expected):
-    assert list(Recipe.of(parse(config), {}).range_of("x", in_graph)) == expected
+    assert list(BuildSettings.of(parse(config), {}).range_of("x", in_graph)) == expected
 
 
 @pytest.mark.parametrize(
@@ -82,12 +82,12 @@ def test_the_profile_comes_from_the_config(config, in_graph, expected):
     ],
 )
 def test_a_model_that_tensorrt_cannot_take_is_left_to_its_framework(config, reason):
-    assert reason in _why_unsuited(parse(config), Recipe.of(parse(config), {}))
+    assert reason in _why_unsuited(parse(config), BuildSettings.of(parse(config), {}))
 
 
 def test_the_key_follows_content_options_and_machine_but_not_the_name(tmp_path):
     config = parse('default_model_filename: "model.onnx" max_batch_size: 4')
-    recipe = Recipe.of(config, {})
+    recipe = BuildSettings.of(config, {})
 
     def key(name, factor=2, recipe=recipe, machine=("11.4", "L4")):
         write_onnx(tmp_path, name, scaling(factor))

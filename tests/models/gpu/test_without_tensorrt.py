@@ -11,7 +11,7 @@ from tests.server.runtime.models import row, scaling, write_onnx
 from workbench._base import gpus
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.backends.onnx import OnnxBackend
-from workbench._models.backends.savedmodel import SavedModelBackend
+from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.backends.tensorrt import cuda
 from workbench._triton.config import set_field
 

@@ -6,7 +6,7 @@ import pytest
 from tests.models.keras_export.serving import serve
 from workbench._base.errors import ConflictError, LoadError, WorkbenchError
 from workbench._models.adding import export_keras, exporter
-from workbench._models.backends.savedmodel import SavedModelBackend
+from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ConfigError, parse
 

@@ -14,8 +14,8 @@ from workbench._models.adding.keras_files import is_keras_file, open_keras
 from workbench._models.adding.target import Target
 from workbench._models.backends.base import ModelSource
 from workbench._models.backends.conversion import one_at_a_time
-from workbench._models.backends.options import text_parameter
-from workbench._models.backends.savedmodel_files import PROTO_FILES, is_savedmodel
+from workbench._models.backends.parameters import text_parameter
+from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES, is_savedmodel
 from workbench._models.repository import ModelFolder
 from workbench._triton.config.findings import quoted
 from workbench._triton.tensors import Signature, TensorSpec

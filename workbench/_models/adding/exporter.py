@@ -15,8 +15,8 @@ from workbench._models.adding.plan import GPU, write_plan
 from workbench._models.adding.target import Target
 from workbench._models.backends.base import Autofill, ModelSource, Placement
 from workbench._models.backends.conversion import one_at_a_time
-from workbench._models.backends.options import text_parameter
-from workbench._models.backends.savedmodel import IN_VERSION_FOLDER
+from workbench._models.backends.parameters import text_parameter
+from workbench._models.backends.tensorflow.savedmodel import IN_VERSION_FOLDER
 from workbench._models.loading.row_check import KEEPS_STATE, RowTrial
 from workbench._models.repository import ModelFolder
 from workbench._triton.tensors import Signature

@@ -12,10 +12,10 @@ import numpy as np
 from workbench._base.cpus import core_count
 from workbench._base.errors import LoadError
 from workbench._base.tensorflow import import_tensorflow
-from workbench._models.backends import graphdef
 from workbench._models.backends.conversion import savedmodel_to_onnx
 from workbench._models.backends.formats import CHECKPOINT_PART
-from workbench._models.backends.tf_sessions import cause_of
+from workbench._models.backends.tensorflow import graphdef
+from workbench._models.backends.tensorflow.sessions import cause_of
 from workbench._triton.config.findings import quoted
 from workbench._triton.tensors import Signature
 

@@ -14,7 +14,7 @@ GPU = 0
 
 def write_plan(onnx_model: Any, source: ModelSource) -> str:
     """`source` has a completed config, whose tensorrt block applies. Gives a note on the plan."""
-    recipe = TensorRTAccelerator().recipe(source.config)
+    recipe = TensorRTAccelerator().build_settings(source.config)
     title = f"Building the {recipe.precision} TensorRT plan"
 
     def build(step: progress.Step) -> bytes:

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from workbench._base.errors import ConflictError, LoadError
-from workbench._models.backends import Backends
 from workbench._models.backends.base import Backend, ModelSource
-from workbench._models.backends.slots import with_ragged_inputs
+from workbench._models.backends.bindings import with_ragged_inputs
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import choose_source, plan_version, unbatched_note
 from workbench._models.loading.row_comparison import RowVerdict

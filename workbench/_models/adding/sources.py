@@ -19,10 +19,10 @@ from workbench._models.adding.importers.publishing import publish
 from workbench._models.adding.importers.pytorch import TorchModule, TorchProgram
 from workbench._models.adding.importers.tabular import SklearnModel, XgboostModel
 from workbench._models.adding.keras_files import is_keras_file, open_keras
-from workbench._models.backends import Backends
 from workbench._models.backends.base import ModelSource, NoHost
 from workbench._models.backends.function import ArrayFunction, FunctionBackend
 from workbench._models.backends.pytorch.programs import Script, kind_of
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import unbatched_note
 from workbench._models.loading.row_check import check_rows

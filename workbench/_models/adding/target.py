@@ -7,10 +7,10 @@ from dataclasses import replace
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._models.adding.matching import describe_tensors, keep_names
 from workbench._models.adding.publishing import Publication
-from workbench._models.backends import Backends
 from workbench._models.backends.base import Backend, ModelSource, NoHost
 from workbench._models.backends.onnx import OnnxBackend
-from workbench._models.backends.savedmodel import SavedModelBackend
+from workbench._models.backends.registry import Backends
+from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.backends.tensorrt.backend import TensorRTBackend
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import choose_source

@@ -1,16 +1,11 @@
-"""The model runtimes."""
+"""The model runtimes, one module or package for each.
 
-import importlib
-from typing import TYPE_CHECKING, Any
+To add one, subclass `base.Backend`, give it an instance class (usually an `arrays.ArrayInstance`),
+and list it in `registry.Backends`. `openvino` is a short example. A framework that could crash the
+server subclasses `out_of_process.OutOfProcessBackend` instead, as `dali` does.
 
-if TYPE_CHECKING:
-    from workbench._models.backends.choice import Backends
+Backends share `parameters` (reading a config), `bindings` (tensors known by position), `formats`
+(explaining a file of the wrong kind) and `conversion` (to ONNX).
 
-__all__ = ["Backends"]
-
-
-def __getattr__(name: str) -> Any:
-    # On first use, because a Python model's process imports this package and must start quickly.
-    if name == "Backends":
-        return importlib.import_module("workbench._models.backends.choice").Backends
-    raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+A Python model's process imports this package and must start quickly, so import nothing here.
+"""

@@ -1,11 +1,11 @@
-"""The interface behind which every model runtime sits."""
+"""The interfaces that every backend implements: Backend, Instance and Accelerator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn, Protocol
+from typing import Any, ClassVar, Literal, NoReturn, Protocol, TypeAlias
 
 from prometheus_client import Metric
 
@@ -14,6 +14,8 @@ from workbench._base.errors import UnavailableError
 from workbench._triton.config import Finding, ModelConfig, complete
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.tensors import NamedSignature, Signature
+
+Device: TypeAlias = Literal["gpu", "cpu"]
 
 
 @dataclass(frozen=True)
@@ -253,3 +255,30 @@ class Backend(ABC):
     def gpus(self) -> Sequence[int]:
         """The GPUs that this runtime can use here."""
         return ()
+
+
+class Accelerator(ABC):
+    """It loads the instances on its kind of device. The model's own backend does all the rest."""
+
+    device: ClassVar[Device]
+    name: ClassVar[str]  # as in the config
+    backends: ClassVar[tuple[str, ...]]  # those whose models it runs
+    parameters: ClassVar[frozenset[str]] = frozenset()  # the keys of its block that it reads
+    cuda_graphs: ClassVar[bool] = False
+
+    @abstractmethod
+    def why_unavailable(self, config: ModelConfig) -> str:
+        """Why it cannot run this completed config here, if it cannot. A wrong value raises."""
+
+    @abstractmethod
+    def load(self, source: ModelSource, placement: Placement) -> Instance:
+        """As `Backend.load`; `source.file` is the model in its own format."""
+
+    def gpus(self) -> Sequence[int]:
+        return ()
+
+    def settings(self, config: ModelConfig) -> dict[str, str]:
+        """The parameters in its block of the config."""
+        accelerators = config.optimization.execution_accelerators
+        blocks = getattr(accelerators, f"{self.device}_execution_accelerator")
+        return next((dict(block.parameters) for block in blocks if block.name == self.name), {})

@@ -16,9 +16,13 @@ from workbench._base.frameworks import importing_frameworks
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.backends.base import ModelSource
 from workbench._models.backends.onnx import import_runtime, model_file
-from workbench._models.backends.options import text_parameter
-from workbench._models.backends.savedmodel import import_frozen, is_frozen, read_signature
-from workbench._models.backends.savedmodel_files import choose_signature
+from workbench._models.backends.parameters import text_parameter
+from workbench._models.backends.tensorflow.savedmodel import (
+    import_frozen,
+    is_frozen,
+    read_signature,
+)
+from workbench._models.backends.tensorflow.savedmodel_files import choose_signature
 
 _OPSET = 17
 _LARGE_BYTES = 4 << 20

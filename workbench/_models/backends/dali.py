@@ -16,12 +16,15 @@ from google.protobuf import empty_pb2, unknown_fields
 from google.protobuf.message import DecodeError
 
 from workbench._base.errors import LoadError, ModelError, RequestError
-from workbench._models.backends.apart import ApartBackend, ApartInstance, Child
-from workbench._models.backends.arrays import ArrayInstance
+from workbench._models.backends.arrays import ArrayInstance, ErrorIsolatingInstance
 from workbench._models.backends.base import Autofill, Instance, ModelSource, Placement
-from workbench._models.backends.blame import BlamesOne
-from workbench._models.backends.options import count_parameter
-from workbench._models.backends.slots import Slot, as_slots, by_position, positions, typed
+from workbench._models.backends.bindings import Binding, as_bindings, by_position, positions, typed
+from workbench._models.backends.out_of_process import (
+    ChildInstance,
+    OutOfProcessBackend,
+    OutOfProcessInstance,
+)
+from workbench._models.backends.parameters import count_parameter
 from workbench._triton.config import ConfigError, ModelConfig
 from workbench._triton.config.findings import error, setting
 from workbench._triton.messages import InferRequest, InferResponse
@@ -39,7 +42,7 @@ _MAX_RANK = 32  # an unset one is -1, which reads as a huge number
 _NO_DEVICE = bytes.fromhex("40e1f2f9ffffffffffff01")  # device_id: -99999; the last value counts
 
 
-class DaliBackend(ApartBackend):
+class DaliBackend(OutOfProcessBackend):
     name = "dali"
     filename = "model.dali"
     extra = ("dali", "nvidia.dali")
@@ -65,30 +68,30 @@ class DaliBackend(ApartBackend):
         # A ragged input is not flattened here, as completion would expect.
         ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
         inputs = [
-            replace(slot, shape=None) if slot.name in ragged else slot
-            for slot in as_slots(signature.inputs)
+            replace(binding, shape=None) if binding.name in ragged else binding
+            for binding in as_bindings(signature.inputs)
         ]
-        outputs = by_position(config, "output", as_slots(signature.outputs))
+        outputs = by_position(config, "output", as_bindings(signature.outputs))
         return Signature(typed(config, "input", inputs), outputs)
 
     @classmethod
-    def describe_here(cls, source: ModelSource) -> Signature:
+    def describe_in_child(cls, source: ModelSource) -> Signature:
         return _Stored(source.file).signature
 
     @classmethod
-    def load_here(cls, source: ModelSource, placement: Placement) -> ArrayInstance:
+    def load_in_child(cls, source: ModelSource, placement: Placement) -> ArrayInstance:
         return _Pipeline(source, placement)
 
     @classmethod
-    def gpus_here(cls) -> Sequence[int]:
+    def gpus_in_child(cls) -> Sequence[int]:
         return range(import_module("nvidia.dali.backend").GetCUDADeviceCount())
 
-    def _instance(self, config: ModelConfig, child: Child) -> Instance:
+    def _instance(self, config: ModelConfig, child: ChildInstance) -> Instance:
         # DALI fails a whole batch, and does not say which sample was to blame.
-        return BlamesOne(_DaliInstance(config, child))
+        return ErrorIsolatingInstance(_DaliInstance(config, child))
 
 
-class _DaliInstance(ApartInstance):
+class _DaliInstance(OutOfProcessInstance):
     """The server's side."""
 
     def gather(self, requests: Sequence[InferRequest]) -> Tensors:
@@ -123,7 +126,7 @@ class _Pipeline(ArrayInstance):
             "prefetch_queue_depth": 1,
         }
         names = [tensor.name for tensor in config.output]
-        self._outputs = positions(names, as_slots(stored.signature.outputs))
+        self._outputs = positions(names, as_bindings(stored.signature.outputs))
         try:
             self._pipeline = self._build()
         except RuntimeError as failure:
@@ -187,20 +190,20 @@ def _argument(operator: dict[int, list[Any]], name: bytes, kind: int) -> list[An
     return next((each[kind] for each in arguments if each[_NAME] == [name]), [])
 
 
-def _input(operator: dict[int, list[Any]]) -> Slot:
+def _input(operator: dict[int, list[Any]]) -> Binding:
     dtype, ndim = (_argument(operator, name, _INTEGERS) for name in (b"dtype", b"ndim"))
     return replace(_slot(operator[_INSTANCE_NAME][0].decode(), dtype, ndim), ragged=True)
 
 
-def _output(index: int, output: dict[int, list[Any]]) -> Slot:
+def _output(index: int, output: dict[int, list[Any]]) -> Binding:
     own, numbered = output[_NAME][0].decode(), f"DALI_OUTPUT_{index}"
-    slot = _slot(numbered if own.startswith("__") else own, output[_DTYPE], output[_NDIM])
-    return replace(slot, aliases=(own, numbered))
+    binding = _slot(numbered if own.startswith("__") else own, output[_DTYPE], output[_NDIM])
+    return replace(binding, aliases=(own, numbered))
 
 
-def _slot(name: str, dtype: list[int], ndim: list[int]) -> Slot:
+def _slot(name: str, dtype: list[int], ndim: list[int]) -> Binding:
     shape = (-1,) * (ndim[0] + 1) if ndim and ndim[0] <= _MAX_RANK else None
-    return Slot(name, _DATATYPES.get(dtype[0], "") if dtype else "", shape)
+    return Binding(name, _DATATYPES.get(dtype[0], "") if dtype else "", shape)
 
 
 def _together(requests: Sequence[Tensors]) -> Tensors:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench._base.errors import LoadError
-from workbench._models.backends.savedmodel_files import PROTO_FILES, is_savedmodel
+from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES, is_savedmodel
 from workbench._triton.config import ConfigError
 
 _HEAD_BYTES = 1 << 20
@@ -21,6 +21,10 @@ _READ_GRAPHS = ("tensorflow", "openvino")
 _CONVERT = "run: workbench convert {file} {model}"
 _REBUILD = "build the model in Python, {}, and pass it to server.add(name, model{})"
 _FROM_TORCH = _REBUILD.format("load the file into it", ", example=x")
+_MARKER_BYTES = 4096
+_MARKERS = {"model.json": b'"base_code"', "xgboost.json": b'"learner"', "model.xml": b"<net "}
+# The suffix of the weights that lie beside a model and share its stem.
+WEIGHTS = {"model.xml": ".bin", "model.pdmodel": ".pdiparams", "model.json": ".pdiparams"}
 
 
 @dataclass(frozen=True)
@@ -194,3 +198,22 @@ def _remedy(file: Path, known: Format, model: Path) -> str:
         renaming = f"rename it to {file.name}, then "
     paths = {"file": shlex.quote(str(file)), "model": shlex.quote(str(model))}
     return renaming + known.remedy.format_map(paths)
+
+
+def holds(file: Path, kind: str) -> bool:
+    """Whether the file is a model of this kind, for the kinds whose suffix does not tell.
+
+    A kind is the name that such a file has in a version folder, such as "model.json".
+    """
+    try:
+        if not file.is_file():
+            return False
+        if kind == "model.py":
+            return b"class TritonPythonModel" in file.read_bytes()
+        if kind == "mojo.zip":
+            with zipfile.ZipFile(file) as archive:
+                return "model.ini" in archive.namelist()
+        with file.open("rb") as opened:
+            return kind in _MARKERS and _MARKERS[kind] in opened.read(_MARKER_BYTES)
+    except (OSError, zipfile.BadZipFile):
+        return False

@@ -21,7 +21,7 @@ from workbench._models.backends.base import (
     Placement,
     StatefulSignature,
 )
-from workbench._models.backends.options import count_parameter, outputs_to_fetch
+from workbench._models.backends.parameters import count_parameter, outputs_to_fetch
 from workbench._triton.config import ModelConfig
 from workbench._triton.tensors import Signature, Tensors, TensorSpec, as_bytes_tensor
 

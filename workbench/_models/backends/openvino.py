@@ -8,18 +8,18 @@ from typing import Any
 
 from workbench._base import frameworks
 from workbench._base.errors import LoadError, ModelError
-from workbench._models.backends.accelerator import Accelerator
 from workbench._models.backends.arrays import ArrayInstance
 from workbench._models.backends.base import (
+    Accelerator,
     Backend,
     Instance,
     ModelSource,
     Placement,
     StatefulSignature,
 )
+from workbench._models.backends.bindings import Binding, as_bindings, declared
 from workbench._models.backends.onnx import model_file
-from workbench._models.backends.options import count_parameter, flag_parameter, outputs_to_fetch
-from workbench._models.backends.slots import Slot, as_slots, declared
+from workbench._models.backends.parameters import count_parameter, flag_parameter, outputs_to_fetch
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import Signature, Tensors, TensorSpec
@@ -51,15 +51,15 @@ class OpenVinoBackend(Backend):
     def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
         reshapes = flag_parameter(config, "RESHAPE_IO_LAYERS")
 
-        def named(side: str, specs: Sequence[TensorSpec]) -> tuple[Slot, ...]:
+        def named(side: str, specs: Sequence[TensorSpec]) -> tuple[Binding, ...]:
             names = declared(config, side)
             return tuple(
                 replace(
-                    slot,
-                    name=next(filter(slot.answers_to, names), slot.name),
-                    shape=None if reshapes else slot.shape,
+                    binding,
+                    name=next(filter(binding.answers_to, names), binding.name),
+                    shape=None if reshapes else binding.shape,
                 )
-                for slot in as_slots(specs)
+                for binding in as_bindings(specs)
             )
 
         return Signature(named("input", signature.inputs), named("output", signature.outputs))
@@ -99,8 +99,8 @@ class OpenVinoInstance(ArrayInstance):
     def __init__(self, config: ModelConfig, model: Any, threads: int) -> None:
         super().__init__(config)
         for side, ports in (("input", model.inputs), ("output", model.outputs)):
-            for port, slot in zip(ports, _slots(side, ports), strict=True):
-                port.get_tensor().add_names({slot.name})  # a converted model's may have none
+            for port, binding in zip(ports, _slots(side, ports), strict=True):
+                port.get_tensor().add_names({binding.name})  # a converted model's may have none
         try:
             compiled = _core().compile_model(model, "CPU", _properties(config, threads))
         except RuntimeError as error:
@@ -154,8 +154,8 @@ def _read(file: Path) -> Any:
         raise LoadError(f"OpenVINO cannot read {file}: {_cause(error)}") from error
 
 
-def _slots(side: str, ports: Sequence[Any]) -> tuple[Slot, ...]:
-    slots = []
+def _slots(side: str, ports: Sequence[Any]) -> tuple[Binding, ...]:
+    bindings = []
     for index, port in enumerate(ports):
         names, shape = sorted(port.get_names()), port.get_partial_shape()
         kind = port.get_element_type().get_type_name()
@@ -163,8 +163,8 @@ def _slots(side: str, ports: Sequence[Any]) -> tuple[Slot, ...]:
         if shape.rank.is_static:
             sizes = tuple(size.get_length() if size.is_static else -1 for size in shape)
         name = names[0] if names else f"{side}_{index}"
-        slots.append(Slot(name, _DATATYPES.get(kind, kind), sizes, aliases=tuple(names)))
-    return tuple(slots)
+        bindings.append(Binding(name, _DATATYPES.get(kind, kind), sizes, aliases=tuple(names)))
+    return tuple(bindings)
 
 
 def _cause(error: Exception) -> str:

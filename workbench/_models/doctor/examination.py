@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Protocol
 
 from workbench._base.errors import LoadError
-from workbench._models.backends import Backends
 from workbench._models.backends.base import NoHost
+from workbench._models.backends.registry import Backends
 from workbench._models.doctor import advice, encodings, layout
 from workbench._models.doctor.cases import Examination
 from workbench._models.doctor.members import Members

@@ -7,10 +7,10 @@ from pathlib import Path
 from workbench._base.display import Table
 from workbench._base.errors import NotFoundError, RequestError
 from workbench._base.files import as_path
-from workbench._models.backends import Backends
 from workbench._models.backends.base import Backend, ModelSource, NoHost
+from workbench._models.backends.bindings import Binding, with_ragged_inputs
 from workbench._models.backends.formats import why_unreadable
-from workbench._models.backends.slots import Slot, with_ragged_inputs
+from workbench._models.backends.registry import Backends
 from workbench._models.doctor import layout
 from workbench._models.doctor.kinds import SAVED_MODEL, backend_names, kind_of
 from workbench._models.loading.planning import unbatched_note
@@ -108,7 +108,7 @@ def _model_in(path: Path) -> tuple[Path, str]:
 
 def _guessed(spec: TensorSpec) -> TensorSpec:
     """A slot may lack what a config needs. The likeliest tensor is a batch of FP32 rows."""
-    if not isinstance(spec, Slot):
+    if not isinstance(spec, Binding):
         return spec
     shape = (-1, -1) if spec.shape is None else spec.shape
     return replace(spec, datatype=spec.datatype or "FP32", shape=shape)

@@ -3,11 +3,10 @@
 import functools
 from pathlib import Path
 
-from workbench._models.backends import Backends
 from workbench._models.backends.base import NoHost
-from workbench._models.backends.formats import format_of
-from workbench._models.backends.kinds import holds
-from workbench._models.backends.savedmodel_files import PROTO_FILES
+from workbench._models.backends.formats import format_of, holds
+from workbench._models.backends.registry import Backends
+from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES
 
 SAVED_MODEL = "model.savedmodel"
 # Any file may have one of these suffixes, so only its content can make it a model.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from workbench._base.errors import LoadError
 from workbench._base.files import explained
-from workbench._models.backends.kinds import WEIGHTS
+from workbench._models.backends.formats import WEIGHTS
 from workbench._models.backends.onnx import external_data
-from workbench._models.backends.savedmodel_files import PROTO_FILES, is_savedmodel
+from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES, is_savedmodel
 from workbench._models.doctor.kinds import SAVED_MODEL, backend_names, kind_of
 from workbench._models.doctor.problems import Edit, Move, Problem, Remedy
 from workbench._models.repository import ModelFolder, disk

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench._base.errors import WorkbenchError
-from workbench._models.backends import Backends
+from workbench._models.backends.registry import Backends
 from workbench._models.loading import planning
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.repository import ModelFolder

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from workbench._models.backends.accelerator import Accelerator, Device
-from workbench._models.backends.base import Backend
+from workbench._models.backends.base import Accelerator, Backend, Device
 from workbench._models.backends.openvino import OpenVinoAccelerator
 from workbench._models.backends.tensorrt.backend import TensorRTAccelerator
 from workbench._triton.config import ConfigError, Finding, ModelConfig, schema, with_defaults

@@ -11,10 +11,17 @@ from pathlib import Path
 from workbench._base.cpus import core_count
 from workbench._base.errors import LoadError
 from workbench._base.files import decode_text
-from workbench._models.backends import Backends
-from workbench._models.backends.accelerator import Accelerator, Device
-from workbench._models.backends.base import Autofill, Backend, Instance, ModelSource, Placement
+from workbench._models.backends.base import (
+    Accelerator,
+    Autofill,
+    Backend,
+    Device,
+    Instance,
+    ModelSource,
+    Placement,
+)
 from workbench._models.backends.formats import explaining_format
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.devices import fit_to_devices
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.row_check import check_rows

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from workbench._base.errors import RequestError, WorkbenchError
-from workbench._models.backends.savedmodel import is_frozen
+from workbench._models.backends.tensorflow.savedmodel import is_frozen
 from workbench._models.loading.planning import choose_source
 from workbench._models.repository import ModelFolder, select_versions
 from workbench._server.runtime import Runtime

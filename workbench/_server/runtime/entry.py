@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from workbench._base.errors import NotFoundError, UnavailableError
-from workbench._models.backends.python.saved_code import SavedCode
+from workbench._models.backends.python.backend import SavedCode
 from workbench._models.repository import ModelFolder
 from workbench._server.runtime.served import ServedVersion
 from workbench._server.telemetry import Statistics, Trace

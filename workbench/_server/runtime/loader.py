@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from workbench._base.errors import LoadError, UnavailableError, WorkbenchError
 from workbench._base.frameworks import importing_frameworks
-from workbench._models.backends import Backends
 from workbench._models.backends.python.environments import environment_identity
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan, plan_model
 from workbench._models.repository import ModelFolder

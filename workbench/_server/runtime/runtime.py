@@ -14,8 +14,8 @@ from workbench._base.errors import (
     UnavailableError,
     WorkbenchError,
 )
-from workbench._models.backends import Backends
-from workbench._models.backends.python.saved_code import saved_code
+from workbench._models.backends.python.backend import saved_code
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.repository import ModelFolder, select_versions
 from workbench._models.repository.catalog import Catalog, stamp

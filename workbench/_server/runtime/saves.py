@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 
 from workbench._base.errors import WorkbenchError
-from workbench._models.backends.python.backend import PythonBackend
-from workbench._models.backends.python.saved_code import SavedCode, saved_code
+from workbench._models.backends.python.backend import PythonBackend, SavedCode, saved_code
 from workbench._server.runtime.entry import ModelEntry
 
 _LOOK_SECONDS = 0.2

@@ -8,10 +8,9 @@ from typing import Any
 from workbench._base.errors import LoadError
 from workbench._models.adding.graphs import checkpoint_prefix
 from workbench._models.adding.importers.base import Arrival
-from workbench._models.backends.formats import why_unreadable
-from workbench._models.backends.kinds import WEIGHTS, holds
+from workbench._models.backends.formats import WEIGHTS, holds, why_unreadable
 from workbench._models.backends.onnx import external_data
-from workbench._models.backends.savedmodel_files import PROTO_FILES, is_savedmodel
+from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES, is_savedmodel
 from workbench._models.repository import ModelFolder
 
 _SAVEDMODEL = "model.savedmodel"

@@ -8,8 +8,8 @@ import numpy as np
 from workbench._base.errors import LoadError
 from workbench._models.adding.importers.base import Arrival, Trial
 from workbench._models.adding.publishing import Publication
-from workbench._models.backends import Backends
 from workbench._models.backends.base import Instance, ModelSource
+from workbench._models.backends.registry import Backends
 from workbench._models.loading.agreement import allowed_difference, difference_between
 from workbench._models.loading.instances import build_instances, close_instances, execute
 from workbench._models.loading.options import RuntimeOptions

@@ -14,8 +14,8 @@ import numpy as np
 from workbench._base.errors import LoadError
 from workbench._models.adding.importers.base import Arrival, Trial
 from workbench._models.backends.base import Backend, ModelSource
+from workbench._models.backends.bindings import declared, positions
 from workbench._models.backends.pytorch.programs import cause_of
-from workbench._models.backends.slots import declared, positions
 from workbench._models.loading.agreement import allowed_difference, difference_between
 from workbench._triton.config import ModelConfig
 from workbench._triton.tensors import DTYPES, Array, Signature, Tensors, TensorSpec, datatype_of

@@ -1,16 +1,22 @@
-"""The Python backend as the runtime sees it."""
+"""The Python backend: completing a config, starting instances, and keeping each model's log."""
 
+import ast
 import json
+import logging
 import os
 import threading
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 from prometheus_client import Metric
 
 from workbench._base.errors import LoadError
+from workbench._base.files import file_identity
 from workbench._models.backends.base import (
     Autofill,
     Backend,
@@ -19,19 +25,41 @@ from workbench._models.backends.base import (
     ModelSource,
     Placement,
 )
-from workbench._models.backends.python.completion import may_complete, merged, what_matters
 from workbench._models.backends.python.environments import Environments, environment_identity
-from workbench._models.backends.python.failures import as_load_error
-from workbench._models.backends.python.instance import PythonInstance
+from workbench._models.backends.python.instance import ModelProcess, PythonInstance
+from workbench._models.backends.python.messages import Failure, FailureError
 from workbench._models.backends.python.metrics import CustomMetrics
-from workbench._models.backends.python.model_log import ModelLog
-from workbench._models.backends.python.process import ModelProcess
-from workbench._models.backends.python.services import Services, Surroundings
-from workbench._models.backends.python.wire import Failure, FailureError
+from workbench._models.backends.python.prints import LINE_CHARACTERS
+from workbench._models.backends.python.services import InstanceContext, Services, as_load_error
 from workbench._triton.config import ConfigError, ModelConfig, from_json, signature_of, to_json
+from workbench._triton.config.proto import copy_of
 from workbench._triton.tensors import Signature
 
+_LINES = 500
+_log = logging.getLogger("workbench")
 _REMEMBERED_CONFIGS = 128
+SavedCode: TypeAlias = frozenset[tuple[tuple[str, ...], Hashable]]  # each file's path and state
+
+
+class LogLine(NamedTuple):
+    time: float  # seconds since the epoch
+    level: int  # as in `logging`
+    instance: str
+    text: str
+
+
+class ModelLog:
+    """It outlives the model's instances, so it also tells of a load that failed."""
+
+    def __init__(self) -> None:
+        self._lines: deque[LogLine] = deque(maxlen=_LINES)
+
+    def write(self, instance: str, level: int, text: str) -> None:
+        self._lines.append(LogLine(time.time(), level, instance, text[:LINE_CHARACTERS]))
+        _log.log(level, "%s: %s", instance, text)
+
+    def lines(self) -> list[LogLine]:
+        return list(self._lines.copy())
 
 
 class PythonBackend(Backend):
@@ -76,7 +104,7 @@ class PythonBackend(Backend):
         return signature_of(self.complete(source, Autofill()))
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        instance = PythonInstance(source, placement, self.surroundings(source, placement.name))
+        instance = PythonInstance(source, placement, self.context_for(source, placement.name))
         return self.start(source, instance)
 
     def start(self, source: ModelSource, instance: PythonInstance) -> Instance:
@@ -103,9 +131,9 @@ class PythonBackend(Backend):
     def auto_complete(self, source: ModelSource) -> ModelConfig | Failure:
         """Gives a conflict with the config. Other failures may pass, as after a `pip install`."""
         owner = object()
-        around = self.surroundings(source, source.config.name)
-        services = Services(source.config, around, owner)
-        process = ModelProcess(source, services, services.end, around.environment)
+        context = self.context_for(source, source.config.name)
+        services = Services(source.config, context, owner)
+        process = ModelProcess(source, services, services.end, context.environment)
         try:
             with self.stoppable(source, partial(process.kill, "its load was called off")):
                 process.call("load")
@@ -121,10 +149,10 @@ class PythonBackend(Backend):
             process.wait(0, "its work was done")
             self._metrics.release(owner)
 
-    def surroundings(self, source: ModelSource, instance: str) -> Surroundings:
+    def context_for(self, source: ModelSource, instance: str) -> InstanceContext:
         write = partial(self.log(source.config.name).write, instance)
         environment = self._environments.of(source) if source.config.backend == self.name else None
-        return Surroundings(self.host, self._metrics, write, environment)
+        return InstanceContext(self.host, self._metrics, write, environment)
 
     @contextmanager
     def stoppable(self, source: ModelSource, stop: Callable[[], None]) -> Iterator[None]:
@@ -133,3 +161,70 @@ class PythonBackend(Backend):
             yield
         finally:
             del self._loads[stop]
+
+
+def may_complete(file: Path) -> bool:
+    """False if the text shows that there is no `auto_complete_config`, which saves a process."""
+    if file.suffix != ".py":
+        raise LoadError(f"{file} must end in .py; rename it, and change default_model_filename")
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise LoadError(
+            f"cannot read {file}: {error.strerror}; a Python model's version folder needs "
+            "that file, with a class TritonPythonModel"
+        ) from None
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return True  # importing it gives the whole story
+    is_plain = any(
+        isinstance(node, ast.ClassDef)
+        and node.name == "TritonPythonModel"
+        and not (node.bases or node.keywords or node.decorator_list)
+        for node in tree.body
+    )
+    return not is_plain or b"auto_complete_config" in source
+
+
+def what_matters(config: ModelConfig) -> Hashable:
+    """Equal for configs that differ only in the queue delay, which a slider changes often."""
+    config = copy_of(config)
+    if config.HasField("dynamic_batching"):
+        config.dynamic_batching.max_queue_delay_microseconds = 0
+    key: bytes = config.SerializeToString(deterministic=True)
+    return key
+
+
+def merged(written: ModelConfig, completed: ModelConfig) -> ModelConfig:
+    """The written config with those of the model's changes that Triton takes."""
+    config = copy_of(written)
+    config.max_batch_size = completed.max_batch_size
+    for side in ("input", "output"):
+        config.ClearField(side)
+        getattr(config, side).extend(getattr(completed, side))
+    blocks = ["model_transaction_policy"]
+    if not written.WhichOneof("scheduling_choice"):
+        blocks += ["dynamic_batching", "sequence_batching"]
+    for block in blocks:
+        if completed.HasField(block):
+            getattr(config, block).CopyFrom(getattr(completed, block))
+    return config
+
+
+def saved_code(folder: Path) -> SavedCode:
+    found = []
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        inside = Path(parent).relative_to(folder).parts
+        # An editor's checkpoints, backups and lock files cannot be imported, so they do not count.
+        folders[:] = [
+            name for name in folders if name.isidentifier() or (not inside and name.isdecimal())
+        ]
+        for name in files:
+            if name.endswith(".py") and not name.startswith("."):
+                try:
+                    status = Path(parent, name).stat()
+                except OSError:  # it is being replaced
+                    continue
+                found.append(((*inside, name), file_identity(status)))
+    return frozenset(found)

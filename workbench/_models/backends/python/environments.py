@@ -9,7 +9,7 @@ from pathlib import Path
 from workbench._base.errors import LoadError
 from workbench._base.files import TemporaryFolder, file_identity
 from workbench._models.backends.base import ModelSource
-from workbench._models.backends.options import text_parameter
+from workbench._models.backends.parameters import text_parameter
 from workbench._triton.config import ConfigError, Finding
 from workbench._triton.config.paths import keyed
 

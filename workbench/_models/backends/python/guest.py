@@ -33,6 +33,6 @@ if __name__ == "__main__":
     sys.path[:] = [each for each in sys.path if Path(each) != Path(__file__).resolve().parent]
     _check_environment()
     _import_workbench()
-    from workbench._models.backends.python.child import main
+    from workbench._models.backends.python.stub import main
 
     main()

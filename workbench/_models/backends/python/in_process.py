@@ -18,11 +18,11 @@ from unittest.mock import patch
 from workbench._models.backends.base import Host, ModelSource, Placement
 from workbench._models.backends.python.environments import environment_path
 from workbench._models.backends.python.instance import initialize_args
+from workbench._models.backends.python.messages import FailureError
 from workbench._models.backends.python.metrics import CustomMetrics
 from workbench._models.backends.python.pb_utils import InferenceRequest, link
-from workbench._models.backends.python.runner import Runner
-from workbench._models.backends.python.services import Services, Surroundings
-from workbench._models.backends.python.wire import FailureError
+from workbench._models.backends.python.services import InstanceContext, Services
+from workbench._models.backends.python.stub import Runner
 from workbench._triton.config import to_json
 from workbench._triton.messages import InferRequest
 
@@ -58,7 +58,9 @@ class LocalModel(Runner):
     def __init__(self, source: ModelSource, host: Host) -> None:
         super().__init__(source.config.name, str(source.folder), str(source.file))
         self._source = source
-        self._services = Services(source.config, Surroundings(host, CustomMetrics(), _show), self)
+        self._services = Services(
+            source.config, InstanceContext(host, CustomMetrics(), _show), self
+        )
 
     @property
     def entry_point(self) -> Callable[..., Any]:

@@ -1,27 +1,194 @@
 """One instance of a Python model: a child process, and a new one whenever that dies."""
 
+import contextlib
 import json
 import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from workbench._base import forks
+from workbench._base.cpus import TENSORFLOW_THREADS, thread_limits
 from workbench._base.errors import UnavailableError
 from workbench._models.backends.base import Instance, ModelSource, Placement
-from workbench._models.backends.python.process import PYTHON_RUNNER, ModelProcess
-from workbench._models.backends.python.services import Services, Surroundings
-from workbench._models.backends.python.wire import Answer, Failure, FailureError
+from workbench._models.backends.python.channel import Channel
+from workbench._models.backends.python.environments import Environment
+from workbench._models.backends.python.messages import Failure, FailureError, ResponseMessage
+from workbench._models.backends.python.prints import Prints
+from workbench._models.backends.python.services import InstanceContext, Services
 from workbench._triton.config import schema, to_json
 from workbench._triton.messages import InferRequest, InferResponse
 
+# The path is for a workbench that is importable here without being installed.
+_PROGRAM = (
+    "import sys; sys.path.append(sys.argv.pop(1)); "
+    "from workbench._models.backends.python.stub import main; main()"
+)
+PYTHON_RUNNER = "workbench._models.backends.python.stub:Runner"
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[4])
+_OWN_PYTHON = [sys.executable, "-P", "-u", "-c", _PROGRAM, _PACKAGE_PARENT]
+_ENVIRONMENT = {
+    "PYTHONIOENCODING": "utf-8:backslashreplace",
+    "PYTHONBREAKPOINT": "0",  # for the processes that a model starts; `child` has its own hook
+}
+_LAST_LINES = 12
+_EXIT_SECONDS = 2
 # Before each restart in a row. A batch waits out the short ones, and is refused during the rest.
 _PAUSES = (0.0, 0.1, 0.5, 2.0, 5.0, 15.0, 30.0)
 _SHORT_PAUSE = 0.5
 _FINALIZE_SECONDS = 30
-_EXIT_SECONDS = 2
+
+
+class ModelProcess:
+    def __init__(
+        self,
+        source: ModelSource,
+        listener: Services,
+        on_end: Callable[[Failure], None],
+        environment: Environment | None = None,
+        runner: str = PYTHON_RUNNER,  # the class in the child whose methods `call` reaches
+    ) -> None:
+        self._name, self._runner = source.config.name, runner
+        self._listener, self._on_end = listener, on_end
+        self._output: deque[str] = deque(maxlen=_LAST_LINES)
+        self._handled = 0  # how many of the child's service messages
+        self._progress = threading.Condition()
+        self._calling = threading.Lock()
+        self._killed_because = ""
+        self.death: Failure | None = None  # set once it has ended, for whatever cause
+        self._spawn(source, environment.command if environment else _OWN_PYTHON)
+        assert self._child.stdout
+        forks.withhold(self._child.stdout)
+        self._prints = Prints(self._child.stdout, self._hear)
+        self._readers = [self._thread(self._prints.follow), self._thread(self._read_services)]
+        self._watcher = self._thread(self._watch)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the child's Runner. One thread at a time; raises FailureError."""
+        try:
+            with self._calling:
+                self._calls.send((method, arguments))
+                result, sent = self._calls.receive()
+        except EOFError:
+            self.wait(_EXIT_SECONDS, "it closed its connection to the server")
+            assert self.death
+            raise FailureError(self.death) from None
+        if self._handled < sent:  # what it logged, counted or sent during the call comes first
+            with self._progress:
+                self._progress.wait_for(lambda: self._handled >= sent or self.death)
+        if isinstance(result, Failure):
+            self._prints.catch_up()
+            raise FailureError(result)
+        return result
+
+    def kill(self, because: str) -> None:
+        if self._child.returncode is None:
+            self._killed_because = self._killed_because or because
+            self._kill_group()
+
+    def wait(self, seconds: float, because: str) -> None:
+        """Give it this long to end, then kill it."""
+        with self._progress:
+            if not self._progress.wait_for(lambda: self.death, seconds):
+                self.kill(because)
+                self._progress.wait_for(lambda: self.death)
+
+    def _spawn(self, source: ModelSource, command: list[str]) -> None:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            channels, descriptors = [], []
+            for _ in range(2):
+                near, far = socket.socketpair()
+                forks.withhold(near, far)
+                descriptors.append(theirs.enter_context(far).fileno())
+                channels.append(ours.enter_context(contextlib.closing(Channel(near))))
+            self._calls, self._services = channels
+            lifeline, held = os.pipe()
+            theirs.callback(os.close, lifeline)
+            forks.withhold(ours.enter_context(os.fdopen(held, "wb", 0)))
+            descriptors.append(lifeline)
+            model = [self._name, source.folder.absolute(), source.file.absolute(), *descriptors]
+            self._child = subprocess.Popen(
+                [*command, self._runner, *map(str, model)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=os.environ
+                | _ENVIRONMENT
+                | thread_limits("OMP_NUM_THREADS", *TENSORFLOW_THREADS),
+                pass_fds=descriptors,
+                start_new_session=True,  # out of reach of Ctrl-C and of a kernel's interrupt
+            )
+            self._resources = ours.pop_all()
+
+    def _thread(self, loop: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=loop, name=f"workbench-{self._name}", daemon=True)
+        thread.start()
+        return thread
+
+    def _hear(self, line: str) -> None:
+        self._output.append(line[:300])
+        self._listener.log(logging.INFO, line)
+
+    def _read_services(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                number, service, arguments = self._services.receive()
+                if service == "log":
+                    self._prints.catch_up()
+                self._listener.handle(service, arguments, partial(self._reply, number))
+                del arguments
+                with self._progress:
+                    self._handled += 1
+                    self._progress.notify_all()
+
+    def _reply(self, number: int, value: Any, last: bool = True) -> None:
+        if number:
+            with contextlib.suppress(EOFError):
+                self._services.send((number, value, last))
+
+    def _watch(self) -> None:
+        status = self._child.wait()
+        self._kill_group()  # whatever the model started
+        self._calls.hang_up()
+        self._services.hang_up()
+        for reader in self._readers:
+            reader.join(_EXIT_SECONDS)
+        with self._calling:  # a reply that it sent just before it ended is still read
+            self._resources.close()
+        death = self._describe(status)
+        try:
+            self._on_end(death)
+        finally:
+            with self._progress:
+                self.death = death
+                self._progress.notify_all()
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+
+    def _describe(self, status: int) -> Failure:
+        if self._killed_because:
+            cause = f"was stopped because {self._killed_because}"
+        elif status >= 0:
+            cause = f"exited with code {status}"
+        else:
+            cause = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+            if -status == signal.SIGKILL:
+                cause += ", as happens when memory runs out"
+        output = "\n".join(self._output.copy())
+        told = f"; its last output was:\n{output}" if output else ""
+        return Failure(f"the process of model '{self._name}' {cause}{told}", traceback=output)
 
 
 class _Life(NamedTuple):
@@ -32,8 +199,8 @@ class _Life(NamedTuple):
 class PythonInstance(Instance):
     runner = PYTHON_RUNNER
 
-    def __init__(self, source: ModelSource, placement: Placement, around: Surroundings) -> None:
-        self._source, self._around = source, around
+    def __init__(self, source: ModelSource, placement: Placement, context: InstanceContext) -> None:
+        self._source, self._context = source, context
         self.args: object = initialize_args(source, placement)
         self._changed = threading.Condition()
         self._life: _Life | None = None  # the one that serves
@@ -44,12 +211,12 @@ class PythonInstance(Instance):
 
     def start(self) -> None:
         """Start a process and initialize the model in it, or raise FailureError."""
-        services = Services(self._source.config, self._around, self)
+        services = Services(self._source.config, self._context, self)
         with self._changed:
             if self._closed:
                 raise FailureError(Failure("the model was unloaded while it loaded"))
             on_end = partial(self._on_end, services)
-            environment = self._around.environment
+            environment = self._context.environment
             process = ModelProcess(self._source, services, on_end, environment, self.runner)
             self._newest = process
         try:
@@ -74,7 +241,7 @@ class PythonInstance(Instance):
         try:
             answers = life.process.call("execute", questions)
         except FailureError as error:
-            answers = [Answer({}, error.failure)] * len(questions)
+            answers = [ResponseMessage({}, error.failure)] * len(questions)
             if error.failure is life.process.death:
                 return life, questions, answers
             self._report(error.failure)
@@ -101,8 +268,8 @@ class PythonInstance(Instance):
             self._finalize(life.process)
         if self._newest:
             self._newest.wait(_EXIT_SECONDS if life else 0, "its model was unloaded")
-        self._around.metrics.release(self)
-        self._around = replace(self._around, environment=None)  # the last holder deletes it
+        self._context.metrics.release(self)
+        self._context = replace(self._context, environment=None)  # the last holder deletes it
 
     def interrupt(self, because: str) -> bool:
         if self._newest:
@@ -147,7 +314,7 @@ class PythonInstance(Instance):
 
     def _restart(self, failure: Failure) -> None:
         while True:
-            self._around.log(logging.ERROR, failure.message)
+            self._context.log(logging.ERROR, failure.message)
             pause = _PAUSES[min(self._deaths, len(_PAUSES) - 1)]
             self._deaths += 1
             with self._changed:
@@ -167,7 +334,7 @@ class PythonInstance(Instance):
                 failure = Failure(f"cannot start a process: {error}")
 
     def _report(self, failure: Failure) -> None:
-        self._around.log(logging.ERROR, f"{failure.message}\n{failure.traceback}".rstrip())
+        self._context.log(logging.ERROR, f"{failure.message}\n{failure.traceback}".rstrip())
 
 
 def initialize_args(source: ModelSource, placement: Placement) -> dict[str, str]:

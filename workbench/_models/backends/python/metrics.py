@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-from workbench._models.backends.python.wire import Failure, FailureError
+from workbench._models.backends.python.messages import Failure, FailureError
 
 Sample: TypeAlias = tuple[str, dict[str, str], float]
 

@@ -8,8 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import IO
 
-from workbench._models.backends.python.model_log import LINE_CHARACTERS
-
+LINE_CHARACTERS = 4000
 _PIPE_BYTES = 64 << 10
 
 

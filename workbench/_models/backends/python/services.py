@@ -1,35 +1,238 @@
-"""What the server does for a model that asks: see `pb_utils.link` for the other end."""
+"""The server's side of one model process: its open requests, and what it asks of the server.
+
+`pb_utils.link` is the other end.
+"""
 
 import json
+import logging
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Protocol
 
-from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.errors import (
+    CancelledError,
+    LoadError,
+    ModelError,
+    NotFoundError,
+    RequestError,
+    UnavailableError,
+    UnsupportedError,
+    WorkbenchError,
+    statuses,
+)
 from workbench._models.backends.base import Host
 from workbench._models.backends.python.environments import Environment
-from workbench._models.backends.python.failures import as_failure
-from workbench._models.backends.python.metrics import CustomMetrics, Family, Series
-from workbench._models.backends.python.open_requests import OpenRequests
-from workbench._models.backends.python.process import Reply
-from workbench._models.backends.python.wire import (
+from workbench._models.backends.python.messages import (
     SEQUENCE_END,
     SEQUENCE_START,
-    Answer,
     Failure,
     FailureError,
-    Question,
+    RequestMessage,
+    ResponseMessage,
     pack,
     unpack,
 )
-from workbench._triton.config import ModelConfig, from_json
+from workbench._models.backends.python.metrics import CustomMetrics, Family, Series
+from workbench._triton.config import ConfigError, Finding, ModelConfig, from_json
+from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest, InferResponse
+from workbench._triton.tensors import Tensors
+
+# The server reads these itself, and Triton does not show them to the model either.
+_RESERVED = frozenset(
+    {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"}
+    | {"triton_enable_empty_final_response"}
+)
+
+
+class PythonModelError(ModelError):
+    """The model's own code went wrong."""
+
+    traceback = ""  # as Python would print it, from the model's first frame; empty if none
+
+
+class PythonLoadError(LoadError):
+    """The model's own code went wrong while it loaded."""
+
+    traceback = ""
+
+
+class UnknownError(WorkbenchError):
+    _grpc_status = "UNKNOWN"
+
+
+class AlreadyExistsError(WorkbenchError):
+    _grpc_status = "ALREADY_EXISTS"
+
+
+_BY_CODE: dict[str, type[WorkbenchError]] = {
+    "UNKNOWN": UnknownError,
+    "INTERNAL": PythonModelError,
+    "NOT_FOUND": NotFoundError,
+    "INVALID_ARG": RequestError,
+    "UNAVAILABLE": UnavailableError,
+    "UNSUPPORTED": UnsupportedError,
+    "ALREADY_EXISTS": AlreadyExistsError,
+    "CANCELLED": CancelledError,
+}
+_CODES = {kind._grpc_status: code for code, kind in _BY_CODE.items()}
+
+
+def as_error(failure: Failure) -> WorkbenchError:
+    error = _BY_CODE[failure.code](failure.message)
+    if isinstance(error, PythonModelError):
+        error.traceback = failure.traceback
+    return error
+
+
+def as_load_error(failure: Failure) -> LoadError:
+    if failure.field:
+        return ConfigError([Finding("error", failure.message, failure.field)])
+    error = PythonLoadError(failure.message)
+    error.traceback = failure.traceback
+    return error
+
+
+def as_failure(error: WorkbenchError) -> Failure:
+    return Failure(str(error), _CODES.get(statuses(error)[1], "INTERNAL"))
+
+
+@dataclass(slots=True)
+class _Open:
+    request: InferRequest
+    in_batch: bool = True  # its `execute` has not returned yet
+    heard: bool = False  # it has had a response
+    abandoned: bool = False
+
+
+class OpenRequests:
+    def __init__(self, config: ModelConfig, log: Callable[[int, str], None]) -> None:
+        self._contract = Contract(config)
+        self._decoupled: bool = config.model_transaction_policy.decoupled
+        self._log = log
+        self._keys = count()
+        self._open: dict[int, _Open] = {}
+        self._lock = threading.Lock()
+        self._death: Failure | None = None
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a client still waits for any. Nobody waits for a warm-up."""
+        requests = [entry.request for entry in self._open.copy().values()]
+        return any(request.queued_ns and not request.cancelled for request in requests)
+
+    def admit(self, request: InferRequest) -> RequestMessage:
+        key = next(self._keys)
+        self._open[key] = _Open(request)
+        shown = {name: v for name, v in request.parameters.items() if name not in _RESERVED}
+        return RequestMessage(
+            key,
+            pack(request.inputs),
+            request.id,
+            list(request.outputs or self._contract.outputs),
+            json.dumps(shown, separators=(",", ":"), ensure_ascii=False) if shown else "{}",
+            request.sequence_id,
+            SEQUENCE_START * request.sequence_start | SEQUENCE_END * request.sequence_end,
+            request.timeout_ns // 1000,
+        )
+
+    def settle(
+        self, questions: Sequence[RequestMessage], answers: Sequence[ResponseMessage | None]
+    ) -> list[InferResponse | None]:
+        """The responses that the end of a batch brings. The other requests stay open."""
+        responses: list[InferResponse | None] = []
+        with self._lock:
+            for question, answer in zip(questions, answers, strict=True):
+                entry = self._open.get(question.key)
+                if entry and (answer := answer or self._verdict(entry)):
+                    del self._open[question.key]
+                    responses.append(self._response(entry.request, answer))
+                    continue
+                if entry:
+                    entry.in_batch = False
+                responses.append(None)
+        return responses
+
+    def respond(self, key: int, answer: ResponseMessage) -> None:
+        """A response from the model's sender."""
+        with self._lock:
+            if (entry := self._open.get(key)) is None:
+                return
+            entry.heard = True
+            response = self._response(entry.request, answer)
+            if response.final:
+                del self._open[key]
+        entry.request.respond(response)
+
+    def abandon(self, key: int) -> None:
+        """The model can no longer answer this one."""
+        with self._lock:
+            if (entry := self._open.get(key)) is None:
+                return
+            entry.abandoned = True
+            answer = None if entry.in_batch else self._verdict(entry)
+        if answer:
+            self.respond(key, answer)
+
+    def end(self, death: Failure) -> None:
+        with self._lock:
+            self._death = death
+            keys = [key for key, entry in self._open.copy().items() if not entry.in_batch]
+        for key in keys:
+            self.respond(key, ResponseMessage({}, death))
+
+    def is_cancelled(self, key: int) -> bool:
+        entry = self._open.get(key)
+        return entry is not None and entry.request.cancelled
+
+    def _verdict(self, entry: _Open) -> ResponseMessage | None:
+        """The last answer to a request that the model will never finish."""
+        if self._death:
+            return ResponseMessage({}, self._death)
+        if not entry.abandoned:
+            return None
+        message = (
+            f"model '{self._contract.model}' let go of a request without ending it; call "
+            "send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL) on its response sender"
+        )
+        self._log(logging.WARNING, message)
+        return ResponseMessage({}, None if entry.heard else Failure(message))
+
+    def _response(self, request: InferRequest, answer: ResponseMessage) -> InferResponse:
+        if answer.failure:
+            return InferResponse(error=as_error(answer.failure), final=answer.final)
+        outputs = unpack(answer.outputs)
+        rows = None if self._decoupled else request.rows
+        required = () if self._decoupled else request.outputs or self._contract.outputs
+        try:
+            outputs = self._contract.check_outputs(outputs, rows=rows, required=required)
+        except ModelError as error:
+            place = (answer.places or {}).get(self._culprit(outputs, rows))
+            message = f"{error} (at {place[0]}:{place[1]})" if place else str(error)
+            if request.queued_ns:  # a model may answer an empty sequence slot with anything
+                self._log(logging.ERROR, message)
+            return InferResponse(error=as_error(Failure(message)))
+        return InferResponse(outputs, None, answer.final, answer.parameters)
+
+    def _culprit(self, outputs: Tensors, rows: int | None) -> str:
+        """The first output that is wrong, or "" if the fault is one that is missing."""
+        for name, array in outputs.items():
+            try:
+                self._contract.check_outputs({name: array}, rows=rows, required=())
+            except ModelError:
+                return name
+        return ""
+
+
+class Reply(Protocol):
+    def __call__(self, value: Any, last: bool = True) -> None: ...
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class InstanceContext:
     """What an instance shares with the rest of its server."""
 
     host: Host
@@ -41,11 +244,11 @@ class Surroundings:
 class Services:
     """For one process. `owner` holds the metrics that it declares."""
 
-    def __init__(self, config: ModelConfig, around: Surroundings, owner: Hashable) -> None:
+    def __init__(self, config: ModelConfig, context: InstanceContext, owner: Hashable) -> None:
         self._model: str = config.name
-        self._host, self._metrics, self._owner = around.host, around.metrics, owner
-        self._log = around.log
-        self.requests = requests = OpenRequests(config, around.log)
+        self._host, self._metrics, self._owner = context.host, context.metrics, owner
+        self._log = context.log
+        self.requests = requests = OpenRequests(config, context.log)
         self.loading = True
         self.death: Failure | None = None
         self._calls: set[InferRequest] = set()  # to other models, under way
@@ -83,7 +286,7 @@ class Services:
             request.cancelled = True
 
     def _infer(
-        self, reply: Reply, model: str, version: int, question: Question, decoupled: bool
+        self, reply: Reply, model: str, version: int, question: RequestMessage, decoupled: bool
     ) -> None:
         chosen = None if version == -1 else version
         if not decoupled and self._host.route(model, chosen).decoupled:
@@ -110,7 +313,9 @@ class Services:
             if response.final:
                 self._calls.discard(request)
             failure = as_failure(response.error) if response.error else None
-            answer = Answer(pack(response.outputs), failure, response.final, response.parameters)
+            answer = ResponseMessage(
+                pack(response.outputs), failure, response.final, response.parameters
+            )
             reply(answer, response.final)
 
         request.respond = respond

@@ -1,1 +1,1 @@
-"""PyTorch: `programs` opens each kind of file, `instance` feeds it and `cuda` runs it on a GPU."""
+"""PyTorch: `backend` serves a model, `programs` opens each kind of file, `cuda` uses a GPU."""

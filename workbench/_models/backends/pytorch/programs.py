@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench._base.errors import LoadError
-from workbench._models.backends.slots import Slot
+from workbench._models.backends.bindings import Binding
 from workbench._triton.tensors import DTYPES, Signature
 
 _DATATYPES = {f"torch.{dtype.name}": name for name, dtype in DTYPES.items()}
@@ -24,7 +24,7 @@ class Program(ABC):
 
     @abstractmethod
     def signature(self) -> Signature:
-        """Of slots."""
+        """Of bindings."""
 
     @abstractmethod
     def __call__(self, arguments: dict[int, Any]) -> Any:
@@ -50,8 +50,8 @@ class Script(Program):
         ]
         returned = list(_flat_types(self._schema.returns[0].type))
         outputs = [_script_slot(f"OUTPUT__{index}", kind) for index, kind in enumerate(returned)]
-        if any(slot.many for slot in outputs):
-            outputs = [Slot("OUTPUT__0", "", None, many=True)]
+        if any(binding.many for binding in outputs):
+            outputs = [Binding("OUTPUT__0", "", None, many=True)]
         return Signature(tuple(inputs), tuple(outputs))
 
     def __call__(self, arguments: dict[int, Any]) -> Any:
@@ -87,10 +87,12 @@ class Exported(Program):
         values = {node.name: node.meta.get("val") for node in program.graph.nodes}
         bare = _tree_signature(self._tree, program.call_spec.out_spec)
 
-        def filled(slots: Sequence[Any], names: Sequence[Any], named: bool) -> tuple[Slot, ...]:
+        def filled(
+            bindings: Sequence[Any], names: Sequence[Any], named: bool
+        ) -> tuple[Binding, ...]:
             return tuple(
-                _with_value(slot, values.get(name), (name,) if named else ())
-                for slot, name in zip(slots, names, strict=True)
+                _with_value(binding, values.get(name), (name,) if named else ())
+                for binding, name in zip(bindings, names, strict=True)
             )
 
         return Signature(
@@ -182,9 +184,9 @@ def _flat_types(kind: Any) -> Iterator[Any]:
         yield kind
 
 
-def _script_slot(name: str, kind: Any, alias: str = "", argument: Any = None) -> Slot:
+def _script_slot(name: str, kind: Any, alias: str = "", argument: Any = None) -> Binding:
     written = kind.annotation_str
-    return Slot(
+    return Binding(
         name,
         "BYTES" if written == "List[str]" else "",
         None,
@@ -198,29 +200,29 @@ def _tree_signature(inputs: Any, outputs: Any) -> Signature:
     """With Triton's second name for each tensor, such as ARGS[0] or RESULT[scores]."""
     from torch.utils._pytree import tree_flatten_with_path
 
-    def slots(side: str, tree: Any, roots: Sequence[str]) -> Iterator[Slot]:
+    def bindings(side: str, tree: Any, roots: Sequence[str]) -> Iterator[Binding]:
         numbers = tree.unflatten(range(tree.num_leaves))
         parts = zip(roots, numbers if len(roots) > 1 else [numbers], strict=True)
         for root, part in parts:
             for path, number in tree_flatten_with_path(part)[0]:
                 keys = [astuple(step)[0] for step in path]
                 aliases = (root + "".join(f"[{key}]" for key in keys), *map(str, keys[-1:]))
-                yield Slot(f"{side}__{number}", "", None, aliases=aliases)
+                yield Binding(f"{side}__{number}", "", None, aliases=aliases)
 
     return Signature(
-        tuple(slots("INPUT", inputs, ["ARGS", "KWARGS"])),
-        tuple(slots("OUTPUT", outputs, ["RESULT"])),
+        tuple(bindings("INPUT", inputs, ["ARGS", "KWARGS"])),
+        tuple(bindings("OUTPUT", outputs, ["RESULT"])),
     )
 
 
-def _with_value(slot: Slot, value: Any, aliases: tuple[str, ...]) -> Slot:
+def _with_value(binding: Binding, value: Any, aliases: tuple[str, ...]) -> Binding:
     if not hasattr(value, "dtype"):
-        raise LoadError(f"{slot.aliases[0]} is not a tensor; export the model with tensors only")
+        raise LoadError(f"{binding.aliases[0]} is not a tensor; export the model with tensors only")
     return replace(
-        slot,
+        binding,
         datatype=_DATATYPES.get(str(value.dtype), str(value.dtype)),
         shape=tuple(size if isinstance(size, int) else -1 for size in value.shape),
-        aliases=(*slot.aliases, *aliases),
+        aliases=(*binding.aliases, *aliases),
     )
 
 

@@ -9,18 +9,18 @@ from contextlib import contextmanager
 
 from workbench._base.cpus import core_count
 from workbench._base.errors import LoadError
-from workbench._models.backends.apart import ApartBackend
+from workbench._models.backends.arrays import ErrorIsolatingInstance
 from workbench._models.backends.base import Instance, ModelSource, Placement
-from workbench._models.backends.blame import BlamesOne
+from workbench._models.backends.out_of_process import OutOfProcessBackend
 from workbench._models.backends.tabular.table import TabularBackend
 
 # An instance scores on one thread, but the JVM sizes its compiler's pool by the cores.
 JVM_OPTIONS = ["-XX:+UseSerialGC", f"-XX:ActiveProcessorCount={core_count()}"]
 
 
-class JavaBackend(TabularBackend, ApartBackend):
+class JavaBackend(TabularBackend, OutOfProcessBackend):
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        return BlamesOne(super().load(source, placement))
+        return ErrorIsolatingInstance(super().load(source, placement))
 
 
 @contextmanager

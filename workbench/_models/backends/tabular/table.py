@@ -10,9 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from workbench._base.errors import LoadError, RequestError, WorkbenchError
-from workbench._models.backends.arrays import ArrayInstance, as_text
+from workbench._models.backends.arrays import ArrayInstance, ErrorIsolatingInstance, as_text
 from workbench._models.backends.base import Autofill, Backend, Instance, ModelSource, Placement
-from workbench._models.backends.blame import BlamesOne
 from workbench._triton.config import ModelConfig, signature_of
 from workbench._triton.tensors import (
     DTYPES,
@@ -88,14 +87,14 @@ class TabularBackend(Backend):
         return not isinstance(self._described(source), _WithOwnCode)
 
     @classmethod
-    def describe_here(cls, source: ModelSource) -> Signature:
+    def describe_in_child(cls, source: ModelSource) -> Signature:
         predictor = cls._opened(source, threads=1)
         columns = tuple(predictor.columns)
         kind = _WithOwnCode if predictor.runs_own_code else Signature
         return kind(_inputs(predictor, source.config), predictor.outputs, columns=columns)
 
     @classmethod
-    def load_here(cls, source: ModelSource, placement: Placement) -> ArrayInstance:
+    def load_in_child(cls, source: ModelSource, placement: Placement) -> ArrayInstance:
         return _TableInstance(source.config, cls._opened(source, placement.threads))
 
     @classmethod
@@ -118,10 +117,10 @@ class TabularBackend(Backend):
 
 class LocalTabularBackend(TabularBackend):
     def describe(self, source: ModelSource) -> Signature:
-        return self.describe_here(source)
+        return self.describe_in_child(source)
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        return BlamesOne(self.load_here(source, placement))
+        return ErrorIsolatingInstance(self.load_in_child(source, placement))
 
 
 class _TableInstance(ArrayInstance):

@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench._base.errors import LoadError, RequestError
 from workbench._base.files import decode_text
-from workbench._models.backends.options import flag_parameter, text_parameter
+from workbench._models.backends.parameters import flag_parameter, text_parameter
 from workbench._models.backends.tabular.table import (
     COLUMNS,
     NUMBER,

@@ -10,14 +10,20 @@ from weakref import WeakValueDictionary
 
 from workbench._base import progress
 from workbench._base.errors import LoadError, ModelError
-from workbench._models.backends.accelerator import Accelerator
-from workbench._models.backends.base import Autofill, Backend, Instance, ModelSource, Placement
+from workbench._models.backends.base import (
+    Accelerator,
+    Autofill,
+    Backend,
+    Instance,
+    ModelSource,
+    Placement,
+)
 from workbench._models.backends.conversion import source_to_onnx
 from workbench._models.backends.tensorrt import cache, cuda, library
 from workbench._models.backends.tensorrt.builder import build_plan
 from workbench._models.backends.tensorrt.engine import Engine
 from workbench._models.backends.tensorrt.instance import TensorRTInstance
-from workbench._models.backends.tensorrt.recipe import PARAMETERS, Recipe
+from workbench._models.backends.tensorrt.settings import PARAMETERS, BuildSettings
 from workbench._triton.config import ConfigError, ModelConfig, signature_of
 from workbench._triton.config.findings import UnservedError, error, quoted, setting
 from workbench._triton.tensors import Signature
@@ -96,11 +102,11 @@ class TensorRTAccelerator(Accelerator):
     cuda_graphs = True
 
     def why_unavailable(self, config: ModelConfig) -> str:
-        recipe = self.recipe(config)  # a wrong value is an error on a laptop too
-        return library.why_unusable() or _why_unsuited(config, recipe)
+        settings = self.build_settings(config)  # a wrong value is an error on a laptop too
+        return library.why_unusable() or _why_unsuited(config, settings)
 
-    def recipe(self, config: ModelConfig) -> Recipe:
-        return Recipe.of(config, self.settings(config))
+    def build_settings(self, config: ModelConfig) -> BuildSettings:
+        return BuildSettings.of(config, self.settings(config))
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         return _instance(source, placement, self._engine, ())
@@ -109,27 +115,27 @@ class TensorRTAccelerator(Accelerator):
         return range(cuda.count_gpus())
 
     def _engine(self, source: ModelSource, gpu: int) -> Engine:
-        recipe = self.recipe(source.config)
+        settings = self.build_settings(source.config)
         machine = (library.tensorrt().__version__, cuda.gpu_name(gpu), cuda.gpu_kind(gpu))
-        key = cache.key_of(source, recipe, *machine)
+        key = cache.key_of(source, settings, *machine)
 
         def make() -> Engine:  # GPUs of one kind share the build
-            plan, origin = _together(key, lambda: cached_plan(source, recipe, key))
+            plan, origin = _together(key, lambda: cached_plan(source, settings, key))
             return Engine(plan, origin, gpu)
 
         return _shared((key, gpu), make)
 
 
-def cached_plan(source: ModelSource, recipe: Recipe, key: str) -> tuple[bytes, str]:
+def cached_plan(source: ModelSource, settings: BuildSettings, key: str) -> tuple[bytes, str]:
     """The plan, built unless it is in the cache, and a few words on which it was."""
-    started, engine = perf_counter(), f"The {recipe.precision} engine"
+    started, engine = perf_counter(), f"The {settings.precision} engine"
     if plan := cache.read(key):
         return plan, f"{engine} came from the cache"
-    title = f"Building the {recipe.precision} TensorRT engine"
+    title = f"Building the {settings.precision} TensorRT engine"
     _log.info("model '%s': %s", source.config.name, title)
     with progress.reported(source.folder, title) as step:
         try:
-            plan = build_plan(source_to_onnx(source), recipe, step)
+            plan = build_plan(source_to_onnx(source), settings, step)
         except LoadError as failure:
             if step.stopping:
                 raise
@@ -139,7 +145,7 @@ def cached_plan(source: ModelSource, recipe: Recipe, key: str) -> tuple[bytes, s
     return plan, f"{engine} took {perf_counter() - started:.1f} s to build"
 
 
-def _why_unsuited(config: ModelConfig, recipe: Recipe) -> str:
+def _why_unsuited(config: ModelConfig, settings: BuildSettings) -> str:
     if config.platform == "tensorflow_graphdef":
         return "it takes SavedModels, not GraphDefs"
     tensors = signature_of(config)
@@ -147,8 +153,8 @@ def _why_unsuited(config: ModelConfig, recipe: Recipe) -> str:
         if spec.datatype not in library.DATATYPES.values():
             return f"TensorRT has no {spec.datatype} for '{spec.name}'"
     try:
-        for name, shape in recipe.shapes.items():
-            recipe.range_of(name, shape)
+        for name, shape in settings.shapes.items():
+            settings.range_of(name, shape)
     except LoadError as failure:
         return str(failure)
     return ""

@@ -7,19 +7,19 @@ from workbench._base.errors import LoadError
 from workbench._base.progress import Step
 from workbench._models.backends.conversion import to_half_precision
 from workbench._models.backends.tensorrt import library
-from workbench._models.backends.tensorrt.recipe import Recipe
+from workbench._models.backends.tensorrt.settings import BuildSettings
 from workbench._triton.config.findings import quoted
 
 # TensorRT chooses kernels by timing them, so two builds at once would mislead each other.
 _one_at_a_time = threading.Lock()
 
 
-def build_plan(model: Any, recipe: Recipe, step: Step) -> bytes:
+def build_plan(model: Any, settings: BuildSettings, step: Step) -> bytes:
     """For the GPU that this thread is on. It changes `model`."""
-    unwanted = [output for output in model.graph.output if output.name not in recipe.outputs]
+    unwanted = [output for output in model.graph.output if output.name not in settings.outputs]
     for output in unwanted:
         model.graph.output.remove(output)
-    if recipe.precision == "FP16":
+    if settings.precision == "FP16":
         model = to_half_precision(model)
     trt, logger = library.tensorrt(), library.logger()
     library.cause()  # forget earlier errors
@@ -33,9 +33,9 @@ def build_plan(model: Any, recipe: Recipe, step: Step) -> bytes:
     if not parser.parse(model.SerializeToString()):
         raise LoadError(f"TensorRT cannot read the model: {_first_error(parser)}")
     config = builder.create_builder_config()
-    if recipe.workspace_bytes:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, recipe.workspace_bytes)
-    if config.add_optimization_profile(_profile(builder, network, recipe)) < 0:
+    if settings.workspace_bytes:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_bytes)
+    if config.add_optimization_profile(_profile(builder, network, settings)) < 0:
         raise LoadError(f"TensorRT refuses the input shapes: {library.cause()}")
     config.progress_monitor = monitor = _monitor(trt, step)
     with _one_at_a_time:
@@ -57,10 +57,10 @@ def _first_error(parser: Any) -> str:
     return node + " ".join(error.desc().split())
 
 
-def _profile(builder: Any, network: Any, recipe: Recipe) -> Any:
+def _profile(builder: Any, network: Any, settings: BuildSettings) -> Any:
     profile = builder.create_optimization_profile()
     inputs = {each.name: each for each in map(network.get_input, range(network.num_inputs))}
-    if unknown := sorted(recipe.ranges.keys() - inputs.keys()):
+    if unknown := sorted(settings.ranges.keys() - inputs.keys()):
         raise LoadError(
             f"the trt_profile shapes name {quoted(unknown)}, but the inputs are {quoted(inputs)}"
         )
@@ -68,7 +68,7 @@ def _profile(builder: Any, network: Any, recipe: Recipe) -> Any:
         if tensor.is_shape_tensor:
             raise LoadError(f"input '{name}' holds another tensor's shape, which is not supported")
         try:
-            profile.set_shape(name, *recipe.range_of(name, tuple(tensor.shape)))
+            profile.set_shape(name, *settings.range_of(name, tuple(tensor.shape)))
         except (RuntimeError, ValueError):  # which one depends on the version
             raise LoadError(f"TensorRT refuses the shapes of '{name}': {library.cause()}") from None
     return profile

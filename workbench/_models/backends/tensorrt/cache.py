@@ -11,10 +11,10 @@ from pathlib import Path
 from workbench._base.errors import WorkbenchError
 from workbench._base.files import write_file
 from workbench._models.backends.base import ModelSource
-from workbench._models.backends.options import text_parameter
-from workbench._models.backends.tensorrt.recipe import Recipe
+from workbench._models.backends.parameters import text_parameter
+from workbench._models.backends.tensorrt.settings import BuildSettings
 
-_FORMAT = 1  # raise it when the same model and recipe would give another engine
+_FORMAT = 1  # raise it when the same model and settings would give another engine
 _MAX_BYTES = 8 << 30
 _log = logging.getLogger("workbench")
 
@@ -24,7 +24,7 @@ def folder() -> Path:
     return Path(root, "inference-workbench", "engines")
 
 
-def key_of(source: ModelSource, recipe: Recipe, *machine: object) -> str:
+def key_of(source: ModelSource, settings: BuildSettings, *machine: object) -> str:
     """`machine` tells the TensorRT version and the GPU. The model's name and place are left out."""
     # A model's weights may lie beside its file, so the whole of that folder counts.
     root = source.file if source.file.is_dir() else source.file.parent
@@ -35,7 +35,7 @@ def key_of(source: ModelSource, recipe: Recipe, *machine: object) -> str:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
             files[path.relative_to(root).as_posix()] = digest
     graph = [text_parameter(source.config, key) for key in ("TF_GRAPH_TAG", "TF_SIGNATURE_DEF")]
-    facts = [_FORMAT, files, source.file.name, graph, asdict(recipe), machine]
+    facts = [_FORMAT, files, source.file.name, graph, asdict(settings), machine]
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from workbench._base.errors import LoadError, ModelError
 from workbench._models.backends.tensorrt import library
 from workbench._models.backends.tensorrt.cuda import Buffer, Shape, Stream
-from workbench._models.backends.tensorrt.recipe import Range
+from workbench._models.backends.tensorrt.settings import Range
 from workbench._triton.tensors import Signature, TensorSpec, format_shape
 
 Shapes: TypeAlias = dict[str, Shape]

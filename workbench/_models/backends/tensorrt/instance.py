@@ -10,7 +10,7 @@ import numpy as np
 
 from workbench._base.errors import ModelError, RequestError
 from workbench._models.backends.arrays import ArrayInstance
-from workbench._models.backends.options import outputs_to_fetch
+from workbench._models.backends.parameters import outputs_to_fetch
 from workbench._models.backends.tensorrt import cuda, library
 from workbench._models.backends.tensorrt.engine import Context, Engine, Shapes
 from workbench._triton.config import ModelConfig

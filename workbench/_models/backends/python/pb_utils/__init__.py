@@ -6,30 +6,30 @@ from workbench._models.backends.python.pb_utils.config import (
     get_output_config_by_name,
     using_decoupled_model_transaction_policy,
 )
-from workbench._models.backends.python.pb_utils.control import (
-    get_model_dir,
-    is_model_ready,
-    load_model,
-    unload_model,
-)
 from workbench._models.backends.python.pb_utils.errors import TritonError, TritonModelException
-from workbench._models.backends.python.pb_utils.reporting import Logger, Metric, MetricFamily
-from workbench._models.backends.python.pb_utils.request import (
+from workbench._models.backends.python.pb_utils.inference import (
     TRITONSERVER_MEMORY_CPU,
     TRITONSERVER_MEMORY_GPU,
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_END,
     TRITONSERVER_REQUEST_FLAG_SEQUENCE_START,
     TRITONSERVER_REQUEST_RELEASE_ALL,
     TRITONSERVER_REQUEST_RELEASE_RESCHEDULE,
+    TRITONSERVER_RESPONSE_COMPLETE_FINAL,
     InferenceRequest,
+    InferenceResponse,
     InferenceTrace,
     PreferredMemory,
     get_input_tensor_by_name,
-)
-from workbench._models.backends.python.pb_utils.response import (
-    TRITONSERVER_RESPONSE_COMPLETE_FINAL,
-    InferenceResponse,
     get_output_tensor_by_name,
+)
+from workbench._models.backends.python.pb_utils.services import (
+    Logger,
+    Metric,
+    MetricFamily,
+    get_model_dir,
+    is_model_ready,
+    load_model,
+    unload_model,
 )
 from workbench._models.backends.python.pb_utils.tensor import (
     TRITON_STRING_TO_NUMPY,

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from workbench._models.backends.python.messages import Failure, FailureError
 from workbench._models.backends.python.metrics import CustomMetrics
 from workbench._models.backends.python.pb_utils.errors import TritonModelException
-from workbench._models.backends.python.wire import Failure, FailureError
 
 
 class Link:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench._models.backends.python.messages import Place
 from workbench._models.backends.python.pb_utils.errors import TritonModelException
-from workbench._models.backends.python.wire import Place
 from workbench._triton.tensors import DTYPES, Array, datatype_of, split_bytes, to_raw
 
 _NUMBERS = {name: number for number, name in enumerate(DTYPES, 1)}  # DTYPES is in Triton's order

@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from workbench._base.errors import LoadError
 from workbench._base.tensorflow import import_tensorflow
-from workbench._models.backends import graphdef, tf_state
-from workbench._models.backends import savedmodel_files as files
 from workbench._models.backends.base import Autofill, Backend, Instance, ModelSource, Placement
-from workbench._models.backends.options import count_parameter, outputs_to_fetch, text_parameter
-from workbench._models.backends.tf_sessions import Call, SessionInstance
+from workbench._models.backends.parameters import count_parameter, outputs_to_fetch, text_parameter
+from workbench._models.backends.tensorflow import graphdef, sessions
+from workbench._models.backends.tensorflow import savedmodel_files as files
+from workbench._models.backends.tensorflow.sessions import Call, SessionInstance
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.completion import server_inputs
 from workbench._triton.config.proto import copy_of
@@ -125,9 +125,9 @@ def _read_graph(source: ModelSource) -> tuple[list[str], Any, str]:
 def _changes_state(source: ModelSource) -> bool:
     if is_frozen(source):  # it has no variables, but may have tables
         names = outputs_to_fetch(source.config)
-        return tf_state.changes_state(graphdef.read_graph(source.file), names)
+        return sessions.changes_state(graphdef.read_graph(source.file), names)
     graph = _read_graph(source)[1]
-    return tf_state.changes_state(graph.graph_def, files.served_outputs(graph.signature_def))
+    return sessions.changes_state(graph.graph_def, files.served_outputs(graph.signature_def))
 
 
 def _load_saved(source: ModelSource, session: Any) -> tuple[Call, dict[str, NamedSignature]]:
@@ -138,7 +138,7 @@ def _load_saved(source: ModelSource, session: Any) -> tuple[Call, dict[str, Name
     saved_model = import_tensorflow().compat.v1.saved_model
     saved_model.load(session, tags, str(source.file), clear_devices=True)
     every = files.served_outputs(definitions)
-    tf_state.refuse_unset(session, graph.graph_def, fetches.values(), every, source.file)
+    sessions.refuse_unset(session, graph.graph_def, fetches.values(), every, source.file)
     return Call(session, feeds, fetches), files.named_signatures(definitions, key)
 
 

@@ -27,7 +27,7 @@ class FailureError(Exception):
         self.failure = failure
 
 
-class Question(NamedTuple):
+class RequestMessage(NamedTuple):
     """An inference request, to the model or from it."""
 
     key: int  # how the server knows a request that it sent
@@ -40,7 +40,7 @@ class Question(NamedTuple):
     timeout_microseconds: int
 
 
-class Answer(NamedTuple):
+class ResponseMessage(NamedTuple):
     outputs: Packed
     failure: Failure | None = None
     final: bool = True

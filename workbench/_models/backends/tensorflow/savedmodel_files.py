@@ -9,7 +9,7 @@ from google.protobuf import message, text_format
 
 from workbench._base.errors import LoadError
 from workbench._base.tensorflow import import_tensorflow
-from workbench._models.backends.tf_sessions import cause_of, tensor_spec
+from workbench._models.backends.tensorflow.sessions import cause_of, tensor_spec
 from workbench._triton.tensors import NamedSignature, Signature, TensorSpec
 
 PROTO_FILES = ("saved_model.pb", "saved_model.pbtxt")

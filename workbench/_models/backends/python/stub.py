@@ -1,23 +1,44 @@
-"""Runs a `model.py` in this process: imports it, calls it and puts its mistakes into words."""
+"""What runs in a model's process, which Triton calls the stub.
 
+`Runner` imports a model.py, calls it and describes its mistakes. Calls to the model arrive on one
+channel and run on the main thread. What the model asks of the server goes over a second channel,
+so that a plain batch passes through no other thread.
+"""
+
+import contextlib
+import faulthandler
+import fcntl
 import importlib.util
 import inspect
 import json
+import logging
+import os
+import pkgutil
+import signal
+import socket
 import sys
 import threading
 import traceback
 from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
+from importlib import machinery
+from itertools import count
 from pathlib import Path
+from queue import SimpleQueue
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from workbench._models.backends.python import pb_utils, source_imports
+from workbench._models.backends.python import pb_utils
+from workbench._models.backends.python.channel import Channel
+from workbench._models.backends.python.messages import (
+    Failure,
+    FailureError,
+    RequestMessage,
+    ResponseMessage,
+)
 from workbench._models.backends.python.pb_utils import InferenceRequest, InferenceResponse, link
 from workbench._models.backends.python.pb_utils.config import ConfigConflictError, ModelConfig
-from workbench._models.backends.python.pb_utils.request import from_question
-from workbench._models.backends.python.pb_utils.response import as_answer
-from workbench._models.backends.python.wire import Answer, Failure, FailureError, Question
+from workbench._models.backends.python.pb_utils.inference import from_message, to_message
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -65,14 +86,16 @@ class Runner:
         if hasattr(self._model, "initialize"):
             self._guarded("in initialize", self._model.initialize, args)
 
-    def execute(self, questions: list[Question]) -> list[Answer | None]:
+    def execute(self, questions: list[RequestMessage]) -> list[ResponseMessage | None]:
         """None stands for a request that the model answers through its response sender."""
-        requests = [from_question(question, self._decoupled) for question in questions]
+        requests = [from_message(question, self._decoupled) for question in questions]
         if self._decoupled:
             for request in requests:  # so that one which the model drops is noticed
                 request.get_response_sender()
         try:
-            answers: list[Answer | None] = self._guarded("in execute", self._execute, requests)
+            answers: list[ResponseMessage | None] = self._guarded(
+                "in execute", self._execute, requests
+            )
         except FailureError:
             _disown_senders(requests)
             raise
@@ -85,12 +108,12 @@ class Runner:
     def _import(self) -> ModuleType:
         file = Path(self._file)
         sys.modules["triton_python_backend_utils"] = pb_utils
-        sys.path_hooks.insert(0, source_imports.path_hook(self._folder))
+        sys.path_hooks.insert(0, path_hook(self._folder))
         sys.path += [str(file.parent), self._folder]
         # As in Triton, the version folder is a package, so `from .helper import x` works too.
         package = ModuleType(file.parent.name.replace(".", "_"))
         package.__path__ = [str(file.parent)]
-        loader = source_imports.SourceLoader(f"{package.__name__}.{file.stem}", self._file)
+        loader = SourceLoader(f"{package.__name__}.{file.stem}", self._file)
         spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
         assert spec
         module = importlib.util.module_from_spec(spec)
@@ -98,7 +121,7 @@ class Runner:
         loader.exec_module(module)
         return module
 
-    def _execute(self, requests: list[InferenceRequest]) -> list[Answer | None]:
+    def _execute(self, requests: list[InferenceRequest]) -> list[ResponseMessage | None]:
         result = self._model.execute(list(requests))
         if inspect.iscoroutine(result):
             result = self._await(result, requests)
@@ -120,16 +143,16 @@ class Runner:
             raise FailureError(self._mistake("execute", mistake))
         return list(map(self._answer, requests, result))
 
-    def _answer(self, request: InferenceRequest, response: object) -> Answer | None:
+    def _answer(self, request: InferenceRequest, response: object) -> ResponseMessage | None:
         if isinstance(response, InferenceResponse):
-            return as_answer(response)
+            return to_message(response)
         if response is None and request._sender:
             return None
         mistake = (
             f"returned {_kind(response)} for a request; "
             "return a list with a pb_utils.InferenceResponse for each"
         )
-        return Answer({}, self._mistake("execute", mistake))
+        return ResponseMessage({}, self._mistake("execute", mistake))
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], requests: list[InferenceRequest]) -> Any:
         if not self._decoupled:
@@ -152,7 +175,7 @@ class Runner:
 
     def _report_late(self, requests: list[InferenceRequest], future: "Future[Any]") -> None:
         if not future.cancelled() and (error := future.exception()):
-            answer = Answer({}, self._describe("in execute", error))
+            answer = ResponseMessage({}, self._describe("in execute", error))
             for request in requests:
                 link.current.tell("respond", request._key, answer)
 
@@ -196,3 +219,118 @@ def _disown_senders(requests: list[InferenceRequest]) -> None:
 
 def _kind(value: object) -> str:
     return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+class SourceLoader(machinery.SourceFileLoader):
+    """Imports a model's own modules from their source, never from `__pycache__`.
+
+    Python trusts a cached module while its source has the same size and the same time to the
+    second, so it could run the code from before a quick edit or a `cp -p`.
+    """
+
+    def path_stats(self, path: str) -> NoReturn:
+        raise OSError  # without these, Python neither reads nor writes cached code
+
+
+def path_hook(folder: str) -> Callable[[str], machinery.FileFinder]:
+    """For `sys.path_hooks`."""
+
+    def finder(path: str) -> machinery.FileFinder:
+        place = Path(path)
+        is_library = place.is_relative_to(sys.prefix) and Path(sys.prefix).is_relative_to(folder)
+        if is_library or not (place.is_relative_to(folder) and place.is_dir()):
+            raise ImportError
+        return machinery.FileFinder(
+            path,
+            (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+            (SourceLoader, machinery.SOURCE_SUFFIXES),
+            (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+        )
+
+    return finder
+
+
+class ServerLink(link.Link):
+    def __init__(self, channel: Channel, model_dir: str) -> None:
+        self.model_dir = model_dir
+        self._channel = channel
+        self._numbers = count(1)
+        self._waiting: dict[int, Callable[[Any], None]] = {}
+        self._later: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
+        for loop in (self._receive, self._tell_queued):
+            threading.Thread(target=loop, daemon=True).start()
+
+    def tell(self, service: str, *arguments: Any) -> None:
+        self._channel.send((0, service, arguments))
+
+    def tell_later(self, service: str, *arguments: Any) -> None:
+        self._later.put((service, *arguments))
+
+    def start(self, on_reply: Callable[[Any], None], service: str, *arguments: Any) -> None:
+        number = next(self._numbers)
+        self._waiting[number] = on_reply
+        self._channel.send((number, service, arguments))
+
+    def _tell_queued(self) -> None:
+        while True:
+            self.tell(*self._later.get())
+
+    def _receive(self) -> None:
+        with contextlib.suppress(EOFError):
+            while True:
+                number, reply, last = self._channel.receive()
+                (self._waiting.pop(number) if last else self._waiting[number])(reply)
+        os.killpg(0, signal.SIGKILL)  # the server has gone
+
+
+def _die_with_server(lifeline: int) -> None:
+    """Have the kernel kill this process group when the server's end of the pipe closes.
+
+    Unlike a watching thread, this works while a hung model holds the interpreter's lock.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _pass_breakpoints(name: str) -> None:
+    """There is no keyboard here, so each `breakpoint()` says once where there is one."""
+    passed = set()
+
+    def hook(*_: object, **__: object) -> None:
+        caller = sys._getframe(1)
+        if (place := f"{caller.f_code.co_filename}:{caller.f_lineno}") not in passed:
+            passed.add(place)
+            advice = f"to stop there, call server[{name!r}].debug()"
+            link.current.tell("log", logging.WARNING, f"passed breakpoint() at {place}; {advice}")
+
+    sys.breakpointhook = hook
+
+
+def _serve(runner: object, calls: Channel, services: Channel) -> None:
+    method = ""
+    while method != "finalize":
+        method, arguments = calls.receive()
+        try:
+            result = getattr(runner, method)(*arguments)
+        except FailureError as error:
+            result = error.failure
+        calls.send((result, services.sent))
+        del arguments, result  # or an idle model would hold their tensors
+
+
+def main() -> None:
+    runner, name, folder, file, *numbers = sys.argv[1:]
+    del sys.argv[1:]  # some models parse their command line
+    *sockets, lifeline = descriptors = list(map(int, numbers))
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    _die_with_server(lifeline)
+    faulthandler.enable()  # a crash in native code then prints the model's line
+    sys.dont_write_bytecode = True  # __pycache__ does not belong in a model repository
+    calls, services = [Channel(socket.socket(fileno=descriptor)) for descriptor in sockets]
+    link.current = ServerLink(services, os.path.dirname(file))  # noqa: PTH120 - it stays text
+    _pass_breakpoints(name)
+    with contextlib.suppress(EOFError):
+        _serve(pkgutil.resolve_name(runner)(name, folder, file), calls, services)

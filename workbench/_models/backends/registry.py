@@ -6,18 +6,18 @@ from pathlib import Path
 from workbench._base.errors import LoadError
 from workbench._models.backends.base import Backend, Host
 from workbench._models.backends.dali import DaliBackend
-from workbench._models.backends.fastdeploy.backend import FastDeployBackend
+from workbench._models.backends.fastdeploy import FastDeployBackend
+from workbench._models.backends.formats import holds
 from workbench._models.backends.function import FunctionBackend
-from workbench._models.backends.kinds import holds
 from workbench._models.backends.onnx import OnnxBackend
 from workbench._models.backends.openvino import OpenVinoBackend
 from workbench._models.backends.python.backend import PythonBackend
 from workbench._models.backends.pytorch.backend import PyTorchBackend
-from workbench._models.backends.savedmodel import SavedModelBackend
 from workbench._models.backends.tabular.h2o import H2oBackend
 from workbench._models.backends.tabular.pmml import PmmlBackend
 from workbench._models.backends.tabular.sklearn import SklearnBackend
 from workbench._models.backends.tabular.xgboost import FilBackend, XgboostBackend
+from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.backends.tensorrt.backend import TensorRTBackend
 from workbench._triton.config import ConfigError, Finding, ModelConfig
 

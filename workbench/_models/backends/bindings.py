@@ -14,7 +14,7 @@ _NUMBERED = re.compile(r".*__([0-9]{1,6})")
 
 
 @dataclass(frozen=True)
-class Slot(TensorSpec):
+class Binding(TensorSpec):
     """Its `datatype` is empty where the file does not tell it."""
 
     aliases: tuple[str, ...] = ()
@@ -34,9 +34,11 @@ def declared(config: ModelConfig, side: str) -> dict[str, str]:
     return listed | {name: datatype for name, datatype, _ in server_tensors(config, side)}
 
 
-def positions(names: Sequence[str], slots: Sequence[Slot] = ()) -> dict[str, int]:
+def positions(names: Sequence[str], bindings: Sequence[Binding] = ()) -> dict[str, int]:
     """Triton's rule: by name if all are known, else by NAME__N if all have it, else in order."""
-    known = {name: i for name in names for i, slot in enumerate(slots) if slot.answers_to(name)}
+    known = {
+        name: i for name in names for i, binding in enumerate(bindings) if binding.answers_to(name)
+    }
     numbered = {name: int(match[1]) for name in names if (match := _NUMBERED.fullmatch(name))}
     for found in (known, numbered):
         if len(found) == len(names):
@@ -44,58 +46,61 @@ def positions(names: Sequence[str], slots: Sequence[Slot] = ()) -> dict[str, int
     return {name: index for index, name in enumerate(names)}
 
 
-def by_position(config: ModelConfig, side: str, slots: Sequence[Slot]) -> tuple[Slot, ...]:
-    """The slots under the names that the config gives them."""
+def by_position(config: ModelConfig, side: str, bindings: Sequence[Binding]) -> tuple[Binding, ...]:
+    """The bindings under the names that the config gives them."""
     names = list(declared(config, side))
-    named = list(slots)
-    if slots and slots[0].many:
-        named = [replace(slots[0], name=name) for name in names] or named
+    named = list(bindings)
+    if bindings and bindings[0].many:
+        named = [replace(bindings[0], name=name) for name in names] or named
     elif getattr(config, side):
         taken: dict[int, str] = {}
-        for name, index in positions(names, slots).items():
-            if index >= len(slots):
-                fault = f"but the model has {len(slots)}: {quoted(slot.name for slot in slots)}"
+        for name, index in positions(names, bindings).items():
+            if index >= len(bindings):
+                fault = f"but the model has {len(bindings)}: {quoted(b.name for b in bindings)}"
             elif taken.setdefault(index, name) != name:
                 fault = f"and so is '{taken[index]}'; give each its own number"
             else:
-                named[index] = replace(slots[index], name=name)
+                named[index] = replace(bindings[index], name=name)
                 continue
             message = f"'{name}' is {side} number {index}, counting from 0, {fault}"
             raise ConfigError([error(message, _path(config, side, name))])
-        # An unused slot must not keep a name that the config gives to another.
+        # An unused binding must not keep a name that the config gives to another.
         named = [
-            slot if index in taken or slot.name not in names else replace(slot, name=f"__{index}")
-            for index, slot in enumerate(named)
+            binding
+            if index in taken or binding.name not in names
+            else replace(binding, name=f"__{index}")
+            for index, binding in enumerate(named)
         ]
     return typed(config, side, named)
 
 
-def typed(config: ModelConfig, side: str, slots: Sequence[Slot]) -> tuple[Slot, ...]:
+def typed(config: ModelConfig, side: str, bindings: Sequence[Binding]) -> tuple[Binding, ...]:
     """With the config's datatypes where the file has none."""
     datatypes = declared(config, side)
     filled = []
-    for slot in slots:
-        datatype = slot.datatype or datatypes.get(slot.name, "")
-        if not datatype and (slot.name in datatypes or not getattr(config, side)):
+    for binding in bindings:
+        datatype = binding.datatype or datatypes.get(binding.name, "")
+        if not datatype and (binding.name in datatypes or not getattr(config, side)):
             message = (
-                f"the model file does not tell the type of {side} '{slot.name}'; list each {side} "
-                "in config.pbtxt with its data_type and dims (`workbench inspect` writes a start)"
+                f"the model file does not tell the type of {side} '{binding.name}'; list each "
+                f"{side} in config.pbtxt with its data_type and dims (`workbench inspect` writes a "
+                "start)"
             )
-            raise ConfigError([error(message, _path(config, side, slot.name))])
-        filled.append(replace(slot, datatype=datatype or "FP32"))
+            raise ConfigError([error(message, _path(config, side, binding.name))])
+        filled.append(replace(binding, datatype=datatype or "FP32"))
     return tuple(filled)
 
 
 def with_ragged_inputs(text: str, signature: Signature) -> str:
     """A config that lists the signature's inputs, letting those that can be ragged be so."""
-    for index, slot in enumerate(signature.inputs):
-        if isinstance(slot, Slot) and slot.ragged:
+    for index, binding in enumerate(signature.inputs):
+        if isinstance(binding, Binding) and binding.ragged:
             text = set_field(text, f"input[{index}].allow_ragged_batch", True)
     return text
 
 
-def as_slots(specs: Sequence[TensorSpec]) -> list[Slot]:
-    return [spec for spec in specs if isinstance(spec, Slot)]
+def as_bindings(specs: Sequence[TensorSpec]) -> list[Binding]:
+    return [spec for spec in specs if isinstance(spec, Binding)]
 
 
 def _path(config: ModelConfig, side: str, name: str) -> str:

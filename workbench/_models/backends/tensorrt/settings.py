@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from workbench._base.errors import LoadError
-from workbench._models.backends.options import outputs_to_fetch
+from workbench._models.backends.parameters import outputs_to_fetch
 from workbench._models.backends.tensorrt.cuda import Shape
 from workbench._triton.config import ConfigError, ModelConfig
 from workbench._triton.config.contract import Contract, Port
@@ -36,7 +36,7 @@ class Range(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class BuildSettings:
     precision: str
     workspace_bytes: int  # 0 leaves it to TensorRT
     batch_sizes: tuple[int, int, int] | None  # as in a Range
@@ -45,7 +45,7 @@ class Recipe:
     outputs: tuple[str, ...]
 
     @classmethod
-    def of(cls, config: ModelConfig, settings: Mapping[str, str]) -> "Recipe":
+    def of(cls, config: ModelConfig, settings: Mapping[str, str]) -> "BuildSettings":
         """From a completed config and the parameters of its tensorrt block."""
         precision = settings.get("precision_mode", "FP32")
         if precision not in ("FP32", "FP16"):

@@ -9,8 +9,8 @@ from google.protobuf import message, text_format
 from workbench._base.errors import LoadError
 from workbench._base.files import decode_text
 from workbench._base.tensorflow import import_tensorflow
-from workbench._models.backends.savedmodel_files import PROTO_FILES
-from workbench._models.backends.tf_sessions import cause_of, tensor_spec
+from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES
+from workbench._models.backends.tensorflow.sessions import cause_of, tensor_spec
 from workbench._triton.config.findings import nearest, quoted
 from workbench._triton.tensors import TensorSpec
 

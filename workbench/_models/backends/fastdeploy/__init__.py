@@ -1,1 +1,0 @@
-"""Paddle models, configured as for FastDeploy's server and run by Paddle Inference."""

@@ -1,0 +1,316 @@
+"""Requests and responses, and the sender through which a decoupled model responds."""
+
+import json
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import SimpleQueue
+from typing import Any
+
+from workbench._models.backends.python.messages import (
+    SEQUENCE_END,
+    SEQUENCE_START,
+    Failure,
+    RequestMessage,
+    ResponseMessage,
+    pack,
+    unpack,
+)
+from workbench._models.backends.python.pb_utils import link
+from workbench._models.backends.python.pb_utils.errors import (
+    ErrorCode,
+    TritonError,
+    TritonModelException,
+)
+from workbench._models.backends.python.pb_utils.tensor import Tensor, caller
+
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END
+TRITONSERVER_REQUEST_RELEASE_ALL = 1
+TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
+TRITONSERVER_MEMORY_GPU = 0
+TRITONSERVER_MEMORY_CPU = 1
+
+
+class InferenceResponse:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        if not (error is None or isinstance(error, TritonError)):
+            raise TypeError(f"error must be a pb_utils.TritonError, not {type(error).__name__}")
+        self._tensors = tensor_list("output_tensors", output_tensors)
+        self._error = error
+        self._parameters = plain_parameters(parameters) if parameters else None
+        self._place = caller()
+
+    def output_tensors(self) -> list[Tensor]:
+        return list(self._tensors)
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return json.dumps(self._parameters or {})
+
+    def __repr__(self) -> str:
+        content = f"error={self._error!r}" if self._error else repr(self._tensors)
+        return f"InferenceResponse({content})"
+
+
+def to_message(response: InferenceResponse, final: bool = True) -> ResponseMessage:
+    if error := response._error:
+        return ResponseMessage({}, Failure(error.message(), error.code().name), final)
+    arrays, places = {}, {"": response._place}
+    for tensor in response._tensors:
+        arrays[tensor._name], places[tensor._name] = tensor._array, tensor._place
+    return ResponseMessage(pack(arrays), None, final, response._parameters, places)
+
+
+def from_answer(answer: ResponseMessage | Failure) -> InferenceResponse:
+    if isinstance(answer, Failure):
+        return InferenceResponse(error=TritonError(answer.message, ErrorCode[answer.code]))
+    if answer.failure:
+        return from_answer(answer.failure)
+    tensors = [Tensor(name, array) for name, array in unpack(answer.outputs).items()]
+    return InferenceResponse(tensors, parameters=answer.parameters)
+
+
+class ResponseSender:
+    """Any thread may use it, also after `execute` has returned.
+
+    For a request made by hand, as in a unit test, `sent` collects each response with its flags.
+    """
+
+    def __init__(self, key: int | None, decoupled: bool) -> None:
+        self._key, self._decoupled, self._link = key, decoupled, link.current
+        self._used = self._closed = False
+        self.sent: list[tuple[InferenceResponse | None, int]] = []
+        # Once the model has let go of the sender, nothing could end the client's wait.
+        self._on_drop = weakref.finalize(self, self._link.tell_later, "abandon", key)
+        self._on_drop.atexit = False
+        if key is None:
+            self._on_drop.detach()
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        self._check(response, flags)
+        answered = self._used and not self._decoupled
+        self._used, self._closed = True, bool(flags)
+        if self._key is None:
+            self.sent.append((response, flags))
+        elif not answered:
+            final = self._closed or not self._decoupled
+            answer = to_message(response, final) if response else ResponseMessage({})
+            self._link.tell("respond", self._key, answer)
+            if final:
+                self._on_drop.detach()
+
+    def is_cancelled(self) -> bool:
+        return self._key is not None and bool(self._link.ask("is_cancelled", self._key))
+
+    def _check(self, response: object, flags: int) -> None:
+        if not (response is None or isinstance(response, InferenceResponse)):
+            raise TypeError(
+                f"send takes a pb_utils.InferenceResponse, not {type(response).__name__}; "
+                "to end the responses, write send(flags=...)"
+            )
+        if self._closed:
+            problem = "the response sender has been closed by the FINAL flag"
+        elif flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
+            problem = f"flags must be 0 or TRITONSERVER_RESPONSE_COMPLETE_FINAL, not {flags!r}"
+        elif response is None and not flags:
+            problem = "give a response, the FINAL flag or both"
+        elif not self._decoupled and self._used == (response is not None):
+            problem = (
+                "a model that is not decoupled sends exactly one response; "
+                "set model_transaction_policy { decoupled: true } in its config"
+            )
+        else:
+            return
+        raise TritonModelException(f"Unable to send response: {problem}")
+
+
+def tensor_list(argument: str, tensors: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(tensors, Tensor):
+        raise TypeError(f"{argument} must be a list; put the tensor in [ ]")
+    listed = list(tensors)
+    for tensor in listed:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(
+                f"{argument} must hold pb_utils.Tensor(name, array), not {type(tensor).__name__}"
+            )
+    return listed
+
+
+def plain_parameters(parameters: dict[str, Any] | str) -> dict[str, Any]:
+    plain = json.loads(parameters if isinstance(parameters, str) else json.dumps(parameters))
+    if not isinstance(plain, dict):
+        raise TypeError(f"parameters must be a dict, not {type(plain).__name__}")
+    for name, value in plain.items():
+        too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
+        if too_large or not isinstance(value, str | int | float):
+            raise TypeError(
+                f"parameter '{name}' must be text, a bool or a 64-bit number, not {value!r}"
+            )
+    return plain
+
+
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
+    return next((each for each in inference_response.output_tensors() if each.name() == name), None)
+
+
+@dataclass(frozen=True)
+class PreferredMemory:
+    """Accepted and not followed: every tensor is in CPU memory."""
+
+    preferred_memory_type: int
+    preferred_device_id: int = 0
+
+
+class InferenceTrace:
+    """Passed from a request to those made for it. It has no OpenTelemetry context."""
+
+    def get_context(self, mode: str | None = None) -> None:
+        return None
+
+
+class InferenceRequest:
+    def __init__(
+        self,
+        request_id: str = "",
+        correlation_id: int | str = 0,
+        inputs: Iterable[Tensor] = (),
+        requested_output_names: Iterable[str] = (),
+        model_name: str = "",
+        model_version: int = -1,
+        flags: int = 0,
+        timeout: int = 0,
+        preferred_memory: PreferredMemory | None = None,
+        trace: InferenceTrace | None = None,
+        parameters: dict[str, Any] | str | None = None,
+    ) -> None:
+        if not isinstance(request_id, str):
+            raise TypeError("the first argument is request_id; give the tensors as inputs=[...]")
+        if isinstance(requested_output_names, str):
+            raise TypeError("requested_output_names must be a list; put the name in [ ]")
+        self._id = str(request_id)
+        is_text = isinstance(correlation_id, str)
+        self._correlation_id = str(correlation_id) if is_text else int(correlation_id)
+        self._inputs = tensor_list("inputs", inputs)
+        self._outputs = list(map(str, requested_output_names))
+        self._model, self._version = str(model_name), int(model_version)
+        self._flags, self._timeout = int(flags), int(timeout)
+        self._parameters = json.dumps(plain_parameters(parameters)) if parameters else "{}"
+        self._key: int | None = None  # only a request from the server has one
+        self._decoupled = True
+        self._sender: ResponseSender | None = None
+
+    def inputs(self) -> list[Tensor]:
+        return list(self._inputs)
+
+    def request_id(self) -> str:
+        return self._id
+
+    def correlation_id(self) -> int | str:
+        return self._correlation_id
+
+    def flags(self) -> int:
+        return self._flags
+
+    def set_flags(self, flags: int) -> None:
+        self._flags = int(flags)
+
+    def timeout(self) -> int:
+        """In microseconds; 0 is none."""
+        return self._timeout
+
+    def parameters(self) -> str:
+        """As a JSON object."""
+        return self._parameters
+
+    def requested_output_names(self) -> set[str]:
+        return set(self._outputs)
+
+    def trace(self) -> InferenceTrace:
+        return InferenceTrace()
+
+    def is_cancelled(self) -> bool:
+        return self._key is not None and bool(link.current.ask("is_cancelled", self._key))
+
+    def get_response_sender(self) -> ResponseSender:
+        if self._sender is None:
+            self._sender = ResponseSender(self._key, self._decoupled)
+        return self._sender
+
+    def set_release_flags(self, flags: int) -> None:
+        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
+            raise TritonModelException(
+                "the workbench does not reschedule requests; "
+                "send every response through the request's response sender instead"
+            )
+
+    def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
+        """Call another model. A failure is a response with `has_error()`, not an exception."""
+        replies: SimpleQueue[ResponseMessage | Failure] = SimpleQueue()
+        self._start(replies.put, decoupled)
+        return _responses(replies) if decoupled else from_answer(replies.get())
+
+    def async_exec(self, decoupled: bool = False) -> Awaitable[Any]:
+        import asyncio  # slow to import, and few models need it
+
+        replies: SimpleQueue[ResponseMessage | Failure] = SimpleQueue()
+        first: Future[Any] = Future()
+        first.set_running_or_notify_cancel()
+
+        def receive(reply: ResponseMessage | Failure) -> None:
+            replies.put(reply)
+            if not first.done():
+                first.set_result(_responses(replies) if decoupled else from_answer(reply))
+
+        self._start(receive, decoupled)
+        return asyncio.wrap_future(first)
+
+    def _start(self, on_reply: Callable[[Any], None], decoupled: bool) -> None:
+        question = RequestMessage(
+            0,
+            pack({tensor.name(): tensor.as_numpy() for tensor in self._inputs}),
+            self._id,
+            self._outputs,
+            self._parameters,
+            self._correlation_id,
+            self._flags,
+            self._timeout,
+        )
+        link.current.start(on_reply, "infer", self._model, self._version, question, bool(decoupled))
+
+
+def from_message(question: RequestMessage, decoupled: bool) -> InferenceRequest:
+    inputs = [Tensor(name, array) for name, array in unpack(question.inputs).items()]
+    request = InferenceRequest(question.id, question.correlation_id, inputs, question.outputs)
+    request._flags, request._timeout = question.flags, question.timeout_microseconds
+    request._parameters = question.parameters
+    request._key, request._decoupled = question.key, decoupled
+    return request
+
+
+def _responses(replies: SimpleQueue[ResponseMessage | Failure]) -> Iterator[InferenceResponse]:
+    while True:
+        reply = replies.get()
+        yield from_answer(reply)
+        if isinstance(reply, Failure) or reply.final:
+            return
+
+
+def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
+    """None if the request has no such input, as when an optional one is left out."""
+    for tensor in inference_request.inputs():
+        if tensor.name() == name:
+            return tensor
+    return None

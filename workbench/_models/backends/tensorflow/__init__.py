@@ -1,0 +1,1 @@
+"""TensorFlow: `savedmodel` is the backend, for SavedModels and for frozen graphs (`graphdef`)."""
