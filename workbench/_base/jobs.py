@@ -33,11 +33,12 @@ class Job(ABC, Generic[Result]):
 
     @property
     def done(self) -> bool:
+        """Whether the work has ended: finished, failed or stopped."""
         return self._outcome.done()
 
     @property
     def error(self) -> BaseException | None:
-        """What ended the work, if it failed."""
+        """The exception that ended the work, or None if it has not failed."""
         return self._outcome.exception() if self.done else None
 
     def stop(self) -> None:
@@ -45,7 +46,10 @@ class Job(ABC, Generic[Result]):
         self._stopping.set()
 
     def result(self) -> Result:
-        """Wait for the work to end. A kernel interrupt here stops it."""
+        """Wait for the work to end and return its result, or raise its error.
+
+        Interrupting the kernel during the wait stops the work.
+        """
         if self._process_id != os.getpid() and not self.done:
             raise UnavailableError("this job runs in the parent process; wait for it there")
         try:

@@ -1,13 +1,17 @@
-"""Steps of a load that take minutes. The loading thread reports; whoever waits shows."""
+"""Progress of the slow steps of a model load, such as building a TensorRT engine.
+
+The loading thread reports each step here, and a cell that waits for the load draws its bar.
+"""
 
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any
+
+from workbench._base.display import tag, to_html
 
 
 @dataclass(eq=False)
@@ -34,7 +38,7 @@ def reported(folder: Path, title: str) -> Iterator[Step]:
 
 
 def under_way(folder: Path) -> list[Step]:
-    """Those of one model, or of a repository's."""
+    """The steps in progress under `folder`, which is a model's or a repository's."""
     return [step for step in list(_steps) if step.folder.is_relative_to(folder)]
 
 
@@ -67,7 +71,7 @@ def _is_in_cell() -> bool:
 def _bars(steps: list[Step]) -> dict[str, str]:
     lines = {f"{step.folder.name}: {step}": step.fraction for step in steps}
     bars = [
-        f'<p><progress value="{fraction:.3f}"></progress> {escape(line)}</p>'
+        tag(".beside", tag("progress", value=f"{fraction:.3f}"), line)
         for line, fraction in lines.items()
     ]
-    return {"text/plain": "\n".join(lines), "text/html": "".join(bars)}
+    return {"text/plain": "\n".join(lines), "text/html": to_html(bars, fit=True) if bars else ""}

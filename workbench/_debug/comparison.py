@@ -7,10 +7,9 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from workbench._base.display import Table
+from workbench._base.display import Table, count_of, note, stat, table, tag, to_html
 from workbench._base.errors import ModelError, RequestError
 from workbench._debug.candidates import Side
-from workbench._debug.markup import count_of, note, report, stat, table, tag
 from workbench._debug.nodes import Graph, NodeFinding, first_bad_node, gaps, largest, pair_nodes
 from workbench._debug.pairing import Feed, fit_rows, pair_names
 from workbench._debug.showing import are_probabilities, is_float, picture, summary
@@ -224,7 +223,7 @@ class Comparison:
             for letter, name in zip("AB", self.names, strict=True)
         ]
         cards = [self._card(row) for row in self.worst[:_SHOWN_INPUTS]]
-        return report(
+        return to_html(
             tag(".heading", sides, tag("span.muted", f"on {count_of(self._count, 'input')}")),
             tag(".stats", (stat(*figure) for figure in self._figures())),
             note("error", str(self.node)) if self.node else None,

@@ -7,8 +7,8 @@ from itertools import pairwise
 from statistics import fmean
 from xml.etree.ElementTree import Element
 
+from workbench._base.display import tag
 from workbench._base.errors import WorkbenchError
-from workbench._debug.markup import tag
 from workbench._debug.pictures import tensor_picture
 from workbench._debug.showing import declared, non_finite, summary
 from workbench._models.loading.ensemble_steps import Step

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench._base.display import count_of, note, tag, to_html
 from workbench._base.errors import RequestError
 from workbench._debug.likeness import FEWEST_ROWS, Likeness
-from workbench._debug.markup import count_of, note, report, tag
 from workbench._debug.pictures import Layout
 from workbench._debug.showing import non_finite, picture, summary
 from workbench._triton.client.arguments import wire_array
@@ -70,7 +70,7 @@ class InputCheck:
 
     def _repr_html_(self) -> str:
         tone = "info" if self.unsure else "good"
-        return report(
+        return to_html(
             tag("b", self._headline()) if self.findings else note(tone, self._headline()),
             (
                 note("warning", f.message, tag("pre", f.fix) if f.fix else None)

@@ -4,10 +4,9 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from workbench._base.display import Table
+from workbench._base.display import Table, note, table, tag, to_html
 from workbench._base.errors import NotFoundError, RequestError
 from workbench._debug.capture import Capture, clock
-from workbench._debug.markup import note, report, table, tag
 from workbench._models.backends.python.backend import LogLine
 from workbench._server import KEPT_BATCHES, KeptBatch, ServerCore
 from workbench._triton.client import Endpoint
@@ -92,7 +91,7 @@ class Log:
 
     def _repr_html_(self) -> str:
         requests, output = self._table(), self._output()
-        return report(
+        return to_html(
             tag("b", f"Log of {self._name}"),
             (note("error", words, code and tag("pre", code)) for words, code in self._problems()),
             output and tag("pre", output),

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from workbench._base.display import Table
+from workbench._base.display import Child, Table, note, stat, tag, to_html
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._debug.graph import StepReport, draw_graph
-from workbench._debug.markup import Child, note, report, stat, tag
 from workbench._debug.showing import Class, declared, first_row, summary, tensor_card, top_classes
 from workbench._triton.client import Endpoint, as_curl, as_python
 from workbench._triton.tensors import Array, Tensors
@@ -65,7 +64,7 @@ class Probe:
         return Table(("", "Tensor", "Type", "Values"), rows, title, notes).text()
 
     def _repr_html_(self) -> str:
-        return report(self._parts(named=True))
+        return to_html(self._parts(named=True))
 
     def _parts(self, *, named: bool) -> Child:
         timed = "In the server" if self.steps else "Round trip"

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from workbench._debug.markup import Child, count_of, tag
+from workbench._base.display import Child, count_of, tag
 from workbench._debug.pictures import tensor_picture
 from workbench._triton.tensors import Array, datatype_of, format_shape
 

@@ -3,8 +3,9 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import overload
+
+from workbench._base.display import note, tag, to_html
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,13 @@ class Explanation(Sequence[Insight]):
         return "\n\n".join(paragraphs)
 
     def _repr_html_(self) -> str:
-        items = "".join(
-            f'<li style="margin-bottom:0.6em"><b>{escape(each.title)}.</b> {escape(each.text)}'
-            + (f"<br><i>Try:</i> {escape(each.advice)}" if each.advice else "")
-            + "</li>"
+        insights = [
+            note(
+                "info",
+                tag("b", each.title),
+                each.text,
+                each.advice and tag("", f"Try: {each.advice}"),
+            )
             for each in self
-        )
-        # Those classes keep Jupyter from reading dollar signs as mathematics.
-        opening = '<div class="tex2jax_ignore mathjax_ignore" style="max-width:60em">'
-        return f"{opening}<p>{escape(self._scope)}</p><ul>{items}</ul></div>"
+        ]
+        return to_html(tag("b", self._scope), insights)

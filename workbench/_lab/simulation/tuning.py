@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from html import escape
 from time import monotonic
 from typing import Any
 
@@ -87,14 +86,7 @@ class Tuning(ShownAsTable):
             rows.append((label, *setting_cells(point.settings), *cells))
         title = f"The best config for {self.traffic}, of {len(self.points)} tried"
         notes = [self.verdict, *self.notices, *["apply() makes this change:"] * bool(self.winner)]
-        return Table(header, rows, f"{title}, p99 within {self.p99_ms:g} ms", notes)
-
-    def __repr__(self) -> str:
-        return "\n".join([self._table().text(), *self.diff.splitlines()[2:]])
-
-    def _repr_html_(self) -> str:
-        lines = escape("\n".join(self.diff.splitlines()[2:]))
-        return self._table().html() + (f"<pre>{lines}</pre>" if lines else "")
+        return Table(header, rows, f"{title}, p99 within {self.p99_ms:g} ms", notes, self.diff)
 
 
 @dataclass(eq=False)

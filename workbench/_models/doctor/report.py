@@ -5,10 +5,10 @@ import difflib
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any
 
+from workbench._base.display import Child, diff_view, note, tag, to_html
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._models.doctor.examination import Examines
 from workbench._models.doctor.problems import Edit, Problem, Recode, Remedy
@@ -21,7 +21,6 @@ _FORMAT_VERSION = 1
 # Each fix has the config read again, so one call makes fewer of them in a long one.
 _MAX_FIXES, _MAX_REREAD_CHARACTERS = 500, 5_000_000
 _MAX_ALIGNED_LINES = 1000  # aligning a diff takes time in the square of its lines
-_COLOURS = {"error": "var(--jp-error-color1, #c62828)", "warning": "var(--jp-warn-color0, #b45309)"}
 
 
 @dataclass(frozen=True)
@@ -148,28 +147,21 @@ class Report:
         return self._text(".fix()")
 
     def _repr_html_(self) -> str:
-        def row(label: str, colour: str, place: str, text: str, details: str) -> str:
-            cell = '<td style="text-align:left;vertical-align:top;white-space:%s">'
-            return (
-                f'<tr>{cell % "nowrap"}<b style="color:{colour}">{label}</b></td>'
-                f"{cell % 'nowrap'}<code>{escape(place)}</code></td>"
-                f"{cell % 'pre-wrap'}{escape(text)}{details}</td></tr>"
-            )
+        def entry(tone: str, label: str, place: str, text: str, details: Child) -> Child:
+            heading = tag(".heading", tag(f"span.badge.{tone}", label), tag("code", place))
+            return note(tone, heading, text, details)
 
         root = self._targets[0].path if isinstance(self._targets[0], ModelFolder) else Path.cwd()
-        good, rows = "var(--jp-success-color1, #2e7d32)", []
+        entries = []
         for change in self.changes:
-            diff = f"<pre>{escape(change.diff)}</pre>" if change.diff else ""
-            rows.append(
-                row("fixed", good, _place(change.file, root=root.parent), change.title, diff)
-            )
+            place, diff = _place(change.file, root=root.parent), diff_view(change.diff.splitlines())
+            entries.append(entry("good", "fixed", place, change.title, diff))
         for each in self.findings:
-            offers = "".join(f"<br><i>{escape(_offer(fix))}</i>" for fix in each.fixes)
             place = _place(each.file, each.line, root.parent)
-            rows.append(row(each.severity, _COLOURS[each.severity], place, each.message, offers))
-        table = f'<table style="table-layout:auto;margin-left:0">{"".join(rows)}</table>'
-        closing = "".join(f"<p>{escape(line)}</p>" for line in self._closing(".fix()"))
-        return f'<div class="tex2jax_ignore mathjax_ignore">{table if rows else ""}{closing}</div>'
+            offers = [tag(".muted", _offer(fix)) for fix in each.fixes]
+            entries.append(entry(each.severity, each.severity, place, each.message, offers))
+        *remarks, summary = self._closing(".fix()")
+        return to_html(entries, (note("plain", text) for text in remarks), tag("b", summary))
 
     def _as_json(self) -> dict[str, Any]:
         return {

@@ -4,12 +4,11 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from workbench._api.remote import RemoteModel
-from workbench._base.display import Table
+from workbench._base.display import Table, to_panel
 from workbench._base.errors import RequestError
 from workbench._base.images import MAX_PIXELS
 from workbench._debug.filling import default_pixels, default_shape, layout_of
 from workbench._debug.graph import StepReport, draw_graph
-from workbench._debug.markup import panel_report
 from workbench._debug.pictures import PIXEL_RANGES
 from workbench._debug.probe import Probe
 from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
@@ -80,7 +79,7 @@ class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
         self._probe = probe
         self._shown = {
             "number": self._sent,
-            "report": panel_report(probe._parts(named=False)),
+            "report": to_panel(probe._parts(named=False)),
             "code": _code(probe, _SHOWN_CODE_LIMIT),
         }
 
@@ -152,4 +151,4 @@ def _bare_graph(served: ServedModel) -> list[object] | None:
     if not served.steps:
         return None
     steps = [StepReport._of(step) for step in served.steps]
-    return panel_report(draw_graph(steps, list(served.contract.outputs), {}))
+    return to_panel(draw_graph(steps, list(served.contract.outputs), {}))
