@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from workbench._api.no_proxy import exempt_loopback
+from workbench._api.server import exempt_loopback
 
 LOOPBACK = "localhost,127.0.0.1,::1"
 

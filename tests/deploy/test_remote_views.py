@@ -5,7 +5,7 @@ import pytest
 
 import workbench as wb
 from tests.triton.client.plain_server import wait_until
-from workbench._api import watching
+from workbench._api import remote as remote_module
 from workbench._deploy.ray_serving import added_up
 
 
@@ -29,8 +29,8 @@ def report(requests, size, version="1", last=0):
 def test_activity_is_what_the_statistics_gained(monkeypatch):
     readings = {100: report(40, 4), 101: report(240, 4), 102: report(8, 4), 104: report(48, 4)}
     clock = SimpleNamespace(time=lambda: now)
-    monkeypatch.setattr(watching, "time", clock)
-    watch = watching.Watch(SimpleNamespace(statistics=lambda name: readings[now]), "m")
+    monkeypatch.setattr(remote_module, "time", clock)
+    watch = remote_module.Watch(SimpleNamespace(statistics=lambda name: readings[now]), "m")
     for now in readings:  # noqa: B007 - the clock reads it
         activity = watch.activity(4)
     assert [window["throughput"] for window in activity.windows] == [200] * 4 + [0] * 4 + [20] * 8
@@ -51,8 +51,8 @@ def test_replicas_add_up_by_version_and_batch_size():
 
 
 def test_panels_follow_a_remote_model_until_it_goes(server, monkeypatch):
-    monkeypatch.setattr(watching, "_DESCRIPTION_SECONDS", 0)
-    monkeypatch.setattr(watching, "_READING_SECONDS", 0)
+    monkeypatch.setattr(remote_module, "_DESCRIPTION_SECONDS", 0)
+    monkeypatch.setattr(remote_module, "_READING_SECONDS", 0)
     digits = wb.mnist.sample(1)
     server.add("sevens", lambda x: np.eye(10, dtype="f")[[7] * len(x)], example=digits)
     with wb.connect(server.http_url) as connection:
@@ -86,8 +86,8 @@ def test_a_server_with_no_extensions_can_be_probed_but_not_charted():
     client = SimpleNamespace(
         metadata=lambda *_: {"inputs": tensors}, config=refuse, statistics=refuse
     )
-    watch = watching.Watch(client, "m")
-    port = watching.contract_of("m", watch.description()).inputs["x"]
+    watch = remote_module.Watch(client, "m")
+    port = remote_module.contract_of("m", watch.description()).inputs["x"]
     assert (port.datatype, port.shape) == ("BYTES", (-1, 2))
     with pytest.raises(wb.WorkbenchError, match="gives no statistics"):
         watch.activity(1)

@@ -12,7 +12,7 @@ from workbench._base.errors import RequestError
 from workbench._base.files import as_path
 from workbench._base.jobs import Job
 from workbench._base.ranges import whole_number
-from workbench._debug import candidates
+from workbench._debug import adapters
 from workbench._debug.comparison import Comparison
 from workbench._triton.client.arguments import version_number
 
@@ -36,42 +36,42 @@ def compare_answers(
         return Comparison(_side(first, cleanup), _side(second, cleanup), data, labels, node_inputs)
 
 
-def _side(model: Any, cleanup: ExitStack) -> candidates.Side:
+def _side(model: Any, cleanup: ExitStack) -> adapters.Side:
     model, version = model if isinstance(model, tuple) and len(model) == 2 else (model, None)
     version = version_number(version)
     if isinstance(model, Model):
         return _model_side(model, version, cleanup)
     if isinstance(model, RemoteModel):
         where = f" at {model._client.endpoint.address()}"
-        return candidates.served_side(model._client, model.name, version, where)
+        return adapters.served_side(model._client, model.name, version, where)
     if version is not None:
         raise RequestError("only a served or remote model can be given as (model, version)")
     if isinstance(model, str | os.PathLike):
-        return candidates.onnx_side(as_path(model))
+        return adapters.onnx_side(as_path(model))
     if isinstance(model, Job):
         model = model.result()
     keras = sys.modules.get("keras")  # if it was never imported, this is no Keras model
     if keras and isinstance(model, keras.Model):
-        return candidates.keras_side(model, keras)
+        return adapters.keras_side(model, keras)
     if callable(model):
-        return candidates.function_side(model)
+        return adapters.function_side(model)
     raise RequestError(
         f"cannot compare this {type(model).__name__}; give a served or remote model, "
         "a Keras model, the path of an ONNX file or a function"
     )
 
 
-def _model_side(model: Model, version: int | None, cleanup: ExitStack) -> candidates.Side:
+def _model_side(model: Model, version: int | None, cleanup: ExitStack) -> adapters.Side:
     model._wait_until_loaded()
     core, name, text = model._core, model.name, model.config_text
     is_only_stored = version not in model.versions and version in core.folder(name).versions()
     stored = core.plan(name, version, text) if version is not None and is_only_stored else None
     # A version that `version_policy` leaves out is loaded for the purpose, if it can run alone.
     if stored and stored.config.backend not in ("", "python", "function"):
-        served, side = stored, candidates.stored_side(core, stored, text, cleanup)
+        served, side = stored, adapters.stored_side(core, stored, text, cleanup)
     else:
         served = core.served(name, version)
-        side = candidates.served_side(model._server._client, name, served.version)
+        side = adapters.served_side(model._server._client, name, served.version)
     side.labels = served.labels
     if served.config.backend == "onnxruntime":
         file = served.source.file

@@ -1,22 +1,21 @@
 """A model on a running server."""
 
 import contextlib
+import difflib
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Unpack
 
 from workbench._api import probing
 from workbench._api.inputs import as_inputs
-from workbench._api.results import Change, diff_of
-from workbench._api.watching import checked_seconds
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
 from workbench._base.ranges import number
-from workbench._debug.capture import Capture
-from workbench._debug.log import Log
+from workbench._debug.log import Capture, Log
 from workbench._debug.probe import Probe
 from workbench._lab.capture import capture
 from workbench._lab.explanation import Explanation
@@ -48,6 +47,28 @@ if TYPE_CHECKING:
 
 Shapes = Mapping[str, Sequence[int]] | None
 Cost = CostCurve | Mapping[int, float] | None
+
+
+@dataclass(frozen=True, repr=False)
+class Change(ShownAsTable):
+    """A config change that was applied.
+
+    `summary` says what is served differently, `diff` is a unified diff of config.pbtxt, `seconds`
+    is how long the change took, and `warnings` are the findings that did not stop it.
+    """
+
+    summary: str
+    diff: str
+    seconds: float
+    warnings: list[Finding]
+
+    def _table(self) -> Table:
+        warnings = [
+            f"Warning{f' (line {each.line})' if each.line else ''}: {each.message}"
+            for each in self.warnings
+        ]
+        headline = f"Applied in {self.seconds * 1000:.0f} ms: {self.summary}"
+        return Table([], [], headline, warnings, self.diff)
 
 
 class Model(ShownAsTable):
@@ -512,3 +533,16 @@ def _sentence(message: str) -> str:
     if message.startswith("the "):  # any other first word may be a field's name
         message = "T" + message[1:]
     return message.removesuffix(".") + "."
+
+
+def diff_of(before: str, after: str) -> str:
+    lines = difflib.unified_diff(
+        before.splitlines(), after.splitlines(), "config.pbtxt", "config.pbtxt", n=1, lineterm=""
+    )
+    return "\n".join(lines)
+
+
+def checked_seconds(seconds: object) -> float:
+    if not (isinstance(seconds, Real) and float(seconds) > 0):
+        raise RequestError(f"seconds must be more than 0, got {seconds!r}")
+    return float(seconds)

@@ -7,8 +7,7 @@ import numpy as np
 
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._debug.filling import Filler
-from workbench._debug.graph import StepReport
-from workbench._debug.probe import Probe
+from workbench._debug.probe import Probe, StepReport
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Client
 from workbench._triton.client.arguments import TABULAR_BACKENDS, by_name

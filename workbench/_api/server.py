@@ -1,18 +1,18 @@
-"""A running server, as a notebook or a script holds it."""
+"""`Server`: a running server, as a notebook or a script holds it."""
 
 import atexit
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, Unpack, cast
+from urllib.parse import urlsplit
 from weakref import WeakSet
 
-from workbench._api import no_proxy, switch_interval
-from workbench._api.access import own_endpoint
+from workbench._api import switch_interval
 from workbench._api.model import Model
-from workbench._api.results import RepositoryIndex
 from workbench._base import forks, progress
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import UnavailableError, WorkbenchError
@@ -24,18 +24,15 @@ from workbench._lab.simulation.study import Study
 from workbench._models.adding import sources
 from workbench._models.adding.sources import Format
 from workbench._models.repository import Repository
-from workbench._server import (
-    STOPPED,
-    LogSettings,
-    RuntimeOptions,
-    ServerCore,
-    ServerProcess,
-)
-from workbench._triton.client import Client
-from workbench._triton.network import NetworkOptions
+from workbench._server import STOPPED, LogSettings, RuntimeOptions, ServerCore, ServerProcess
+from workbench._triton.access import Access
+from workbench._triton.client import Client, Endpoint
+from workbench._triton.network import NetworkOptions, certified_names
 
 _unstopped: set["Server"] = set()
 _inherited: list["Server"] = []
+_PROXY_VARIABLES = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy"}
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def _stop_all() -> None:
@@ -54,6 +51,21 @@ def _inherit_all() -> None:
 
 
 forks.after_fork(_inherit_all)
+
+
+@dataclass(frozen=True, repr=False)
+class RepositoryIndex(ShownAsTable):
+    """What `server.index()` returns. `models` has each model's files, versions and states."""
+
+    models: list[dict[str, Any]]
+
+    def _table(self) -> Table:
+        rows = [
+            (model["name"], each.get("version", ""), each["state"], each["reason"])
+            for model in self.models
+            for each in model["versions"] or [model]
+        ]
+        return Table(["model", "version", "state", "reason"], rows)
 
 
 class Server(ShownAsTable):
@@ -76,7 +88,7 @@ class Server(ShownAsTable):
         self._urls, self._notices = self._own_core.urls(), self._own_core.notices()
         self._started = False
         self._process_id = os.getpid()
-        self._endpoint = own_endpoint(self._urls, network)
+        self._endpoint = _own_endpoint(self._urls, network)
         self._client = Client(self._endpoint)
         # By model, since every handle on one shares them.
         self._export_notes: dict[str, list[str]] = {}
@@ -85,7 +97,7 @@ class Server(ShownAsTable):
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
         self._stop_lock = threading.Lock()
         self._running, self._stopped = True, False
-        no_proxy.exempt_loopback()
+        exempt_loopback()
         _unstopped.add(self)
 
     @property
@@ -320,3 +332,28 @@ class Server(ShownAsTable):
                 *(f"{m.name}: {text}" for m in models for text in (m.reason, *m.notices) if text),
             ],
         )
+
+
+def _own_endpoint(urls: Mapping[str, str], network: NetworkOptions) -> Endpoint:
+    """It trusts just the server's own certificate, whoever signed it and whatever it names."""
+    http, grpc = urls.get("HTTP"), urls.get("gRPC")
+    tls = None
+    if network.grpc and (tls := network.grpc.tls):
+        grpc = f"grpcs://{grpc}"
+    if network.http and network.http.tls:
+        http, tls = f"https://{http}", network.http.tls
+    names = certified_names(tls)
+    host = urlsplit(f"//{urls.get('HTTP') or urls.get('gRPC')}").hostname
+    name = names[0] if names and host not in names else None
+    return Endpoint(http, grpc, Access(network.token, tls.cert if tls else None, name))
+
+
+def exempt_loopback() -> None:
+    """If a proxy is set, add this machine to `no_proxy`: a proxy elsewhere cannot reach it."""
+    if not any(value and name.lower() in _PROXY_VARIABLES for name, value in os.environ.items()):
+        return
+    # Programs read the upper-case name only if the lower-case one is not set.
+    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    hosts = [host.strip() for host in given.split(",") if host.strip()]
+    if hosts != ["*"]:  # which curl understands only on its own
+        os.environ["no_proxy"] = ",".join(dict.fromkeys([*hosts, *_LOOPBACK]))

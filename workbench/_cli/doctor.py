@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from workbench._models.doctor import Depth, Problem, Report, standalone_examiner
-    from workbench._models.doctor.targets import deeper_repositories, targets_in
+    from workbench._models.doctor.layout import deeper_repositories, targets_in
 
     depth = Depth.LOAD if args.load else Depth.IMPORT
     examiner = standalone_examiner()

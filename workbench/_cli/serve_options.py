@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from workbench._api.options import with_limits
+from workbench._api.serving import with_limits
 from workbench._base.errors import WorkbenchError
 from workbench._cli.serve_flags import SERVICES
 from workbench._server import RuntimeOptions

@@ -9,10 +9,16 @@ import numpy as np
 
 from workbench._base.display import Table, count_of, note, stat, table, tag, to_html
 from workbench._base.errors import ModelError, RequestError
-from workbench._debug.candidates import Side
-from workbench._debug.nodes import Graph, NodeFinding, first_bad_node, gaps, largest, pair_nodes
-from workbench._debug.pairing import Feed, fit_rows, pair_names
-from workbench._debug.showing import are_probabilities, is_float, picture, summary
+from workbench._debug.adapters import Feed, Side, fit_rows, pair_names
+from workbench._debug.onnx_nodes import (
+    Graph,
+    NodeFinding,
+    first_bad_node,
+    gaps,
+    largest,
+    pair_nodes,
+)
+from workbench._debug.tensor_display import are_probabilities, is_float, picture, summary
 from workbench._triton.client.arguments import wire_array
 from workbench._triton.tensors import Array, Tensors, format_shape
 

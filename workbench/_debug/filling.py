@@ -15,7 +15,7 @@ from PIL import Image
 
 from workbench._base.errors import RequestError
 from workbench._base.images import check_size, decoded, open_image, read_file
-from workbench._debug.pictures import PIXEL_RANGES, Layout, image_values, png
+from workbench._debug.images import PIXEL_RANGES, Layout, image_values, png
 from workbench._triton.client.arguments import cast, wire_array
 from workbench._triton.config.contract import Port
 from workbench._triton.tensors import DTYPES, Array, format_shape, shape_fits

@@ -1,7 +1,7 @@
-"""Checks inputs against a sample of the data that a model was trained on.
+"""`check_inputs`: look for preprocessing mistakes by comparing inputs with a reference sample.
 
-The checks run in order, each on the inputs as the ones before it mended them, so that two
-mistakes at once are both named and the lines that mend them can be run from top to bottom.
+The checks run in order, and each sees the inputs as the earlier fixes left them. So two mistakes
+at once are both named, and the lines that fix them can be run from top to bottom.
 """
 
 from collections.abc import Callable, Mapping
@@ -13,9 +13,8 @@ import numpy as np
 
 from workbench._base.display import count_of, note, tag, to_html
 from workbench._base.errors import RequestError
-from workbench._debug.likeness import FEWEST_ROWS, Likeness
-from workbench._debug.pictures import Layout
-from workbench._debug.showing import non_finite, picture, summary
+from workbench._debug.images import Layout
+from workbench._debug.tensor_display import non_finite, picture, summary
 from workbench._triton.client.arguments import wire_array
 from workbench._triton.tensors import Array, Tensors, format_shape
 
@@ -35,6 +34,12 @@ _CHANNEL_MOVES: dict[tuple[int, ...], str] = {
 }
 _SAMPLE_ROWS = 1000
 _FAR = 10  # times the reference's spread, for data in none of the usual ranges
+FEWEST_ROWS = 20
+_FOLDS = 4
+_GRID = 14
+_SHRINKAGE = 1.0  # of the mean variance, added to each feature's
+_BAR = 0.995  # of right batches score below it
+_DRAWS = 2000
 
 
 @dataclass(frozen=True)
@@ -294,3 +299,57 @@ def _flat_rows(rows: Array) -> Array:
 def _roughness(rows: Array, layout: Layout) -> float:
     pictures = layout.channels_last(rows).astype(np.float32)
     return sum(float(np.abs(np.diff(pictures, axis=axis)).mean()) for axis in (1, 2))
+
+
+class Likeness:
+    def __init__(self, reference: Array, layout: Layout | None) -> None:
+        self._reference, self._layout = reference, layout
+        features = self._features(reference)
+        self._fold = np.random.default_rng(0).permutation(len(reference)) % _FOLDS
+        self._fits = [_Fit(features[self._fold != fold]) for fold in range(_FOLDS)]
+
+    def is_better(self, rows: Array, undo: Callable[[Array], Array]) -> bool | None:
+        """None if the sample cannot tell. `undo` must be its own inverse."""
+        usual = np.concatenate(
+            [
+                self._gain(fit, self._reference[self._fold == fold], undo)
+                for fold, fit in enumerate(self._fits)
+            ]
+        )
+        # The scores are skewed, so batches are drawn from them rather than taken as normal.
+        batches = np.random.default_rng(0).choice(usual, (_DRAWS, min(len(rows), len(usual))))
+        doubt = 2 * usual.std(ddof=1) / np.sqrt(len(usual))  # about the sample itself
+        bar = max(0.0, float(np.quantile(batches.mean(axis=1), _BAR) + doubt))
+        if usual.mean() + 2 * doubt >= 0:  # the sample looks much the same either way
+            return None
+        gain = np.mean([self._gain(fit, rows, undo) for fit in self._fits])
+        # Inputs with the mistake score the opposite of right ones.
+        return bool(gain > 0) if abs(gain) > bar else None
+
+    def _gain(self, fit: "_Fit", rows: Array, undo: Callable[[Array], Array]) -> Array:
+        before, after = (fit.distance(self._features(each)) for each in (rows, undo(rows)))
+        return np.asarray(np.log(before / after))
+
+    def _features(self, rows: Array) -> Array:
+        if self._layout is None:
+            flat = rows.reshape(len(rows), -1)
+            return flat[:, :: -(-flat.shape[1] // _GRID**2)].astype(np.float64)
+        grey = self._layout.channels_last(rows).mean(axis=-1, dtype=np.float64)
+        for axis in (1, 2):
+            side = grey.shape[axis]
+            starts = np.linspace(0, side, min(side, _GRID), endpoint=False).astype(int)
+            grey = np.add.reduceat(grey, starts, axis=axis)
+        return np.asarray(grey.reshape(len(rows), -1))
+
+
+class _Fit:
+    def __init__(self, features: Array) -> None:
+        self._mean = features.mean(axis=0)
+        centred = features - self._mean
+        covariance = centred.T @ centred / len(features)
+        floor = _SHRINKAGE * covariance.diagonal().mean() + 1e-12
+        self._precision = np.linalg.inv(covariance + floor * np.eye(len(covariance)))
+
+    def distance(self, features: Array) -> Array:
+        centred = features - self._mean
+        return np.asarray(((centred @ self._precision) * centred).sum(axis=1) + 1e-12)

@@ -1,19 +1,190 @@
-"""A live view of what a model printed, what it was sent and what went wrong."""
+"""What `model.logs()` returns: a model's output, and its recent requests to send again or save."""
 
+import json
 import logging
+import os
+import shlex
+import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
 from typing import Any
 
-from workbench._base.display import Table, note, table, tag, to_html
-from workbench._base.errors import NotFoundError, RequestError
-from workbench._debug.capture import Capture, clock
+from workbench._base.display import ShownAsTable, Table, note, table, tag, to_html
+from workbench._base.errors import NotFoundError, RequestError, WorkbenchError
+from workbench._base.files import as_path, write_file
 from workbench._models.backends.python.backend import LogLine
-from workbench._server import KEPT_BATCHES, KeptBatch, ServerCore
-from workbench._triton.client import Endpoint
+from workbench._server import KEPT_BATCHES, KEPT_BYTES, KeptBatch, ServerCore
+from workbench._triton.client import Endpoint, InferResult, curl_start, http
+from workbench._triton.client.arguments import version_number
+from workbench._triton.config.contract import Contract, reshaped
+from workbench._triton.messages import InferRequest, Parameters
+from workbench._triton.parameters import read_scheduling_parameters
+from workbench._triton.tensors import Array, Tensors, datatype_of, format_shape, to_raw
 
+_BINARY_ONLY = ("FP16", "BF16")
 _SHOWN_LINES = 20
 _SHOWN_FAILURES = 3
 _SHOWN_REQUESTS = 5
+
+
+@dataclass(frozen=True, repr=False)
+class SavedRequest(ShownAsTable):
+    path: Path
+    curl: str  # the command that sends it
+
+    def _table(self) -> Table:
+        return Table([], [], f"Saved {self.path}. To send it:", [self.curl])
+
+
+class Capture(ShownAsTable):
+    """`batch` numbers the batch that it ran in. `error` and `traceback` are empty if it passed."""
+
+    def __init__(
+        self, core: ServerCore, endpoint: Endpoint, model: str, kept: KeptBatch, index: int
+    ) -> None:
+        self._core, self._endpoint, self._model = core, endpoint, model
+        self._kept, self._index = kept, index
+        self._given, self.id, self._outputs, parameters, _ = kept.requests[index]
+        self.parameters = dict(parameters)
+        self.batch, self.time, self.version = kept.number, kept.time, kept.version
+        self.error = kept.errors[index] if kept.errors else ""
+        self.traceback = kept.traceback if self.error else ""
+
+    @property
+    def inputs(self) -> Tensors:
+        """Copies of the arrays that the client sent."""
+        if self._kept.too_large:
+            raise WorkbenchError(
+                f"the inputs of batch {self.batch} were not kept, because it held more than "
+                f"{KEPT_BYTES >> 20} MiB; send a smaller request that shows the same thing"
+            )
+        return {name: array.copy() for name, array in self._as_sent().items()}
+
+    def send(self, *, version: int | None = None) -> InferResult | list[InferResult]:
+        """Send it again, by default to the newest version. A decoupled model gives a list."""
+        version = version_number(version)
+        request = self._request(version)
+        decoupled = request.streaming = self._core.served(self._model, version).decoupled
+        reply, results = self._core.infer(request), []
+        for response, at_ns in reply.responses:
+            if response.error:
+                raise response.error
+            if response.outputs or not decoupled:
+                outputs = {name: array.copy() for name, array in response.outputs.items()}
+                elapsed_ms = (at_ns - reply.sent_ns) / 1e6
+                results.append(InferResult(outputs, self._model, reply.version, elapsed_ms))
+        return results if decoupled else results[0]
+
+    def save(self, path: str | os.PathLike[str] | None = None) -> SavedRequest:
+        """Write it as a body for the infer route: to `path`, or to a new `input.json`.
+
+        JSON cannot hold FP16, BF16 or bytes that are not UTF-8, so those make an `input.bin`.
+        """
+        header, binary = self._body()
+        if path is None:
+            suffix = ".bin" if binary else ".json"
+            names = (Path(f"input{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
+            path = next(name for name in names if not name.exists())
+        file = as_path(path).absolute()
+        if binary and file.suffix == ".json":
+            raise RequestError(
+                "JSON cannot hold this request's FP16, BF16 or raw bytes; "
+                f"save it as {file.with_suffix('.bin').name}"
+            )
+        write_file(file, header + binary)
+        words = ["--data-binary", f"@{file}"]
+        if binary:
+            words += ["-H", f"{http.JSON_LENGTH}: {len(header)}"]
+        return SavedRequest(file, f"{curl_start(self._endpoint, self._model)} {shlex.join(words)}")
+
+    def _as_sent(self) -> Tensors:
+        if (contract := self._kept.contract) is None:
+            return self._given
+        ports = contract.inputs
+        return {
+            name: reshaped(array, port.model_shape, port.shape)
+            for name, array in self._given.items()
+            if (port := ports.get(name))
+        }
+
+    def _asked(self) -> dict[str, Parameters]:
+        """The outputs that it named, without how they were to travel."""
+        return {
+            name: {key: value for key, value in asked.items() if key == "classification"}
+            for name, asked in self._outputs.items()
+        }
+
+    def _request(self, version: int | None) -> InferRequest:
+        return InferRequest(
+            self._model, version, self.inputs, self.id, self._asked(), dict(self.parameters)
+        )
+
+    def _for_model(self, contract: Contract, version: int) -> InferRequest:
+        """As a model with this contract gets it, with the sequence inputs that it had."""
+        request = self._request(version)
+        added = {n: array.copy() for n, array in self._given.items() if n not in request.inputs}
+        read_scheduling_parameters(request)
+        contract.accept(request)
+        request.inputs |= added
+        request.queued_ns = int(self._is_real)
+        return request
+
+    @property
+    def _is_real(self) -> bool:
+        """False for a filler of an empty sequence slot. A refused request was never queued."""
+        return len(self._kept.requests) == 1 or bool(self._kept.requests[self._index][-1])
+
+    def _body(self) -> tuple[bytes, bytes]:
+        document: dict[str, Any] = {"id": self.id} if self.id else {}
+        if self.parameters:
+            document["parameters"] = self.parameters
+        document["inputs"], raws = [], []
+        for name, array in self.inputs.items():
+            if (values := _json_values(array)) is None:
+                raws.append(to_raw(array))
+                data: dict[str, Any] = {"parameters": {"binary_data_size": len(raws[-1])}}
+            else:
+                data = {"data": values}
+            document["inputs"].append(http.describe(name, array) | data)
+        ports = self._kept.contract.outputs if self._kept.contract else {}
+        halves = [name for name, port in ports.items() if port.datatype in _BINARY_ONLY]
+        outputs = self._asked() or {name: {} for name in (ports if halves else ())}
+        for name, asked in outputs.items():
+            asked |= {"binary_data": True} if name in halves and not asked else {}
+            described = {"name": name, "parameters": asked} if asked else {"name": name}
+            document.setdefault("outputs", []).append(described)
+        return json.dumps(document, ensure_ascii=False).encode() + b"\n", b"".join(raws)
+
+    def _layout(self) -> str:
+        if self._kept.too_large:
+            return "too large to keep"
+        return ", ".join(
+            f"{name} {datatype_of(array.dtype)} {format_shape(array.shape)}"
+            for name, array in self._as_sent().items()
+        )
+
+    def _table(self) -> Table:
+        tensors = InferResult(self._as_sent(), self._model, self.version, 0)._table().rows
+        title = f"{self._model}, version {self.version}, batch {self.batch}, at {clock(self.time)}"
+        notes = [self.error or self._layout() * self._kept.too_large]
+        return Table(("Input", "Datatype", "Shape", "Values"), tensors, title, notes)
+
+
+def clock(seconds: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(seconds))
+
+
+def _json_values(array: Array) -> list[Any] | None:
+    """None if JSON cannot hold them. NaN and Infinity go bare, which Triton takes."""
+    if datatype_of(array.dtype) in _BINARY_ONLY:
+        return None
+    values: list[Any] = array.ravel().tolist()
+    try:
+        return [item.decode() for item in values] if array.dtype == object else values
+    except UnicodeDecodeError:
+        return None
 
 
 class Log:

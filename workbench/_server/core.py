@@ -22,8 +22,8 @@ from workbench._models.backends.base import ModelSource, Placement
 from workbench._models.backends.function import ArrayFunction
 from workbench._models.backends.python.backend import LogLine
 from workbench._models.doctor import Depth, Examiner
-from workbench._models.doctor.cases import Examination
-from workbench._models.doctor.vocabulary import vocabulary
+from workbench._models.doctor.editor import vocabulary
+from workbench._models.doctor.examination import Examination
 from workbench._models.loading.planning import Plan, choose_source, plan_version, versions_to_serve
 from workbench._models.repository import ModelFolder
 from workbench._models.repository.catalog import stamp

@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from workbench._models.doctor import Depth, Report, standalone_examiner
-from workbench._models.doctor.targets import targets_in
+from workbench._models.doctor.layout import targets_in
 
 CONFIG = """\
 # Kept: 輸入, вход

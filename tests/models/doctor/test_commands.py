@@ -7,7 +7,7 @@ import pytest
 from tests.models.doctor.patients import CONFIG, PYTHON, diagnose, onnx_model, store, with_changes
 from workbench._cli import main
 from workbench._models.doctor import Depth
-from workbench._models.doctor.completed import completed_lines
+from workbench._models.doctor.editor import completed_lines
 from workbench._triton.config import parse
 
 

@@ -15,7 +15,7 @@ import workbench as wb
 from tests.cli.test_serve import parse
 from tests.server.protocol.rig import call, sample, tensor
 from tests.server.protocol.test_any_request import seeded
-from workbench._api.options import _LIMITS
+from workbench._api.serving import _LIMITS
 from workbench._base.errors import RequestError
 from workbench._triton.client.grpc import encode_request
 from workbench._triton.protocol import limits

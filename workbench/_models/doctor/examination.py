@@ -1,37 +1,125 @@
-"""Runs the loader's stages on one model, and keeps whatever each of them finds."""
+"""Run the loader's stages on one model, and collect what each finds instead of stopping there."""
 
+import difflib
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from workbench._base.errors import LoadError
-from workbench._models.backends.base import NoHost
+from workbench._base.errors import LoadError, NotFoundError, WorkbenchError
+from workbench._models.backends.base import Backend, NoHost
 from workbench._models.backends.registry import Backends
-from workbench._models.doctor import advice, encodings, layout
-from workbench._models.doctor.cases import Examination
-from workbench._models.doctor.members import Members
+from workbench._models.doctor import advice, layout
 from workbench._models.doctor.problems import Problem
-from workbench._models.doctor.syntax import as_found_in, read_past_slips
-from workbench._models.doctor.trial import Depth, judged, try_loading
+from workbench._models.doctor.trial import Depth, InconclusiveError, judged, try_loading
 from workbench._models.loading import planning
+from workbench._models.loading.ensemble_steps import Step, member_findings
 from workbench._models.loading.options import RuntimeOptions
-from workbench._models.repository import ModelFolder
+from workbench._models.repository import ModelFolder, disk
 from workbench._triton.config import (
     ConfigError,
     Finding,
     ModelConfig,
     locate,
+    parse,
     read_text,
     validate,
     without_effect,
 )
-from workbench._triton.config.findings import UnservedError, is_slip, nearest, setting
+from workbench._triton.config.contract import Contract
+from workbench._triton.config.editing import fixed
+from workbench._triton.config.findings import (
+    Fix,
+    UnservedError,
+    error,
+    is_slip,
+    nearest,
+    quoted,
+    setting,
+    warning,
+)
+from workbench._triton.config.proto import copy_of
+from workbench._triton.config.rules_tensors import unfinished_tensors
+from workbench._triton.config.syntax import LINE_END
 from workbench._triton.config.validation import MAX_FINDINGS
 
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
 _CHOOSE_THE_FILE = ("backend", "platform", "default_model_filename")
+_MAX_PASSES = 8
+_MAX_CHARACTERS = 50_000  # a longer text is read once
+
+
+@dataclass
+class Examination:
+    """What is known of one config."""
+
+    file: Path
+    text: str
+    mended: str = ""  # the text without its plain slips of syntax
+    written: ModelConfig | None = None
+    backend: Backend | None = None
+    served: dict[int, ModelConfig] = field(default_factory=dict)  # by version, where it is known
+    findings: list[Finding] = field(default_factory=list)  # in `mended`, yet to be placed
+    problems: list[Problem] = field(default_factory=list)
+
+    @property
+    def newest(self) -> ModelConfig | None:
+        return self.served[max(self.served)] if self.served else None
+
+    @property
+    def errors(self) -> list[Finding | Problem]:
+        everything: list[Finding | Problem] = [*self.problems, *self.findings]
+        return [each for each in everything if each.severity == "error"]
+
+    @contextmanager
+    def stage(self, place: Path, explain: Callable[[Problem], Problem] = replace) -> Iterator[None]:
+        """A failure in the block is kept and ends only that block."""
+        try:
+            yield
+        except ConfigError as failure:
+            self.keep(failure)
+        except InconclusiveError as failure:
+            self.problems.append(Problem("warning", str(failure), place))
+        except Exception as failure:  # the loader reports a framework's own errors too
+            self.problems.append(explain(_problem_of(failure, place, self.file.parent)))
+
+    def keep(self, failure: ConfigError) -> None:
+        """What only the workbench refuses is a warning."""
+        is_ours = isinstance(failure, UnservedError)
+        self.findings += map(_as_warning, failure.findings) if is_ours else failure.findings
+
+    def finish(self) -> None:
+        failed = {each.field for each in self.findings if each.severity == "error"}
+        unfinished = set(unfinished_tensors(self.written or ModelConfig(), "warning"))
+        findings = [
+            finding
+            for finding in dict.fromkeys(self.findings)
+            if finding.severity == "error"
+            or not (finding in unfinished and (self.served or finding.field in failed))
+        ]
+        placed = as_found_in(self.text, self.mended, locate(findings, self.mended))
+        self.problems += [Problem._of(finding, self.file, self.text) for finding in placed]
+        self.problems.sort(key=lambda each: (each.severity, each.file == self.file, each.line or 0))
+        self.findings = []
+
+
+def _as_warning(finding: Finding) -> Finding:
+    message = f"{finding.message}. It cannot be served here, though Triton may load it"
+    return warning(message, finding.field)
+
+
+def _problem_of(failure: Exception, place: Path, folder: Path) -> Problem:
+    """At the innermost line of the model's own code, if it has a traceback."""
+    is_ours = isinstance(failure, WorkbenchError)
+    message = str(failure) if is_ours else f"{type(failure).__name__}: {failure}"
+    frames = _FRAME.findall(getattr(failure, "traceback", ""))
+    own = [(Path(file), int(line)) for file, line in frames if folder in Path(file).parents]
+    file, line = own[-1] if own else (place, None)
+    return Problem("error", message.replace(f"{folder}/", ""), file, line)
 
 
 class Examines(Protocol):
@@ -74,7 +162,7 @@ class Examiner:
             slips += advice.odd_spaces(case.text)
             case.problems += [Problem._of(finding, file, case.text) for finding in slips]
             if is_stored:
-                case.problems += encodings.config_encoding(file)
+                case.problems += advice.config_encoding(file)
         written = case.written or ModelConfig()
         case.findings += validate(written, folder.name if folder else None)
         if folder:
@@ -219,7 +307,7 @@ def _examine_labels(case: Examination, folder: ModelFolder, config: ModelConfig)
                     (n for n, each in enumerate(labels, 1) if each.strip()), default=0
                 )
                 is_shared = config.backend == "python"
-                case.problems += encodings.label_encoding(folder.path / name, is_shared)
+                case.problems += advice.label_encoding(folder.path / name, is_shared)
             case.findings += advice.label_count(config, index, counts[name])
         except UnservedError as failure:
             case.keep(failure)
@@ -234,3 +322,122 @@ def _examine_labels(case: Examination, folder: ModelFolder, config: ModelConfig)
 
 def _fails_at(case: Examination, *fields: str) -> bool:
     return any(each.field in fields for each in case.errors)
+
+
+class Members:
+    """`chain` names the ensembles that led here, ending with this one."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        chain: tuple[str, ...],
+        find: Callable[[str], ModelFolder | None] | None,
+        examine: Callable[[ModelFolder], Examination],
+    ) -> None:
+        self._folder, self._chain, self._examine = folder, chain, examine
+        self._find = find or self._beside
+        self._neighbours = [n for n in disk.subfolders(folder.path.parent) if n != folder.name]
+        self._cases: dict[str, Examination] = {}
+
+    def findings(self, written: ModelConfig) -> Iterator[Finding]:
+        config = copy_of(written)
+        config.name = self._folder.name
+        found = list(member_findings(config, self._contract))
+        named = {
+            f"ensemble_scheduling.step[{index}].model_name": step.model_name
+            for index, step in enumerate(config.ensemble_scheduling.step)
+        }
+        broken = {name: case.errors[0] for name, case in self._cases.items() if case.errors}
+        for finding in found:
+            if finding.field in named and named[finding.field] not in self._cases:
+                fixes = self._renamings(named[finding.field], finding.field)
+            else:  # a member that does not load is no safe guide
+                fixes = [replace(f, certain=f.certain and not broken) for f in finding._fixes]
+            yield replace(finding, _fixes=fixes)
+        for path, name in named.items():
+            if cause := broken.pop(name, None):
+                message = f"the ensemble depends on '{name}', which does not load"
+                yield error(f"{message}: {cause.message}", path)
+
+    def _beside(self, name: str) -> ModelFolder | None:
+        return ModelFolder(self._folder.path.parent / name) if name in self._neighbours else None
+
+    def _contract(self, step: Step) -> Contract | None:
+        if step.model in (self._folder.name, ""):
+            return None  # the config's own rules refuse these
+        if step.model in self._chain:
+            circle = " -> ".join((*self._chain, step.model))
+            raise LoadError(f"ensembles depend on each other in a circle: {circle}")
+        if not (folder := self._find(step.model)):
+            guess = nearest(step.model, self._neighbours)
+            others = f"it holds {quoted(self._neighbours[:20])} besides"
+            hint = f"did you mean '{guess}'?" if guess else others
+            raise NotFoundError(f"the repository has no such model; {hint}")
+        if step.model not in self._cases:
+            self._cases[step.model] = self._examine(folder)
+        return _contract_in(self._cases[step.model], step)
+
+    def _renamings(self, name: str, path: str) -> list[Fix]:
+        if name in self._neighbours or not (guess := nearest(name, self._neighbours)):
+            return []
+        # A model that is yet to be copied in may well differ from another in one letter.
+        certain = guess.lower().replace("-", "_") == name.lower().replace("-", "_")
+        return [setting(f'write model_name: "{guess}"', path, guess, certain=certain)]
+
+
+def _contract_in(member: Examination, step: Step) -> Contract | None:
+    """From the member's config as served or, failing that, as written if it can be trusted."""
+    if member.served and step.version is not None and step.version not in member.served:
+        raise NotFoundError(f"version {step.version} is not served, only {list(member.served)}")
+    if config := member.newest if step.version is None else member.served.get(step.version):
+        return Contract(config)
+    config = member.written or ModelConfig()
+    is_whole = config.input and config.output and not any(unfinished_tensors(config, "warning"))
+    is_wrong = any(each.field.startswith(("input", "output")) for each in member.errors)
+    may_add_tensors = member.backend is not None and member.backend.reads_config
+    listed = {tensor.name for tensor in (*config.input, *config.output)}
+    is_unsure = may_add_tensors and not {*step.inputs, *step.outputs} <= listed
+    return Contract(config) if is_whole and not (is_wrong or is_unsure) else None
+
+
+def read_past_slips(text: str) -> tuple[list[Finding], str, ModelConfig | None]:
+    """The syntax errors, the text as mended in memory, and its config if it can then be read."""
+    findings: list[Finding] = []
+    mended = text
+    for _ in range(_MAX_PASSES if len(text) <= _MAX_CHARACTERS else 1):
+        try:
+            return findings, mended, parse(mended)
+        except ConfigError as failure:
+            known = {(each.message, each.line) for each in findings}
+            found = as_found_in(text, mended, failure.findings)
+            findings += [each for each in found if (each.message, each.line) not in known]
+            fixes = [fix for each in failure.findings for fix in each._fixes[:1] if fix.certain]
+        if not fixes:
+            break
+        splices = [splice for fix in fixes for splice in fix.splices]
+        try:
+            mended = fixed(mended, Fix("", splices, [s for fix in fixes for s in fix.settings]))
+        except ConfigError:
+            break
+    return findings, mended, None
+
+
+def as_found_in(text: str, mended: str, findings: list[Finding]) -> list[Finding]:
+    """Findings in `mended` at their places in `text`. Their fixes keep only the title."""
+    if mended == text or not findings:
+        return findings
+    old, new = LINE_END.split(text), LINE_END.split(mended)
+    lines = {}
+    for _, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes():
+        for index in range(first, last):
+            lines[index + 1] = max(1, min(start + index - first + 1, end))
+
+    def moved(finding: Finding) -> Finding:
+        fixes = [Fix(fix.title, certain=fix.certain) for fix in finding._fixes]
+        if finding.line is None:
+            return replace(finding, _fixes=fixes)
+        line = lines.get(finding.line, len(old))
+        column = finding.column if old[line - 1 : line] == new[finding.line - 1 :][:1] else None
+        return replace(finding, line=line, column=column, _fixes=fixes)
+
+    return [moved(finding) for finding in findings]

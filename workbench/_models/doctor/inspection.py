@@ -12,7 +12,7 @@ from workbench._models.backends.bindings import Binding, with_ragged_inputs
 from workbench._models.backends.formats import why_unreadable
 from workbench._models.backends.registry import Backends
 from workbench._models.doctor import layout
-from workbench._models.doctor.kinds import SAVED_MODEL, backend_names, kind_of
+from workbench._models.doctor.layout import SAVED_MODEL, backend_names, kind_of
 from workbench._models.loading.planning import unbatched_note
 from workbench._models.loading.row_check import check_rows
 from workbench._models.repository import ModelFolder

@@ -1,25 +1,121 @@
-"""Explains files that are not where Triton looks for them, and offers to move them there."""
+"""The layout of model folders: find the models under a path, and explain misplaced files.
 
+A file's kind is the name that a backend expects it to have, such as "model.onnx". Where a file is
+not where Triton looks for it, the problem comes with a fix that moves it there.
+"""
+
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from workbench._base.errors import LoadError
-from workbench._base.files import explained
-from workbench._models.backends.formats import WEIGHTS
+from workbench._base.errors import LoadError, NotFoundError, RequestError
+from workbench._base.files import as_path, explained
+from workbench._models.backends.base import NoHost
+from workbench._models.backends.formats import WEIGHTS, format_of, holds, why_unreadable
 from workbench._models.backends.onnx import external_data
+from workbench._models.backends.registry import Backends
 from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES, is_savedmodel
-from workbench._models.doctor.kinds import SAVED_MODEL, backend_names, kind_of
 from workbench._models.doctor.problems import Edit, Move, Problem, Remedy
 from workbench._models.repository import ModelFolder, disk
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.findings import Fix, nearest, setting
 
+SAVED_MODEL = "model.savedmodel"
+# Any file may have one of these suffixes, so only its content can make it a model.
+_COMMON_SUFFIXES = (".json", ".xml", ".zip", ".py", ".pb", ".pbtxt", ".savedmodel")
+_MAX_DEPTH = 2  # of the search below a folder that is no repository
+_MODEL_SUFFIXES = (".pb", ".py", ".keras", ".h5")  # beside those that a backend reads
 _NEAR_VERSION = re.compile(r"(?:v|ver|version)?[ _.-]?0*([0-9]{1,9})(?:\.0)*", re.IGNORECASE)
 _NEAR_CONFIG = re.compile(r".*\.pbtxt(\.txt)?|config\.(txt|pbtx|pbtext|prototxt)", re.IGNORECASE)
 _SAVED_MODEL_PARTS = (*PROTO_FILES, "variables", "assets", "fingerprint.pb", "keras_metadata.pb")
+
+
+@functools.cache
+def backend_names() -> dict[str, str]:
+    """The backend for each kind."""
+    files = Backends(NoHost()).files()
+    return {kind: each.name for kind, each in files.items() if kind not in PROTO_FILES}
+
+
+def kind_of(file: Path) -> str:
+    """Empty if it does not look like a model that a backend reads."""
+    if file.name in PROTO_FILES:
+        return SAVED_MODEL
+    suffix = file.suffix.lower()
+    kinds = [kind for kind in backend_names() if Path(kind).suffix == suffix]
+    if suffix in _COMMON_SUFFIXES:
+        kinds = [kind for kind in kinds if holds(file, kind)]
+    kind, known = kinds[0] if kinds else "", format_of(file)
+    if known is None or backend_names().get(kind) in known.readers:
+        return kind
+    return known.filename  # its content says otherwise than its name
+
+
+def targets_in(given: Path) -> list[ModelFolder | Path]:
+    """Model folders, and configs that are to be checked alone."""
+    path = _absolute(given)
+    if not path.exists():
+        raise NotFoundError(f"there is no {given}; name a repository, a model's folder or a config")
+    if not path.is_dir():
+        is_config = path.suffix == ".pbtxt"
+        if not (is_config or kind_of(path)) and (cause := why_unreadable(path, None)):
+            raise RequestError(cause)
+        if path.suffix in _MODEL_SUFFIXES or kind_of(path):
+            raise RequestError(
+                f"{given} is a model file; name its model's folder, or try workbench inspect"
+            )
+        return [path]
+    if path.name.isdecimal() and (path.parent / "config.pbtxt").exists():
+        return [ModelFolder(path.parent)]
+    if targets := list(_search(path, _MAX_DEPTH)):
+        return targets
+    raise NotFoundError(
+        f"{given} holds no model; a repository has NAME/config.pbtxt and NAME/1/model.onnx or the "
+        "like for each" + (f". {cause}" if (cause := why_unreadable(path, None)) else "")
+    )
+
+
+def deeper_repositories(given: Path, targets: Sequence[ModelFolder | Path]) -> Iterator[Problem]:
+    """The doctor searches below the folder that it is given, and a server does not."""
+    path = _absolute(given)
+    for root in dict.fromkeys(t.path.parent for t in targets if isinstance(t, ModelFolder)):
+        if path in root.parents:
+            message = "this is the model repository; give a server this folder, not one above it"
+            yield Problem("warning", message, root)
+
+
+def _absolute(given: Path) -> Path:
+    # Not resolved, since a link's own name is the model's name.
+    return Path(os.path.abspath(as_path(given)))  # noqa: PTH100
+
+
+def _search(path: Path, depth: int) -> Iterator[ModelFolder | Path]:
+    children = [each for each in entries(path) if each.is_dir()]
+    # A model may be called v2, so a folder with a name like a version's is judged by its content.
+    holds_models = any(
+        _has_versions(child) or (_is_model(child) and not is_near_version(child))
+        for child in children
+        if child not in model_files(path)
+    )
+    if (path / "config.pbtxt").exists() or (_is_model(path) and not holds_models):
+        yield ModelFolder(path)
+    elif holds_models:
+        yield from map(ModelFolder, children)  # Triton tries each, model or not
+    else:
+        yield from near_configs(path)
+        for child in children if depth else ():
+            yield from _search(child, depth - 1)
+
+
+def _has_versions(path: Path) -> bool:
+    return any(map(is_near_version, entries(path)))
+
+
+def _is_model(path: Path) -> bool:
+    return (path / "config.pbtxt").exists() or _has_versions(path) or bool(model_files(path))
 
 
 def entries(folder: Path) -> list[Path]:

@@ -7,7 +7,7 @@ import difflib
 from typing import TYPE_CHECKING
 
 from workbench._base.display import Table
-from workbench._models.doctor.drafts import DraftDoctor
+from workbench._models.doctor.editor import DraftDoctor
 from workbench._notebook.panels import line_ends
 from workbench._notebook.panels.panel import ModelPanel, State
 from workbench._triton import config

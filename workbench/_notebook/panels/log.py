@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from workbench._base.display import Table
 from workbench._base.errors import NotFoundError
-from workbench._debug.capture import Capture, clock
+from workbench._debug.log import Capture, clock
 from workbench._notebook.panels.panel import ModelPanel, State
 
 if TYPE_CHECKING:

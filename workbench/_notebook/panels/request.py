@@ -8,9 +8,8 @@ from workbench._base.display import Table, to_panel
 from workbench._base.errors import RequestError
 from workbench._base.images import MAX_PIXELS
 from workbench._debug.filling import default_pixels, default_shape, layout_of
-from workbench._debug.graph import StepReport, draw_graph
-from workbench._debug.pictures import PIXEL_RANGES
-from workbench._debug.probe import Probe
+from workbench._debug.images import PIXEL_RANGES
+from workbench._debug.probe import Probe, StepReport, draw_graph
 from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
 from workbench._server import ServedModel
 from workbench._triton.config.contract import Port

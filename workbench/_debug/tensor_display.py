@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from workbench._base.display import Child, count_of, tag
-from workbench._debug.pictures import tensor_picture
+from workbench._debug.images import tensor_picture
 from workbench._triton.tensors import Array, datatype_of, format_shape
 
 _LISTED_VALUES = 16

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from workbench._base.errors import ModelError
-from workbench._debug.pairing import Feed
-from workbench._debug.showing import is_float, non_finite
+from workbench._debug.adapters import Feed
+from workbench._debug.tensor_display import is_float, non_finite
 from workbench._triton.tensors import Array, Tensors, datatype_of
 
 # As a fraction of the tensor's largest value, by the narrowest type in either graph.
