@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 import workbench as wb
 from workbench._debug.filling import Filler
-from workbench._triton.config.contract import Port
+from workbench._triton.config.contract import TensorConfig
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.v1 import images
 from workbench._triton.tensors import TensorSpec
@@ -19,8 +19,8 @@ LEVELS = np.arange(0, 240, 2, dtype=np.uint8).reshape(10, 12)
 
 
 def probed(picture):
-    port = Port("x", "UINT8", SHAPE, SHAPE, optional=False, ragged=False)
-    return Filler(port, True, None, None).fill(picture, None)[0, ..., 0]
+    port = TensorConfig("x", "UINT8", SHAPE, model_shape=SHAPE, batched=True)
+    return Filler(port, None, None).fill(picture, None)[0, ..., 0]
 
 
 def posted(file):
@@ -143,6 +143,6 @@ def test_an_opened_picture_that_is_cut_short_is_named():
 
 @pytest.mark.parametrize("mode", ["RGB", "CMYK", "YCbCr", "HSV"])
 def test_a_picture_of_any_mode_reaches_a_bytes_input_as_a_file(mode):
-    port = Port("x", "BYTES", (1,), (1,), optional=False, ragged=False)
-    [file] = Filler(port, False, None, None).fill(Image.fromarray(LEVELS).convert(mode), None)
+    port = TensorConfig("x", "BYTES", (1,), model_shape=(1,), batched=False)
+    [file] = Filler(port, None, None).fill(Image.fromarray(LEVELS).convert(mode), None)
     np.testing.assert_array_equal(posted(file), LEVELS)

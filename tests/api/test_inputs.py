@@ -11,7 +11,8 @@ from tests.models.python_backend.models import write
 from tests.server.protocol.rig import call
 from tests.server.runtime.models import write_onnx
 from workbench._models.backends.tabular.table import TabularBackend
-from workbench._triton.client.arguments import TABULAR_BACKENDS, cast
+from workbench._triton.casting import cast
+from workbench._triton.config.contract import TABULAR_BACKENDS
 
 TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
 OPTIONAL = """backend: "python" input [

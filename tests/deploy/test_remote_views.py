@@ -87,7 +87,7 @@ def test_a_server_with_no_extensions_can_be_probed_but_not_charted():
         metadata=lambda *_: {"inputs": tensors}, config=refuse, statistics=refuse
     )
     watch = remote_module.Watch(client, "m")
-    port = remote_module.contract_of("m", watch.description()).inputs["x"]
+    port = watch.description().contract.inputs["x"]
     assert (port.datatype, port.shape) == ("BYTES", (-1, 2))
     with pytest.raises(wb.WorkbenchError, match="gives no statistics"):
         watch.activity(1)

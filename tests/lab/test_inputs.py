@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from workbench._base.errors import RequestError, UnsupportedError
-from workbench._lab.load.declared import ModelInputs
-from workbench._lab.load.inputs import build_requests
+from workbench._lab.load.inputs import build_requests, contract_for_load
 from workbench._triton.tensors import DTYPES
 
 
@@ -18,7 +17,7 @@ def model(max_batch_size=4, optional=(), **inputs):
         "max_batch_size": max_batch_size,
         "input": [{"name": name, "optional": True} for name in optional],
     }
-    return ModelInputs.of({"name": "m", "inputs": tensors}, config)
+    return contract_for_load({"name": "m", "inputs": tensors}, config)
 
 
 def values(requests, name="x"):
@@ -96,7 +95,7 @@ def test_unusable_inputs_are_refused(inputs, shapes, batch_size, message):
 def test_a_sequence_model_is_refused():
     metadata = {"name": "m", "inputs": [{"name": "x", "datatype": "FP32", "shape": [1]}]}
     with pytest.raises(UnsupportedError, match="takes sequences"):
-        ModelInputs.of(metadata, {"sequence_batching": {}})
+        contract_for_load(metadata, {"sequence_batching": {}})
 
 
 @pytest.mark.parametrize(

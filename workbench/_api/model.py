@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Unpack
 
 from workbench._api import probing
-from workbench._api.inputs import as_inputs
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
 from workbench._base.ranges import number
@@ -133,14 +132,10 @@ class Model(ShownAsTable):
         """Send one real request: an array, a dict of arrays by input name, or a data frame."""
         server, chosen = self._server, version_number(version)
         if server._is_inherited:
-            about = describe(server._client, self.name, version)
-            tensors = as_inputs(
-                self.name, about.inputs, inputs, about.columns, about.config["backend"]
-            )
+            contract = describe(server._client, self.name, version).contract
         else:
-            served = self._served(chosen)
-            ports, backend = served.contract.inputs.values(), served.config.backend
-            tensors = as_inputs(self.name, ports, inputs, lambda: served.columns, backend)
+            contract = self._served(chosen).contract
+        tensors = contract.to_tensors(inputs)
         try:
             return server._client.infer(self.name, tensors, version=version, protocol=protocol)
         except UnavailableError:

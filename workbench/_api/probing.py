@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.errors import WorkbenchError
 from workbench._debug.filling import Filler
 from workbench._debug.probe import Probe, StepReport
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Client
-from workbench._triton.client.arguments import TABULAR_BACKENDS, by_name
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest
 
@@ -20,11 +19,10 @@ def fill(
 ) -> None:
     """The arguments after `contract` are those of `Model.probe`."""
     given, shapes, ranges = (_by_input(each, contract) for each in (inputs, shape, pixels))
-    random, batched = np.random.default_rng(seed), contract.max_batch_size > 0
-    tabular = contract.backend in TABULAR_BACKENDS
-    for name, port in contract.inputs.items():
-        if name in given or not port.optional:
-            filler = Filler(port, batched, shapes.get(name), ranges.get(name), tabular)
+    random = np.random.default_rng(seed)
+    for name, tensor in contract.inputs.items():
+        if name in given or not tensor.optional:
+            filler = Filler(tensor, shapes.get(name), ranges.get(name), contract.tabular)
             probe.inputs[name] = filler.fill(given.get(name), random)
             probe.notes += filler.notes
 
@@ -54,9 +52,5 @@ def follow(probe: Probe, core: ServerCore, ensemble: ServedModel) -> None:
 
 
 def _by_input(given: object, contract: Contract) -> Mapping[str, Any]:
-    named = {} if given is None else by_name(contract.model, contract.inputs.values(), given)
-    if unknown := [name for name in named if name not in contract.inputs]:
-        raise RequestError(
-            f"'{contract.model}' has no input {unknown[0]!r}; it has {list(contract.inputs)}"
-        )
-    return named
+    named = {} if given is None else contract.name_values(given)
+    return {contract.input(name).name: value for name, value in named.items()}

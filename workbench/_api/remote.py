@@ -10,7 +10,6 @@ from typing import Any, Self, Unpack
 from weakref import WeakSet
 
 from workbench._api import probing
-from workbench._api.inputs import as_inputs
 from workbench._api.model import checked_seconds
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import UnavailableError, WorkbenchError
@@ -26,7 +25,6 @@ from workbench._triton.access import Access
 from workbench._triton.client import Client, Endpoint, InferResult
 from workbench._triton.client.arguments import version_number
 from workbench._triton.client.description import Description, describe
-from workbench._triton.config import ModelConfig, schema
 from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import format_shape
 
@@ -139,9 +137,7 @@ class RemoteModel(ShownAsTable):
     def infer(self, inputs: Mapping[str, Any] | Any, *, version: int | None = None) -> InferResult:
         """Send one request: an array, a dict of arrays by input name, or a data frame."""
         if not (isinstance(inputs, Mapping) and all(hasattr(a, "dtype") for a in inputs.values())):
-            described = describe(self._client, self.name, version)
-            backend = described.config.get("backend", "")
-            inputs = as_inputs(self.name, described.inputs, inputs, described.columns, backend)
+            inputs = describe(self._client, self.name, version).contract.to_tensors(inputs)
         return self._client.infer(self.name, inputs, version=version)
 
     def start_load(self, concurrency: int | None = None, **options: Unpack[LoadOptions]) -> Load:
@@ -185,7 +181,7 @@ class RemoteModel(ShownAsTable):
         """As `Model.probe`, but the protocol shows neither an ensemble's steps nor labels."""
         version = version_number(version)
         description = describe(self._client, self.name, version)
-        contract = contract_of(self.name, description)
+        contract = description.contract
         if version is None:
             version = max(description.versions, default=None)
         probe = Probe(self.name, version, {}, [], self._endpoint, {}, list(contract.outputs))
@@ -210,7 +206,7 @@ class RemoteModel(ShownAsTable):
         return BatchingPanel(self)
 
     def _contract(self) -> Contract:
-        return contract_of(self.name, self._watch.description())
+        return self._watch.description().contract
 
     def _table(self) -> Table:
         header = [self.name, f"at {self._endpoint.address()}"]
@@ -311,23 +307,3 @@ class Watch:
             self._stretches.append(_Stretch(then, now, gains(before, statistics)))
         self._reading = now, statistics
         return now
-
-
-def contract_of(name: str, description: Description) -> Contract:
-    """From the metadata, which every server has, and what the config adds if there is one."""
-    metadata, served = description.metadata, description.config
-    shapes = [tensor["shape"] for tensor in metadata.get("inputs") or []]
-    looks_batched = all(len(shape) > 1 and shape[0] == -1 for shape in shapes)
-    config = ModelConfig(name=name, max_batch_size=int(served.get("max_batch_size", looks_batched)))
-    config.backend = served.get("backend", "")
-    optional = {spec.name for spec in description.inputs if spec.optional}
-    for tensors, key in ((config.input, "inputs"), (config.output, "outputs")):
-        for tensor in metadata.get(key) or []:
-            data_type = schema.DataType.Value(
-                "TYPE_" + tensor["datatype"].replace("BYTES", "STRING")
-            )
-            dims = tensor["shape"][config.max_batch_size > 0 :]
-            tensors.add(name=tensor["name"], data_type=data_type, dims=dims)
-    for tensor in config.input:
-        tensor.optional = tensor.name in optional
-    return Contract(config)

@@ -18,8 +18,8 @@ from workbench._base.errors import LoadError, ModelError, RequestError, Workbenc
 from workbench._models.backends import onnx
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._server import ServedModel, ServerCore
+from workbench._triton.casting import cast
 from workbench._triton.client import Client
-from workbench._triton.client.arguments import cast
 from workbench._triton.client.description import describe
 from workbench._triton.config import ModelConfig, signature_of
 from workbench._triton.tensors import (
@@ -52,12 +52,12 @@ class Side:
 
 
 def served_side(client: Client, model: str, version: int | None, where: str = "") -> Side:
-    description = describe(client, model, version)
+    contract = describe(client, model, version).contract
     return Side(
         model + ("" if version is None else f" v{version}") + where,
-        description.inputs,
+        list(contract.inputs.values()),
         lambda inputs: client.infer(model, inputs, version=version),
-        description.max_batch_size,
+        contract.max_batch_size or int(contract.batched),  # one row is safe if no limit is known
     )
 
 

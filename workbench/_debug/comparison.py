@@ -19,7 +19,7 @@ from workbench._debug.onnx_nodes import (
     pair_nodes,
 )
 from workbench._debug.tensor_display import are_probabilities, is_float, picture, summary
-from workbench._triton.client.arguments import wire_array
+from workbench._triton.casting import wire_array
 from workbench._triton.tensors import Array, Tensors, format_shape
 
 _SHOWN_INPUTS = 8

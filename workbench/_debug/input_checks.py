@@ -15,7 +15,7 @@ from workbench._base.display import count_of, note, tag, to_html
 from workbench._base.errors import RequestError
 from workbench._debug.images import Layout
 from workbench._debug.tensor_display import non_finite, picture, summary
-from workbench._triton.client.arguments import wire_array
+from workbench._triton.casting import wire_array
 from workbench._triton.tensors import Array, Tensors, format_shape
 
 _RANGES = {"0..1": (0, 1), "0..255": (0, 255), "-1..1": (-1, 1)}

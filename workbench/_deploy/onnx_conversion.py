@@ -16,10 +16,10 @@ from workbench._models.loading.agreement import (
     allowed_difference,
     difference_between,
 )
-from workbench._models.loading.samples import sample_tensor
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract
 from workbench._triton.config.proto import copy_of
+from workbench._triton.samples import sample_tensor
 from workbench._triton.tensors import Array, Tensors, TensorSpec
 
 _THREADS = {

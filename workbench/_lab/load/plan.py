@@ -12,8 +12,7 @@ from typing import Any, TypedDict
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._base.ranges import number
 from workbench._lab.capture import capture
-from workbench._lab.load.declared import ModelInputs
-from workbench._lab.load.inputs import Inputs, build_requests
+from workbench._lab.load.inputs import Inputs, build_requests, contract_for_load, rows_in
 from workbench._lab.load.messages import (
     MAX_UNANSWERED,
     OTHER_FILES,
@@ -115,15 +114,15 @@ class Plan:
             raise RequestError("gRPC has no JSON tensors; use HTTP, or send binary tensors")
         with self._client() as client:
             metadata = client.metadata(model, self._version)
-            declared = ModelInputs.of(metadata, self._optional(client.config))
+            contract = contract_for_load(metadata, self._optional(client.config))
             if binary is None:
                 binary = self._address.protocol == "grpc" or client.takes_binary()
         requests = build_requests(
-            declared, options.get("inputs"), options.get("shapes"), options.get("batch_size")
+            contract, options.get("inputs"), options.get("shapes"), options.get("batch_size")
         )
         self._binary = bool(binary)
-        self._rows = sum(map(declared.rows, requests)) / len(requests)
-        self._most_rows = max(map(declared.rows, requests))
+        rows = [rows_in(contract, request) for request in requests]
+        self._rows, self._most_rows = sum(rows) / len(rows), max(rows)
         self._payloads = [self._encode(request) for request in requests]
 
     def check(self, traffic: Traffic) -> None:

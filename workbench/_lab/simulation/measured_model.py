@@ -9,8 +9,7 @@ from functools import cached_property
 
 from workbench._base.collector import no_full_collections
 from workbench._base.errors import UnsupportedError
-from workbench._lab.load.declared import Input, ModelInputs
-from workbench._lab.load.inputs import Inputs, build_requests
+from workbench._lab.load.inputs import Inputs, build_requests, rows_in
 from workbench._lab.load.plan import Inside, Options
 from workbench._lab.load.plan import Plan as LoadPlan
 from workbench._lab.load.settling import Timing
@@ -48,13 +47,13 @@ class Subject:
         self.core = core
         self._served = served
         self.setups = Setups(text, self._complete)
-        declared = _declared(served)
-        self.requests = build_requests(declared, inputs, shapes)
-        variable = [port.name for port in declared.inputs.values() if -1 in port.dims]
-        ragged = {port.name for port in served.contract.inputs.values() if port.ragged}
+        contract = served.contract
+        self.requests = build_requests(contract, inputs, shapes)
+        variable = [each.name for each in contract.inputs.values() if -1 in each.dims]
+        ragged = {each.name for each in contract.inputs.values() if each.ragged}
         self.kinds: list[Kind] = [
             (
-                declared.rows(request),
+                rows_in(contract, request),
                 tuple((n, request[n].shape[1:]) for n in variable if n in request.keys() - ragged),
                 0,
             )
@@ -153,13 +152,3 @@ def _check_supported(served: ServedModel) -> None:
             f"'{config.name}' {'streams its responses' if served.decoupled else 'takes sequences'}"
             ", and the simulator knows only single requests that have one response"
         )
-
-
-def _declared(served: ServedModel) -> ModelInputs:
-    contract = served.contract
-    batches = contract.max_batch_size > 0
-    inputs = {
-        name: Input(name, port.datatype, port.shape[batches:], port.optional)
-        for name, port in contract.inputs.items()
-    }
-    return ModelInputs(contract.model, inputs, batches, contract.max_batch_size)

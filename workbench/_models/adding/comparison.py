@@ -17,7 +17,7 @@ from workbench._models.loading.agreement import (
     difference_between,
     only_nan,
 )
-from workbench._models.loading.samples import sample_shape, sample_tensor
+from workbench._triton.samples import sample_shape, sample_tensor
 from workbench._triton.tensors import Array, Signature, Tensors, TensorSpec, format_shape
 
 _BATCH_SIZES = (1, 5)

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 
 from workbench._base.errors import WorkbenchError
 from workbench._triton.config import Finding, ModelConfig
-from workbench._triton.config.contract import Contract, Port
+from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import Fix, error, is_slip, nearest, setting
 from workbench._triton.config.paths import keyed
 from workbench._triton.config.validation import MAX_FINDINGS
 from workbench._triton.tensors import format_shape
 
 # Each ensemble tensor's first known use: whose it is, its port, and whether that one batches.
-_Uses: TypeAlias = dict[str, tuple[str, Port, bool]]
+_Uses: TypeAlias = dict[str, tuple[str, TensorConfig, bool]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ def _map_findings(step: Step, path: str, member: Contract, uses: _Uses) -> Itera
 
 
 def _rekeyings(
-    path: str, key: str, mapping: Mapping[str, str], ports: Mapping[str, Port]
+    path: str, key: str, mapping: Mapping[str, str], ports: Mapping[str, TensorConfig]
 ) -> Iterator[Fix]:
     free, entry = [name for name in ports if name not in mapping], keyed(path, key)
     if mapping[key] in free:
@@ -103,7 +103,7 @@ def _rekeyings(
         yield setting(f'write key: "{guess}"', f"{entry}#key", guess, certain=certain)
 
 
-def _agree(one: Port, one_batched: bool, other: Port, other_batched: bool) -> bool:
+def _agree(one: TensorConfig, one_batched: bool, other: TensorConfig, other_batched: bool) -> bool:
     """With their batch axes or without them, since only one of the two models may batch."""
     pairs = [(one.shape, other.shape), (one.shape[one_batched:], other.shape[other_batched:])]
     return any(

@@ -27,8 +27,8 @@ from workbench._models.loading.agreement import (
     largest_value,
     only_nan,
 )
-from workbench._models.loading.samples import sample_shape, sample_tensor
 from workbench._triton.config.findings import quoted
+from workbench._triton.samples import sample_shape, sample_tensor
 from workbench._triton.tensors import DTYPES, Array, Tensors, TensorSpec
 
 BATCH_ROWS = 4

@@ -11,16 +11,12 @@ from workbench._models.backends.base import ModelSource
 from workbench._triton.config.contract import Contract
 from workbench._triton.config.proto import protocol_type
 from workbench._triton.messages import InferRequest
+from workbench._triton.samples import sample_tensor, zero_tensor
 from workbench._triton.tensors import DTYPES, Array, Tensors, from_raw
 
 # A slip of the finger in a config must not take the kernel's memory, or hold Apply for days.
 _MAX_BATCH_BYTES, _MAX_COUNT = 1 << 30, 10_000
 _REQUEST_BYTES = 1024
-
-
-def blank(datatype: str, shape: tuple[int, ...]) -> Array:
-    """Zeros, or empty strings."""
-    return np.full(shape, b"" if datatype == "BYTES" else 0, DTYPES[datatype])
 
 
 def _size(datatype: str, shape: Sequence[int]) -> int:
@@ -41,9 +37,14 @@ def unanswered(source: ModelSource, inputs: Tensors) -> InferRequest:
 
 def blank_request(source: ModelSource, contract: Contract) -> InferRequest:
     """One row of zeros, enough to make a runtime do its first-call work."""
-    ports = contract.inputs.values()
-    _check_size(sum(abs(_size(port.datatype, port.model_shape)) for port in ports), "one row")
-    inputs = {port.name: blank(port.datatype, tuple(map(abs, port.model_shape))) for port in ports}
+    tensors = contract.inputs.values()
+    _check_size(
+        sum(abs(_size(tensor.datatype, tensor.model_shape)) for tensor in tensors), "one row"
+    )
+    inputs = {
+        tensor.name: zero_tensor(tensor.datatype, tuple(map(abs, tensor.model_shape)))
+        for tensor in tensors
+    }
     return unanswered(source, inputs)
 
 
@@ -88,5 +89,5 @@ def _tensor(source: ModelSource, name: str, spec: Any, shape: tuple[int, ...]) -
             raw = raw[: math.prod(shape) * DTYPES[datatype].itemsize]
         return from_raw(name, datatype, shape, raw)
     if spec.random_data and datatype != "BYTES":
-        return np.random.default_rng(0).uniform(0, 2, shape).astype(DTYPES[datatype])
-    return blank(datatype, shape)
+        return sample_tensor(np.random.default_rng(0), datatype, shape, span=(0, 2))
+    return zero_tensor(datatype, shape)

@@ -12,7 +12,7 @@ from workbench._debug.images import PIXEL_RANGES
 from workbench._debug.probe import Probe, StepReport, draw_graph
 from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
 from workbench._server import ServedModel
-from workbench._triton.config.contract import Port
+from workbench._triton.config.contract import TensorConfig
 from workbench._triton.tensors import format_shape
 
 if TYPE_CHECKING:
@@ -49,11 +49,10 @@ class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
         else:
             served = model._core.served(model.name)
             contract, graph = served.contract, None if self._shown else _bare_graph(served)
-        batched = contract.max_batch_size > 0
         return {
             "model": status,
             "versions": self._model.versions,
-            "inputs": [_form(port, batched) for port in contract.inputs.values()],
+            "inputs": [_form(port) for port in contract.inputs.values()],
             "fields": self._fields,
             "files": {name: title for name, (title, _) in self._files.items()},
             "limits": {"bytes": UPLOAD_LIMIT_BYTES, "pixels": MAX_PIXELS},
@@ -103,7 +102,7 @@ class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
         return Table([], [], title, ["model.probe(inputs) sends the same requests."])
 
 
-def _form(port: Port, batched: bool) -> State:
+def _form(port: TensorConfig) -> State:
     """What the page needs to build one input's fields. The first source is chosen at first."""
     layout = layout_of(port)
     if port.datatype == "BYTES":
@@ -123,9 +122,9 @@ def _form(port: Port, batched: bool) -> State:
         "sources": ["none"] * port.optional + sources,
         "file": "Any file (sent as bytes) or a .npy array" if raw else "A .npy array",
         "ranges": ranges,
-        "varies": -1 in port.shape[batched:],
+        "varies": -1 in port.dims,
         "pixels": default_pixels(port),
-        "shape": ", ".join(map(str, default_shape(port, batched))) if -1 in port.shape else None,
+        "shape": ", ".join(map(str, default_shape(port))) if -1 in port.shape else None,
     }
 
 

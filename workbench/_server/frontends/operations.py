@@ -16,7 +16,7 @@ from workbench._server.frontends.overrides import HOW_TO_ALLOW, check_override
 from workbench._server.frontends.settings import LogSettings, TraceSettings
 from workbench._server.runtime import Runtime, State
 from workbench._triton.config import from_json, to_json
-from workbench._triton.config.contract import Port
+from workbench._triton.config.contract import TensorConfig
 from workbench._triton.network import NetworkOptions
 from workbench._triton.protocol.shared_memory import SharedMemory
 
@@ -157,5 +157,5 @@ class Operations:
             )
 
 
-def _tensor_metadata(port: Port) -> Json:
+def _tensor_metadata(port: TensorConfig) -> Json:
     return {"name": port.name, "datatype": port.datatype, "shape": list(port.shape)}

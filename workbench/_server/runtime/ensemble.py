@@ -14,7 +14,7 @@ from workbench._server.runtime.cache import ResponseCache
 from workbench._server.runtime.served import Ledger, ServedVersion
 from workbench._server.telemetry import BatchRecord
 from workbench._triton.config import ModelConfig
-from workbench._triton.config.contract import Contract, Port
+from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import raise_errors
 from workbench._triton.messages import InferRequest, InferResponse, Parameters, RequestTrace
 from workbench._triton.tensors import Array, Tensors
@@ -278,7 +278,7 @@ def _steps_needed(steps: list[Step], outputs: list[str]) -> list[Step]:
     return [step for step in steps if step in needed]
 
 
-def _refuse_batches(inputs: Tensors, ports: Mapping[str, Port]) -> None:
+def _refuse_batches(inputs: Tensors, ports: Mapping[str, TensorConfig]) -> None:
     """Or the member would advise its client, which is the ensemble, to send another shape."""
     for name, array in inputs.items():
         if name in ports and array.ndim - 1 == len(ports[name].shape) and len(array) > 1:
@@ -289,7 +289,7 @@ def _refuse_batches(inputs: Tensors, ports: Mapping[str, Port]) -> None:
             )
 
 
-def _fit_batch_axis(array: Array, port: Port | None) -> Array:
+def _fit_batch_axis(array: Array, port: TensorConfig | None) -> Array:
     """Add or drop a leading 1 between a model that batches and one that does not."""
     if port is None:
         return array

@@ -7,10 +7,11 @@ import numpy as np
 
 from workbench._base.errors import LoadError, RequestError
 from workbench._models.backends.base import ModelSource
-from workbench._models.loading.warmup import blank, unanswered
+from workbench._models.loading.warmup import unanswered
 from workbench._triton.config import schema
 from workbench._triton.config.proto import protocol_type
 from workbench._triton.messages import InferRequest, InferResponse
+from workbench._triton.samples import zero_tensor
 from workbench._triton.tensors import DTYPES, Array, Tensors, from_raw
 
 _CONTROL = schema.ModelSequenceBatching.Control
@@ -81,7 +82,9 @@ class SequenceInputs:
 
     def _filler(self, like: Tensors) -> InferRequest:
         zeros = {
-            name: blank("BYTES", array.shape) if array.dtype == object else np.zeros_like(array)
+            name: zero_tensor("BYTES", array.shape)
+            if array.dtype == object
+            else np.zeros_like(array)
             for name, array in like.items()
         }
         return unanswered(self._source, zeros)
@@ -106,11 +109,11 @@ class SequenceInputs:
     def _initial_state(self, state: Any) -> Array:
         datatype = protocol_type(state.data_type)
         if not state.initial_state:
-            return blank(datatype, (*self._batch_axis, *map(abs, state.dims)))
+            return zero_tensor(datatype, (*self._batch_axis, *map(abs, state.dims)))
         initial = state.initial_state[0]
         shape = (*self._batch_axis, *initial.dims)
         if not initial.data_file:
-            return blank(datatype, shape)
+            return zero_tensor(datatype, shape)
         path = self._source.folder / "initial_state" / initial.data_file
         try:
             return from_raw(state.input_name, datatype, shape, path.read_bytes())

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
 from workbench._base import forks
+from workbench._triton.casting import wire_tensors
 from workbench._triton.client import failures
-from workbench._triton.client.arguments import Version, model_name, version_text, wire_tensors
+from workbench._triton.client.arguments import Version, model_name, version_text
 from workbench._triton.client.endpoint import Endpoint
 from workbench._triton.client.http import HttpTransport
 from workbench._triton.client.result import InferResult

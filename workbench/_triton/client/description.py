@@ -1,13 +1,12 @@
 """What a server says about one of its models."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from workbench._base.errors import WorkbenchError
 from workbench._triton.client.arguments import Version
 from workbench._triton.client.client import Client
-from workbench._triton.tensors import TensorSpec
+from workbench._triton.config.contract import Contract
 
 
 @dataclass(frozen=True)
@@ -17,26 +16,8 @@ class Description:
     problem: str = ""  # why there is no metadata
 
     @property
-    def inputs(self) -> list[TensorSpec]:
-        """Only the config tells which are optional."""
-        optional = {each["name"] for each in self.config.get("input", []) if each.get("optional")}
-        return [
-            TensorSpec(
-                each["name"], each["datatype"], tuple(each["shape"]), each["name"] in optional
-            )
-            for each in self.metadata.get("inputs") or []
-        ]
-
-    def columns(self) -> list[str]:
-        """The names of a tabular model's columns, which a workbench server gives in its config."""
-        listed = self.config.get("parameters", {}).get("COLUMNS", {}).get("string_value")
-        return json.loads(listed) if listed and self.config.get("backend") != "python" else []
-
-    @property
-    def max_batch_size(self) -> int:
-        """With no config, 1 if every input's first axis is free, and else 0."""
-        free = all(spec.shape and spec.shape[0] == -1 for spec in self.inputs)
-        return int(self.config.get("max_batch_size", free))
+    def contract(self) -> Contract:
+        return Contract.from_metadata(self.metadata, self.config)
 
     @property
     def versions(self) -> list[int]:

@@ -10,8 +10,8 @@ import numpy as np
 import urllib3
 
 from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
+from workbench._triton.casting import cast
 from workbench._triton.client import failures
-from workbench._triton.client.arguments import cast
 from workbench._triton.client.endpoint import Address
 from workbench._triton.tensors import (
     Array,

@@ -1,12 +1,18 @@
-"""What a config promises about tensors, checked on each request and each answer."""
+"""A model's inputs and outputs, as its config declares them or a server's metadata lists them.
 
+The server checks each request and each answer against a `Contract`. A client uses the same class
+to turn a user's values into tensors, and a load to shape its requests.
+"""
+
+import json
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
 from workbench._base.errors import ModelError, RequestError
+from workbench._triton.casting import cast, wire_array
 from workbench._triton.config.findings import quoted
 from workbench._triton.config.mismatches import Sent, output_advice
 from workbench._triton.config.proto import ModelConfig, config_type, protocol_type
@@ -15,53 +21,159 @@ from workbench._triton.tensors import (
     DTYPES,
     Array,
     Tensors,
+    TensorSpec,
     as_bytes_tensor,
     datatype_of,
     format_shape,
     shape_fits,
 )
 
+# The models of these backends score the rows of a table, in which a value may be missing.
+TABULAR_BACKENDS = ("fil", "h2o", "pmml", "sklearn", "xgboost")
 _REMEMBERED_LAYOUTS = 256
-# A model.py and TorchScript tell no types or shapes, and an ensemble has no backend and no file.
+# A model.py and TorchScript declare no types or shapes, and an ensemble has no backend or file.
 _UNCHECKED_BACKENDS = ("python", "pytorch", "")
 
 
 @dataclass(frozen=True)
-class Port:
-    """An input or output. Both shapes include the batch axis, if the model has one."""
+class TensorConfig(TensorSpec):
+    """An input or output of a served model. Both shapes include the batch axis, if it has one."""
 
-    name: str
-    datatype: str
     shape: tuple[int, ...]  # as clients see it
-    model_shape: tuple[int, ...]  # differs under `reshape`
-    optional: bool
-    ragged: bool
+    _: KW_ONLY
+    model_shape: tuple[int, ...]  # as the model sees it, which differs under `reshape`
+    batched: bool
+    ragged: bool = False
 
     @classmethod
-    def of(cls, tensor: Any, batched: bool) -> "Port":
+    def of(cls, tensor: Any, batched: bool) -> "TensorConfig":
+        """From an `input` or `output` message of a config."""
         batch_axis = (-1,) if batched else ()
         model_dims = tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims
         return cls(
             tensor.name,
             protocol_type(tensor.data_type),
             (*batch_axis, *tensor.dims),
-            (*batch_axis, *model_dims),
-            optional=getattr(tensor, "optional", False),
+            getattr(tensor, "optional", False),
+            model_shape=(*batch_axis, *model_dims),
+            batched=batched,
             ragged=getattr(tensor, "allow_ragged_batch", False),
         )
 
+    @property
+    def dims(self) -> tuple[int, ...]:
+        """The shape that clients see, without the batch axis."""
+        return self.shape[self.batched :]
+
+    @property
+    def model_spec(self) -> TensorSpec:
+        """The tensor as the model sees it."""
+        return TensorSpec(self.name, self.datatype, self.model_shape, self.optional)
+
 
 class Contract:
+    """What a model takes and gives. Make one from a config, or with `from_metadata`."""
+
     def __init__(self, config: ModelConfig) -> None:
         self.model: str = config.name
         self.backend: str = config.backend
-        self.max_batch_size: int = config.max_batch_size
-        batched = self.max_batch_size > 0
-        self.inputs, self.outputs = _ports(config.input, batched), _ports(config.output, batched)
+        self.max_batch_size: int = config.max_batch_size  # also 0 if a server does not tell it
+        self.batched = self.max_batch_size > 0
+        self.inputs = _by_name(config.input, self.batched)
+        self.outputs = _by_name(config.output, self.batched)
         self.states = [state.output_name for state in config.sequence_batching.state]
-        self._reshaped = [port for port in self.inputs.values() if port.shape != port.model_shape]
+        columns = config.parameters.get("COLUMNS")
+        self._columns_json: str = columns.string_value if columns else ""
+        self._reshaped = [
+            tensor for tensor in self.inputs.values() if tensor.shape != tensor.model_shape
+        ]
         # Clients send the same few layouts again and again, so each is checked once.
         self._accepted: dict[Hashable, tuple[int, Hashable]] = {}
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, Any], config: Mapping[str, Any]) -> "Contract":
+        """From a server's JSON. `config` is empty if the server lacks Triton's extension for it.
+
+        With no config, the model counts as batched if the first axis of every input is variable,
+        which is the rule by which Triton completes a config.
+        """
+        contract = cls(ModelConfig())
+        contract.model, contract.backend = metadata.get("name", ""), config.get("backend", "")
+        contract.max_batch_size = int(config.get("max_batch_size", 0))
+        contract.batched = contract.max_batch_size > 0
+        inputs, outputs = metadata.get("inputs") or [], metadata.get("outputs") or []
+        if inputs and "max_batch_size" not in config:
+            contract.batched = all(each["shape"][:1] == [-1] for each in inputs)
+        optional = {each["name"] for each in config.get("input", []) if each.get("optional")}
+
+        def tensor(listed: Mapping[str, Any], optional: bool = False) -> TensorConfig:
+            name, datatype, shape = listed["name"], listed["datatype"], tuple(listed["shape"])
+            batched = contract.batched
+            return TensorConfig(name, datatype, shape, optional, model_shape=shape, batched=batched)
+
+        contract.inputs = {each["name"]: tensor(each, each["name"] in optional) for each in inputs}
+        contract.outputs = {each["name"]: tensor(each) for each in outputs}
+        columns = config.get("parameters", {}).get("COLUMNS", {})
+        contract._columns_json = columns.get("string_value", "")
+        return contract
+
+    @property
+    def tabular(self) -> bool:
+        return self.backend in TABULAR_BACKENDS
+
+    def input(self, name: str) -> TensorConfig:
+        if name not in self.inputs:
+            raise RequestError(
+                f"'{self.model}' has no input {name!r}; its inputs are {list(self.inputs)}"
+            )
+        return self.inputs[name]
+
+    def name_values(self, given: object) -> Mapping[str, Any]:
+        """A dict stays as it is. Any other value is for the model's one required input."""
+        if isinstance(given, Mapping):
+            return given
+        names = [name for name, each in self.inputs.items() if not each.optional] or [*self.inputs]
+        if len(names) != 1:
+            raise RequestError(
+                f"model '{self.model}' has the inputs {list(self.inputs)}; pass a dict by name"
+            )
+        return {names[0]: given}
+
+    def to_tensors(self, given: Any) -> Tensors:
+        """The input tensors for what a user passes to `infer`: a value, a dict or a data frame."""
+        if hasattr(given, "columns"):
+            given = self._from_frame(given)
+        return {name: self._tensor(name, value) for name, value in self.name_values(given).items()}
+
+    def _tensor(self, name: str, value: Any) -> Array:
+        """A list takes the input's type. An array keeps its own, for the server to judge."""
+        has_gaps = self.tabular and (np.ma.is_masked(value) or getattr(value, "dtype", None) == "O")
+        if name not in self.inputs or (hasattr(value, "dtype") and not has_gaps):
+            return wire_array(name, value)
+        return cast(name, self.inputs[name].datatype, value, tabular=self.tabular)
+
+    def _from_frame(self, frame: Any) -> Any:
+        """A column for each input, or else one matrix, which the model reads by position."""
+        columns = self._columns()
+        missing = [name for name in columns if name not in frame.columns]
+        if len(missing) < len(columns):  # otherwise the model or the frame has no names to go by
+            if missing:
+                raise RequestError(
+                    f"the data frame lacks the columns {missing}; add or rename them"
+                )
+            frame = frame[columns]
+        if all(name in frame.columns for name in self.inputs):
+            return {name: np.asarray(frame[name], object)[:, None].tolist() for name in self.inputs}
+        return frame
+
+    def _columns(self) -> list[str]:
+        """A tabular model's columns. Its config lists them, unless they are x0, x1 and so on."""
+        if not self.tabular:
+            return []
+        if self._columns_json:
+            return list(json.loads(self._columns_json))
+        width = sum(each.shape[-1] for each in self.inputs.values())
+        return [f"x{index}" for index in range(width)]
 
     def accept(self, request: InferRequest) -> None:
         """Check a request, note its rows and shapes, and reshape its inputs for the model."""
@@ -79,9 +191,11 @@ class Contract:
                     f"unexpected inference output '{name}' for model '{self.model}'; "
                     f"its outputs are {quoted(self.outputs)}"
                 )
-        for port in self._reshaped:
-            if port.name in inputs:
-                inputs[port.name] = reshaped(inputs[port.name], port.shape, port.model_shape)
+        for tensor in self._reshaped:
+            if tensor.name in inputs:
+                inputs[tensor.name] = reshaped(
+                    inputs[tensor.name], tensor.shape, tensor.model_shape
+                )
 
     def _check_inputs(self, inputs: Tensors) -> tuple[int, Hashable]:
         for name, array in inputs.items():
@@ -97,7 +211,7 @@ class Contract:
                 f"expected {len(inputs) + len(missing)} inputs but got {len(inputs)} inputs for "
                 f"model '{self.model}'; add {quoted(missing)}"
             )
-        if not self.max_batch_size:
+        if not self.batched:
             return 1, None
         shapes = tuple(
             (name, None if self.inputs[name].ragged else inputs[name].shape[1:])
@@ -105,20 +219,22 @@ class Contract:
         )
         return self._rows(inputs), shapes
 
-    def _check_input(self, port: Port, array: Array) -> None:
+    def _check_input(self, tensor: TensorConfig, array: Array) -> None:
         datatype = datatype_of(array.dtype)
-        if datatype == port.datatype and shape_fits(array.shape, port.shape):
+        if datatype == tensor.datatype and shape_fits(array.shape, tensor.shape):
             return
-        batched, unchecked = self.max_batch_size > 0, self.backend in _UNCHECKED_BACKENDS
-        sent = Sent(port.name, datatype, array.shape, port.datatype, port.shape, batched, unchecked)
-        if datatype != port.datatype:
+        batched, unchecked = self.batched, self.backend in _UNCHECKED_BACKENDS
+        sent = Sent(
+            tensor.name, datatype, array.shape, tensor.datatype, tensor.shape, batched, unchecked
+        )
+        if datatype != tensor.datatype:
             raise RequestError(
-                f"inference input '{port.name}' data-type is '{datatype}', but model "
-                f"'{self.model}' expects '{port.datatype}'; {sent.type_advice()}"
+                f"inference input '{tensor.name}' data-type is '{datatype}', but model "
+                f"'{self.model}' expects '{tensor.datatype}'; {sent.type_advice()}"
             )
         raise RequestError(
-            f"unexpected shape for input '{port.name}' for model '{self.model}'. Expected "
-            f"{format_shape(port.shape)}, got {format_shape(array.shape)}{sent.shape_advice()}"
+            f"unexpected shape for input '{tensor.name}' for model '{self.model}'. Expected "
+            f"{format_shape(tensor.shape)}, got {format_shape(array.shape)}{sent.shape_advice()}"
         )
 
     def _rows(self, inputs: Tensors) -> int:
@@ -154,8 +270,8 @@ class Contract:
         checked = {}
         for name, value in outputs.items():
             if name in self.outputs:
-                port = self.outputs[name]
-                checked[name] = self._check_output(port, np.asarray(value), rows, requests)
+                tensor = self.outputs[name]
+                checked[name] = self._check_output(tensor, np.asarray(value), rows, requests)
             elif name in self.states:
                 checked[name] = np.asarray(value)
         missing = [name for name in required if name not in checked]
@@ -170,34 +286,36 @@ class Contract:
             raise ModelError(f"model '{self.model}' did not return its output '{missing[0]}'")
         return checked
 
-    def _check_output(self, port: Port, array: Array, rows: int | None, requests: int) -> Array:
-        if (given := datatype_of(array.dtype)) != port.datatype:
+    def _check_output(
+        self, tensor: TensorConfig, array: Array, rows: int | None, requests: int
+    ) -> Array:
+        if (given := datatype_of(array.dtype)) != tensor.datatype:
             raise ModelError(
-                f"model '{self.model}' returned output '{port.name}' as {given}, "
-                f"but its config says {port.datatype}; cast it in the model"
+                f"model '{self.model}' returned output '{tensor.name}' as {given}, "
+                f"but its config says {tensor.datatype}; cast it in the model"
                 + (f", or write data_type: {config_type(given)}" if given in DTYPES else "")
             )
-        expected = port.model_shape
-        if self.max_batch_size and rows is not None:
+        expected = tensor.model_shape
+        if self.batched and rows is not None:
             expected = (rows, *expected[1:])
         if array.shape != expected and not shape_fits(array.shape, expected):
-            batched, is_reshaped = self.max_batch_size > 0, port.shape != port.model_shape
+            batched, is_reshaped = self.batched, tensor.shape != tensor.model_shape
             raise ModelError(
-                f"model '{self.model}' returned output '{port.name}' with shape "
+                f"model '{self.model}' returned output '{tensor.name}' with shape "
                 f"{format_shape(array.shape)}, but its config calls for {format_shape(expected)}"
                 + (", batch axis first; " if batched else "; ")
                 + output_advice(array.shape, expected, batched, is_reshaped, requests)
             )
-        if port.shape != port.model_shape:
-            array = reshaped(array, port.model_shape, port.shape)
+        if tensor.shape != tensor.model_shape:
+            array = reshaped(array, tensor.model_shape, tensor.shape)
         return as_bytes_tensor(array) if given == "BYTES" else array
 
 
-def _ports(tensors: Any, batched: bool) -> dict[str, Port]:
-    ports: dict[str, Port] = {}
+def _by_name(tensors: Any, batched: bool) -> dict[str, TensorConfig]:
+    named: dict[str, TensorConfig] = {}
     for tensor in tensors:  # of two with one name, the first counts
-        ports.setdefault(tensor.name, Port.of(tensor, batched))
-    return ports
+        named.setdefault(tensor.name, TensorConfig.of(tensor, batched))
+    return named
 
 
 def reshaped(array: Array, source: tuple[int, ...], target: tuple[int, ...]) -> Array:

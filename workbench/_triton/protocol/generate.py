@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from workbench._base.errors import RequestError
-from workbench._triton.config.contract import Contract, Port
+from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.protocol import json_values
 from workbench._triton.protocol.json_pieces import LISTS
@@ -46,7 +46,7 @@ def encode(request: InferRequest, response: InferResponse) -> bytes:
     return json_values.dumps(fields)
 
 
-def _tensor(port: Port, value: object, batched: bool, limits: Limits) -> Array:
+def _tensor(port: TensorConfig, value: object, batched: bool, limits: Limits) -> Array:
     """The config gives the shape: one row, with the last free axis taking the elements."""
     data = value if isinstance(value, LISTS) else [value]
     flat = json_values.read_flat(port.name, port.datatype, data)

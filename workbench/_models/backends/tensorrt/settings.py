@@ -9,7 +9,7 @@ from workbench._base.errors import LoadError
 from workbench._models.backends.parameters import outputs_to_fetch
 from workbench._models.backends.tensorrt.cuda import Shape
 from workbench._triton.config import ConfigError, ModelConfig
-from workbench._triton.config.contract import Contract, Port
+from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import brief, error
 from workbench._triton.tensors import format_shape
 
@@ -98,7 +98,7 @@ def _ranges(settings: Mapping[str, str]) -> dict[str, Range]:
     return ranges
 
 
-def _fitted(bounds: Range, port: Port, max_batch_size: int) -> Range:
+def _fitted(bounds: Range, port: TensorConfig, max_batch_size: int) -> Range:
     """The batcher may form any size up to max_batch_size, so the engine has to take them all."""
     if port.ragged:  # it is flattened, and has no batch axis
         return bounds

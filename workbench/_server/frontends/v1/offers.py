@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from workbench._base.errors import RequestError
 from workbench._server.runtime.served import ServedVersion
-from workbench._triton.config.contract import Port
+from workbench._triton.config.contract import TensorConfig
 from workbench._triton.config.findings import brief, quoted
 from workbench._triton.tensors import NamedSignature, TensorSpec
 
@@ -40,7 +40,7 @@ def offers(served: ServedVersion) -> dict[str, Offer]:
     return {key: Offer(served, key, signature, by_config=True), **others}
 
 
-def _spec(port: Port) -> TensorSpec:
+def _spec(port: TensorConfig) -> TensorSpec:
     return TensorSpec(port.name, port.datatype, port.model_shape, port.optional)
 
 
