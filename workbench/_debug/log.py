@@ -19,8 +19,7 @@ from workbench._server import KEPT_BATCHES, KEPT_BYTES, KeptBatch, ServerCore
 from workbench._triton.client import Endpoint, InferResult, curl_start, http
 from workbench._triton.client.arguments import version_number
 from workbench._triton.config.contract import Contract, reshaped
-from workbench._triton.messages import InferRequest, Parameters
-from workbench._triton.parameters import read_scheduling_parameters
+from workbench._triton.messages import InferRequest, Parameters, read_scheduling_parameters
 from workbench._triton.tensors import Array, Tensors, datatype_of, format_shape, to_raw
 
 _BINARY_ONLY = ("FP16", "BF16")

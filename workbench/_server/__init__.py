@@ -2,13 +2,18 @@
 
 from workbench._models.loading.options import RuntimeOptions
 from workbench._server.core import ServerCore
-from workbench._server.frontends.settings import LogSettings
+from workbench._server.frontends.operations import LogSettings
 from workbench._server.process import STOPPED, ServerProcess
 from workbench._server.results import Applied, BatchTimes, ModelStatus, Reply, ServedModel
 from workbench._server.runtime.ensemble import Visit
-from workbench._server.telemetry import Activity, ConfigRecord
-from workbench._server.telemetry.captures import KEPT_BATCHES, KEPT_BYTES, KeptBatch
-from workbench._server.telemetry.trace import TraceColumns
+from workbench._server.telemetry import (
+    KEPT_BATCHES,
+    KEPT_BYTES,
+    Activity,
+    ConfigRecord,
+    KeptBatch,
+    TraceColumns,
+)
 
 __all__ = [
     "KEPT_BATCHES",

@@ -28,15 +28,13 @@ from workbench._models.loading.planning import Plan, choose_source, plan_version
 from workbench._models.repository import ModelFolder
 from workbench._models.repository.catalog import stamp
 from workbench._server.frontends import Listeners
-from workbench._server.frontends.settings import LogSettings
+from workbench._server.frontends.operations import LogSettings
 from workbench._server.private_copies import PrivateInstances, PrivateServer
 from workbench._server.results import Applied, BatchTimes, ModelStatus, Reply, ServedModel
 from workbench._server.runtime import Runtime, RuntimeOptions
 from workbench._server.runtime.ensemble import FollowedRequest
 from workbench._server.runtime.loader import Loader, explained
-from workbench._server.telemetry import Activity
-from workbench._server.telemetry.captures import KeptBatch
-from workbench._server.telemetry.trace import TraceColumns
+from workbench._server.telemetry import Activity, KeptBatch, TraceColumns
 from workbench._triton.config import Finding, locate, parse
 from workbench._triton.config.batching import edit_served_batching
 from workbench._triton.config.contract import Contract

@@ -10,7 +10,7 @@ from workbench._models.loading.instances import build_instances, close_instances
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.warmup import unanswered
 from workbench._server.frontends import Listeners
-from workbench._server.frontends.settings import LogSettings
+from workbench._server.frontends.operations import LogSettings
 from workbench._server.results import BatchTimes
 from workbench._server.runtime import Runtime, RuntimeOptions
 from workbench._server.runtime.loader import Loader

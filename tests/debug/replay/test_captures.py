@@ -11,7 +11,7 @@ import workbench as wb
 from tests.debug.replay.broken import HELPER, SHARES, fail, ints
 from tests.models.python_backend.models import DECOUPLED, NUMBERS, Call, serve
 from workbench._base.errors import ModelError
-from workbench._server.telemetry.captures import KEPT_BATCHES, KEPT_BYTES, Captures
+from workbench._server.telemetry import KEPT_BATCHES, KEPT_BYTES, Captures
 from workbench._triton.config import parse, set_field
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest

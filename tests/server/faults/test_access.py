@@ -308,6 +308,6 @@ def test_listening_beyond_loopback_names_what_is_missing(address, token, tls, mi
 
 def test_that_warning_reaches_the_user(tmp_path, monkeypatch):
     # The test itself must stay on loopback.
-    monkeypatch.setattr("workbench._server.frontends.guard.is_loopback", lambda _: False)
+    monkeypatch.setattr("workbench._server.frontends.http_connection.is_loopback", lambda _: False)
     with pytest.warns(UserWarning, match="no token"), wb.serve(tmp_path, **PORTS) as server:
         assert "no token" in server.notices[0]

@@ -11,7 +11,7 @@ from tests.server.protocol import rig
 from tests.server.protocol.rig import INFER, Wire, call, eventually, pair_request, post, tensor
 from tests.server.runtime.models import ROW, Gate, row, submit
 from workbench._base.errors import UnavailableError
-from workbench._server.frontends import grpc_inference
+from workbench._server.frontends import grpc_service
 from workbench._triton.client.grpc import encode_request
 
 
@@ -115,8 +115,8 @@ def test_a_client_that_never_reads_is_not_served_further_and_is_dropped(impatien
 
 def test_a_stream_that_is_never_read_stops_being_served(impatient, monkeypatch):
     paused = []
-    monkeypatch.setattr(grpc_inference, "_MAX_UNSENT", 2)
-    monkeypatch.setattr(grpc_inference._Stream, "_pause", _noting(paused))
+    monkeypatch.setattr(grpc_service, "_MAX_UNSENT", 2)
+    monkeypatch.setattr(grpc_service._Stream, "_pause", _noting(paused))
     statistics = impatient._core._runtime.route("big", None).statistics
 
     def messages():
@@ -133,5 +133,5 @@ def test_a_stream_that_is_never_read_stops_being_served(impatient, monkeypatch):
 
 
 def _noting(paused):
-    pause = grpc_inference._Stream._pause
+    pause = grpc_service._Stream._pause
     return lambda stream: (paused.append(stream), pause(stream))

@@ -17,7 +17,7 @@ from tritonclient.grpc import service_pb2
 from tests.server.protocol import rig
 from workbench._base.errors import RequestError
 from workbench._base.tensorflow import import_tensorflow
-from workbench._server.frontends.http_inference import Offloader
+from workbench._server.frontends.http_connection import LoopBridge
 from workbench._triton.config import parse
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest
@@ -339,12 +339,12 @@ def test_a_long_feature_makes_the_same_tf_example(monkeypatch):
 
 def test_a_client_that_leaves_during_decoding_cancels_its_request():
     exchange, request = SimpleNamespace(), InferRequest("m", None, {})
-    mailbox = SimpleNamespace(post=lambda callback, outcome: callback(outcome))
+    loop = SimpleNamespace(call_soon_threadsafe=lambda callback: callback())
 
     def decode():
         exchange.inference.cancelled = True  # as the connection does when it is lost
         return request
 
     with ThreadPoolExecutor(1) as pool:
-        Offloader(mailbox, pool).run(exchange, decode, partial(setattr, exchange, "inference"))
+        LoopBridge(loop, pool).run(exchange, decode, partial(setattr, exchange, "inference"))
     assert request.cancelled

@@ -1,26 +1,46 @@
-"""One HTTP/1.1 connection on httptools. Requests are answered one at a time, in order."""
+"""HTTP/1.1 on httptools: the connection, who may call on it, and the way back to its event loop.
+
+A `Connection` parses requests and hands each to its handler as an `Exchange`, one at a time and in
+order. All of this runs on the event loop. Other threads reach it through the `LoopBridge`.
+"""
 
 import asyncio
+import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from functools import partial
 from http import HTTPStatus
 from time import monotonic, perf_counter_ns
-from typing import Any, cast
+from typing import Any, TypeVar, cast
+from urllib.parse import urlsplit
 
 import httptools
 import orjson
 
-from workbench._base.accounts import TRUSTED, Caller
-from workbench._server.frontends.credentials import bears
+from workbench._base.accounts import NOT_OWNER, TRUSTED, Caller
+from workbench._base.errors import WorkbenchError, statuses
+from workbench._server.frontends.credentials import NO_TOKEN, bears
 from workbench._triton.messages import InferRequest
-from workbench._triton.network import NetworkOptions
+from workbench._triton.network import (
+    OPEN_PATHS,
+    Listen,
+    NetworkOptions,
+    certified_names,
+    is_loopback,
+)
+from workbench._triton.protocol.limits import LARGE_BYTES
+from workbench._triton.tensors import Tensors
 
 _MAX_PIPELINED, _PIPELINED_BYTES = 16, 1 << 20  # past either, the client's next requests wait
-_JOINED_BYTES = 16 << 10
+_JOINED_BYTES = 16 << 10  # a smaller reply is joined into one buffer before it is written
+_MANY_ELEMENTS = 250_000  # a reply with more is encoded away from the event loop
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 JSON_TYPE = b"Content-Type: application/json\r\n"
 _log = logging.getLogger("workbench")
+_T = TypeVar("_T")
+Reply = tuple[list[bytes], bytes]  # the parts of a body, and its headers
 
 
 def error_body(message: str) -> bytes:
@@ -76,6 +96,14 @@ class Exchange:
             self._log(f"{status} {message!r}")
         self.send(status, [error_body(message)])
 
+    def send_failure(self, error: BaseException) -> None:
+        """Answer with the error's own status, or with 500 if the server did not expect it."""
+        if isinstance(error, WorkbenchError):
+            self.send_error(statuses(error)[0], str(error))
+        else:
+            _log.error("fault while answering %r", self.url, exc_info=error)
+            self.send_error(500, f"fault in the server: {type(error).__name__}: {error}")
+
     def begin_stream(self, status: int, headers: bytes) -> None:
         self.streaming = True
         if self.is_http_1_0:  # it has no chunks, so closing the connection ends the stream
@@ -125,9 +153,9 @@ class Connection(asyncio.Protocol):
         self._body_bytes = self._head_bytes = self._unparsed_head_bytes = 0
         self._waiting: deque[Exchange] = deque()
         self._current: Exchange | None = None
-        self._blocked = self._paused = self._refused = self._advancing = False
-        self._mid_request = self._heard = False
-        self._unsent_bytes, self._moved_at = 0, monotonic()  # as `end_if_stalled` last saw
+        self._write_paused = self._read_paused = self._refused = self._advancing = False
+        self._mid_request = self._received_data = False
+        self._unsent_bytes, self._progress_at = 0, monotonic()  # as `end_if_stalled` last saw
 
     @property
     def busy(self) -> bool:
@@ -148,15 +176,15 @@ class Connection(asyncio.Protocol):
         self._transport.abort()
 
     def end_if_stalled(self, seconds: float) -> None:
-        """Called now and then. An idle connection may stay, and so may one that waits for us."""
+        """End the connection if its client has stopped sending a request or reading a reply."""
         unsent, now = self._transport.get_write_buffer_size(), monotonic()
-        owes = unsent or self._blocked or (self._mid_request and not self._current)
-        if self._heard or unsent < self._unsent_bytes or not owes:
-            self._moved_at = now
-        self._heard, self._unsent_bytes = False, unsent
-        if now - self._moved_at < seconds:
+        waits_for_client = unsent or self._write_paused or (self._mid_request and not self._current)
+        if self._received_data or unsent < self._unsent_bytes or not waits_for_client:
+            self._progress_at = now
+        self._received_data, self._unsent_bytes = False, unsent
+        if now - self._progress_at < seconds:
             return
-        if unsent or self._blocked:
+        if unsent or self._write_paused:
             self.abort()
         else:
             advice = "check Content-Length, or raise --stall-timeout-secs"
@@ -166,10 +194,10 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        self._heard = True
-        idle = not (self._mid_request or self._current or self._waiting or self._blocked)
+        self._received_data = True
+        idle = not (self._mid_request or self._current or self._waiting or self._write_paused)
         if idle and len(data) == self._last_size and data.startswith(self._last_head):
-            self._repeat(data)
+            self._reuse_head(data)
             return
         # The parser holds a header or trailer back until it is whole, so it is counted here.
         self._unparsed_head_bytes += len(data)
@@ -195,7 +223,7 @@ class Connection(asyncio.Protocol):
         if usual and end + len(exchange.body) == len(data):
             self._last_head, self._last_size = data[:end], len(data)
 
-    def _repeat(self, data: bytes) -> None:
+    def _reuse_head(self, data: bytes) -> None:
         last = self._incoming
         exchange = self._current = Exchange(self, last.headers)
         exchange.method, exchange.url = last.method, last.url
@@ -203,10 +231,10 @@ class Connection(asyncio.Protocol):
         self._handle(exchange)
 
     def pause_writing(self) -> None:
-        self._blocked = True
+        self._write_paused = True
 
     def resume_writing(self) -> None:
-        self._blocked = False
+        self._write_paused = False
         self._advance()
 
     def on_message_begin(self) -> None:
@@ -243,7 +271,7 @@ class Connection(asyncio.Protocol):
         self._body_bytes += len(chunk)
         if self._body_bytes > self._max_body:
             self._refuse_body()
-        if self._incoming.authorized:  # a stranger's body is not worth the memory
+        if self._incoming.authorized:  # otherwise it will be refused, so it is not kept
             self._chunks.append(chunk)
 
     def on_message_complete(self) -> None:
@@ -272,7 +300,7 @@ class Connection(asyncio.Protocol):
             asyncio.get_running_loop().call_later(5, self._transport.close)
         elif not exchange.keep_alive:
             self._transport.close()
-        elif self._waiting or self._paused:
+        elif self._waiting or self._read_paused:
             self._advance()
 
     def _advance(self) -> None:
@@ -281,7 +309,9 @@ class Connection(asyncio.Protocol):
         self._advancing = True
         try:
             transport = self._transport
-            while self._waiting and not (self._current or self._blocked or transport.is_closing()):
+            while self._waiting and not (
+                self._current or self._write_paused or transport.is_closing()
+            ):
                 exchange = self._current = self._waiting.popleft()
                 if exchange.refusal:
                     exchange.send_error(*exchange.refusal)
@@ -293,8 +323,8 @@ class Connection(asyncio.Protocol):
         backed_up = bool(waiting) and (
             len(waiting) >= _MAX_PIPELINED or sum([len(e.body) for e in waiting]) > _PIPELINED_BYTES
         )
-        if backed_up != self._paused and not transport.is_closing():
-            self._paused = backed_up
+        if backed_up != self._read_paused and not transport.is_closing():
+            self._read_paused = backed_up
             transport.pause_reading() if backed_up else transport.resume_reading()
 
     def _refuse_head(self) -> None:
@@ -322,3 +352,117 @@ class Connection(asyncio.Protocol):
         lines += [b"%s: %s" % header for header in exchange.headers.items()]
         self._parser = httptools.HttpRequestParser(self)
         self.data_received(b"\r\n".join([*lines, b"", rest]))
+
+
+class AccessCheck:
+    """Refuses unauthorized callers, and web pages that call from the user's browser."""
+
+    def __init__(self, listen: Listen, options: NetworkOptions) -> None:
+        self._origins = {origin.rstrip("/").lower().encode() for origin in options.allowed_origins}
+        self._hosts = {h.lower() for h in (*options.allowed_hosts, *certified_names(listen.tls))}
+        # A web page can point its own name at 127.0.0.1, which only the Host header reveals.
+        self._checks_host = is_loopback(listen.address) and "*" not in self._hosts
+        self._last_good_host: bytes | None = None
+
+    def admits(self, exchange: Exchange) -> bool:
+        """Whether the request may go on. If it may not, this has answered it."""
+        host = exchange.headers.get(b"host")
+        if self._checks_host and host is not None and host != self._last_good_host:
+            if not self._is_own_host(name := host.decode("latin-1")):
+                exchange.send_error(
+                    403, f"Host '{name}' is not this machine; call localhost, or see --allow-host"
+                )
+                return False
+            self._last_good_host = host
+        origin = exchange.headers.get(b"origin")
+        if origin is not None and not self._admits_origin(exchange, origin):
+            return False
+        if exchange.authorized or exchange.url.partition(b"?")[0] in OPEN_PATHS:
+            return True
+        if exchange.caller.admitted:
+            exchange.extra_headers += b"WWW-Authenticate: Bearer\r\n"
+            exchange.send_error(401, NO_TOKEN)
+        else:
+            exchange.send_error(403, NOT_OWNER)
+        return False
+
+    def _admits_origin(self, exchange: Exchange, origin: bytes) -> bool:
+        if not self._origins & {origin, b"*"}:
+            page = origin.decode("latin-1")
+            exchange.send_error(403, f"pages from '{page}' may not call; see --allow-origin")
+            return False
+        exchange.extra_headers += (
+            b"Access-Control-Allow-Origin: %s\r\nAccess-Control-Expose-Headers: *\r\n" % origin
+        )
+        if exchange.method == b"OPTIONS":
+            # To a browser, * means every header but this one.
+            exchange.send(200, headers=b"Access-Control-Allow-Headers: *, Authorization\r\n")
+            return False
+        return True
+
+    def _is_own_host(self, authority: str) -> bool:
+        try:
+            name = urlsplit(f"//{authority}").hostname or ""
+        except ValueError:
+            return False
+        # Clients are often told to call 0.0.0.0, which no page can own.
+        return is_loopback(name) or name in ("", "0.0.0.0") or bool({name, authority} & self._hosts)
+
+
+class LoopBridge:
+    """Moves slow work from the event loop to a thread pool, and results from any thread back."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, pool: Executor) -> None:
+        self._loop, self._pool = loop, pool
+        self._callbacks: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._waking = False
+
+    def post(self, callback: Callable[..., None], *arguments: Any) -> None:
+        """Call this on the loop. The loop is woken once for all that is posted meanwhile."""
+        self._callbacks.append((callback, arguments))
+        if not self._waking:
+            self._waking = True
+            with contextlib.suppress(RuntimeError):  # the server has stopped
+                self._loop.call_soon_threadsafe(self._run_callbacks)
+
+    def _run_callbacks(self) -> None:
+        self._waking = False
+        for _ in range(len(self._callbacks)):
+            callback, arguments = self._callbacks.popleft()
+            try:
+                callback(*arguments)
+            except Exception:  # the other replies must still go out
+                _log.exception("fault while sending a reply")
+
+    def run(self, exchange: Exchange, work: Callable[[], _T], then: Callable[[_T], None]) -> None:
+        """Do `work` on the pool and call `then` with its result, or answer with its error."""
+        # If the client leaves before there is a request to cancel, this one is cancelled instead.
+        placeholder = exchange.inference = InferRequest("", None, {})
+
+        def finish(outcome: Future[_T]) -> None:
+            if error := outcome.exception():
+                return exchange.send_failure(error)
+            then(outcome.result())
+            if placeholder.cancelled and exchange.inference:
+                exchange.inference.cancelled = True
+
+        self._pool.submit(work).add_done_callback(partial(self.post, finish))
+
+    def decode(
+        self, exchange: Exchange, work: Callable[[], _T], then: Callable[[_T], None]
+    ) -> None:
+        """As `run`, but a small body is decoded at once, on the loop."""
+        if len(exchange.body) > LARGE_BYTES:
+            self.run(exchange, work, then)
+        else:
+            then(work())
+
+    def reply(self, exchange: Exchange, outputs: Tensors, encode: Callable[[], Reply]) -> None:
+        """Send what `encode` makes of the outputs. Large outputs are encoded on the pool."""
+        if sum([array.size for array in outputs.values()]) > _MANY_ELEMENTS:
+            return self.run(exchange, encode, lambda reply: exchange.send(200, *reply))
+        try:
+            parts, headers = encode()
+        except Exception as error:
+            return exchange.send_failure(error)
+        return exchange.send(200, parts, headers)

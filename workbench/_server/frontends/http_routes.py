@@ -1,27 +1,42 @@
-"""Which HTTP path does what."""
+"""Which HTTP path does what, and how the routes that run a model pass a request on.
 
+An infer request is decoded in `_Inference.infer`, handed to the runtime by `_Inference._submit`,
+and answered in `_Inference._reply`.
+"""
+
+import asyncio
 import base64
 import re
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from time import perf_counter_ns
 from typing import Any
 from urllib.parse import unquote
 
 from workbench._base.accounts import Caller
-from workbench._base.errors import NotFoundError, RequestError
-from workbench._server.frontends.guard import Guard
-from workbench._server.frontends.http_connection import Exchange
-from workbench._server.frontends.http_inference import HttpInference, send_failure
-from workbench._server.frontends.mailbox import Mailbox
+from workbench._base.errors import NotFoundError, RequestError, WorkbenchError, statuses
+from workbench._server.frontends.http_connection import (
+    JSON_TYPE,
+    AccessCheck,
+    Exchange,
+    LoopBridge,
+    Reply,
+    error_body,
+)
 from workbench._server.frontends.operations import Operations
-from workbench._server.frontends.v1 import V1Routes
-from workbench._triton.protocol import compression, json_values
+from workbench._server.frontends.v1.routes import V1Routes
+from workbench._server.runtime import cpu_affinity
+from workbench._triton.messages import InferRequest, InferResponse
+from workbench._triton.protocol import compression, generate, http_infer, json_values
+from workbench._triton.protocol.http_layouts import Layouts
 
 _NAME = "(?P<name>[^/]+)"
 _MODEL = f"/v2/models/{_NAME}(?:/versions/(?P<version>[0-9]{{1,19}}))?"
 _REGION = f"(?:/region/{_NAME})?"
+_BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+_EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\n"
+_LONGEST_HOLD_NS = 2_000_000  # of a decoded request, before it is submitted
 
 Handler = Callable[[Exchange, str, int | None], None]
 
@@ -39,10 +54,8 @@ class _Call:
 
 
 class HttpRoutes:
-    def __init__(
-        self, operations: Operations, guard: Guard, mailbox: Mailbox, pool: Executor
-    ) -> None:
-        self._operations, self._guard, self._mailbox, self._pool = operations, guard, mailbox, pool
+    def __init__(self, operations: Operations, access: AccessCheck, bridge: LoopBridge) -> None:
+        self._operations, self._access, self._bridge = operations, access, bridge
         self._routes = [
             (methods.encode().split(), re.compile(path), handler)
             for methods, path, handler in self._table()
@@ -53,7 +66,7 @@ class HttpRoutes:
     def _table(self) -> list[tuple[str, str, Handler]]:
         ops, quick, slow = self._operations, self._quick, self._slow
         control, settings = self._control, self._settings
-        inference, shared = HttpInference(ops, self._mailbox, self._pool), ops.shared_memory
+        inference, shared = _Inference(ops, self._bridge), ops.shared_memory
         repository = f"/v2/repository/models/{_NAME}"
         system, cuda = f"/v2/systemsharedmemory{_REGION}", f"/v2/cudasharedmemory{_REGION}"
         trace = f"(?:/v2|{_MODEL})/trace/setting"
@@ -85,12 +98,12 @@ class HttpRoutes:
             ("GET", f"{cuda}/status", quick(lambda _: [])),
             ("POST", f"{cuda}/unregister", quick(lambda _: None)),
             ("POST", f"{cuda}/register", quick(lambda _: ops.register_cuda_memory())),
-            *V1Routes(ops, self._mailbox, self._pool).table(),
+            *V1Routes(ops, self._bridge).table(),
         ]
 
     def handle(self, exchange: Exchange) -> None:
         exchange.logged = self._log_settings["log_verbose_level"]
-        if not self._guard.admits(exchange):
+        if not self._access.admits(exchange):
             return
         try:
             methods, handler, name, version = self._resolve(exchange.url)
@@ -106,7 +119,7 @@ class HttpRoutes:
                 )
             handler(exchange, name, version)
         except Exception as error:
-            send_failure(exchange, error)
+            exchange.send_failure(error)
 
     def _match(self, url: bytes) -> tuple[list[bytes], Handler, str, int | None]:
         path = url.decode(errors="replace").partition("?")[0]
@@ -132,8 +145,11 @@ class HttpRoutes:
         """For what reads the disk or waits, and so must not hold up the event loop."""
 
         def handle(exchange: Exchange, name: str, version: int | None) -> None:
-            future = self._pool.submit(lambda: operation(self._call(exchange, name, version)))
-            future.add_done_callback(partial(self._mailbox.post, _send_outcome, exchange))
+            self._bridge.run(
+                exchange,
+                lambda: operation(self._call(exchange, name, version)),
+                partial(_send, exchange),
+            )
 
         return handle
 
@@ -145,7 +161,7 @@ class HttpRoutes:
         return self._slow(checked)
 
     def _settings(self, operation: Callable[[_Call], object]) -> Handler:
-        """Reading them is no control call."""
+        """Any caller may read settings, but changing them is a control call."""
         read, change = self._quick(operation), self._control(operation)
 
         def handle(exchange: Exchange, name: str, version: int | None) -> None:
@@ -182,8 +198,150 @@ def _send(exchange: Exchange, answer: object) -> None:
         exchange.send(200, [json_values.dumps(answer)])
 
 
-def _send_outcome(exchange: Exchange, outcome: Future[object]) -> None:
-    if error := outcome.exception():
-        send_failure(exchange, error)
-    else:
-        _send(exchange, outcome.result())
+def _json_length(header: bytes) -> int:
+    if not (header.strip().isdigit() and len(header) < 20):
+        raise RequestError(
+            "Inference-Header-Content-Length must be the JSON's length in bytes, got "
+            f"'{header.decode('latin-1')}'"
+        )
+    return int(header)
+
+
+class _Inference:
+    """The routes that run a model: infer, generate and generate_stream."""
+
+    def __init__(self, operations: Operations, bridge: LoopBridge) -> None:
+        self._runtime, self._bridge = operations.runtime, bridge
+        self._shared, self._limits = operations.shared_memory, operations.options
+        self._layouts = Layouts(self._shared, self._limits)
+        self._held: list[tuple[Exchange, InferRequest]] = []
+        self._held_until_ns = 0
+
+    def infer(self, exchange: Exchange, model: str, version: int | None) -> None:
+        decode = partial(self._decode, exchange, model, version)
+        self._bridge.decode(exchange, decode, partial(self._queue, exchange))
+
+    def _decode(self, exchange: Exchange, model: str, version: int | None) -> http_infer.Decoded:
+        length = exchange.headers.get(b"inference-header-content-length")
+        try:
+            json_length = None if length is None else _json_length(length)
+            if json_length == 0:
+                contract = self._runtime.route(model, version).contract
+                return http_infer.decode_raw(contract, version, exchange.body, self._limits)
+            return self._layouts.decode(model, version, exchange.body, json_length)
+        except WorkbenchError:
+            self._runtime.route(model, version)  # an unknown model is reported before a bad body
+            raise
+
+    def _queue(self, exchange: Exchange, decoded: http_infer.Decoded) -> None:
+        decoded.request.respond = partial(self._bridge.post, self._reply, exchange, decoded)
+        self._hold(exchange, decoded.request)
+
+    def _hold(self, exchange: Exchange, request: InferRequest) -> None:
+        """Keep the requests of one turn of the event loop, to submit them together at its end.
+
+        Submitted one by one, each would wake an instance's thread to compete for the GIL.
+        """
+        request.received_ns = exchange.received_ns
+        exchange.inference, exchange.body = request, b""
+        now = perf_counter_ns()
+        if not self._held:
+            self._held_until_ns = now + _LONGEST_HOLD_NS
+            if self._runtime.options.pin_cpus:
+                cpu_affinity.follow(now)
+            asyncio.get_running_loop().call_soon(self._submit)
+        self._held.append((exchange, request))
+        if now > self._held_until_ns:  # large bodies make a long turn, with the instances idle
+            self._submit()
+
+    def _submit(self) -> None:
+        held, self._held = self._held, []
+        for exchange, request in held:
+            try:
+                self._runtime.submit(request)
+            except Exception as error:
+                exchange.send_failure(error)
+
+    def _reply(
+        self, exchange: Exchange, decoded: http_infer.Decoded, response: InferResponse
+    ) -> None:
+        del decoded.request.respond  # it refers back to the request, which would wait for the GC
+        if response.error:
+            return exchange.send_failure(response.error)
+        encode = partial(self._encode, exchange, decoded, response)
+        return self._bridge.reply(exchange, response.outputs, encode)
+
+    def _encode(
+        self, exchange: Exchange, decoded: http_infer.Decoded, response: InferResponse
+    ) -> Reply:
+        header, binaries = http_infer.encode(decoded, response, self._shared)
+        parts, headers = [header, *binaries], _BINARY % len(header) if binaries else JSON_TYPE
+        accepted = exchange.headers.get(b"accept-encoding")
+        if accepted and (encoding := compression.choose(accepted.decode("latin-1"))):
+            parts = [compression.compress(b"".join(parts), encoding)]
+            headers += b"Content-Encoding: %s\r\n" % encoding.encode()
+        if trace := decoded.request.trace:
+            trace.replied_ns = perf_counter_ns()
+        return parts, headers
+
+    def generate(self, exchange: Exchange, model: str, version: int | None) -> None:
+        self._generate(exchange, model, version, partial(self._reply_once, []))
+
+    def generate_stream(self, exchange: Exchange, model: str, version: int | None) -> None:
+        self._generate(exchange, model, version, self._send_event)
+
+    def _generate(
+        self,
+        exchange: Exchange,
+        model: str,
+        version: int | None,
+        reply: Callable[[Exchange, InferRequest, InferResponse], None],
+    ) -> None:
+        def queue(request: InferRequest) -> None:
+            request.streaming = True
+            request.respond = partial(self._bridge.post, reply, exchange, request)
+            self._hold(exchange, request)
+
+        contract = self._runtime.route(model, version).contract
+        decode = partial(generate.decode, contract, version, exchange.body, self._limits)
+        self._bridge.decode(exchange, decode, queue)
+
+    def _reply_once(
+        self,
+        received: list[InferResponse],
+        exchange: Exchange,
+        request: InferRequest,
+        response: InferResponse,
+    ) -> None:
+        if response.outputs or response.error:
+            received.append(response)
+        if not response.final:
+            return None
+        if error := next((each.error for each in received if each.error), None):
+            return exchange.send_failure(error)
+        if len(received) != 1:
+            return exchange.send_error(
+                400,
+                "generate expects model to produce exactly 1 response, use generate stream "
+                "for model that generates various number of responses",
+            )
+        (only,) = received
+        return self._bridge.reply(
+            exchange, only.outputs, lambda: ([generate.encode(request, only)], JSON_TYPE)
+        )
+
+    def _send_event(
+        self, exchange: Exchange, request: InferRequest, response: InferResponse
+    ) -> None:
+        try:
+            if response.error:
+                raise response.error
+            status, event = 200, generate.encode(request, response) if response.outputs else b""
+        except WorkbenchError as error:
+            status, event = statuses(error)[0], error_body(str(error))
+        if not exchange.streaming:  # the first response decides the status
+            exchange.begin_stream(status, _EVENTS)
+        if event:
+            exchange.send_chunk(b"data: %s\n\n" % event)
+        if response.final:
+            exchange.send_chunk(b"")

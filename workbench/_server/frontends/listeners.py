@@ -1,11 +1,13 @@
-"""Starts and stops a server's three listeners, on threads of their own."""
+"""Starts and stops the HTTP, gRPC and metrics listeners, and accepts their connections."""
 
 import asyncio
 import contextlib
 import logging
 import socket
+import ssl
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,20 +16,23 @@ import grpc
 import psutil
 
 from workbench._base import forks, open_files
-from workbench._base.accounts import OwnerCheck
+from workbench._base.accounts import TRUSTED, Caller, OwnerCheck
 from workbench._base.errors import UnavailableError
 from workbench._server.frontends import credentials, grpc_service
-from workbench._server.frontends.acceptor import Acceptor
-from workbench._server.frontends.guard import Guard
-from workbench._server.frontends.http_connection import Connection, Exchange
+from workbench._server.frontends.http_connection import (
+    JSON_TYPE,
+    AccessCheck,
+    Connection,
+    Exchange,
+    LoopBridge,
+    error_body,
+)
 from workbench._server.frontends.http_routes import HttpRoutes
-from workbench._server.frontends.mailbox import Mailbox
 from workbench._server.frontends.metrics import Metrics
-from workbench._server.frontends.operations import Operations
-from workbench._server.frontends.settings import LogSettings
+from workbench._server.frontends.operations import LogSettings, Operations
 from workbench._server.runtime import Runtime
 from workbench._server.runtime.cpu_affinity import roam
-from workbench._server.runtime.timers import sharpen_timers
+from workbench._server.runtime.dispatcher import sharpen_timers
 from workbench._triton.network import (
     Listen,
     NetworkOptions,
@@ -51,7 +56,10 @@ _GRPC_OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 ]
 _LAST_REPLIES_SECONDS = 2
-_GRPC_LOOK_SECONDS = 1
+_GRPC_CHECK_SECONDS = 1
+_ACCEPTS_AT_ONCE = 64  # in one turn of the loop
+_MAX_LINGERING, _LINGER_SECONDS = 4, 2  # refused connections that are not yet closed
+_RETRY_SECONDS = 0.1
 _log = logging.getLogger("workbench")
 
 
@@ -63,7 +71,7 @@ class Listeners:
         self.notices: list[str] = []
         self._options = options
         self._connections: set[Connection] = set()
-        self._acceptors: list[Acceptor] = []
+        self._acceptors: list[_Acceptor] = []
         self._owner_checks: dict[str, OwnerCheck] = {}
         self._grpc: grpc.Server | None = None
         self._grpc_watch: asyncio.Task[None] | None = None
@@ -86,7 +94,7 @@ class Listeners:
             self.urls = {service: url_of(claimed) for service, claimed in sockets.items()}
             for service, claimed in sockets.items():
                 forks.withhold_address(self, *claimed.getsockname()[:2])
-                self._guard_from_other_accounts(service, claimed, wanted[service])
+                self._add_owner_check(service, claimed, wanted[service])
             if options.grpc:
                 self._start_grpc(sockets.pop("gRPC"), options.grpc.tls)
             on_failure.pop_all()
@@ -103,9 +111,7 @@ class Listeners:
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start_http(sockets), self._loop).result()
 
-    def _guard_from_other_accounts(
-        self, service: str, claimed: socket.socket, listen: Listen | None
-    ) -> None:
+    def _add_owner_check(self, service: str, claimed: socket.socket, listen: Listen | None) -> None:
         options, address = self._options, claimed.getsockname()[:2]
         has_credentials = options.token or (listen and listen.tls and listen.tls.client_ca)
         if options.allow_other_accounts or has_credentials or not is_loopback(address[0]):
@@ -152,16 +158,21 @@ class Listeners:
         options = self._options
         handlers: dict[str, Callable[[Exchange], None]] = {}
         if options.http:
-            guard, mailbox = Guard(options.http, options), Mailbox(self._loop)
-            handlers["HTTP"] = HttpRoutes(self.operations, guard, mailbox, self._slow_pool).handle
+            access, bridge = (
+                AccessCheck(options.http, options),
+                LoopBridge(self._loop, self._slow_pool),
+            )
+            handlers["HTTP"] = HttpRoutes(self.operations, access, bridge).handle
         if options.metrics:
             metrics = Metrics(self.operations.runtime, options.cpu_metrics, options.gpu_metrics)
-            handlers["metrics"] = partial(_send_metrics, metrics, Guard(options.metrics, options))
+            handlers["metrics"] = partial(
+                _send_metrics, metrics, AccessCheck(options.metrics, options)
+            )
         for service, handle in handlers.items():
             connect = partial(Connection, handle, options, self._connections)
             tls, owner_check = self._tls.get(service), self._owner_checks.get(service)
             self._acceptors.append(
-                Acceptor(sockets[service], connect, tls, owner_check, self._note)
+                _Acceptor(sockets[service], connect, tls, owner_check, self._note)
             )
         if options.stall_seconds:
             self._end_stalled_connections()
@@ -172,7 +183,7 @@ class Listeners:
         """gRPC closes the connections past its cap, and tells neither them nor us why."""
         process, most = psutil.Process(), self._grpc_most
         while True:
-            await asyncio.sleep(_GRPC_LOOK_SECONDS)
+            await asyncio.sleep(_GRPC_CHECK_SECONDS)
             with contextlib.suppress(OSError, psutil.Error):
                 if process.num_fds() < most + len(self._connections):  # listing them is slow
                     continue
@@ -220,8 +231,8 @@ class Listeners:
         await asyncio.sleep(0)
 
 
-def _send_metrics(metrics: Metrics, guard: Guard, exchange: Exchange) -> None:
-    if not guard.admits(exchange):
+def _send_metrics(metrics: Metrics, access: AccessCheck, exchange: Exchange) -> None:
+    if not access.admits(exchange):
         return
     if exchange.url.partition(b"?")[0].rstrip(b"/") != b"/metrics":
         exchange.send_error(404, "Not Found: this port serves only /metrics")
@@ -229,3 +240,88 @@ def _send_metrics(metrics: Metrics, guard: Guard, exchange: Exchange) -> None:
         exchange.send_error(405, "Method Not Allowed; use GET")
     else:
         exchange.send(200, [metrics.render()], b"Content-Type: text/plain; charset=utf-8\r\n")
+
+
+class _Acceptor:
+    """Accepts the connections of one HTTP port, on the event loop.
+
+    The loop's own server shows a connection only after its TLS handshake. That is too late to keep
+    idle connections from using up the process's open files.
+    """
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        connect: Callable[[Caller], Connection],
+        tls: ssl.SSLContext | None,
+        owner_check: OwnerCheck | None,
+        on_full: Callable[[str], None],
+    ) -> None:
+        self._listener, self._connect, self._tls = listener, connect, tls
+        self._owner_check, self._on_full = owner_check, on_full
+        self._loop = asyncio.get_running_loop()
+        self._opening: dict[asyncio.Task[None], socket.socket] = {}
+        self._lingering: deque[socket.socket] = deque()
+        listener.setblocking(False)
+        self._accepting = self._loop.create_task(self._accept())
+
+    async def close(self) -> None:
+        """Stop accepting. Connections that are already open stay open."""
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        for accepted in self._opening.values():
+            with contextlib.suppress(OSError):
+                accepted.shutdown(socket.SHUT_RDWR)  # which fails its handshake
+        await asyncio.gather(*self._opening)
+        for each in (self._listener, *self._lingering):
+            each.close()
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                self._admit(*await self._loop.sock_accept(self._listener))
+                for _ in range(_ACCEPTS_AT_ONCE):
+                    self._admit(*self._listener.accept())
+                await asyncio.sleep(0)
+            except (BlockingIOError, ConnectionError):
+                pass
+            except OSError:  # the process's own work has taken the last descriptor
+                self._on_full(open_files.refusal("HTTP connections"))
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _admit(self, accepted: socket.socket, peer: tuple[str, int]) -> None:
+        accepted.setblocking(False)
+        if open_files.is_reserved(accepted.fileno()):
+            self._refuse(accepted)
+            return
+        caller = self._owner_check.identify(peer[:2]) if self._owner_check else TRUSTED
+        try:
+            accepted.getpeername()  # after a reset, the socket just identified may be another's
+        except OSError:
+            accepted.close()
+            return
+        task = self._loop.create_task(self._open(accepted, caller))
+        self._opening[task] = accepted
+        task.add_done_callback(self._opening.pop)
+
+    async def _open(self, accepted: socket.socket, caller: Caller) -> None:
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: self._connect(caller), accepted, ssl=self._tls
+            )
+        except OSError:  # a failed handshake
+            accepted.close()
+
+    def _refuse(self, accepted: socket.socket) -> None:
+        self._on_full(message := open_files.refusal("HTTP connections"))
+        body = error_body(message)
+        head = b"HTTP/1.1 503 Service Unavailable\r\n%bConnection: close\r\n" % JSON_TYPE
+        with contextlib.suppress(OSError):
+            if not self._tls:
+                accepted.send(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
+            accepted.shutdown(socket.SHUT_WR)
+        # Closing at once would reset a client that is still sending, and it might miss why.
+        self._loop.call_later(_LINGER_SECONDS, accepted.close)
+        self._lingering.append(accepted)
+        if len(self._lingering) > _MAX_LINGERING:
+            self._lingering.popleft().close()

@@ -9,7 +9,7 @@ from prometheus_client import Metric, generate_latest
 
 from workbench._base import gpus
 from workbench._server.runtime import Runtime, ServedVersion
-from workbench._server.telemetry.statistics import LATENCY_BOUNDS_NS, STEPS, Totals
+from workbench._server.telemetry import LATENCY_BOUNDS_NS, STEPS, Totals
 
 _FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")
 _BATCH_BOUNDS = [2**power for power in range(11)]

@@ -5,17 +5,20 @@ the idle instance that is first in line keeps the timer, because an event loop c
 of 100 microseconds.
 """
 
+import contextlib
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
+from pathlib import Path
 from time import monotonic, perf_counter_ns
 from typing import TypeAlias
 
-from workbench._base.errors import WorkbenchError
+from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._models.backends.base import Instance, Placement
-from workbench._server.runtime.backlog import Backlog
 from workbench._server.runtime.cpu_affinity import Seat
-from workbench._server.runtime.timers import sharpen_timers
 from workbench._server.scheduling import (
     NEVER,
     Action,
@@ -26,7 +29,7 @@ from workbench._server.scheduling import (
     Refusal,
 )
 from workbench._server.telemetry import BatchRecord
-from workbench._triton.messages import InferRequest
+from workbench._triton.messages import InferRequest, InferResponse
 
 Refusals: TypeAlias = list[Refusal[InferRequest]]
 _LONGEST_SLEEP_SECONDS = 3600
@@ -251,3 +254,85 @@ class Dispatcher:
             if ending:
                 return
             watcher.sleep()
+
+
+_OVERHEAD_BYTES = 1024  # a request's own objects, so that tiny ones meet the bound too
+
+
+class Backlog:
+    """It stands before the batcher, so it changes no batch. Use it under the dispatcher's lock."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self._limit = limit_bytes
+        self._sizes: dict[InferRequest, int] = {}
+        self._bytes = 0
+        self._barred_because = ""
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def admit(self, request: InferRequest) -> None:
+        """An empty queue takes a request of any size, which could otherwise never run."""
+        if self._barred_because:
+            raise UnavailableError(self._barred_because)
+        size = _OVERHEAD_BYTES
+        for array in request.inputs.values():
+            size += array.nbytes
+            if array.dtype.hasobject:
+                size += sum(map(len, array.flat))
+        if self._bytes + size > self._limit and self._bytes:
+            raise UnavailableError(
+                f"model '{request.model}' is overloaded: {len(self._sizes)} requests wait, and one "
+                f"more would pass {self._limit} bytes; try again, or raise --max-queued-size"
+            )
+        self._sizes[request] = size
+        self._bytes += size
+
+    def take(self, requests: list[InferRequest]) -> list[InferRequest]:
+        """These leave the queue. Gives those that `bar` has not taken already."""
+        sizes, waiting = self._sizes, []
+        for request in requests:
+            if size := sizes.pop(request, 0):
+                self._bytes -= size
+                waiting.append(request)
+        return waiting
+
+    def bar(self, because: str) -> list[InferRequest]:
+        """Refuse new requests, and give up those that wait. No reason lifts the bar."""
+        self._barred_because = because
+        return self.take(list(self._sizes)) if because else []
+
+
+@dataclass
+class _Place:
+    respond: Callable[[InferResponse], None]
+    responses: deque[InferResponse] = field(default_factory=deque)
+
+
+class ResponseOrder:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._places: deque[_Place] = deque()
+
+    def reserve(self, request: InferRequest) -> None:
+        place = _Place(request.respond)
+        self._places.append(place)
+        request.respond = partial(self._fill, place)
+
+    def _fill(self, place: _Place, response: InferResponse) -> None:
+        with self._lock:
+            place.responses.append(response)
+            while self._places and (first := self._places[0]).responses:
+                due = first.responses.popleft()
+                if due.final:
+                    self._places.popleft()
+                first.respond(due)
+
+
+def sharpen_timers() -> None:
+    """For the calling thread. Linux lets a wait run 50 µs over, which is half a usual delay.
+
+    A wait for the GIL is timed too, so this also gets it back sooner from a busy cell.
+    """
+    with contextlib.suppress(OSError):  # other systems have no such setting
+        Path(f"/proc/{threading.get_native_id()}/timerslack_ns").write_text("1000")

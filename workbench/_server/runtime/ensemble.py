@@ -10,8 +10,8 @@ from time import perf_counter_ns
 from workbench._base.errors import CancelledError, ModelError, RequestError, WorkbenchError
 from workbench._models.loading.ensemble_steps import Step, member_findings
 from workbench._models.loading.planning import Plan
-from workbench._server.runtime.cache import ResponseCache
-from workbench._server.runtime.served import Ledger, ServedVersion
+from workbench._server.runtime.model_version import Ledger, ServedVersion
+from workbench._server.runtime.response_cache import ResponseCache
 from workbench._server.telemetry import BatchRecord
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract, TensorConfig

@@ -9,9 +9,8 @@ from pathlib import Path
 from workbench._base.errors import NotFoundError, UnavailableError
 from workbench._models.backends.python.backend import SavedCode
 from workbench._models.repository import ModelFolder
-from workbench._server.runtime.served import ServedVersion
-from workbench._server.telemetry import Statistics, Trace
-from workbench._server.telemetry.captures import Captures
+from workbench._server.runtime.model_version import ServedVersion
+from workbench._server.telemetry import Captures, Statistics, Trace
 from workbench._triton.config import Finding, ModelConfig
 
 

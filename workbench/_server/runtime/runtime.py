@@ -21,8 +21,8 @@ from workbench._models.repository import ModelFolder, select_versions
 from workbench._models.repository.catalog import Catalog, stamp
 from workbench._server.runtime.entry import ModelEntry, State
 from workbench._server.runtime.loader import Loader, explained
+from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.repository_watcher import Keeper
-from workbench._server.runtime.served import ServedVersion
 from workbench._triton.config import ConfigError, Finding, ModelConfig, locate, parse, to_text
 from workbench._triton.messages import InferRequest
 

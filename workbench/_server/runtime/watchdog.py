@@ -8,7 +8,7 @@ from time import perf_counter_ns
 
 from workbench._base.errors import ModelError, UnavailableError, WorkbenchError
 from workbench._server.runtime.dispatcher import Dispatcher, Worker
-from workbench._server.telemetry.captures import Captures, KeptBatch
+from workbench._server.telemetry import Captures, KeptBatch
 from workbench._triton.config import ModelConfig
 from workbench._triton.messages import InferRequest
 

@@ -1,17 +1,18 @@
 """Pure scheduling policies: events and the time go in, batches and refusals come out."""
 
-from workbench._server.scheduling.batcher import Batcher
+from workbench._server.scheduling.dynamic_batcher import Batcher
 from workbench._server.scheduling.policy import (
     NEVER,
     Action,
     Batch,
+    BatchSettings,
     Policy,
+    QueuePolicy,
     Reason,
     Refusal,
     Waiting,
 )
-from workbench._server.scheduling.sequences import SequenceBatcher
-from workbench._server.scheduling.settings import BatchSettings, QueuePolicy
+from workbench._server.scheduling.sequence_batcher import SequenceBatcher
 
 __all__ = [
     "NEVER",

@@ -2,19 +2,16 @@
 
 import re
 from collections.abc import Callable
-from concurrent.futures import Executor
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl
 
 from workbench._base.errors import NotFoundError, RequestError
-from workbench._server.frontends.http_connection import Exchange
-from workbench._server.frontends.http_inference import Offloader
-from workbench._server.frontends.mailbox import Mailbox
+from workbench._server.frontends.http_connection import Exchange, LoopBridge
 from workbench._server.frontends.operations import Operations
-from workbench._server.frontends.v1 import descriptions
-from workbench._server.frontends.v1.offers import METHOD, Offer, choose
-from workbench._server.frontends.v1.running import Run
+from workbench._server.frontends.v1 import signatures
+from workbench._server.frontends.v1.inference import Run
+from workbench._server.frontends.v1.signatures import METHOD, Offer, choose
 from workbench._triton.protocol import json_values
 from workbench._triton.protocol.v1 import clients, examples, images, predict, values
 
@@ -29,14 +26,14 @@ _Read = Callable[[Exchange, str, int | None], Run]
 
 
 class V1Routes:
-    def __init__(self, operations: Operations, mailbox: Mailbox, pool: Executor) -> None:
+    def __init__(self, operations: Operations, bridge: LoopBridge) -> None:
         self._runtime, self._options = operations.runtime, operations.options
-        self._offloader = Offloader(mailbox, pool)
-        self._run = partial(Run, self._runtime, mailbox, self._offloader)
+        self._bridge = bridge
+        self._run = partial(Run, self._runtime, bridge)
 
     def table(self) -> list[tuple[str, str, Callable[[Exchange, str, int | None], None]]]:
         def running(read: _Read) -> Callable[[Exchange, str, int | None], None]:
-            return lambda exchange, name, version: self._offloader.decode(
+            return lambda exchange, name, version: self._bridge.decode(
                 exchange, partial(read, exchange, name, version), Run.start
             )
 
@@ -81,9 +78,9 @@ class V1Routes:
         content_type = exchange.headers.get(b"content-type", b"")
         if content_type.startswith(b"multipart/form-data"):
             read = partial(self._read_images, exchange, content_type)
-            self._offloader.run(exchange, read, Run.start)
+            self._bridge.run(exchange, read, Run.start)
         else:
-            self._offloader.decode(exchange, partial(self._read_data, exchange), Run.start)
+            self._bridge.decode(exchange, partial(self._read_data, exchange), Run.start)
 
     def _read_data(self, exchange: Exchange) -> Run:
         fields = json_values.loads(exchange.body, self._options, tensors=True)
@@ -137,13 +134,13 @@ class V1Routes:
             each.name == name and (each.served or each.retired) for each in self._runtime.tried()
         ):
             self._runtime.route(name, version)  # says why
-        _send_json(exchange, descriptions.status(self._runtime.entry(name), version))
+        _send_json(exchange, signatures.status(self._runtime.entry(name), version))
 
     def _models(self, exchange: Exchange, *_: object) -> None:
-        _send_json(exchange, [descriptions.status(each, None) for each in self._runtime.serving()])
+        _send_json(exchange, [signatures.status(each, None) for each in self._runtime.serving()])
 
     def _metadata(self, exchange: Exchange, name: str, version: int | None) -> None:
-        _send_json(exchange, descriptions.metadata(self._runtime.route(name, version)))
+        _send_json(exchange, signatures.metadata(self._runtime.route(name, version)))
 
     def _sample(self, exchange: Exchange, name: str, version: int | None) -> dict[str, Any]:
         signature = _query(exchange).get("signature_name")
@@ -158,7 +155,7 @@ class V1Routes:
     def _sample_client(self, exchange: Exchange, name: str, version: int | None) -> None:
         request = self._sample(exchange, name, version)
         call = clients.Call(self._address(exchange), request, bool(self._options.token))
-        self._offloader.run(
+        self._bridge.run(
             exchange,
             partial(clients.program, _query(exchange).get("language", "bash"), call),
             lambda program: exchange.send(200, [program.encode()], _TEXT),

@@ -3,7 +3,8 @@
 That happens only where it cannot change the answer, which `row_checks` finds out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -12,12 +13,13 @@ from time import perf_counter_ns
 import numpy as np
 
 from workbench._base.errors import ModelError, RequestError
-from workbench._server.frontends.http_connection import Exchange
-from workbench._server.frontends.http_inference import Offloader, send_failure
-from workbench._server.frontends.mailbox import Mailbox
-from workbench._server.frontends.v1.offers import Offer
-from workbench._server.frontends.v1.row_checks import refuse_harmful_cut, row_checks
+from workbench._models.loading.ensemble_steps import Step
+from workbench._models.loading.row_check import start_check
+from workbench._models.loading.row_comparison import BATCH_ROWS, Rows, RowVerdict
+from workbench._server.frontends.http_connection import JSON_TYPE, Exchange, LoopBridge, Reply
+from workbench._server.frontends.v1.signatures import Offer
 from workbench._server.runtime import Runtime
+from workbench._server.runtime.model_version import ServedVersion
 from workbench._triton.config.completion import can_batch
 from workbench._triton.config.contract import reshaped
 from workbench._triton.messages import InferRequest, InferResponse
@@ -35,17 +37,15 @@ class Run:
     def __init__(
         self,
         runtime: Runtime,
-        mailbox: Mailbox,
-        offloader: Offloader,
+        bridge: LoopBridge,
         exchange: Exchange,
         offer: Offer,
         version: int | None,
         inputs: Tensors,
         encode: Callable[[Tensors], object],
     ) -> None:
-        self._runtime, self._post, self._exchange = runtime, mailbox.post, exchange
+        self._runtime, self._bridge, self._exchange = runtime, bridge, exchange
         self._offer, self._version, self._encode = offer, version, encode
-        self._offloader = offloader
         self._contract = contract = offer.served.contract
         self._unwrapped = False  # the client left out a last axis of size 1
         self._inputs = self._checked(inputs)
@@ -69,7 +69,9 @@ class Run:
         if len(self._starts) > 1 or (self._rows and not offer.by_config):
             checks = row_checks(self._runtime, offer, self._inputs)
             if pending := next((each for each in checks.values() if not each.done()), None):
-                pending.add_done_callback(lambda _: self._post(self._guarded, self._check_rows))
+                pending.add_done_callback(
+                    lambda _: self._bridge.post(self._guarded, self._check_rows)
+                )
                 return
             verdicts = {model: each.result() for model, each in checks.items()}
             if offer.by_config:
@@ -116,14 +118,14 @@ class Run:
             for request in self._sent:
                 request.cancelled = True
             refused = getattr(error.__cause__, "error_code", None) == _INVALID_ARGUMENT
-            send_failure(self._exchange, RequestError(str(error)) if refused else error)
+            self._exchange.send_failure(RequestError(str(error)) if refused else error)
 
     def _send_more(self) -> None:
         sent = self._sent
         for start in self._starts[len(sent) : len(self._answers) + self._window]:
             request = self._piece(start)
             request.received_ns = perf_counter_ns() if sent else self._exchange.received_ns
-            request.respond = partial(self._post, self._guarded, self._take, request)
+            request.respond = partial(self._bridge.post, self._guarded, self._take, request)
             if not sent:
                 self._exchange.inference = request  # it is marked if the client leaves
             request.cancelled = bool(sent) and sent[0].cancelled
@@ -161,14 +163,14 @@ class Run:
             self._check_rows()
         else:
             outputs = self._joined()
-            self._offloader.reply(self._exchange, outputs, partial(self._reply_body, outputs))
+            self._bridge.reply(self._exchange, outputs, partial(self._reply, outputs))
 
-    def _reply_body(self, outputs: Tensors) -> bytes:
+    def _reply(self, outputs: Tensors) -> Reply:
         body, now = json_values.dumps(self._encode(outputs)), perf_counter_ns()
         for each in self._sent:
             if each.trace:
                 each.trace.replied_ns = now
-        return body
+        return [body], JSON_TYPE
 
     def _joined(self) -> Tensors:
         pieces = [self._answers[request] for request in self._sent]
@@ -188,3 +190,33 @@ class Run:
                 array = reshaped(array, port.shape, port.model_shape)
             outputs[name] = array[:, 0] if self._unwrapped and array.shape[1:] == (1,) else array
         return outputs
+
+
+def row_checks(runtime: Runtime, offer: Offer, inputs: Tensors) -> dict[str, Future[RowVerdict]]:
+    """For each model that the rows pass through. Each is made once, off the event loop."""
+    served, example = offer.served, {name: array[:BATCH_ROWS] for name, array in inputs.items()}
+    if offer.by_config:
+        for name, array in example.items():
+            port = served.contract.inputs[name]
+            example[name] = reshaped(array, port.shape, port.model_shape)
+    return dict(_checks(runtime, served, example, "" if offer.by_config else offer.name))
+
+
+def _checks(
+    runtime: Runtime, served: ServedVersion, example: Tensors | None = None, signature: str = ""
+) -> Iterator[tuple[str, Future[RowVerdict]]]:
+    if backend := served.plan.backend:
+        yield served.contract.model, start_check(served.plan.source, backend, example, signature)
+    for step in map(Step.of, served.config.ensemble_scheduling.step):
+        yield from _checks(runtime, runtime.route(step.model, step.version))
+
+
+def refuse_harmful_cut(verdicts: dict[str, RowVerdict], rows: int, most: int) -> None:
+    """A config's max_batch_size says that rows are independent, and stands unless disproved."""
+    for model, verdict in verdicts.items():
+        if verdict.rows in (Rows.DEPENDENT, Rows.UNSTEADY):
+            raise RequestError(
+                f"the request has {rows} rows, but max_batch_size is {most}, and cutting it would "
+                f"change the answer: in '{model}', {verdict.reason}. Send at most {most} rows, or "
+                "serve the model with max_batch_size: 0"
+            )

@@ -12,9 +12,17 @@ from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
 from workbench._base.errors import RequestError
-from workbench._server.scheduling.batcher import Batcher
-from workbench._server.scheduling.policy import NEVER, Action, Batch, Reason, Refusal, Waiting
-from workbench._server.scheduling.settings import BatchSettings, has_variable_shapes
+from workbench._server.scheduling.dynamic_batcher import Batcher
+from workbench._server.scheduling.policy import (
+    NEVER,
+    Action,
+    Batch,
+    BatchSettings,
+    Reason,
+    Refusal,
+    Waiting,
+    has_variable_shapes,
+)
 from workbench._triton.config import ModelConfig
 
 _DEFAULT_IDLE_US = 1_000_000

@@ -1,0 +1,506 @@
+"""What a trace is made of. Times are on `time.perf_counter_ns`."""
+
+import copy
+import threading
+import time
+from bisect import bisect_left
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import CancelledError, traceback_of
+from workbench._triton.config import ModelConfig
+from workbench._triton.config.contract import Contract
+from workbench._triton.messages import InferRequest, InferResponse, Parameters, RequestTrace
+from workbench._triton.tensors import Tensors
+
+
+@dataclass(slots=True)
+class BatchRecord:
+    version: int
+    instance: str
+    reason: str  # why it stopped growing
+    rows: int
+    merged: int
+    formed_ns: int  # when its last request joined
+    assigned_ns: int  # when the policy gave it to the instance
+    started_ns: int  # gathering the inputs
+    executing_ns: int
+    splitting_ns: int
+    ended_ns: int
+    requests: list[RequestTrace]  # those that succeeded
+    released_ns: int = 0  # when the policy learnt that the instance was free again
+
+
+@dataclass(frozen=True)
+class ConfigRecord:
+    """What the newest version served from this moment on."""
+
+    at_ns: int
+    config: ModelConfig
+    summary: str  # a few words on the change; empty for a first load
+    reloaded: bool  # whether the model itself was loaded anew, and so may be another
+
+
+STEPS = ("compute_input", "compute_infer", "compute_output")
+LATENCY_BOUNDS_NS = [step * 10**power for power in range(5, 10) for step in (1, 2, 5)] + [10**10]
+
+
+@dataclass(slots=True)
+class Totals:
+    rows: int = 0
+    successes: int = 0
+    success_ns: int = 0
+    queue_ns: int = 0
+    # Each request counts the whole time of its batch, as in Triton.
+    steps_ns: list[int] = field(default_factory=lambda: [0, 0, 0])
+    # For each batch size: how many ran, then their time in each step.
+    batches: dict[int, list[int]] = field(default_factory=dict)
+    failures: Counter[str] = field(default_factory=Counter)
+    failure_ns: int = 0
+    cache_hits: int = 0
+    cache_hit_ns: int = 0
+    cache_misses: int = 0
+    cache_miss_ns: int = 0
+    latencies: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS_NS) + 1))
+
+    @property
+    def executions(self) -> int:
+        return sum(count for count, *_ in self.batches.values())
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._totals = Totals()
+        self._before_restart = Totals()
+        self._last_inference = 0.0
+
+    def record(self, batch: BatchRecord) -> None:
+        started, ended, count = batch.started_ns, batch.ended_ns, len(batch.requests)
+        steps = (
+            batch.executing_ns - started,
+            batch.splitting_ns - batch.executing_ns,
+            ended - batch.splitting_ns,
+        )
+        with self._lock:
+            totals = self._totals
+            self._last_inference = time.time()
+            totals.successes += count
+            latencies = totals.latencies
+            rows = success_ns = queue_ns = 0
+            for request in batch.requests:
+                rows += request.rows
+                queue_ns += started - request.queued_ns
+                latency = ended - request.received_ns
+                success_ns += latency
+                latencies[bisect_left(LATENCY_BOUNDS_NS, latency)] += 1
+            totals.rows += rows
+            totals.success_ns += success_ns
+            totals.queue_ns += queue_ns
+            sized = totals.batches.setdefault(batch.rows, [0, 0, 0, 0])
+            sized[0] += 1
+            for index, step_ns in enumerate(steps):
+                sized[index + 1] += step_ns
+                totals.steps_ns[index] += step_ns * count
+
+    def record_failure(self, reason: str, duration_ns: int) -> None:
+        with self._lock:
+            self._totals.failures[reason] += 1
+            self._totals.failure_ns += duration_ns
+
+    def record_cache_hit(self, lookup_ns: int, latency_ns: int) -> None:
+        with self._lock:
+            totals = self._totals
+            self._last_inference = time.time()
+            totals.cache_hits += 1
+            totals.cache_hit_ns += lookup_ns
+            totals.successes += 1
+            totals.success_ns += latency_ns
+            totals.latencies[bisect_left(LATENCY_BOUNDS_NS, latency_ns)] += 1
+
+    def record_cache_miss(self, lookup_ns: int) -> None:
+        with self._lock:
+            self._totals.cache_misses += 1
+            self._totals.cache_miss_ns += lookup_ns
+
+    def restart(self) -> None:
+        """After a reload the statistics start from zero, while the metrics carry on."""
+        self._before_restart = self.totals()
+        self._last_inference = 0.0
+
+    def totals(self) -> Totals:
+        with self._lock:
+            return copy.deepcopy(self._totals)
+
+    def report(self) -> dict[str, Any]:
+        """One entry of the protocol's `model_stats`, less the name and version."""
+        now, before = self.totals(), self._before_restart
+        earlier = _durations(before)
+        sizes = {
+            size: [a - b for a, b in zip(row, before.batches.get(size, [0] * 4), strict=True)]
+            for size, row in sorted(now.batches.items())
+        }
+        return {
+            "last_inference": int(self._last_inference * 1000),
+            "inference_count": now.rows - before.rows,
+            "execution_count": now.executions - before.executions,
+            "inference_stats": {
+                name: {"count": count - earlier[name][0], "ns": ns - earlier[name][1]}
+                for name, (count, ns) in _durations(now).items()
+            },
+            "response_stats": {},
+            "batch_stats": [
+                {"batch_size": size}
+                | {step: {"count": count, "ns": ns} for step, ns in zip(STEPS, times, strict=True)}
+                for size, (count, *times) in sizes.items()
+                if count
+            ],
+            "memory_usage": [],
+        }
+
+
+def _durations(totals: Totals) -> dict[str, tuple[int, int]]:
+    computed = totals.successes - totals.cache_hits
+    return {
+        "success": (totals.successes, totals.success_ns),
+        "fail": (totals.failures.total(), totals.failure_ns),
+        "queue": (totals.successes, totals.queue_ns),
+        **{step: (computed, ns) for step, ns in zip(STEPS, totals.steps_ns, strict=True)},
+        "cache_hit": (totals.cache_hits, totals.cache_hit_ns),
+        "cache_miss": (totals.cache_misses, totals.cache_miss_ns),
+    }
+
+
+KEPT_REQUESTS = 20_000
+KEPT_SECONDS = 600
+_KEPT_CHANGES = 200
+_KEPT_SNAPSHOTS = 4
+_WINDOW_NS = 250_000_000
+_PER_SECOND = 10**9 // _WINDOW_NS
+_FIGURES = ("p50_ms", "p95_ms", "p99_ms", "queue_ms", "compute_ms", "mean_batch_size")
+
+
+@dataclass(frozen=True, repr=False)
+class Activity(ShownAsTable):
+    """A model's traffic as the server saw it, from a request's arrival to the end of its batch."""
+
+    windows: list[dict[str, Any]]
+    batch_sizes: dict[int, int]
+    changes: list[dict[str, Any]]
+
+    def _table(self) -> Table:
+        batches = sum(self.batch_sizes.values())
+        requests = round(sum(window["throughput"] for window in self.windows) / _PER_SECOND)
+        return Table(
+            ["batch size", "batches", "share"],
+            [(size, n, f"{n / batches:.0%}") for size, n in self.batch_sizes.items()],
+            title=f"{requests} requests in the last {len(self.windows) / _PER_SECOND:g} s",
+            notes=[f"Changed: {change['summary']}" for change in self.changes],
+        )
+
+
+@dataclass(frozen=True)
+class TraceColumns:
+    """Part of a trace as two int64 tables, which are quick to copy and to read."""
+
+    # A row for each request: received, queued, replied, rows, shape, priority, batch.
+    requests: NDArray[np.int64]
+    # A row for each batch: instance, reason, rows, merged, and then the times of a `BatchRecord`.
+    batches: NDArray[np.int64]
+    # What the instance, reason and shape columns count in. An instance is a version and a name.
+    instances: list[tuple[int, str]]
+    reasons: list[str]
+    shapes: list[Hashable]
+    configs: list[ConfigRecord]  # that of the first batch, and those that came before the last
+
+
+@dataclass(slots=True)
+class _Window:
+    number: int
+    latencies: list[int] = field(default_factory=list)
+    queue_ns: int = 0
+    compute_ns: int = 0
+    sizes: list[int] = field(default_factory=list)
+
+    def figures(self) -> dict[str, float]:
+        ordered, count = sorted(self.latencies), len(self.latencies)
+        return {
+            "throughput": count * _PER_SECOND,
+            **{f"p{rank}_ms": ordered[count * rank // 100] / 1e6 for rank in (50, 95, 99)},
+            "queue_ms": self.queue_ns / count / 1e6,
+            "compute_ms": self.compute_ns / count / 1e6,
+            "mean_batch_size": sum(self.sizes) / len(self.sizes),
+        }
+
+
+class Trace:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._batches: deque[BatchRecord] = deque()
+        self._kept = 0
+        self._window = _Window(0)
+        self._closed: deque[tuple[int, dict[str, float], Counter[int]]] = deque(
+            maxlen=KEPT_SECONDS * _PER_SECOND
+        )
+        self._changes: deque[ConfigRecord] = deque(maxlen=_KEPT_CHANGES)
+        # By their end. A timeline may pause on one after the ring has moved on.
+        self._snapshots: dict[int, list[BatchRecord]] = {}
+
+    def record(self, batch: BatchRecord) -> None:
+        started, ended, requests = batch.started_ns, batch.ended_ns, batch.requests
+        with self._lock:
+            self._batches.append(batch)
+            self._kept += len(requests)
+            while self._kept > KEPT_REQUESTS:
+                self._kept -= len(self._batches.popleft().requests)
+            window = self._window_at(ended)
+            window.sizes.append(batch.rows)
+            window.compute_ns += (ended - started) * len(requests)
+            for request in requests:
+                window.latencies.append(ended - request.received_ns)
+                window.queue_ns += started - request.queued_ns
+
+    def note_change(self, change: ConfigRecord) -> None:
+        with self._lock:
+            self._changes.append(change)
+
+    def last_ended_ns(self, before_ns: int) -> int | None:
+        with self._lock:
+            ends = (batch.ended_ns for batch in reversed(self._batches))
+            return next((each for each in ends if each <= before_ns), None)
+
+    def columns(self, since_ns: int, until_ns: int | None, most: int | None) -> TraceColumns:
+        """The batches that ended between those times; only the latest, past `most` requests."""
+        with self._lock:
+            batches, changes = list(self._batches), list(self._changes)
+            if until_ns is not None:
+                while batches and batches[-1].ended_ns > until_ns:
+                    batches.pop()
+                batches = self._snapshots.setdefault(until_ns, batches)
+                if len(self._snapshots) > _KEPT_SNAPSHOTS:
+                    del self._snapshots[next(iter(self._snapshots))]
+        if len(changes) == _KEPT_CHANGES:  # the config of anything older is forgotten
+            batches = [batch for batch in batches if batch.assigned_ns >= changes[0].at_ns]
+        batches = _latest(batches, since_ns, most)
+        return _as_columns(batches, _in_force(changes, batches))
+
+    def activity(self, seconds: float, now: int) -> Activity:
+        """The finished windows of the last `seconds`, idle ones included."""
+        epoch = time.time() - now / 1e9
+        with self._lock:
+            end = self._window_at(now).number
+            first = end - round(min(seconds, KEPT_SECONDS) * _PER_SECOND)
+            recent = [window for window in self._closed if window[0] >= first]
+            sizes = Counter(self._window.sizes)
+            changes = [c for c in self._changes if c.summary and c.at_ns >= first * _WINDOW_NS]
+        busy = {number: figures for number, figures, _ in recent}
+        for _, _, counts in recent:
+            sizes.update(counts)
+        idle = {"throughput": 0, **dict.fromkeys(_FIGURES)}
+        return Activity(
+            windows=[
+                {"time": epoch + (number + 1) / _PER_SECOND, **busy.get(number, idle)}
+                for number in range(first, end)
+            ],
+            batch_sizes=dict(sorted(sizes.items())),
+            changes=[{"time": epoch + c.at_ns / 1e9, "summary": c.summary} for c in changes],
+        )
+
+    def _window_at(self, now: int) -> _Window:
+        window = self._window
+        if (number := now // _WINDOW_NS) > window.number:
+            if window.sizes:
+                self._closed.append((window.number, window.figures(), Counter(window.sizes)))
+            window = self._window = _Window(number)
+        return window
+
+
+def _as_columns(records: list[BatchRecord], configs: list[ConfigRecord]) -> TraceColumns:
+    lanes = sorted({(record.version, record.instance) for record in records}, key=_lane_order)
+    lane_numbers = {lane: number for number, lane in enumerate(lanes)}
+    reasons: dict[str, int] = {}
+    shapes: dict[Hashable, int] = {}
+    # Flat lists of numbers, since thousands of tuples would set off the garbage collector.
+    requests: list[int] = []
+    batches: list[int] = []
+    for number, b in enumerate(records):
+        reason = reasons.setdefault(b.reason, len(reasons))
+        batches += (lane_numbers[b.version, b.instance], reason, b.rows, b.merged)
+        batches += (b.formed_ns, b.assigned_ns, b.started_ns, b.executing_ns, b.splitting_ns)
+        batches += (b.ended_ns, b.released_ns or b.ended_ns)
+        for r in b.requests:
+            shape = shapes.setdefault(r.shape_key or (), len(shapes))
+            # A call from inside the server has no front end to note its arrival and its reply.
+            requests += (r.received_ns or r.queued_ns, r.queued_ns, r.replied_ns or b.ended_ns)
+            requests += (r.rows, shape, r.priority, number)
+    tables = (
+        np.array(requests, np.int64).reshape(-1, 7),
+        np.array(batches, np.int64).reshape(-1, 11),
+    )
+    return TraceColumns(*tables, lanes, list(reasons), list(shapes), configs)
+
+
+def _latest(records: list[BatchRecord], since_ns: int, most: int | None) -> list[BatchRecord]:
+    first, count = len(records), 0
+    while first and records[first - 1].ended_ns >= since_ns and (most is None or count < most):
+        first -= 1
+        count += len(records[first].requests)
+    return records[first:]
+
+
+def _lane_order(lane: tuple[int, str]) -> tuple[int, int, str]:
+    version, name = lane
+    return version, len(name), name  # so that instance 10 follows instance 9
+
+
+def _in_force(configs: list[ConfigRecord], records: list[BatchRecord]) -> list[ConfigRecord]:
+    """The config of the first batch, and those that came before the last."""
+    if not records:
+        return configs[-1:]
+    times = [record.assigned_ns for record in records]
+    first, last = min(times), max(times)
+    earlier = [config for config in configs if config.at_ns <= first]
+    later = [config for config in configs if first < config.at_ns <= last]
+    return earlier[-1:] + later or configs[:1]
+
+
+KEPT_BATCHES = 20
+KEPT_BYTES = 32 << 20  # for the last batches, and as much again for the failures
+_OBJECT_BYTES = 40  # what Python adds to each element of a BYTES tensor
+_MESSAGE_CHARACTERS = 4000
+_TRACEBACK_CHARACTERS = 20_000
+
+# Inputs, id, outputs, parameters, and 0 if the server made it up to fill a sequence slot.
+# The request itself is not kept, since it holds its connection and its answer.
+Sent: TypeAlias = tuple[Tensors, str, dict[str, Parameters], Parameters, int]
+
+
+@dataclass(slots=True, eq=False)
+class KeptBatch:
+    number: int
+    time: float  # seconds since the epoch
+    version: int
+    contract: Contract | None  # the one that reshaped the inputs, if any has
+    requests: list[Sent]
+    size: int
+    too_large: bool = False  # and so the requests have no inputs
+    errors: Sequence[str] = ()  # one for each request if any failed; "" for one that did not
+    traceback: str = ""
+    refused: bool = False  # it never reached the model
+    repeats: int = 1
+
+
+class Captures:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._numbers = count(1)
+        self._recent: deque[KeptBatch] = deque()
+        self._recent_bytes = 0
+        # By message, so that one mistake made a thousand times does not push out the others.
+        self._failed: OrderedDict[str, KeptBatch] = OrderedDict()
+
+    def keep(
+        self, version: int, contract: Contract | None, requests: Sequence[InferRequest]
+    ) -> KeptBatch:
+        batch = self._describe(version, contract, requests)
+        with self._lock:
+            recent = self._recent
+            recent.append(batch)
+            self._recent_bytes += batch.size
+            while len(recent) > KEPT_BATCHES or self._recent_bytes > KEPT_BYTES:
+                self._recent_bytes -= recent.popleft().size
+        return batch
+
+    def keep_and_watch(
+        self, version: int, contract: Contract, requests: Sequence[InferRequest]
+    ) -> KeptBatch:
+        """For requests whose errors come later than the end of a batch."""
+        batch = self.keep(version, contract, requests)
+        for index, request in enumerate(requests):
+            request.respond = partial(self._watch, batch, index, request.respond)
+        return batch
+
+    def _watch(
+        self,
+        batch: KeptBatch,
+        index: int,
+        respond: Callable[[InferResponse], None],
+        response: InferResponse,
+    ) -> None:
+        error = response.error
+        is_news = error and not (batch.errors and batch.errors[index])
+        if is_news and not isinstance(error, CancelledError):
+            self.fail(batch, [error if i == index else None for i in range(len(batch.requests))])
+        respond(response)
+
+    def _describe(
+        self, version: int, contract: Contract | None, requests: Sequence[InferRequest]
+    ) -> KeptBatch:
+        sent: list[Sent] = []
+        size = 0
+        for each in requests:
+            sent.append((each.inputs, each.id, each.outputs, each.parameters, each.queued_ns))
+            size += len(each.id)
+            if each.parameters:
+                size += len(str(each.parameters))
+            for array in each.inputs.values():
+                base = array.base  # a slice of an earlier step's batch keeps all of that alive
+                whole = base if type(base) is np.ndarray else array
+                size += whole.nbytes
+                if whole.dtype.hasobject:
+                    size += sum(map(len, array.flat)) + _OBJECT_BYTES * whole.size
+        batch = KeptBatch(next(self._numbers), time.time(), version, contract, sent, size)
+        if size > KEPT_BYTES:
+            batch.requests = [({}, "", {}, {}, each.queued_ns) for each in requests]
+            batch.size, batch.too_large = 0, True
+        return batch
+
+    def fail(self, batch: KeptBatch, errors: Sequence[BaseException | None]) -> None:
+        """Errors are kept as text, since an exception holds every frame that it passed."""
+        first = next(error for error in errors if error)
+        known = batch.errors or [""] * len(errors)
+        batch.errors = [
+            str(error or text)[:_MESSAGE_CHARACTERS]
+            for error, text in zip(errors, known, strict=True)
+        ]
+        batch.traceback = traceback_of(first)[-_TRACEBACK_CHARACTERS:]
+        message = str(first)[:_MESSAGE_CHARACTERS]
+        with self._lock:
+            failed = self._failed
+            if (earlier := failed.pop(message, batch)) is not batch:
+                batch.repeats = earlier.repeats + 1
+            if not (any(known) and batch in failed.values()):
+                failed[message] = batch
+            while len(failed) > KEPT_BATCHES or sum(b.size for b in failed.values()) > KEPT_BYTES:
+                failed.popitem(last=False)
+
+    def refuse(
+        self, version: int, contract: Contract | None, request: InferRequest, error: BaseException
+    ) -> None:
+        batch = self._describe(version, contract, [request])
+        batch.refused = True
+        self.fail(batch, [error])
+
+    def clear(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._recent_bytes = 0
+            self._failed.clear()
+
+    def recent(self) -> list[KeptBatch]:
+        """Newest first."""
+        with self._lock:
+            return list(reversed(self._recent))
+
+    def failures(self) -> list[KeptBatch]:
+        """Newest first."""
+        with self._lock:
+            return list(reversed(self._failed.values()))
