@@ -2,7 +2,7 @@
 
 import pytest
 
-EXTRAS = {"tabular-models": pytest.mark.extra("sklearn")}
+EXTRAS = {"reference/backends": pytest.mark.extra("sklearn")}
 PICTURE = """
 import PIL.Image, workbench.mnist
 seven = PIL.Image.fromarray((255 * workbench.mnist.sample(8)[7, ..., 0]).astype("uint8"))
@@ -12,19 +12,12 @@ seven.save("digit.png")
 # What a page takes its reader to have.
 GIVEN = {
     "api": "%mkdir models",
-    "debugging": PICTURE + "x = 255 * wb.mnist.sample(8)",
+    "guides/debug-answers": PICTURE,
     "mnist": PICTURE,
-    "older-frameworks": """
+    "reference/backends": """
 import onnx.parser
 graph = '<ir_version: 9, opset_import: ["": 17]> net (float[1,4] x) => (float[1,4] y) {y = Relu(x)}'
 onnx.save(onnx.parser.parse_model(graph), "model.onnx")
-""",
-    "python-backend": 'words = ["one", "two"]',
-    "replay": """
-import pytest
-with pytest.raises(wb.WorkbenchError, match="IndexError"):
-    server.add("crop", lambda x: x[:, x[0]], example=[[0]]).infer([[5]])
-server.add("crop", lambda x: x[:, :1], example=[[0]])
 """,
 }
 # Blocks that are only compiled, each by words that are in it.

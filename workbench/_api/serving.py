@@ -42,7 +42,10 @@ _SWITCHES = ("allow_other_accounts", "allow_model_upload", "strict_devices", "pi
 
 
 class ServeOptions(TypedDict, total=False):
-    """The further keyword arguments of `serve`. docs/limits-and-security.md explains them."""
+    """The further keyword arguments of `serve`.
+
+    docs/guides/secure-a-server.md and docs/reference/limits.md explain them.
+    """
 
     address: str
     token: str | None

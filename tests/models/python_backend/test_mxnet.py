@@ -13,7 +13,7 @@ from tests.models.tabular.tables import assert_answers
 
 pytestmark = pytest.mark.reference
 
-DOCS = Path(__file__).parents[3] / "docs/older-frameworks.md"
+DOCS = Path(__file__).parents[3] / "docs/reference/backends.md"
 MAKE = """
 import mxnet as mx, numpy as np
 mx.random.seed(0)
