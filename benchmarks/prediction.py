@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import workbench as wb
 from tests.lab.simulation.models import dense_network, sleeper
-from workbench._lab.simulation.cpu import OtherPrograms
+from workbench._lab.simulation.measurement_cache import OtherPrograms
 
 MODELS = {
     "tutorial": lambda folder: dense_network(folder, [784, 128, 10]),

@@ -10,7 +10,7 @@ from dataclasses import replace
 from statistics import median
 
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.machine import Overheads
+from workbench._lab.simulation.engine import Overheads
 from workbench._lab.simulation.simulator import Simulator
 
 CASES = [

@@ -60,10 +60,10 @@ MEMBERS = {
     "_lab.run:Settings": "model version traffic protocol binary batch_size batching",
     "_lab.simulation.costs:CostCurve": """ms slowdown measured best_batch_size best_gain simulate
         stepper""",
-    "_lab.simulation.predictions:Comparison": "predicted measured error",
-    "_lab.simulation.predictions:Measurement": f"{JOB} progress",
-    "_lab.simulation.predictions:Prediction": f"{FIGURES} traffic overloaded measure",
-    "_lab.simulation.search:Point": """settings throughput p99_ms meets_budget current on_frontier
+    "_lab.simulation.simulator:Comparison": "predicted measured error",
+    "_lab.simulation.simulator:Measurement": f"{JOB} progress",
+    "_lab.simulation.simulator:Prediction": f"{FIGURES} traffic overloaded measure",
+    "_lab.simulation.tuning:Point": """settings throughput p99_ms meets_budget current on_frontier
         measured marks""",
     "_lab.simulation.stepping:Stepper": """settings now_ms next_ms story log queue line instances
         latencies_ms recording send step wait""",

@@ -7,11 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from workbench._lab.load.messages import Edge, Ending, Event, Order, Report
-from workbench._lab.load.observation import Observation
-from workbench._lab.load.settling import Timing
-from workbench._lab.load.statistics import server_side
-from workbench._lab.load.tally import Tally, window
+from workbench._lab.load.messages import Event, FinalReport, LoadSpec, Report, WindowEdge
+from workbench._lab.load.observation import LoadObserver, WindowTotals, chart_point, server_side
+from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run, Runs, Settings
 from workbench._lab.traffic import Traffic
 
@@ -23,21 +21,21 @@ def report(start, latencies_ms, failures=0, **more):
 
 
 def test_failures_are_counted_but_have_no_latency():
-    tally, second = Tally(5), report(5, range(1, 102), failures=2)
-    tally.add(second)
-    assert (tally.requests, tally.errors) == (101, 2)
+    totals, second = WindowTotals(5), report(5, range(1, 102), failures=2)
+    totals.add(second)
+    assert (totals.requests, totals.errors) == (101, 2)
     expected = {"mean": 51, "p50": 51, "p90": 91, "p95": 96, "p99": 100}
-    assert tally.latency_ms() == pytest.approx(expected)
-    sent, finished = tally.times()
+    assert totals.latency_ms() == pytest.approx(expected)
+    sent, finished = totals.times()
     assert (sent.max(), len(sent), np.isnan(finished).sum()) == (0, 103, 2)
     point = {"time": 0, "throughput": 101, "p50_ms": 51, "p95_ms": 96, "p99_ms": 100, "errors": 2}
-    assert window(second) == pytest.approx(point)
-    assert window(report(0, []))["p50_ms"] is None
+    assert chart_point(second) == pytest.approx(point)
+    assert chart_point(report(0, []))["p50_ms"] is None
 
 
 def test_a_long_load_keeps_few_requests_yet_its_percentiles_cover_all():
     latencies = np.sort(np.random.default_rng(0).lognormal(1, 1, 20_000)).reshape(200, 100)
-    bounded, whole = Tally(kept_requests=250), Tally()
+    bounded, whole = WindowTotals(kept_requests=250), WindowTotals()
     for second, chunk in enumerate(latencies):
         bounded.add(report(second, chunk))
         whole.add(report(second, chunk))
@@ -56,10 +54,10 @@ def test_a_long_load_keeps_few_requests_yet_its_percentiles_cover_all():
     ],
 )
 def test_the_generators_own_limits_are_told(strain, words):
-    tally = Tally()
-    tally.add(report(0, [5] * 100, **strain))
-    tally.close(1)
-    assert [words in sentence for sentence in tally.shortcomings(512)] == [True] * bool(words)
+    totals = WindowTotals()
+    totals.add(report(0, [5] * 100, **strain))
+    totals.close(1)
+    assert [words in sentence for sentence in totals.generator_limits(512)] == [True] * bool(words)
 
 
 def statistics(requests, sizes, version="1"):
@@ -95,29 +93,29 @@ def answers(*rows):
 
 @pytest.mark.parametrize(("completed", "mean_ms", "errors"), [(True, 2050, 1), (False, 400, 0)])
 def test_requests_in_flight_at_the_end_count_or_else_those_at_the_start(completed, mean_ms, errors):
-    tally = Tally(start=1)
-    tally.add(answers((0.5, 1.2, 1), (1.2, 1.3, 1)))
-    tally.close(2)
-    tally.add(answers((1.3, 5.3, 1), (1.9, 6, 0), (2.1, 2.2, 1)))
-    tally.finish(completed)
-    assert (tally.requests, tally.errors) == (2, errors)
-    assert tally.latency_ms()["mean"] == pytest.approx(mean_ms)
+    totals = WindowTotals(start=1)
+    totals.add(answers((0.5, 1.2, 1), (1.2, 1.3, 1)))
+    totals.close(2)
+    totals.add(answers((1.3, 5.3, 1), (1.9, 6, 0), (2.1, 2.2, 1)))
+    totals.finish(completed)
+    assert (totals.requests, totals.errors) == (2, errors)
+    assert totals.latency_ms()["mean"] == pytest.approx(mean_ms)
 
 
-def observed(traffic, rows, served=(0, 0, 0), failure=None, **ending):
+def observed(traffic, rows, served=(0, 0, 0), failure=None, **final):
     """The doubts about a window from 1 s to 2 s, which follows ten requests of warm-up.
 
     `served` is the server's count before the load, as the window opens, and from its end on.
     """
-    order = Order("http", "", 0, False, (), [], Traffic._of(**traffic), Timing(), 60, 512)
+    spec = LoadSpec("http", "", 0, False, (), [], Traffic._of(**traffic), LoadTiming(), 60, 512)
     counts = iter([*served, served[-1]])
-    seen = Observation(order, 1, lambda: statistics(count := next(counts), {1: count}))
-    seen.add(answers(*[(0, 0.5, 1)] * 10))
-    seen.note(Edge(Event.OPENED, 1, 0))
-    seen.add(replace(answers(*rows), first_failure=failure))
-    seen.note(Edge(Event.CLOSED, 2, 0))
-    seen.finish(Ending(seconds=1, **ending))
-    return seen.doubts()
+    observer = LoadObserver(spec, 1, lambda: statistics(count := next(counts), {1: count}))
+    observer.add(answers(*[(0, 0.5, 1)] * 10))
+    observer.note(WindowEdge(Event.OPENED, 1, 0))
+    observer.add(replace(answers(*rows), first_failure=failure))
+    observer.note(WindowEdge(Event.CLOSED, 2, 0))
+    observer.finish(FinalReport(seconds=1, **final))
+    return observer.marks()
 
 
 LONE_CLIENT = [(1 + n / 10, 1.1 + n / 10, 1) for n in range(10)]

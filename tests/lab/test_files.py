@@ -15,8 +15,7 @@ import pytest
 import workbench as wb
 from tests.lab.recordings import bursts, recorded
 from workbench._lab import run_file
-from workbench._lab.run import LATENCY_KEYS, Run, Runs, ServerSide, Settings
-from workbench._lab.run_history import Shelf
+from workbench._lab.run import LATENCY_KEYS, Run, RunHistory, Runs, ServerSide, Settings
 from workbench._lab.traffic import Traffic
 from workbench._server.scheduling import QueuePolicy
 
@@ -253,7 +252,7 @@ def test_compared_runs_are_named_in_the_table_and_stay_text_in_the_csv():
 
 
 def test_a_shelf_never_mixes_or_replaces_runs_and_drops_the_oldest():
-    shelf = Shelf([a_run(), a_run()], most=4)
+    shelf = RunHistory([a_run(), a_run()], most=4)
     shelf.add([a_run()])
     name = "delay 2 ms, max batch 8, 2 instances"
     assert [run.name for run in shelf.runs] == [name, name, f"{name} (2)"]

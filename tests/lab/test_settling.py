@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from workbench._lab.load.settling import Settling, Timing
+from workbench._lab.load.settling import LoadTiming, SteadyStateDetector
 from workbench._lab.traffic import Traffic
 
 
@@ -24,7 +24,7 @@ class Found:
 def measure(cost, timing=None, batch=1, **traffic):
     """`cost(now)` is the time of a batch. A closed loop's clients come in whole batches."""
     traffic = Traffic._of(**traffic)
-    rule = Settling(traffic, timing or Timing())
+    rule = SteadyStateDetector(traffic, timing or LoadTiming())
     clients = traffic.concurrency
     schedule = itertools.repeat(math.inf) if clients else traffic._schedule()
     waiting = [0.0] * clients if clients else [next(schedule)]
@@ -40,7 +40,7 @@ def measure(cost, timing=None, batch=1, **traffic):
             answered.append((due, free))
     latencies = [at - due for due, at in answered if at >= rule.start]
     mean = sum(latencies) / len(latencies)
-    return Found(rule.start, rule.end, len(latencies) / rule.seconds, mean, list(rule.doubts()))
+    return Found(rule.start, rule.end, len(latencies) / rule.seconds, mean, list(rule.marks()))
 
 
 def noisy_host(seed, cost=0.005):
@@ -56,7 +56,7 @@ def noisy_host(seed, cost=0.005):
     return time
 
 
-@pytest.mark.parametrize("timing", [Timing(), Timing(seconds=2)])
+@pytest.mark.parametrize("timing", [LoadTiming(), LoadTiming(seconds=2)])
 @pytest.mark.parametrize("clients", [1, 64, 256])
 def test_the_warm_up_lasts_until_the_queue_is_full(clients, timing):
     found = measure(lambda now: 0.1, timing, concurrency=clients)
@@ -75,14 +75,14 @@ def test_even_arrivals_that_never_queue_need_few_answers():
 
 
 def test_given_times_are_obeyed_to_the_letter():
-    found = measure(lambda now: 0.1, Timing(warmup=0.3, seconds=1.1), concurrency=64)
+    found = measure(lambda now: 0.1, LoadTiming(warmup=0.3, seconds=1.1), concurrency=64)
     assert (found.start, found.end) == pytest.approx((0.3, 1.4))
-    found = measure(lambda now: 0.02 if now < 2 else 0.01, Timing(warmup=1), concurrency=2)
+    found = measure(lambda now: 0.02 if now < 2 else 0.01, LoadTiming(warmup=1), concurrency=2)
     assert found.start == 1
 
 
 def test_slow_batches_are_not_rounded_to_the_window():
-    found = measure(lambda now: 0.7, Timing(seconds=3), batch=32, concurrency=32)
+    found = measure(lambda now: 0.7, LoadTiming(seconds=3), batch=32, concurrency=32)
     assert (found.throughput, found.marks) == (pytest.approx(32 / 0.7), [])
 
 
@@ -94,7 +94,9 @@ def test_a_model_that_speeds_up_is_measured_after_it_has(traffic):
 
 
 def test_a_slow_first_answer_is_left_out_of_an_open_loop():
-    found = measure(lambda now: 0.002 if now else 3, Timing(seconds=2), rate=50, arrivals="even")
+    found = measure(
+        lambda now: 0.002 if now else 3, LoadTiming(seconds=2), rate=50, arrivals="even"
+    )
     assert (found.mean, found.marks) == (pytest.approx(0.002, rel=0.5), [])
 
 
@@ -109,7 +111,7 @@ def test_what_does_not_settle_is_marked_at_the_limit(cost, clients):
 
 
 def test_a_fixed_window_that_drifts_is_marked():
-    found = measure(lambda now: 0.002 * (1 + now), Timing(seconds=2), concurrency=2)
+    found = measure(lambda now: 0.002 * (1 + now), LoadTiming(seconds=2), concurrency=2)
     assert found.marks == ["unsettled"]
 
 
@@ -133,9 +135,9 @@ def test_a_noisy_host_is_seldom_marked(traffic):
 
 
 def test_an_endless_load_takes_bounded_memory():
-    rule = Settling(Traffic._of(concurrency=1), Timing(seconds=math.inf))
+    rule = SteadyStateDetector(Traffic._of(concurrency=1), LoadTiming(seconds=math.inf))
     for now in range(1, 5000):
         rule.answered(now - 1, now, True)
         if now >= rule.due:
             rule.advance(now, now)
-    assert (len(rule._slices) < 256, rule.doubts()) == (True, {})
+    assert (len(rule._slices) < 256, rule.marks()) == (True, {})

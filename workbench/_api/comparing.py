@@ -14,7 +14,7 @@ from workbench._base.jobs import Job
 from workbench._base.ranges import whole_number
 from workbench._debug import adapters
 from workbench._debug.comparison import Comparison
-from workbench._triton.client.arguments import version_number
+from workbench._triton.client import version_number
 
 
 def compare_answers(

@@ -16,27 +16,22 @@ from workbench._base.errors import RequestError, UnavailableError, WorkbenchErro
 from workbench._base.ranges import number
 from workbench._debug.log import Capture, Log
 from workbench._debug.probe import Probe
-from workbench._lab.capture import capture
 from workbench._lab.explanation import Explanation
 from workbench._lab.load.inputs import Inputs
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
-from workbench._lab.load.plan import Inside
-from workbench._lab.recording import Recording
-from workbench._lab.run import Runs
-from workbench._lab.run_history import Shelf
-from workbench._lab.simulation.cases import cases_of, traffic_of
+from workbench._lab.load.runner import LocalServer
+from workbench._lab.recording import Recording, recording_from_trace
+from workbench._lab.run import RunHistory, Runs
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.measured_model import Subject
-from workbench._lab.simulation.predictions import Prediction, Predictions
-from workbench._lab.simulation.simulator import Simulator
+from workbench._lab.simulation.measured_model import MeasuredModel
+from workbench._lab.simulation.measurement_cache import MeasurementCache, Preparation
+from workbench._lab.simulation.scenarios import cases_of, traffic_of
+from workbench._lab.simulation.simulator import Prediction, Predictions, Simulator
 from workbench._lab.simulation.stepping import Stepper
-from workbench._lab.simulation.study import Preparation, Study
-from workbench._lab.simulation.tuning import Editor, Tuner
+from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._models.doctor import Depth, Report
 from workbench._server import Activity, Applied, ModelStatus, ServedModel, ServerCore
-from workbench._triton.client import InferResult
-from workbench._triton.client.arguments import version_number
-from workbench._triton.client.description import describe
+from workbench._triton.client import InferResult, describe, version_number
 from workbench._triton.config import Finding, batching_of
 from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import format_shape
@@ -184,7 +179,7 @@ class Model(ShownAsTable):
 
     def trace(self) -> Recording:
         """The last 20,000 requests that succeeded, from any client, and their batches."""
-        return capture(self.name, self._core.trace(self.name))
+        return recording_from_trace(self.name, self._core.trace(self.name))
 
     def explain(self) -> Explanation:
         """What shaped the latest traffic, and what to try."""
@@ -197,7 +192,7 @@ class Model(ShownAsTable):
             self._endpoint,
             self.name,
             concurrency=concurrency,
-            _inside=Inside(self._core, self.name),
+            _local=LocalServer(self._core, self.name),
             **options,
         )
         self._server._jobs.add(load)
@@ -212,7 +207,7 @@ class Model(ShownAsTable):
             self._endpoint,
             self.name,
             concurrency=concurrency,
-            _inside=Inside(self._core, self.name),
+            _local=LocalServer(self._core, self.name),
             _keep=self._shelf.add,
             **options,
         )
@@ -258,8 +253,8 @@ class Model(ShownAsTable):
         """
         subject = self._subject(inputs, shapes)
         cases = cases_of(
-            subject.setups,
-            subject.kinds,
+            subject.base_config,
+            subject.request_specs,
             concurrency,
             rate=rate,
             arrivals=arrivals,
@@ -277,7 +272,7 @@ class Model(ShownAsTable):
     ) -> Stepper:
         """This model's batcher by hand, under any of the settings that `configure` takes."""
         subject = self._subject(inputs, shapes)
-        setup = subject.setups.changed(settings)
+        setup = subject.base_config.changed(settings)
         curve = _curve(cost) or self._study.curve(subject, threading.Event(), fresh=False)
         return Stepper(self.name, setup, curve)
 
@@ -303,7 +298,7 @@ class Model(ShownAsTable):
             raise RequestError("tune takes 'poisson', 'even' or 'bursty' as arrivals, with a rate")
         traffic = traffic_of(concurrency, rate, arrivals, seed)
         prepare = partial(self._prepare, self._subject(inputs, shapes), _curve(cost))
-        editor = Editor(diff_of, lambda text, base: self.apply(text, base=base))
+        editor = ConfigEditor(diff_of, lambda text, base: self.apply(text, base=base))
         tuner = Tuner(prepare, traffic, budget, editor)
         self._server._jobs.add(tuner)
         return tuner
@@ -444,34 +439,34 @@ class Model(ShownAsTable):
         return self._study.is_ready_for(self._subject(inputs, shapes))
 
     @property
-    def _study(self) -> Study:
-        return self._server._studies.setdefault(self.name, Study())
+    def _study(self) -> MeasurementCache:
+        return self._server._studies.setdefault(self.name, MeasurementCache())
 
-    def _subject(self, inputs: Inputs, shapes: Shapes) -> Subject:
+    def _subject(self, inputs: Inputs, shapes: Shapes) -> MeasuredModel:
         self._wait_until_loaded()
-        return Subject(self._core, self.name, inputs, shapes)
+        return MeasuredModel(self._core, self.name, inputs, shapes)
 
-    def _preparation(self, subject: Subject, cost: Cost) -> Preparation:
+    def _preparation(self, subject: MeasuredModel, cost: Cost) -> Preparation:
         preparation = Preparation(partial(self._prepare, subject, _curve(cost)))
         self._server._jobs.add(preparation)
         return preparation
 
     def _prepare(
         self,
-        subject: Subject,
+        subject: MeasuredModel,
         cost: CostCurve | None,
         stopping: threading.Event,
         advanced: Callable[[float], None],
     ) -> Simulator:
         simulator = self._study.simulator(subject, cost, stopping, advanced)
-        return replace(simulator, adopt=self._adopt)
+        return replace(simulator, register_job=self._adopt)
 
     def _adopt(self, job: Any) -> None:
         self._server._jobs.add(job)
 
     @property
-    def _shelf(self) -> Shelf:
-        return self._server._shelves.setdefault(self.name, Shelf())
+    def _shelf(self) -> RunHistory:
+        return self._server._shelves.setdefault(self.name, RunHistory())
 
     def _table(self) -> Table:
         if self._server._why_ended:

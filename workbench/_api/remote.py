@@ -17,14 +17,18 @@ from workbench._base.files import FilePath
 from workbench._base.jobs import Job
 from workbench._debug.probe import Probe
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
-from workbench._lab.load.statistics import gains
-from workbench._lab.run import Runs
-from workbench._lab.run_history import Shelf
+from workbench._lab.load.observation import gains
+from workbench._lab.run import RunHistory, Runs
 from workbench._server import Activity
 from workbench._triton.access import Access
-from workbench._triton.client import Client, Endpoint, InferResult
-from workbench._triton.client.arguments import version_number
-from workbench._triton.client.description import Description, describe
+from workbench._triton.client import (
+    Client,
+    Description,
+    Endpoint,
+    InferResult,
+    describe,
+    version_number,
+)
 from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import format_shape
 
@@ -249,7 +253,7 @@ class Watch:
     """Shared by every handle on the model. `client` should give up soon."""
 
     def __init__(self, client: Client, name: str) -> None:
-        self.shelf = Shelf()
+        self.shelf = RunHistory()
         self._client, self._name = client, name
         self._lock = threading.Lock()
         self._described: tuple[float, Description] = (-math.inf, Description())

@@ -19,8 +19,8 @@ from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._base.frameworks import importing_frameworks
 from workbench._base.jobs import Job
 from workbench._deploy.export import Export, ExportOptions, Target, export
-from workbench._lab.run_history import Shelf
-from workbench._lab.simulation.study import Study
+from workbench._lab.run import RunHistory
+from workbench._lab.simulation.measurement_cache import MeasurementCache
 from workbench._models.adding import sources
 from workbench._models.adding.sources import Format
 from workbench._models.repository import Repository
@@ -92,8 +92,8 @@ class Server(ShownAsTable):
         self._client = Client(self._endpoint)
         # By model, since every handle on one shares them.
         self._export_notes: dict[str, list[str]] = {}
-        self._shelves: dict[str, Shelf] = {}
-        self._studies: dict[str, Study] = {}
+        self._shelves: dict[str, RunHistory] = {}
+        self._studies: dict[str, MeasurementCache] = {}
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
         self._stop_lock = threading.Lock()
         self._running, self._stopped = True, False

@@ -75,7 +75,7 @@ def _accuracy(model: "Model", digits: "Digits", protocol: str) -> float:
 
 
 def _compare_batching(model: "Model", seconds: float | None) -> Table:
-    from workbench._lab.marks import with_marks
+    from workbench._lab.figures import with_marks
 
     runs = {}
     for label, settings in _SETTINGS.items():

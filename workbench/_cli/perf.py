@@ -166,7 +166,7 @@ def _start(args: argparse.Namespace) -> "Benchmark":
 
 def _show_progress(benchmark: "Benchmark") -> None:
     """A line as each level ends, and now and then during a long one. They go to stderr."""
-    from workbench._lab.marks import with_marks
+    from workbench._lab.figures import with_marks
 
     shown, last_line = 0, time.monotonic()
     while not benchmark.done:

@@ -15,7 +15,7 @@ from workbench._base.files import as_path
 from workbench._cli.values import shape
 
 if TYPE_CHECKING:
-    from workbench._lab.simulation.predictions import Prediction
+    from workbench._lab.simulation.simulator import Prediction
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,9 +53,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> tuple["Prediction", object]:
     from workbench._api import Server
-    from workbench._lab.simulation.cases import traffic_of
-    from workbench._lab.simulation.predictions import Prediction
-    from workbench._lab.simulation.setups import SETTINGS
+    from workbench._lab.simulation.scenarios import SETTINGS, traffic_of
+    from workbench._lab.simulation.simulator import Prediction
     from workbench._server import RuntimeOptions
     from workbench._triton.network import Listen, NetworkOptions
 

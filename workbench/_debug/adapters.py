@@ -19,8 +19,7 @@ from workbench._models.backends import onnx
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.casting import cast
-from workbench._triton.client import Client
-from workbench._triton.client.description import describe
+from workbench._triton.client import Client, describe
 from workbench._triton.config import ModelConfig, signature_of
 from workbench._triton.tensors import (
     Array,

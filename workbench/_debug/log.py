@@ -16,8 +16,7 @@ from workbench._base.errors import NotFoundError, RequestError, WorkbenchError
 from workbench._base.files import as_path, write_file
 from workbench._models.backends.python.backend import LogLine
 from workbench._server import KEPT_BATCHES, KEPT_BYTES, KeptBatch, ServerCore
-from workbench._triton.client import Endpoint, InferResult, curl_start, http
-from workbench._triton.client.arguments import version_number
+from workbench._triton.client import Endpoint, InferResult, curl_start, http, version_number
 from workbench._triton.config.contract import Contract, reshaped
 from workbench._triton.messages import InferRequest, Parameters, read_scheduling_parameters
 from workbench._triton.tensors import Array, Tensors, datatype_of, format_shape, to_raw

@@ -1,6 +1,12 @@
-"""Numbers as people read them."""
+"""How measured figures are written, and the marks that say when they cannot be trusted."""
 
 import math
+from collections.abc import Iterable
+
+UNSETTLED = "unsettled"  # the figures are not those of a steady state
+OVERLOADED = "overloaded"  # requests came faster than they were answered
+SHARED = "shared"  # the model had other traffic too
+NOT_CHECKED = "not checked"  # saved before runs had marks
 
 
 def figure(value: float | None) -> str:
@@ -26,3 +32,9 @@ def duration(nanoseconds: float) -> str:
 def counted(count: float, noun: str) -> str:
     number = short(count)
     return f"{number} {noun}{'s' * (number != '1')}"
+
+
+def with_marks(label: object, marks: Iterable[str]) -> str:
+    """Such as "concurrency 4 (unsettled, shared)"."""
+    listed = ", ".join(marks)
+    return f"{label} ({listed})" if listed else str(label)

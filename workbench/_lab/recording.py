@@ -7,13 +7,14 @@ the batching policy is exact.
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._lab.figures import counted, duration, figure
+from workbench._server import ConfigRecord, TraceColumns
 from workbench._server.scheduling import BatchSettings, Reason
 from workbench._triton.tensors import Array
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 Column: TypeAlias = NDArray[np.int64]
 # The name and the shape, without the batch axis, of each input; a ragged one has no shape.
 Shape: TypeAlias = tuple[tuple[str, tuple[int, ...] | None], ...]
-
 ENSEMBLE = "ensemble"  # no batcher decided: the request went straight to the ensemble's steps
 REASONS: tuple[str, ...] = (*Reason, ENSEMBLE)
 REASON_LABELS = {
@@ -37,6 +37,7 @@ REASON_LABELS = {
     Reason.SEQUENCE: "sequence step",
     ENSEMBLE: "ensemble",
 }
+
 REASON_CODES = {reason: code for code, reason in enumerate(REASONS)}
 
 
@@ -156,7 +157,7 @@ class Recording(ShownAsTable):
 
     def explain(self) -> "Explanation":
         """What shaped the latest stretch of this traffic, and what to try."""
-        from workbench._lab.explain import explain
+        from workbench._lab.explanation import explain
 
         return explain(self)
 
@@ -201,3 +202,25 @@ class Recording(ShownAsTable):
             f"{kind} to {self.model}: {counted(len(self), 'request')} in {span}",
             ["timeline() draws it, and explain() says what shaped it."],
         )
+
+
+def recording_from_trace(model: str, trace: TraceColumns, encoding: str = "") -> Recording:
+    batches = Batches(*trace.batches.T.copy())
+    codes = np.array([REASON_CODES[reason] for reason in trace.reasons], np.int64)
+    several = len({version for version, _ in trace.instances}) > 1
+    return Recording(
+        model,
+        Requests(*trace.requests.T.copy()),
+        batches._replace(reason=codes[batches.reason]),
+        [_period(record) for record in trace.configs],
+        [f"{name} v{version}" if several else name for version, name in trace.instances],
+        shapes=cast(list[Shape], trace.shapes),
+        backend=trace.configs[-1].config.backend if trace.configs else "",
+        encoding=encoding,
+    )
+
+
+def _period(record: ConfigRecord) -> Period:
+    instances = sum(group.count * max(1, len(group.gpus)) for group in record.config.instance_group)
+    settings = BatchSettings.of(record.config)
+    return Period(settings, max(1, instances), record.at_ns, record.summary, record.reloaded)

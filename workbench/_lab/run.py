@@ -1,19 +1,20 @@
-"""What a measurement found."""
+"""The results of measurements: one run, several runs, and the history of a model's runs."""
 
 import csv
 import io
 import math
 import os
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from workbench._base.display import ShownAsTable, Table, TableOf
 from workbench._base.errors import RequestError, UnsupportedError
 from workbench._base.files import write_file
 from workbench._base.jobs import Job
-from workbench._lab.figures import figure
-from workbench._lab.marks import with_marks
+from workbench._lab.figures import counted, duration, figure, with_marks
 from workbench._lab.recording import Recording
 from workbench._lab.traffic import Traffic
 from workbench._triton.tensors import Array
@@ -29,6 +30,7 @@ BATCHING_KEYS = (
     "max_queue_delay_microseconds",
     "instance_count",
 )
+KEPT_RUNS = 100
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class Run(ShownAsTable):
             ]
         if self.settings.batching:
             rows.append(("Config", describe_batching(self.settings.batching)))
-        title = f"{_subject(self.settings)}, {with_marks(self.settings.traffic, self.marks)}"
+        title = f"{_title(self.settings)}, {with_marks(self.settings.traffic, self.marks)}"
         title = f"{self.name}: {title}" if self.name else title
         return Table(("Figure", "Value"), rows, title, self.notices)
 
@@ -200,7 +202,7 @@ class Runs(TableOf[Run]):
             )
             for run in self
         ]
-        title = "; ".join(dict.fromkeys(_subject(run.settings) for run in self))
+        title = "; ".join(dict.fromkeys(_title(run.settings) for run in self))
         if len(names) == 1 and names[0]:
             title += f" ({names[0]})"
         notes = [
@@ -235,7 +237,7 @@ def _flatten(given: object) -> list[Run]:
     )
 
 
-def _subject(settings: Settings) -> str:
+def _title(settings: Settings) -> str:
     version = "" if settings.version is None else f" version {settings.version}"
     protocol = "gRPC" if settings.protocol == "grpc" else "HTTP"
     rows = "" if settings.batch_size == 1 else f", {settings.batch_size:g} rows a request"
@@ -283,3 +285,62 @@ def _cell(value: object) -> object:
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"
     return value
+
+
+class RunHistory:
+    """Runs by name, oldest first. Runs of one name make one line on a chart."""
+
+    def __init__(self, runs: Iterable[Run] = (), *, most: int | None = KEPT_RUNS) -> None:
+        self._lock = threading.Lock()
+        self._most = most
+        self._lines: dict[str, list[Run]] = {}
+        self.add(runs)
+
+    @property
+    def runs(self) -> Runs:
+        with self._lock:
+            return Runs(run for line in self._lines.values() for run in line)
+
+    def add(self, runs: Iterable[Run]) -> None:
+        """A name that is taken gets a number, so that no run is replaced or mixed with others."""
+        lines: dict[str, list[Run]] = {}
+        for run in runs:
+            lines.setdefault(run.name or _default_name(run), []).append(run)
+        with self._lock:
+            for wanted, line in lines.items():
+                names = (wanted if number == 1 else f"{wanted} ({number})" for number in count(1))
+                name = next(name for name in names if name not in self._lines)
+                self._lines[name] = [replace(run, name=name) for run in line]
+            while self._most and len(self._lines) > 1 and self._size() > self._most:
+                del self._lines[next(iter(self._lines))]
+
+    def rename(self, name: str, to: str) -> None:
+        to = to.strip()
+        with self._lock:
+            if not to:
+                raise RequestError("a run needs a name")
+            if to != name and to in self._lines:
+                raise RequestError(f"other runs are already called '{to}'; choose another name")
+            self._lines = {
+                to if key == name else key: (
+                    [replace(run, name=to) for run in line] if key == name else line
+                )
+                for key, line in self._lines.items()
+            }
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            self._lines.pop(name, None)
+
+    def _size(self) -> int:
+        return sum(map(len, self._lines.values()))
+
+
+def _default_name(run: Run) -> str:
+    if not (batching := run.settings.batching):
+        return run.settings.model
+    delay, count = batching["max_queue_delay_microseconds"], batching["instance_count"]
+    parts = ["no batching"]
+    if delay is not None:
+        parts = [f"delay {duration(1000 * delay)}", f"max batch {batching['max_batch_size']}"]
+    return ", ".join(parts if count == 1 else [*parts, counted(count, "instance")])

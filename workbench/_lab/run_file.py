@@ -19,7 +19,7 @@ import orjson
 
 from workbench._base.errors import NotFoundError, WorkbenchError
 from workbench._base.files import as_path, explained, write_file
-from workbench._lab.marks import NOT_CHECKED
+from workbench._lab.figures import NOT_CHECKED
 from workbench._lab.recording import REASON_CODES, REASONS, Batches, Period, Recording, Requests
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings
 from workbench._lab.traffic import Traffic
@@ -42,15 +42,15 @@ _DAMAGE = (
 Json = dict[str, Any]
 
 
-def save(subject: Recording | Run | Runs, path: str | os.PathLike[str]) -> None:
+def save(result: Recording | Run | Runs, path: str | os.PathLike[str]) -> None:
     writer = _Writer()
     manifest: Json = {"format": _FORMAT, "version": VERSION}
-    if isinstance(subject, Recording):
-        manifest["recording"] = writer.recording(subject, "")
-    elif isinstance(subject, Run):
-        manifest["run"] = writer.run(subject, "")
+    if isinstance(result, Recording):
+        manifest["recording"] = writer.recording(result, "")
+    elif isinstance(result, Run):
+        manifest["run"] = writer.run(result, "")
     else:
-        manifest["runs"] = [writer.run(run, f"{number}/") for number, run in enumerate(subject)]
+        manifest["runs"] = [writer.run(run, f"{number}/") for number, run in enumerate(result)]
     options = orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY
     members = {_MANIFEST: orjson.dumps(manifest, option=options), **writer.columns}
     if sum(map(len, members.values())) > MAX_BYTES or len(members[_MANIFEST]) > _MAX_MANIFEST_BYTES:

@@ -15,7 +15,7 @@ _ENOUGH_BATCHES = 4  # of one size, to trust their median time
 
 
 @dataclass(frozen=True)
-class Timing:
+class BatchTime:
     """The median time of the model itself on batches of one size."""
 
     rows: int
@@ -26,7 +26,7 @@ class Timing:
         return self.ns / self.rows
 
 
-class Stretch:
+class TraceWindow:
     """The traffic under the last config, since the last pause. Times are nanoseconds."""
 
     def __init__(self, recording: Recording) -> None:
@@ -71,12 +71,12 @@ class Stretch:
         return min(1.0, float(held / self.span / lanes))
 
     @cached_property
-    def company(self) -> Column:
+    def others_present(self) -> Column:
         """For each request, how many others were in the server when it came."""
         received = np.sort(self.requests.received)
         gone = np.searchsorted(np.sort(self.requests.replied), received, "right")
-        company: Column = np.maximum(np.arange(self.count) - gone, 0)
-        return company
+        others_present: Column = np.maximum(np.arange(self.count) - gone, 0)
+        return others_present
 
     @cached_property
     def left_behind(self) -> Column:
@@ -129,7 +129,7 @@ class Stretch:
         return float(np.median((self.batches.ended - self.batches.started) / self.sizes))
 
     @cached_property
-    def timings(self) -> tuple[list[Timing], list[Timing]]:
+    def timings(self) -> tuple[list[BatchTime], list[BatchTime]]:
         """By size, the batches that ran alone and those that ran beside another.
 
         Any batch since the model was loaded counts, if it has this stretch's commonest shape.
@@ -146,14 +146,14 @@ class Stretch:
         return _medians(rows[alone], took[alone]), _medians(rows[beside], took[beside])
 
     @cached_property
-    def cost_range(self) -> tuple[Timing, Timing] | None:
+    def cost_range(self) -> tuple[BatchTime, BatchTime] | None:
         """The smallest and the largest size timed under like conditions, if twofold apart."""
         ranges = [(each[0], each[-1]) for each in self.timings if each]
         ranges = [(small, large) for small, large in ranges if large.rows >= 2 * small.rows]
         return max(ranges, key=lambda pair: pair[1].rows / pair[0].rows, default=None)
 
     @cached_property
-    def crowding(self) -> tuple[Timing, Timing] | None:
+    def contention(self) -> tuple[BatchTime, BatchTime] | None:
         """One size alone and beside another instance's batch: the size with the middle ratio."""
         alone, beside = ({each.rows: each for each in timings} for timings in self.timings)
         pairs = [(alone[rows], beside[rows]) for rows in alone if rows in beside]
@@ -162,10 +162,10 @@ class Stretch:
         return sorted(pairs, key=lambda pair: pair[1].ns / pair[0].ns)[(len(pairs) - 1) // 2]
 
 
-def _medians(rows: Column, took: Column) -> list[Timing]:
+def _medians(rows: Column, took: Column) -> list[BatchTime]:
     sizes, counts = np.unique(rows, return_counts=True)
     return [
-        Timing(int(size), max(float(np.median(took[rows == size])), 1.0))
+        BatchTime(int(size), max(float(np.median(took[rows == size])), 1.0))
         for size in sizes[(counts >= _ENOUGH_BATCHES) & (sizes > 0)]
     ]
 

@@ -15,8 +15,7 @@ import workbench as wb
 from tests.lab.simulation.models import dense_network, sleeper
 from workbench._lab.recording import REASONS
 from workbench._lab.simulation import tuning
-from workbench._lab.simulation.engine import Engine
-from workbench._lab.simulation.machine import Overheads, Pace
+from workbench._lab.simulation.engine import BatchSpeed, Engine, Overheads
 from workbench._server.runtime.loader import Loader
 
 PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
@@ -64,7 +63,7 @@ def test_replaying_a_live_trace_gives_the_same_batches(server, settings):
     arrivals = requests.queued.argsort()
     starts = np.lexsort((first_queued(recording), batches.assigned))
     held = iter((batches.released - batches.assigned)[starts].tolist())
-    pace = Pace(lambda rows: next(held), slowdowns=[1] * 3, crowding=[0] * 3)
+    pace = BatchSpeed(lambda rows: next(held), slowdowns=[1] * 3, crowding=[0] * 3)
     engine = Engine(period.settings, period.instances, pace, Overheads())
     kinds = [(rows, (), 0) for rows in requests.rows[arrivals].tolist()]
     engine.schedule(requests.queued[arrivals].tolist(), kinds)
@@ -166,7 +165,9 @@ def test_a_cost_curve_is_that_of_the_instances_and_batch_sizes_being_served(mode
 
 
 def served_delay(model):
-    return model._subject(None, None).setups.changed({}).settings["max_queue_delay_microseconds"]
+    return (
+        model._subject(None, None).base_config.changed({}).settings["max_queue_delay_microseconds"]
+    )
 
 
 def test_a_prediction_begun_as_a_config_goes_live_is_about_that_config(server, monkeypatch):

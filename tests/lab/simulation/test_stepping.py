@@ -3,7 +3,7 @@ import pytest
 from tests.server.scheduling.clock import arrivals, batcher
 from workbench._base.errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.narration import why_waiting
+from workbench._lab.simulation.stepping import why_waiting
 
 CURVE = CostCurve({1: 2, 8: 9})
 

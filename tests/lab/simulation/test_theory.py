@@ -7,7 +7,7 @@ import pytest
 
 from workbench._base.errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.machine import Overheads
+from workbench._lab.simulation.engine import Overheads
 from workbench._lab.simulation.simulator import Simulator
 
 FLAT = CostCurve({1: 2, 64: 2})  # any batch takes 2 ms
@@ -85,8 +85,8 @@ def test_the_recording_holds_the_same_traffic_and_replays_under_another_config()
 def test_a_prediction_that_ends_on_a_refusal_has_answered_all_that_it_computed():
     ideal = Simulator.ideal(FLAT)
     limit = "{ default_queue_policy { default_timeout_microseconds: 1000 } }"
-    setups = replace(ideal.setups, text=ideal.setups.text.replace("{ }", limit))
-    slow_to_finish = replace(ideal, setups=setups, overheads=Overheads(finish=(500_000, 0)))
+    setups = replace(ideal.base_config, text=ideal.base_config.text.replace("{ }", limit))
+    slow_to_finish = replace(ideal, base_config=setups, overheads=Overheads(finish=(500_000, 0)))
     prediction = slow_to_finish.simulate(16, max_batch_size=2, requests=415)
     columns = prediction.recording._requests
     assert (columns.replied > columns.queued).all()

@@ -8,10 +8,8 @@ from tests.lab.test_files import a_run
 from workbench._api.model import diff_of
 from workbench._base.errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.replicas import count_replicas
-from workbench._lab.simulation.search import Goal
 from workbench._lab.simulation.simulator import Simulator
-from workbench._lab.simulation.tuning import Editor, Tuner
+from workbench._lab.simulation.tuning import ConfigEditor, Goal, Tuner, count_replicas
 from workbench._lab.traffic import Traffic
 from workbench._triton.config import batching_of, parse
 
@@ -20,9 +18,9 @@ GPU = CostCurve({1: 4, 16: 5}, slowdown=2)
 
 def tune(curve, p99_ms, current, **traffic):
     ideal = Simulator.ideal(curve)
-    setups = replace(ideal.setups, text=ideal.setups.changed(current).text)
-    editor = Editor(diff_of, lambda text, base: batching_of(parse(text)))
-    simulator = replace(ideal, setups=setups)
+    setups = replace(ideal.base_config, text=ideal.base_config.changed(current).text)
+    editor = ConfigEditor(diff_of, lambda text, base: batching_of(parse(text)))
+    simulator = replace(ideal, base_config=setups)
     return Tuner(lambda *_: simulator, Traffic._of(**traffic), p99_ms, editor).result()
 
 
@@ -96,7 +94,7 @@ def test_it_counts_the_replicas_that_a_rate_needs():
     assert "5 replicas of the current config" in tuning.verdict
 
     ideal = Simulator.ideal(one_ms)
-    setups, random = [ideal.setups.changed({})], Traffic._of(rate=4500)
+    setups, random = [ideal.base_config.changed({})], Traffic._of(rate=4500)
     assert count_replicas(ideal, setups, random, Goal(2, False))[0] > 10  # they need idle time
     assert count_replicas(ideal, setups, random, Goal(0.5, False)) == (
         None,

@@ -19,18 +19,18 @@ import time
 from collections.abc import Callable
 
 from workbench._base.open_files import raise_limit
+from workbench._lab.figures import OVERLOADED
 from workbench._lab.load.messages import (
-    Edge,
-    Ending,
     Event,
     Failure,
+    FinalReport,
+    LoadSpec,
     Message,
-    Order,
     Report,
+    WindowEdge,
 )
 from workbench._lab.load.senders import GrpcSender, HttpSender
-from workbench._lab.load.settling import PAUSE_AFTER_FAILURE, Settling
-from workbench._lab.marks import OVERLOADED
+from workbench._lab.load.settling import PAUSE_AFTER_FAILURE, SteadyStateDetector
 
 _REPORT_SECONDS = 0.25
 _HOPELESS_SECONDS, _HOPELESS_FAILURES = 1.0, 3
@@ -38,21 +38,21 @@ _WAIT_SECONDS, _SHORT_WAIT_SECONDS = 10.0, 1.0  # for requests in flight, after 
 
 
 class Generator:
-    def __init__(self, order: Order, publish: Callable[[Message], None]) -> None:
-        self._order = order
+    def __init__(self, spec: LoadSpec, publish: Callable[[Message], None]) -> None:
+        self._spec = spec
         self._publish = publish
         self._loop = asyncio.get_running_loop()
-        kind = GrpcSender if order.protocol == "grpc" else HttpSender
-        self._sender = kind(order, self._answered)
-        self._payloads = itertools.cycle(order.payloads)
-        self._closed_loop = order.traffic.concurrency is not None
-        self._schedule = iter(()) if self._closed_loop else order.traffic._schedule()
+        kind = GrpcSender if spec.protocol == "grpc" else HttpSender
+        self._sender = kind(spec, self._answered)
+        self._payloads = itertools.cycle(spec.payloads)
+        self._closed_loop = spec.traffic.concurrency is not None
+        self._schedule = iter(()) if self._closed_loop else spec.traffic._schedule()
         self._next_due = next(self._schedule, math.inf)
         self._held_until = -1.0  # the last time that `most_unanswered` kept a request waiting
         self._holding = False
         self._tickets = 0
         self._unanswered: dict[int, tuple[float, float]] = {}  # due and sent, oldest first
-        self._window = Settling(order.traffic, order.timing)
+        self._window = SteadyStateDetector(spec.traffic, spec.timing)
         self._clearing = False  # requests from before the window were out at the last report
         self._last_due = math.inf  # requests that are due later are not sent
         self._failures = 0  # since the last success
@@ -70,9 +70,9 @@ class Generator:
         self._wake.set()
 
     async def run(self) -> None:
-        clients = self._order.traffic.concurrency
+        clients = self._spec.traffic.concurrency
         # A busy server is slow to accept, so an open loop starts with enough for a 0.1 s backlog.
-        spare = min(16 + int((self._order.traffic.rate or 0) * 0.1), self._order.most_unanswered)
+        spare = min(16 + int((self._spec.traffic.rate or 0) * 0.1), self._spec.most_unanswered)
         connecting = asyncio.create_task(self._sender.connect(clients or spare))
         connecting.add_done_callback(lambda _: self._wake.set())
         await self._wake.wait()
@@ -86,7 +86,7 @@ class Generator:
         self._send_what_is_due()
         self._publish(await self._measure() or await self._finish())
 
-    async def _measure(self) -> Ending | None:
+    async def _measure(self) -> FinalReport | None:
         """Until the window closes. It gives an Ending if the load has failed."""
         window, report_due = self._window, _REPORT_SECONDS
         opened = None
@@ -112,13 +112,13 @@ class Generator:
                 await self._sleep(min(report_due, window.due) - now)
         return None
 
-    async def _finish(self) -> Ending:
+    async def _finish(self) -> FinalReport:
         """Wait for the window's last requests, or the slow ones would be the ones left out."""
         window = self._window
         end = window.end or 0.0
         self._announce(Event.CLOSED, end)
-        doubts = window.doubts()
-        if OVERLOADED in doubts:  # otherwise the load goes on, so that they meet the same traffic
+        marks = window.marks()
+        if OVERLOADED in marks:  # otherwise the load goes on, so that they meet the same traffic
             self._last_due = end
         longest_wait = 0.0
         if await self._wait_for(lambda: self._oldest_due() >= end, _WAIT_SECONDS):
@@ -131,11 +131,11 @@ class Generator:
         seconds = _SHORT_WAIT_SECONDS if longest_wait else _WAIT_SECONDS
         await self._wait_for(lambda: not self._unanswered, seconds)
         self._flush(self._now())
-        return Ending(None, False, window.seconds, doubts, len(self._unanswered), longest_wait)
+        return FinalReport(None, False, window.seconds, marks, len(self._unanswered), longest_wait)
 
     async def _wait_for(self, condition: Callable[[], bool], seconds: float) -> bool:
         began = self._now()
-        if self._order.timing.seconds is None:
+        if self._spec.timing.seconds is None:
             seconds = min(seconds, max(self._window.limit - began, _SHORT_WAIT_SECONDS))
         while not (condition() or self._stopped) and (now := self._now()) < began + seconds:
             if now >= self._report.start + _REPORT_SECONDS:
@@ -154,24 +154,24 @@ class Generator:
         due, _ = next(iter(self._unanswered.values()), (self._next_due, 0.0))
         return due
 
-    def _reason_to_fail(self, now: float) -> Ending | None:
+    def _reason_to_fail(self, now: float) -> FinalReport | None:
         _, oldest_sent = next(iter(self._unanswered.values()), (now, now))
-        if now - oldest_sent > self._order.timeout:
-            return Ending(timed_out=True)
+        if now - oldest_sent > self._spec.timeout:
+            return FinalReport(timed_out=True)
         # Refusals from a full queue are no reason, while a request that got in may yet succeed.
         if (
             self._failures >= _HOPELESS_FAILURES
             and now - self._failing_since > _HOPELESS_SECONDS
             and oldest_sent > self._failing_since
         ):
-            return Ending(self._failure)
+            return FinalReport(self._failure)
         return None
 
     def _now(self) -> float:
         return time.perf_counter() - self._origin
 
     def _announce(self, event: Event, at: float) -> None:
-        self._publish(Edge(event, at, time.time() - (self._now() - at)))
+        self._publish(WindowEdge(event, at, time.time() - (self._now() - at)))
 
     def _flush(self, now: float) -> None:
         report, cpu = self._report, time.process_time()
@@ -206,7 +206,7 @@ class Generator:
                 return
             if self._holding:
                 self._held_until = now
-            self._holding = len(self._unanswered) >= self._order.most_unanswered
+            self._holding = len(self._unanswered) >= self._spec.most_unanswered
             if self._holding:
                 return
             if due <= self._held_until:
@@ -260,10 +260,10 @@ def _write_messages(outbox: "queue.Queue[Message]", parent: int) -> None:
     os._exit(1)
 
 
-async def _generate(order: Order, parent: int) -> None:
+async def _generate(spec: LoadSpec, parent: int) -> None:
     loop = asyncio.get_running_loop()
     outbox: queue.Queue[Message] = queue.Queue(maxsize=2400)
-    generator = Generator(order, outbox.put)
+    generator = Generator(spec, outbox.put)
 
     def await_stop() -> None:
         if not sys.stdin.buffer.read(1):
@@ -278,15 +278,15 @@ async def _generate(order: Order, parent: int) -> None:
 
 
 def main() -> None:
-    order: Order = pickle.load(sys.stdin.buffer)
+    spec: LoadSpec = pickle.load(sys.stdin.buffer)
     parent = int(sys.argv[1])
     if sys.platform == "win32":
-        asyncio.run(_generate(order, parent))
+        asyncio.run(_generate(spec, parent))
     else:
         import uvloop
 
         raise_limit()
-        uvloop.run(_generate(order, parent))
+        uvloop.run(_generate(spec, parent))
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from workbench._base.errors import RequestError
 from workbench._base.jobs import Job
 from workbench._lab.figures import figure
 from workbench._lab.load.messages import Report
-from workbench._lab.load.plan import Inside, Options, Plan, checked_seconds
-from workbench._lab.load.settling import Timing
-from workbench._lab.load.tally import window
+from workbench._lab.load.observation import chart_point
+from workbench._lab.load.runner import LoadRunner, LocalServer, Options, checked_seconds
+from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run, Runs
 from workbench._lab.traffic import Traffic
 from workbench._triton.client import Endpoint
@@ -73,7 +73,7 @@ class Load(ShownAsTable, Job[Run]):
         arrivals: str | Iterable[float] | None = None,
         seconds: float | None = None,
         seed: int = 0,
-        _inside: Inside | None = None,
+        _local: LocalServer | None = None,
         **options: Unpack[Options],
     ) -> None:
         if concurrency is None and rate is None and arrivals is None:
@@ -81,9 +81,9 @@ class Load(ShownAsTable, Job[Run]):
         self._traffic = Traffic._of(
             concurrency=concurrency, rate=rate, arrivals=arrivals, seed=seed
         )
-        timing = Timing(seconds=checked_seconds(seconds) or math.inf)
-        self._plan = Plan(endpoint, model, timing, options, _inside)
-        self._plan.check(self._traffic)
+        timing = LoadTiming(seconds=checked_seconds(seconds) or math.inf)
+        self._runner = LoadRunner(endpoint, model, timing, options, _local)
+        self._runner.check(self._traffic)
         self._lock = threading.Lock()
         self._windows: deque[dict[str, Any]] = deque(maxlen=_KEPT_WINDOWS)
         super().__init__()
@@ -99,11 +99,11 @@ class Load(ShownAsTable, Job[Run]):
             return list(self._windows)
 
     def _work(self) -> Run:
-        return self._plan.measure(self._traffic, self._stopping, self._heard)
+        return self._runner.measure(self._traffic, self._stopping, self._on_report)
 
-    def _heard(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> None:
         if report.end - report.start >= _SHORTEST_WINDOW:
-            point = window(report)
+            point = chart_point(report)
             with self._lock:
                 self._windows.append(point)
 
@@ -115,7 +115,7 @@ class Load(ShownAsTable, Job[Run]):
             for point in self.windows[-1:]
         ]
         state = f"Failed: {self.error}" if self.error else "Running; stop() ends it."
-        title = f"Load on {self._plan.model}, {self._traffic}"
+        title = f"Load on {self._runner.model}, {self._traffic}"
         return Table(("Requests/s", "p50 ms", "p99 ms", "Errors"), rows, title, [state])
 
 
@@ -137,7 +137,7 @@ class Benchmark(ShownAsTable, Job[Runs]):
         arrivals: str | None = None,
         seconds: float | None = None,
         seed: int = 0,
-        _inside: Inside | None = None,
+        _local: LocalServer | None = None,
         _keep: Callable[[Runs], None] | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -152,10 +152,10 @@ class Benchmark(ShownAsTable, Job[Runs]):
             for clients in _levels("concurrency", concurrency)
             for level in _levels("rate", rate)
         ]
-        timing = Timing(seconds=checked_seconds(seconds))
-        self._plan = Plan(endpoint, model, timing, options, _inside)
+        timing = LoadTiming(seconds=checked_seconds(seconds))
+        self._runner = LoadRunner(endpoint, model, timing, options, _local)
         for level in self._levels:
-            self._plan.check(level)
+            self._runner.check(level)
         self._level = 0
         self._stage = "starting"
         self._keep = _keep
@@ -190,14 +190,14 @@ class Benchmark(ShownAsTable, Job[Runs]):
             if self._stopping.is_set():
                 break
             self._level, self._stage = level, "starting"
-            run = self._plan.measure(traffic, self._stopping, self._heard)
+            run = self._runner.measure(traffic, self._stopping, self._on_report)
             if run.requests:
                 self._runs = Runs((*self._runs, run))
         if not self._stopping.is_set():
             self._progress = 1.0
         return self._runs
 
-    def _heard(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> None:
         self._progress = (self._level + min(report.progress, 0.99)) / len(self._levels)
         self._stage = f"{'warming up' if report.warming else 'measuring'}, {report.end:.0f} s"
 

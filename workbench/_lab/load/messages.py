@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TypeAlias
 
-from workbench._lab.load.settling import Timing
+from workbench._lab.load.settling import LoadTiming
 from workbench._lab.traffic import Traffic
 from workbench._triton.access import Access
 
@@ -19,7 +19,7 @@ Failure: TypeAlias = tuple[int | str | None, bytes]
 
 
 @dataclass(frozen=True)
-class Order:
+class LoadSpec:
     protocol: str
     host: str
     port: int
@@ -27,7 +27,7 @@ class Order:
     channel_options: tuple[tuple[str, int], ...]  # for gRPC
     payloads: list[bytes]  # whole encoded requests, sent in turn
     traffic: Traffic
-    timing: Timing
+    timing: LoadTiming
     timeout: float
     most_unanswered: int  # in an open loop
     access: Access = field(default_factory=Access)
@@ -58,7 +58,7 @@ class Event(Enum):
 
 
 @dataclass(frozen=True)
-class Edge:
+class WindowEdge:
     """A moment at which the server's statistics are worth reading."""
 
     event: Event
@@ -67,15 +67,15 @@ class Edge:
 
 
 @dataclass(frozen=True)
-class Ending:
+class FinalReport:
     """The last message."""
 
     failure: Failure | None = None  # what every request met, if the generator gave up
     timed_out: bool = False
     seconds: float = 0.0  # that the window's answers took
-    doubts: dict[str, str] = field(default_factory=dict)  # sentences by their marks
+    marks: dict[str, str] = field(default_factory=dict)  # sentences by their marks
     unanswered: int = 0
     longest_wait: float = 0.0  # of a request that was due in the window and never answered
 
 
-Message: TypeAlias = Report | Edge | Ending
+Message: TypeAlias = Report | WindowEdge | FinalReport

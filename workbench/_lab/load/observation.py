@@ -1,106 +1,335 @@
-"""One load as its generator reports it and as the server's statistics show it."""
+"""Works out a load's figures from the generator's reports and the server's statistics.
 
+Throughput counts the answers that came in the measured window. Latency and errors are those of the
+requests that were due in it, whenever they were answered. If the run ended before all of them were,
+the requests in flight at its start stand in for those in flight at its end, which in a steady state
+are alike.
+"""
+
+import math
 import time
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
-from workbench._lab.figures import figure
-from workbench._lab.load.messages import Edge, Ending, Event, Order, Report
-from workbench._lab.load.settling import REFUSED_SHARE
-from workbench._lab.load.statistics import others_share, server_side
-from workbench._lab.load.tally import Tally
-from workbench._lab.marks import OVERLOADED, SHARED, UNSETTLED
-from workbench._lab.run import ServerSide
+import numpy as np
+
+from workbench._lab.figures import OVERLOADED, SHARED, UNSETTLED, figure
+from workbench._lab.load.messages import Event, Failure, FinalReport, LoadSpec, Report, WindowEdge
+from workbench._lab.load.settling import LITTLE_TOLERANCE, PAUSE_AFTER_FAILURE, REFUSED_SHARE
+from workbench._lab.run import LATENCY_KEYS, PERCENTILES, ServerSide
+from workbench._triton.tensors import Array
 
 Statistics = dict[str, Any]
 _OTHERS_SHARE = 0.01  # less traffic than this moves no figure
 _REFUSALS = (429, 503, "RESOURCE_EXHAUSTED", "UNAVAILABLE")
+KEPT_REQUESTS = 250_000
+# Past that many, percentiles come from a histogram: 1 µs to over a week, in steps of 0.5%.
+_EDGES_MS = np.geomspace(1e-3, 1e9, 5541)
+_STEPS = ("queue", "compute_input", "compute_infer", "compute_output")
 
 
-class Observation:
+def _columns(report: Report) -> Array:
+    """Rows of due times, finish times and successes."""
+    return np.frombuffer(report.requests).reshape(-1, 3).T
+
+
+def _latencies_ms(columns: Array) -> Array:
+    due, finished, succeeded = columns
+    latencies: Array = (finished - due)[succeeded == 1] * 1000
+    return latencies
+
+
+def chart_point(report: Report) -> dict[str, Any]:
+    """One point of a live chart."""
+    columns = _columns(report)
+    latencies = _latencies_ms(columns)
+    p50, p95, p99 = (
+        np.percentile(latencies, (50, 95, 99)).tolist() if len(latencies) else [None] * 3
+    )
+    return {
+        "time": report.epoch,
+        "throughput": len(latencies) / (report.end - report.start),
+        "p50_ms": p50,
+        "p95_ms": p95,
+        "p99_ms": p99,
+        "errors": columns.shape[1] - len(latencies),
+    }
+
+
+class WindowTotals:
+    """One window. Call `close` at its end, go on adding reports, and then call `finish`."""
+
+    def __init__(self, start: float = 0.0, kept_requests: int = KEPT_REQUESTS) -> None:
+        self.start, self.end = start, math.inf
+        self.requests = 0  # successes in the window
+        self.errors = 0
+        self.answers = 0  # all since its start
+        self.first_failure: Failure | None = None
+        self.longest_ms = 0.0
+        self._limit = kept_requests
+        self._failed_in_window = 0
+        self._from_before: list[Array] = []
+        self._answered_after: list[Array] = []
+        self._timed = 0  # the successes behind the latencies
+        self._kept: deque[Array] = deque()
+        self._kept_count = 0
+        self._histogram = np.zeros(len(_EDGES_MS), np.int64)
+        self._total_ms = 0.0
+        self._failing_seconds = 0.0
+        self._late_seconds = 0.0
+        self._cpu_seconds = 0.0
+        self._held = 0
+
+    def add(self, report: Report) -> None:
+        columns = _columns(report)
+        due, _, succeeded = columns
+        self.answers += len(due)
+        self.first_failure = self.first_failure or report.first_failure
+        if self.end < math.inf:
+            self._answered_after.append(columns[:, (self.start <= due) & (due < self.end)])
+            return
+        self.requests += int(succeeded.sum())
+        self._failed_in_window += len(due) - int(succeeded.sum())
+        self._late_seconds += report.late_seconds
+        self._cpu_seconds += report.cpu_seconds
+        self._held += report.held
+        if (early := due < self.start).any():
+            self._from_before.append(columns[:, early])
+        self._count(columns[:, ~early])
+
+    def close(self, end: float) -> None:
+        self.end = end
+
+    def finish(self, completed: bool) -> None:
+        """`completed` says that every request that was due in the window has been added."""
+        any_due = self._kept_count or any(each.size for each in self._answered_after)
+        for columns in self._answered_after if completed and any_due else self._from_before:
+            self._count(columns)
+
+    def _count(self, columns: Array) -> None:
+        due, finished, succeeded = columns
+        latencies = _latencies_ms(columns)
+        self._timed += len(latencies)
+        self.errors += len(due) - len(latencies)
+        self._total_ms += float(latencies.sum())
+        self.longest_ms = latencies.max(initial=self.longest_ms)
+        self._failing_seconds += float((finished - due + PAUSE_AFTER_FAILURE)[succeeded == 0].sum())
+        np.add.at(self._histogram, np.searchsorted(_EDGES_MS[:-1], latencies), 1)
+        if columns.size:
+            self._kept.append(columns)
+            self._kept_count += columns.shape[1]
+            while self._kept_count - self._kept[0].shape[1] >= self._limit:
+                self._kept_count -= self._kept.popleft().shape[1]
+
+    def latency_ms(self) -> dict[str, float]:
+        if not self._timed:
+            return dict.fromkeys(LATENCY_KEYS, math.nan)
+        if self._kept_count == self._timed + self.errors:
+            percentiles = np.percentile(_latencies_ms(np.hstack(self._kept)), PERCENTILES)
+        else:
+            ranks = np.array(PERCENTILES) / 100 * self._timed
+            percentiles = _EDGES_MS[np.searchsorted(self._histogram.cumsum(), ranks)]
+        values = [self._total_ms / self._timed, *percentiles.tolist()]
+        return dict(zip(LATENCY_KEYS, values, strict=True))
+
+    def times(self) -> tuple[Array, Array]:
+        """The send and finish times of the latest requests, in the order of sending."""
+        columns = np.hstack([np.empty((3, 0)), *self._kept])[:, -self._limit :]
+        due, finished, succeeded = columns[:, columns[0].argsort(kind="stable")]
+        return due - self.start, np.where(succeeded == 1, finished - self.start, np.nan)
+
+    def against_littles_law(self, clients: int, seconds: float) -> str:
+        """A sentence, unless throughput times latency is the number of clients."""
+        if not (counted := self._timed + self.errors) or not seconds:
+            return ""
+        each_seconds = (self._total_ms / 1000 + self._failing_seconds) / counted
+        implied = (self.requests + self._failed_in_window) / seconds * each_seconds
+        if abs(implied / clients - 1) <= LITTLE_TOLERANCE:
+            return ""
+        return (
+            f"By Little's law these figures fit {figure(implied)} clients, not {clients:,}, so "
+            "they are not those of a steady state. Give it a longer warm-up or more seconds."
+        )
+
+    def generator_limits(self, most_unanswered: int) -> list[str]:
+        """The ways in which the generator did not send what it was asked to."""
+        if not self._timed:
+            return []
+        found = []
+        late_ms = self._late_seconds * 1000 / (self._timed + self.errors)
+        if late_ms > max(0.25, 0.1 * self._total_ms / self._timed):
+            found.append(
+                f"The generator could not keep up: requests left {figure(late_ms)} ms late on "
+                "average, and the latencies include that. Lower the rate or free a CPU core."
+            )
+        elif self._cpu_seconds > 0.9 * (self.end - self.start) > 0.1:
+            found.append(
+                "The generator could not keep up: it used a whole CPU core, so the server may be "
+                "faster than these figures."
+            )
+        if self._held:
+            found.append(
+                f"With {most_unanswered} requests unanswered, {self._held:,} more waited in the "
+                "generator, and the latencies include that wait."
+            )
+        return found
+
+
+def batching_from_json(config: dict[str, Any]) -> dict[str, Any]:
+    if not config:
+        return {}
+    dynamic = config.get("dynamic_batching")
+    return {
+        "max_batch_size": int(config.get("max_batch_size", 0)),
+        "preferred_batch_size": list((dynamic or {}).get("preferred_batch_size", [])),
+        "max_queue_delay_microseconds": (
+            None if dynamic is None else int(dynamic.get("max_queue_delay_microseconds", 0))
+        ),
+        "instance_count": sum(
+            group.get("count", 1) * max(len(group.get("gpus", [])), 1)
+            for group in config.get("instance_group", [{}])
+        ),
+    }
+
+
+def gains(before: dict[str, Any], after: dict[str, Any]) -> Counter[str | int] | None:
+    """What the counters gained, or None if a reload set them back in between."""
+    earlier = {entry.get("version"): _counters(entry) for entry in before.get("model_stats", [])}
+    gained: Counter[str | int] = Counter()
+    for entry in after.get("model_stats", []):
+        counters = _counters(entry)
+        counters.subtract(earlier.get(entry.get("version"), {}))
+        if min(counters.values()) < 0:
+            return None
+        gained += counters
+    return gained
+
+
+def server_side(before: dict[str, Any], after: dict[str, Any]) -> ServerSide | None:
+    """None if nothing ran, or if a reload set the statistics back in between."""
+    gained = gains(before, after)
+    if not (gained and gained["batches"] and gained["requests"]):
+        return None
+    sizes = {size: count for size, count in gained.items() if isinstance(size, int)}
+    # The two totals are not read at one instant, so the histogram is the better source.
+    rows = sum(size * count for size, count in sizes.items()) or gained["rows"]
+    return ServerSide(
+        rows / (sum(sizes.values()) or gained["batches"]),
+        dict(sorted(sizes.items())),
+        *(gained[step] / gained["requests"] / 1e6 for step in _STEPS),
+    )
+
+
+def others_share(before: dict[str, Any], after: dict[str, Any], sent: int, rows: int) -> float:
+    """What the model served beyond `sent` requests of at most `rows` rows, as a share of those."""
+    gained = gains(before, after) if before and sent else None
+    if not gained:
+        return 0.0
+    return (
+        max((gained["requests"] + gained["failures"]) / sent, gained["rows"] / rows / sent, 1) - 1
+    )
+
+
+def _counters(entry: dict[str, Any]) -> Counter[str | int]:
+    """Totals by name, and the number of batches by their size."""
+    times = entry.get("inference_stats", {})
+    counters: Counter[str | int] = Counter()
+    counters["rows"] = int(entry.get("inference_count", 0))
+    counters["batches"] = int(entry.get("execution_count", 0))
+    counters["requests"] = int(times.get("success", {}).get("count", 0))
+    counters["failures"] = int(times.get("fail", {}).get("count", 0))
+    for step in ("success", *_STEPS):
+        counters[step] = int(times.get(step, {}).get("ns", 0))
+    for batch in entry.get("batch_stats", []):
+        counters[int(batch["batch_size"])] = int(batch["compute_infer"]["count"])
+    return counters
+
+
+class LoadObserver:
     """Make it before the generator starts, give it the messages in order, then call `finish`."""
 
-    def __init__(self, order: Order, most_rows: int, read: Callable[[], Statistics]) -> None:
-        self._traffic, self._most_rows, self._read = order.traffic, most_rows, read
-        self.tally = Tally()
+    def __init__(self, spec: LoadSpec, most_rows: int, read: Callable[[], Statistics]) -> None:
+        self._traffic, self._most_rows, self._read = spec.traffic, most_rows, read
+        self.totals = WindowTotals()
         self.opened_epoch = time.time()
         self._first = self._last = read()
         self._edges: dict[Event, tuple[float, Statistics]] = {}
         self._answers = 0
         self._reported = 0.0
-        self._ending = Ending()
+        self._final = FinalReport()
 
     @property
     def seconds(self) -> float:
         opened = Event.OPENED in self._edges
-        return self._ending.seconds or (self._reported - self.tally.start if opened else 0.0)
+        return self._final.seconds or (self._reported - self.totals.start if opened else 0.0)
 
     def add(self, report: Report) -> None:
         self._answers += len(report.requests) // 3
         self._reported = report.end
         if Event.OPENED in self._edges:
-            self.tally.add(report)
+            self.totals.add(report)
 
-    def note(self, edge: Edge) -> None:
+    def note(self, edge: WindowEdge) -> None:
         if edge.event is Event.OPENED:
-            self.tally, self.opened_epoch, self._edges = Tally(edge.at), edge.epoch, {}
+            self.totals, self.opened_epoch, self._edges = WindowTotals(edge.at), edge.epoch, {}
         elif Event.OPENED not in self._edges:
             return
         elif edge.event is Event.CLOSED:
-            self.tally.close(edge.at)
+            self.totals.close(edge.at)
         self._edges[edge.event] = edge.at, self._read() if edge.at else self._first
 
-    def finish(self, ending: Ending) -> None:
-        self._ending, self._last = ending, self._read()
-        self.tally.finish(Event.COMPLETED in self._edges)
+    def finish(self, final: FinalReport) -> None:
+        self._final, self._last = final, self._read()
+        self.totals.finish(Event.COMPLETED in self._edges)
 
     def server_side(self) -> ServerSide | None:
         """The server counts a request as it ends, so this follows the window's own requests."""
-        edges, tally = self._edges, self.tally
+        edges, totals = self._edges, self.totals
         first, last = edges.get(Event.OPENED), edges.get(Event.CLOSED)
         if completed := edges.get(Event.COMPLETED):
             cleared = edges.get(Event.CLEARED, first)
-            if cleared and completed[0] - cleared[0] >= (tally.end - tally.start) / 2:
+            if cleared and completed[0] - cleared[0] >= (totals.end - totals.start) / 2:
                 first, last = cleared, completed
         return server_side(first[1], last[1]) if first and first[1] and last else None
 
-    def doubts(self) -> dict[str, str]:
+    def marks(self) -> dict[str, str]:
         """The marks that the run earns, each with a sentence."""
-        doubts, tally = dict(self._ending.doubts), self.tally
+        marks, totals = dict(self._final.marks), self.totals
         if self._traffic.rate and self._refuses():
-            share = tally.errors / (tally.errors + tally.requests)
+            share = totals.errors / (totals.errors + totals.requests)
             refused = f"The server turned away {share:.0%} of the requests. Lower the rate."
-            doubts = {OVERLOADED: doubts.get(OVERLOADED, refused)}
-        if not doubts and (unsteady := self._unsteadiness()):
-            doubts[UNSETTLED] = unsteady
+            marks = {OVERLOADED: marks.get(OVERLOADED, refused)}
+        if not marks and (unsteady := self._unsteadiness()):
+            marks[UNSETTLED] = unsteady
         if (share := self._others_share()) > _OTHERS_SHARE:
-            doubts[SHARED] = (
+            marks[SHARED] = (
                 f"The model had other traffic too, at least {share:.0%} as much as this run's. "
                 "It slowed this run, and the server's figures include it. Stop that traffic."
             )
-        return doubts
+        return marks
 
     def _refuses(self) -> bool:
-        tally = self.tally
-        refused = tally.first_failure is not None and tally.first_failure[0] in _REFUSALS
-        return refused and tally.errors > REFUSED_SHARE * tally.requests
+        totals = self.totals
+        refused = totals.first_failure is not None and totals.first_failure[0] in _REFUSALS
+        return refused and totals.errors > REFUSED_SHARE * totals.requests
 
     def _unsteadiness(self) -> str:
-        waited = self._ending.longest_wait
-        if waited > 0.25 + 2 * self.tally.longest_ms / 1000:
+        waited = self._final.longest_wait
+        if waited > 0.25 + 2 * self.totals.longest_ms / 1000:
             return (
                 f"A request was still unanswered after {figure(waited)} s when the run ended, "
                 "and the latencies leave it out. Give it more seconds."
             )
         clients = self._traffic.concurrency
-        return self.tally.against_littles_law(clients, self.seconds) if clients else ""
+        return self.totals.against_littles_law(clients, self.seconds) if clients else ""
 
     def _others_share(self) -> float:
         """A lower bound: whatever this run may have sent counts as its own."""
         if not (opened := self._edges.get(Event.OPENED)):
             return 0.0
-        unanswered, rows = self._ending.unanswered, self._most_rows
+        unanswered, rows = self._final.unanswered, self._most_rows
         # Only the first reading was taken with nothing in flight, but it also covers the warm-up.
         if not others_share(self._first, self._last, self._answers + unanswered, rows):
             return 0.0
-        return others_share(opened[1], self._last, self.tally.answers + unanswered, rows)
+        return others_share(opened[1], self._last, self.totals.answers + unanswered, rows)

@@ -16,7 +16,7 @@ from typing import IO
 
 from workbench._base.errors import WorkbenchError
 from workbench._base.forks import withhold
-from workbench._lab.load.messages import OTHER_FILES, Ending, Message, Order
+from workbench._lab.load.messages import OTHER_FILES, FinalReport, LoadSpec, Message
 
 _PATIENCE_SECONDS = 5.0  # with a process that was asked to stop
 
@@ -31,7 +31,7 @@ def most_connections() -> float:
     return math.inf if hard == resource.RLIM_INFINITY else max(hard - OTHER_FILES, 1)
 
 
-def generate(order: Order, stopping: threading.Event) -> Generator[Message, None, None]:
+def generate(spec: LoadSpec, stopping: threading.Event) -> Generator[Message, None, None]:
     """The generator's messages as they come. The process is gone when this ends."""
     with tempfile.TemporaryFile() as log:
         child = _start(log)
@@ -44,7 +44,7 @@ def generate(order: Order, stopping: threading.Event) -> Generator[Message, None
         reader.start()
         ended, deadline = False, None
         try:
-            _write(child.stdin, pickle.dumps(order))
+            _write(child.stdin, pickle.dumps(spec))
             while deadline is None or time.monotonic() < deadline:
                 if stopping.is_set() and deadline is None:
                     _write(child.stdin, b".")
@@ -55,7 +55,7 @@ def generate(order: Order, stopping: threading.Event) -> Generator[Message, None
                     continue
                 if message is None:
                     break
-                ended = isinstance(message, Ending)
+                ended = isinstance(message, FinalReport)
                 yield message
         finally:
             child.kill()

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import httptools
 
-from workbench._lab.load.messages import Failure, Order
+from workbench._lab.load.messages import Failure, LoadSpec
 
 Answered = Callable[[int, Failure | None], None]
 _ERROR_BYTES = 16384
@@ -17,8 +17,8 @@ _ERROR_BYTES = 16384
 class Sender(ABC):
     """Calls `answered` once for each ticket, and never from inside `send`."""
 
-    def __init__(self, order: Order, answered: Answered) -> None:
-        self.order = order
+    def __init__(self, spec: LoadSpec, answered: Answered) -> None:
+        self.spec = spec
         self.answered = answered
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -38,14 +38,14 @@ class Sender(ABC):
 class HttpSender(Sender):
     """One request at a time on each connection, and as many connections as that takes."""
 
-    def __init__(self, order: Order, answered: Answered) -> None:
-        super().__init__(order, answered)
+    def __init__(self, spec: LoadSpec, answered: Answered) -> None:
+        super().__init__(spec, answered)
         self.idle: list[_Connection] = []
-        self._host = order.host
+        self._host = spec.host
         self._tls: dict[str, Any] = {}
-        if order.tls:
-            name = order.access.server_name or order.host
-            self._tls = {"ssl": order.access.ssl_context(), "server_hostname": name}
+        if spec.tls:
+            name = spec.access.server_name or spec.host
+            self._tls = {"ssl": spec.access.ssl_context(), "server_hostname": name}
 
     async def connect(self, connections: int) -> None:
         # One by one, since a crowd would overflow the server's listen queue.
@@ -79,9 +79,9 @@ class HttpSender(Sender):
 
     async def _open(self) -> "_Connection":
         opening = asyncio.get_running_loop().create_connection(
-            lambda: _Connection(self), self._host, self.order.port, **self._tls
+            lambda: _Connection(self), self._host, self.spec.port, **self._tls
         )
-        transport, connection = await asyncio.wait_for(opening, self.order.timeout)
+        transport, connection = await asyncio.wait_for(opening, self.spec.timeout)
         if peer := transport.get_extra_info("peername"):
             self._host = peer[0]  # look the name up only once
         return connection
@@ -137,15 +137,15 @@ class _Connection(asyncio.Protocol):
 class GrpcSender(Sender):
     """Every request on one channel, with no encoding or decoding of messages."""
 
-    def __init__(self, order: Order, answered: Answered) -> None:
+    def __init__(self, spec: LoadSpec, answered: Answered) -> None:
         import grpc
 
-        super().__init__(order, answered)
-        host = f"[{order.host}]" if ":" in order.host else order.host
-        self._channel = order.access.grpc_channel(
-            grpc.aio, f"{host}:{order.port}", order.tls, order.channel_options
+        super().__init__(spec, answered)
+        host = f"[{spec.host}]" if ":" in spec.host else spec.host
+        self._channel = spec.access.grpc_channel(
+            grpc.aio, f"{host}:{spec.port}", spec.tls, spec.channel_options
         )
-        self._metadata = tuple(order.access.headers.items())
+        self._metadata = tuple(spec.access.headers.items())
         self._infer: Any = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         self._refusal = grpc.aio.AioRpcError
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean, stdev, variance
 
-from workbench._lab.marks import OVERLOADED, UNSETTLED
+from workbench._lab.figures import OVERLOADED, UNSETTLED
 from workbench._lab.traffic import BURST_SIZE, Traffic
 
 PAUSE_AFTER_FAILURE = 0.01  # a client's, so that one which is refused at once does not spin
@@ -33,7 +33,7 @@ _LEAST_GROWTH = 0.02  # of the latency in an overload, in seconds a second
 
 
 @dataclass(frozen=True)
-class Timing:
+class LoadTiming:
     """How long to warm up and to measure. None leaves that to the figures."""
 
     warmup: float | None = None
@@ -83,10 +83,10 @@ def drift_and_error(logarithms: Sequence[float]) -> tuple[float, float]:
     return math.expm1(change) if change > 3 * noise else 0.0, error
 
 
-class Settling:
+class SteadyStateDetector:
     """Give it each answer, and call `advance` when `due`. Times are seconds from the first send."""
 
-    def __init__(self, traffic: Traffic, timing: Timing) -> None:
+    def __init__(self, traffic: Traffic, timing: LoadTiming) -> None:
         self._traffic, self._timing = traffic, timing
         self._least = timing.least
         self._slice_seconds = min(_SLICE_SECONDS, (timing.seconds or timing.least) / _PARTS)
@@ -148,7 +148,7 @@ class Settling:
             return max(now / (now + self._timing.least), min(now / self.limit, 1))
         return 0.0 if self.warming else min(1 - (self._given_end - now) / self._timing.seconds, 1)
 
-    def doubts(self) -> dict[str, str]:
+    def marks(self) -> dict[str, str]:
         """The mark that the window earns, if any, with a sentence on it."""
         if self._traffic._replayed:  # it has no steady state, and all of it is measured
             return {}

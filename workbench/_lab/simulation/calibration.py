@@ -5,28 +5,48 @@ directly. The rest are hidden in waits for a core or for the interpreter, so a f
 overheads until simulating the probes gives the latencies that were measured.
 """
 
+import math
 import threading
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from workbench._base.errors import CancelledError
-from workbench._lab.load.settling import Timing
-from workbench._lab.marks import OVERLOADED
+from workbench._lab.figures import OVERLOADED
+from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording
 from workbench._lab.run import Run
 from workbench._lab.simulation.costs import interpolate
-from workbench._lab.simulation.fitting import Probe, fit
-from workbench._lab.simulation.machine import Costs, Overheads
-from workbench._lab.simulation.measured_model import Subject
-from workbench._lab.simulation.outcome import Workload
+from workbench._lab.simulation.engine import ModelCosts, Overheads
+from workbench._lab.simulation.measured_model import MeasuredModel
+from workbench._lab.simulation.outcome import Outcome
+from workbench._lab.simulation.scenarios import ConfigVariant, Workload
 from workbench._lab.traffic import Traffic
 from workbench._triton.tensors import Array
 
+# How far each first estimate may be off, as the standard deviation of its logarithm.
+_UNCERTAINTY = {
+    "wake": 0.4,
+    "turn": 0.8,
+    "lag": 0.4,
+    "request": 0.25,
+    "batch": 0.5,
+    "handover": 0.7,
+    "chill": 0.5,
+    "compute": 0.1,
+    "fewer threads": 0.25,  # those timings were taken at another moment, and machines drift
+    "sharing": 0.15,
+    "hiccups": 0.6,
+    "crowding": 0.5,
+    "cooling": 0.4,
+}
+_MEAN_NOISE, _TAIL_NOISE = 0.05, 0.25  # of a probe's figures, likewise
+_FIT_ROUNDS = 2
+_FIT_REQUESTS = 600
 _SECONDS = 0.5
-_TIMING = Timing(warmup=0.1, seconds=_SECONDS)  # only requests sent after the warm-up count
+_TIMING = LoadTiming(warmup=0.1, seconds=_SECONDS)  # only requests sent after the warm-up count
 _SLOWEST_NS = 150_000_000  # a probe with a longer round would not finish in time
 _CROWD = 48
 _WAITING_US = 4000
@@ -35,24 +55,105 @@ _STALL_NS = 300_000  # anything that takes this much longer than usual was held 
 _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the batches
 
 
+@dataclass(frozen=True)
+class CalibrationRun:
+    variant: ConfigVariant
+    workload: Workload
+    run: Run
+
+
+def fit(
+    costs: ModelCosts, overheads: Overheads, probes: Sequence[CalibrationRun]
+) -> tuple[ModelCosts, Overheads]:
+    """Gauss-Newton on the logarithms. What no probe can tell stays at its first estimate."""
+
+    def misfit(point: Array) -> Array:
+        scaled = _scaled(costs, overheads, point)
+        return np.array([error for probe in probes for error in _errors(probe, *scaled)])
+
+    axes, point = np.eye(len(_UNCERTAINTY)), np.zeros(len(_UNCERTAINTY))
+    errors = misfit(point)
+    for _ in range(_FIT_ROUNDS):
+        # Wide steps, because batches make the latency jump about at a small scale.
+        slopes = np.array([misfit(point + axis) - errors for axis in axes]).T
+        step = np.linalg.solve(slopes.T @ slopes + axes, -slopes.T @ errors - point)
+        tries = [np.clip(point + share * step, -3, 3) for share in (1, 0.5)]
+        point, errors = min(
+            [(point, errors), *((each, misfit(each)) for each in tries)],
+            key=lambda found: float(found[0] @ found[0] + found[1] @ found[1]),
+        )
+    return _scaled(costs, overheads, point)
+
+
+def _errors(probe: CalibrationRun, costs: ModelCosts, overheads: Overheads) -> list[float]:
+    outcome = Outcome(
+        probe.variant, replace(probe.workload, requests=_FIT_REQUESTS), costs, overheads
+    )
+    # Nothing but hiccups moves the mean of a sparse load away from its median.
+    key = "mean" if probe.workload.traffic.concurrency else "p50"
+    ratios = [outcome.latency_ms[each] / probe.run.latency_ms[each] for each in (key, "p99")]
+    middle, tail = (math.log(ratio) if ratio > 0 else 0 for ratio in ratios)
+    # With few requests, a measured p99 is only the slowest of them.
+    return [middle / _MEAN_NOISE, (tail - middle) / _TAIL_NOISE * min(1, probe.run.requests / 200)]
+
+
+def _scaled(costs: ModelCosts, overheads: Overheads, point: Array) -> tuple[ModelCosts, Overheads]:
+    by = {
+        name: math.exp(spread * x)
+        for (name, spread), x in zip(_UNCERTAINTY.items(), point, strict=True)
+    }
+    alone = costs.timing(1)
+    timings = {
+        count: timing.times(by["compute"] * (1 if timing is alone else by["fewer threads"]))
+        for count, timing in costs.timings.items()
+    }
+    jitter = [each * by["hiccups"] if each > 0 else each for each in costs.jitter]
+    costs = replace(
+        costs,
+        timings=timings,
+        jitter=jitter,
+        sharing=by["sharing"],
+        crowding=by["crowding"],
+        cooling=costs.cooling * by["cooling"],
+    )
+    old = overheads
+    return costs, replace(
+        old,
+        client=int(old.client * by["request"]),
+        decode=int(old.decode * by["request"]),
+        enqueue=int(old.enqueue * by["request"]),
+        reply=int(old.reply * by["request"]),
+        wire=int(old.wire * by["wake"]),
+        turn=int(old.turn * by["turn"]),
+        lag=int(old.lag * by["lag"]),
+        handover=int(old.handover * by["handover"]),
+        stalls=[(int(length * by["hiccups"]), gap) for length, gap in old.stalls],
+        chill=int(old.chill * by["chill"]),
+        finish=(int(old.finish[0] * by["batch"]), old.finish[1]),
+    )
+
+
 def calibrate(
-    subject: Subject, costs: Costs, stopping: threading.Event, advanced: Callable[[float], None]
-) -> tuple[Costs, Overheads]:
-    wanted, probes = _probes(subject, costs), {}
-    with subject.rig() as rig:
+    model: MeasuredModel,
+    costs: ModelCosts,
+    stopping: threading.Event,
+    on_progress: Callable[[float], None],
+) -> tuple[ModelCosts, Overheads]:
+    wanted, probes = _probes(model, costs), {}
+    with model.open_private_server() as private_server:
         for done, (name, (traffic, settings)) in enumerate(wanted.items(), 1):
-            setup = subject.setups.changed(settings)
-            run = rig.measure(setup, traffic, _TIMING, stopping)
+            variant = model.base_config.changed(settings)
+            run = private_server.measure(variant, traffic, _TIMING, stopping)
             if stopping.is_set():
                 raise CancelledError("the calibration was stopped")
             if OVERLOADED not in run.marks:  # or its latency would tell only how long it ran
-                probes[name] = Probe(setup, Workload(traffic, subject.kinds), run)
-            advanced(done / (len(wanted) + 1))
-    with subject.collections_held():
+                probes[name] = CalibrationRun(variant, Workload(traffic, model.request_specs), run)
+            on_progress(done / (len(wanted) + 1))
+    with model.without_full_gc():
         return learn(costs, probes)
 
 
-def learn(costs: Costs, probes: Mapping[str, Probe]) -> tuple[Costs, Overheads]:
+def learn(costs: ModelCosts, probes: Mapping[str, CalibrationRun]) -> tuple[ModelCosts, Overheads]:
     lone, crowd = probes["lone"].run, probes.get("crowd", probes["lone"]).run
     assert lone.recording is not None and crowd.recording is not None
     overheads = _overheads(lone.recording, crowd.recording)
@@ -62,14 +163,14 @@ def learn(costs: Costs, probes: Mapping[str, Probe]) -> tuple[Costs, Overheads]:
         overheads = replace(overheads, lag=max(overheads.lag, lag))
     costs = _live_costs(costs, lone.recording)
     if waiting := probes.get("waiting"):
-        delay = waiting.setup.batching.delay_ns
+        delay = waiting.variant.batching.delay_ns
         excess = (waiting.run.latency_ms["p50"] - lone.latency_ms["p50"]) * 1e6 - delay
         costs = replace(costs, cooling=max(0, excess - overheads.late) / delay)
     return fit(costs, overheads, list(probes.values()))
 
 
-def _probes(subject: Subject, costs: Costs) -> dict[str, tuple[Traffic, dict[str, Any]]]:
-    rows, limit = max(kind[0] for kind in subject.kinds), subject.config.max_batch_size
+def _probes(model: MeasuredModel, costs: ModelCosts) -> dict[str, tuple[Traffic, dict[str, Any]]]:
+    rows, limit = max(spec[0] for spec in model.request_specs), model.config.max_batch_size
 
     def settings(instances: int, delay: int = 0, alone: bool = False) -> dict[str, Any]:
         if not limit:
@@ -103,7 +204,7 @@ def _probes(subject: Subject, costs: Costs) -> dict[str, tuple[Traffic, dict[str
     return probes
 
 
-def _live_costs(costs: Costs, lone: Recording) -> Costs:
+def _live_costs(costs: ModelCosts, lone: Recording) -> ModelCosts:
     """Between real requests, caches cool and cores sleep, which a tight loop does not show."""
     batches = lone._batches
     took = batches.splitting - batches.executing

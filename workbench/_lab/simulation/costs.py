@@ -9,10 +9,10 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError
 from workbench._base.ranges import number, whole_number
 from workbench._lab.figures import figure
-from workbench._lab.simulation.setups import Setups
+from workbench._lab.simulation.scenarios import BaseConfig
 
 if TYPE_CHECKING:
-    from workbench._lab.simulation.predictions import Prediction, Predictions
+    from workbench._lab.simulation.simulator import Prediction, Predictions
     from workbench._lab.simulation.stepping import Stepper
 
 MAX_BATCH_SIZE = 65_536
@@ -103,8 +103,8 @@ class CostCurve(ShownAsTable):
         """As `Model.stepper`."""
         from workbench._lab.simulation.stepping import Stepper
 
-        setups = Setups.plain(max(self._ms), variable_shapes=True)
-        return Stepper(self._name, setups.changed(settings), self)
+        base_config = BaseConfig.plain(max(self._ms), variable_shapes=True)
+        return Stepper(self._name, base_config.changed(settings), self)
 
     @property
     def _name(self) -> str:

@@ -5,26 +5,124 @@ line. Two things happen beside it: batches compute, and the client reads answers
 """
 
 import heapq
+import math
 from bisect import insort
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import cycle
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from workbench._lab.simulation.machine import Overheads, Pace
+from workbench._base.cpus import core_count
+from workbench._lab.simulation.costs import CostCurve, interpolate
+from workbench._lab.simulation.scenarios import RequestSpec
 from workbench._server.scheduling import NEVER, Action, Batch, Batcher, BatchSettings
 
-Kind: TypeAlias = tuple[int, Hashable, int]  # a request's rows, shape and priority
+_TAKING_TURNS = 1.6  # two instances that slow each other this much share one resource
 _CHILLED_NS = 500_000  # after this long idle, a core has gone to sleep and its caches are cold
 _COLD_NS = 6_000_000  # and after this long, nothing of the model's is left in them
 _RETRY_NS = 10_000_000  # as the load generator waits after an error
 
 
-class Visit:
+@dataclass(frozen=True)
+class Overheads:
+    """Time spent outside the model. The defaults are those of an ideal server."""
+
+    client: int = 0  # the load generator's work for one request
+    wire: int = 0  # from a write until the other process has woken to read it
+    decode: int = 0  # the event loop's work to read a request
+    enqueue: int = 0  # to queue it, once it has read all that came together
+    reply: int = 0  # and to answer it
+    turn: int = 0  # its extra work each time that it wakes
+    chill: int = 0  # and up to this much more, the longer it has been idle
+    wake: int = 0  # for a sleeping thread to start running
+    handover: int = 0  # and for one that had to wait for another to stop
+    lag: int = 0  # of the load generator's timer
+    late: int = 0  # of the delay's timer
+    gather: tuple[int, int] = (0, 0)  # for a batch, and for each request in it
+    finish: tuple[int, int] = (0, 0)  # splitting, recording and handing back, likewise
+    wake_jitter: Sequence[float] = (1.0,)  # factors on `wake` and `wire`, taken in turn
+    work_jitter: Sequence[float] = (1.0,)  # and on the work of each turn of the loop
+    # Pauses of the whole server, each with the time since the one before, taken in turn.
+    stalls: Sequence[tuple[int, int]] = ()
+
+
+@dataclass(frozen=True)
+class BatchSpeed:
+    """How fast batches run under one instance count."""
+
+    cost: Callable[[int], float]  # of a batch with that many rows that has the machine to itself
+    slowdowns: Sequence[float]  # by how many batches are running
+    # The share of the server's and the client's CPU time that running batches lose, likewise.
+    crowding: Sequence[float]
+    # Added in turn, times the root of the cost: a longer batch meets more hiccups, which even out.
+    jitter: Sequence[float] = (0.0,)
+    cooling: float = 0  # added to a batch for each nanosecond that its instance stood idle
+
+
+@dataclass(frozen=True)
+class BatchTiming:
+    """A model's batches on an instance with some number of threads."""
+
+    ns: Mapping[int, float]  # by batch size
+    cores: float = 0  # how many a running batch keeps busy
+
+    def times(self, factor: float) -> "BatchTiming":
+        return BatchTiming({size: ns * factor for size, ns in self.ns.items()}, self.cores)
+
+
+@dataclass(frozen=True)
+class ModelCosts:
+    timings: Mapping[int, BatchTiming]  # by the instance count that they were measured under
+    slowdown: float = 1  # of two batches that run at once
+    jitter: Sequence[float] = (0.0,)
+    extra: float = 0  # that a batch takes in a live server
+    cooling: float = 0  # as in `BatchSpeed`
+    sharing: float = 1  # a factor on the slowdowns
+    crowding: float = 1  # a factor on what other threads' work costs a running batch
+
+    @classmethod
+    def from_curve(cls, curve: CostCurve) -> "ModelCosts":
+        return cls(
+            {1: BatchTiming({size: ms * 1e6 for size, ms in curve.ms.items()})}, curve.slowdown
+        )
+
+    def timing(self, instances: int) -> BatchTiming:
+        return self.timings[min(self.timings, key=lambda count: abs(math.log(count / instances)))]
+
+    def speed(self, instances: int) -> BatchSpeed:
+        timing, cores = self.timing(instances), core_count()
+        counts = range(instances + 1)
+        demands = [running * timing.cores for running in counts]
+        return BatchSpeed(
+            cache(lambda rows: max(1, interpolate(timing.ns, rows) + self.extra)),
+            [
+                max(1, self.sharing * self._slowdown(running, timing.cores / cores))
+                if running > 1
+                else 1
+                for running in counts
+            ],
+            [
+                self.crowding * min(1, max(0, demand + 1 - cores)) / max(1, demand)
+                for demand in demands
+            ],
+            self.jitter,
+            self.cooling,
+        )
+
+    def _slowdown(self, running: int, share: float) -> float:
+        """`share` is the part of the CPU that one batch needs."""
+        if self.slowdown >= _TAKING_TURNS:
+            return self.slowdown * running / 2
+        if not share:
+            return 1 + (self.slowdown - 1) * (running - 1)
+        return self.slowdown * max(1, running * share) / max(1, 2 * share)
+
+
+class SimulatedRequest:
     """A request on its way through the server."""
 
     __slots__ = (
@@ -37,15 +135,15 @@ class Visit:
     replied: int
     answered: int
 
-    def __init__(self, sent: int, arrives: int, kind: Kind) -> None:
+    def __init__(self, sent: int, arrives: int, spec: RequestSpec) -> None:
         self.sent = sent
         self.arrives = arrives
-        self.rows, self.shape_key, self.priority = kind
+        self.rows, self.shape_key, self.priority = spec
 
 
 @dataclass(slots=True)
 class Execution:
-    batch: Batch[Visit]
+    batch: Batch[SimulatedRequest]
     started: int = 0
     executing: int = 0
     splitting: int = -1
@@ -56,14 +154,14 @@ class Execution:
 class Device:
     """The batches that are computing. They share its speed, so it counts time in work done."""
 
-    def __init__(self, pace: Pace) -> None:
-        self._cost, self._slowdowns, self._crowdings = pace.cost, pace.slowdowns, pace.crowding
-        self._cooling, self.crowding = pace.cooling, 0.0
-        self._jitter = cycle(pace.jitter)
+    def __init__(self, speed: BatchSpeed) -> None:
+        self._cost, self._slowdowns, self._crowdings = speed.cost, speed.slowdowns, speed.crowding
+        self._cooling, self.crowding = speed.cooling, 0.0
+        self._jitter = cycle(speed.jitter)
         self.running: list[tuple[float, int, Execution]] = []
         self._work = 0.0
         self._since = 0
-        self._idle_since = [0] * len(pace.slowdowns)  # by instance: each has its own weights
+        self._idle_since = [0] * len(speed.slowdowns)  # by instance: each has its own weights
         self.due = NEVER  # when the next batch ends
 
     def start(self, execution: Execution, now: int) -> None:
@@ -105,54 +203,54 @@ class Device:
 
 class Engine:
     def __init__(
-        self, settings: BatchSettings, instances: int, pace: Pace, overheads: Overheads
+        self, settings: BatchSettings, instances: int, speed: BatchSpeed, overheads: Overheads
     ) -> None:
-        self._policy: Batcher[Visit] = Batcher(settings)
-        self._device = Device(pace)
+        self._policy: Batcher[SimulatedRequest] = Batcher(settings)
+        self._device = Device(speed)
         self._overheads = overheads
         self._wakes = cycle([int(overheads.wake * each) for each in overheads.wake_jitter])
         self._stalls = cycle(overheads.stalls or [(0, NEVER)])
         self._stall, self._stall_due = next(self._stalls)
         work = (overheads.decode, overheads.enqueue, overheads.reply)
-        self._paces = cycle(np.outer(overheads.work_jitter, work).astype(np.int64).tolist())
+        self._loop_work = cycle(np.outer(overheads.work_jitter, work).astype(np.int64).tolist())
         self._wake = next(self._wakes)  # how long the next thread to be woken will take
         self._now = 0
         self._loop_stopped = -1  # the end of the event loop's last turn
-        self._inbox: deque[Visit] = deque()  # sent, and not yet read by the event loop
-        self._mail: list[Visit] = []  # computed, and not yet answered
-        self._mail_posted = NEVER
+        self._inbox: deque[SimulatedRequest] = deque()  # sent, and not yet read by the event loop
+        self._computed: list[SimulatedRequest] = []  # computed, and not yet answered
+        self._computed_at = NEVER
         self._threads: deque[tuple[int, Execution]] = deque()  # instances that wait to run Python
         self._client_free = 0
-        self._kinds: Iterator[Kind] = iter(())
+        self._request_specs: Iterator[RequestSpec] = iter(())
         self._closed_loop = False
         self._settled = 0
-        self.answered: list[Visit] = []
-        self.refused: list[Visit] = []
+        self.answered: list[SimulatedRequest] = []
+        self.refused: list[SimulatedRequest] = []
         self.executions: list[Execution] = []
         for instance in range(instances):
             self._policy.release(instance, 0)
 
-    def start_clients(self, clients: int, kinds: Sequence[Kind]) -> None:
+    def start_clients(self, clients: int, request_specs: Sequence[RequestSpec]) -> None:
         self._closed_loop = True
-        self.schedule([0] * clients, kinds)
+        self.schedule([0] * clients, request_specs)
 
-    def schedule(self, send_times: ArrayLike, kinds: Sequence[Kind]) -> None:
-        self._kinds = cycle(kinds)
+    def schedule(self, send_times: ArrayLike, request_specs: Sequence[RequestSpec]) -> None:
+        self._request_specs = cycle(request_specs)
         overheads, sent = self._overheads, np.array(send_times, np.int64)
         lags = np.resize(overheads.lag * np.array(overheads.wake_jitter), len(sent))
         # The client sends one at a time, so each waits for those before it.
         busy = np.arange(len(sent)) * (overheads.client // 2)
         idle = np.maximum.accumulate(sent + lags.astype(np.int64) - busy)
         arrivals = idle + busy + overheads.client // 2
-        self._inbox += map(Visit, sent.tolist(), arrivals.tolist(), self._kinds)
+        self._inbox += map(SimulatedRequest, sent.tolist(), arrivals.tolist(), self._request_specs)
 
     def run(self, requests: int) -> None:
         """Until that many are answered or refused, or nothing is left to happen."""
         policy, device, inbox, threads = self._policy, self._device, self._inbox, self._threads
         late, handover = self._overheads.late, self._overheads.handover
         expires = _has_timeouts(policy.settings)
-        while self._settled < requests or self._mail:  # a refusal may be the last to settle
-            now, loop_due = self._now, self._mail_posted
+        while self._settled < requests or self._computed:  # a refusal may be the last to settle
+            now, loop_due = self._now, self._computed_at
             if inbox and inbox[0].arrives < loop_due:
                 loop_due = inbox[0].arrives
             if loop_due <= now == self._loop_stopped:  # it never let go, so it goes straight on
@@ -183,8 +281,8 @@ class Engine:
 
     def _run_loop(self, began: int) -> None:
         """One turn of the event loop: it answers what is computed, then reads what has come."""
-        overheads, inbox, mail = self._overheads, self._inbox, self._mail
-        decode, enqueue, reply = next(self._paces)
+        overheads, inbox, computed = self._overheads, self._inbox, self._computed
+        decode, enqueue, reply = next(self._loop_work)
         now = began
         if began != self._loop_stopped:
             now += overheads.turn
@@ -195,48 +293,53 @@ class Engine:
             now += self._stall
             self._stall, gap = next(self._stalls)
             self._stall_due = now + gap
-        if mail:
+        if computed:
             now = self._answer(now, reply)
         read = []
         while inbox and inbox[0].arrives <= began:
-            read.append(visit := inbox.popleft())
-            visit.received = now
+            read.append(request := inbox.popleft())
+            request.received = now
             now += decode
-        for visit in read:
-            visit.queued_ns = now = now + enqueue
-            if actions := self._policy.arrive(visit, now):
+        for request in read:
+            request.queued_ns = now = now + enqueue
+            if actions := self._policy.arrive(request, now):
                 self._now = now
                 self._carry_out(actions, self._wake)
         self._now = self._loop_stopped = now
         if self._device.crowding:
-            self._device.crowd(now - began + len(mail) * overheads.client)
+            self._device.crowd(now - began + len(computed) * overheads.client)
 
     def _answer(self, now: int, reply: int) -> int:
-        overheads, mail, inbox, free = self._overheads, self._mail, self._inbox, self._client_free
+        overheads, computed, inbox, free = (
+            self._overheads,
+            self._computed,
+            self._inbox,
+            self._client_free,
+        )
         half = overheads.client // 2
         wire = overheads.wire * self._wake // (overheads.wake or 1)
-        self._mail, self._mail_posted = [], NEVER
-        for visit in mail:
-            visit.replied = now
+        self._computed, self._computed_at = [], NEVER
+        for request in computed:
+            request.replied = now
             now += reply
-            visit.answered = free = (now + wire if now > free else free) + half
+            request.answered = free = (now + wire if now > free else free) + half
             if self._closed_loop:
-                sent = Visit(free, free := free + half, next(self._kinds))
+                sent = SimulatedRequest(free, free := free + half, next(self._request_specs))
                 if self.refused:  # a retry may be due later than this
                     self._send(sent)
                 else:
                     inbox.append(sent)
         self._client_free = free
-        self.answered += mail
-        self._settled += len(mail)
+        self.answered += computed
+        self._settled += len(computed)
         return now
 
-    def _send(self, visit: Visit) -> None:
+    def _send(self, request: SimulatedRequest) -> None:
         inbox = self._inbox
-        if inbox and inbox[-1].arrives > visit.arrives:
-            insort(inbox, visit, key=lambda each: each.arrives)
+        if inbox and inbox[-1].arrives > request.arrives:
+            insort(inbox, request, key=lambda each: each.arrives)
         else:
-            inbox.append(visit)
+            inbox.append(request)
 
     def _run_thread(self, execution: Execution, now: int) -> None:
         """An instance runs Python until it computes or has nothing to do."""
@@ -249,9 +352,9 @@ class Engine:
         execution.ended = now = now + fixed + each * len(batch.requests)
         execution.released = self._now = now
         self.executions.append(execution)
-        if not self._mail:
-            self._mail_posted = now
-        self._mail += batch.requests
+        if not self._computed:
+            self._computed_at = now
+        self._computed += batch.requests
         if actions := self._policy.release(batch.instance, now):
             self._carry_out(actions, self._wake, awake=batch.instance)
 
@@ -261,7 +364,9 @@ class Engine:
         execution.executing = self._now = now + fixed + each * len(execution.batch.requests)
         self._device.start(execution, self._now)
 
-    def _carry_out(self, actions: Sequence[Action[Visit]], wake: int, awake: int = -1) -> None:
+    def _carry_out(
+        self, actions: Sequence[Action[SimulatedRequest]], wake: int, awake: int = -1
+    ) -> None:
         now = self._now
         for action in actions:
             if not isinstance(action, Batch):
@@ -271,12 +376,14 @@ class Engine:
             else:
                 self._threads.append((now + wake, Execution(action)))
 
-    def _refuse(self, visit: Visit, now: int) -> None:
-        visit.answered = now
-        self.refused.append(visit)
+    def _refuse(self, request: SimulatedRequest, now: int) -> None:
+        request.answered = now
+        self.refused.append(request)
         self._settled += 1
         if self._closed_loop:
-            self._send(Visit(now + _RETRY_NS, now + _RETRY_NS, next(self._kinds)))
+            self._send(
+                SimulatedRequest(now + _RETRY_NS, now + _RETRY_NS, next(self._request_specs))
+            )
 
 
 def _has_timeouts(settings: BatchSettings) -> bool:

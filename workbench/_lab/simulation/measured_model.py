@@ -9,14 +9,12 @@ from functools import cached_property
 
 from workbench._base.collector import no_full_collections
 from workbench._base.errors import UnsupportedError
+from workbench._lab.figures import SHARED
 from workbench._lab.load.inputs import Inputs, build_requests, rows_in
-from workbench._lab.load.plan import Inside, Options
-from workbench._lab.load.plan import Plan as LoadPlan
-from workbench._lab.load.settling import Timing
-from workbench._lab.marks import SHARED
+from workbench._lab.load.runner import LoadRunner, LocalServer, Options
+from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run
-from workbench._lab.simulation.engine import Kind
-from workbench._lab.simulation.setups import Setup, Setups
+from workbench._lab.simulation.scenarios import BaseConfig, ConfigVariant, RequestSpec
 from workbench._lab.traffic import Traffic
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Endpoint
@@ -29,7 +27,7 @@ _SHARED = (
 )
 
 
-class Subject:
+class MeasuredModel:
     """The newest served version of a model, with its config as it was when this was made."""
 
     def __init__(
@@ -46,12 +44,12 @@ class Subject:
         self.version = served.version
         self.core = core
         self._served = served
-        self.setups = Setups(text, self._complete)
+        self.base_config = BaseConfig(text, self._complete)
         contract = served.contract
         self.requests = build_requests(contract, inputs, shapes)
         variable = [each.name for each in contract.inputs.values() if -1 in each.dims]
         ragged = {each.name for each in contract.inputs.values() if each.ragged}
-        self.kinds: list[Kind] = [
+        self.request_specs: list[RequestSpec] = [
             (
                 rows_in(contract, request),
                 tuple((n, request[n].shape[1:]) for n in variable if n in request.keys() - ragged),
@@ -83,7 +81,7 @@ class Subject:
         """That each served instance may use."""
         return self._served.placements[0].threads
 
-    def collections_held(self) -> AbstractContextManager[None]:
+    def without_full_gc(self) -> AbstractContextManager[None]:
         """For a simulation. If the server is in another process, this one is left alone."""
         return no_full_collections() if isinstance(self.core, ServerCore) else nullcontext()
 
@@ -91,36 +89,36 @@ class Subject:
         return self.core.plan(self.name, self.version, text)
 
     @contextmanager
-    def rig(self) -> Iterator["Rig"]:
+    def open_private_server(self) -> Iterator["PrivateServer"]:
         handle, url = self.core.open_private_server(self.name)
         try:
-            yield Rig(self, handle, Endpoint(url, None))
+            yield PrivateServer(self, handle, Endpoint(url, None))
         finally:
             self.core.close(handle)
 
-    def _complete(self, text: str) -> Setup:
+    def _complete(self, text: str) -> ConfigVariant:
         plan = self.plan(text)
-        return Setup(text, plan.config, len(plan.placements))
+        return ConfigVariant(text, plan.config, len(plan.placements))
 
 
-class Rig:
+class PrivateServer:
     """A private server. It reads the model's files and keeps its configs in memory."""
 
-    def __init__(self, subject: Subject, handle: int, endpoint: Endpoint) -> None:
-        self._subject, self._handle, self._endpoint = subject, handle, endpoint
+    def __init__(self, model: MeasuredModel, handle: int, endpoint: Endpoint) -> None:
+        self._model, self._handle, self._endpoint = model, handle, endpoint
 
     def measure(
         self,
-        setup: Setup,
+        variant: ConfigVariant,
         traffic: Traffic,
-        timing: Timing,
+        timing: LoadTiming,
         stopping: threading.Event,
     ) -> Run:
-        subject, core = self._subject, self._subject.core
-        core.serve_privately(self._handle, subject.name, subject.version, setup.text)
-        options: Options = {"inputs": subject.requests, "warmup": timing.warmup}
-        inside = Inside(core, subject.name, self._handle)
-        load = LoadPlan(self._endpoint, subject.name, timing, options, inside)
+        model, core = self._model, self._model.core
+        core.serve_privately(self._handle, model.name, model.version, variant.text)
+        options: Options = {"inputs": model.requests, "warmup": timing.warmup}
+        local = LocalServer(core, model.name, self._handle)
+        load = LoadRunner(self._endpoint, model.name, timing, options, local)
         load.check(traffic)
         before = core.requests_served()
         run = load.measure(traffic, stopping, lambda report: None)

@@ -4,58 +4,44 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import attrgetter
 
 import numpy as np
 
 from workbench._base.errors import RequestError
+from workbench._lab.figures import OVERLOADED, UNSETTLED
 from workbench._lab.load.settling import REFUSED_SHARE, drift_and_error
-from workbench._lab.marks import OVERLOADED, UNSETTLED
 from workbench._lab.recording import REASON_CODES, Batches, Period, Recording, Requests
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES
-from workbench._lab.simulation.engine import Engine, Execution, Kind
-from workbench._lab.simulation.machine import Costs, Overheads
-from workbench._lab.simulation.setups import Setup
+from workbench._lab.simulation.engine import Engine, Execution, ModelCosts, Overheads
+from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Workload
 from workbench._lab.traffic import Traffic
 from workbench._triton.tensors import Array
 
-USUAL_REQUESTS = 5000
-MOST_REQUESTS = 1_000_000
 _WARMUP_SHARE = 0.1
 _TOLERANCE = 0.25  # as for a measurement of fixed length
 _SATURATED_ROUNDS = 4
 _LONGER = (1, 4, 16)
 
 
-@dataclass(frozen=True)
-class Workload:
-    traffic: Traffic
-    kinds: Sequence[Kind]  # sent in turn
-    requests: int | None = None  # how many to simulate
-
-    def count(self) -> int:
-        traffic = self.traffic
-        if isinstance(traffic.arrivals, tuple):
-            return len(traffic.arrivals)
-        return max(self.requests or USUAL_REQUESTS, 6 * (traffic.concurrency or 0))
-
-
 class Outcome:
     """The figures leave out a warm-up, as a measurement's do. A replay has none."""
 
     def __init__(
-        self, setup: Setup, workload: Workload, costs: Costs, overheads: Overheads
+        self, variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
     ) -> None:
-        _check_rows(setup, workload.kinds)
+        _check_rows(variant, workload.request_specs)
         traffic, count = workload.traffic, workload.count()
-        engine = Engine(setup.batching, setup.instances, costs.pace(setup.instances), overheads)
+        engine = Engine(
+            variant.batching, variant.instances, costs.speed(variant.instances), overheads
+        )
         last_sent = 0
         if traffic.concurrency:
-            engine.start_clients(traffic.concurrency, workload.kinds)
+            engine.start_clients(traffic.concurrency, workload.request_specs)
         else:
             times = np.rint(np.fromiter(traffic._schedule(), float, count) * 1e9)
-            engine.schedule(times, workload.kinds)
+            engine.schedule(times, workload.request_specs)
             last_sent = int(times[-1])
         engine.run(count)
         self.executions = engine.executions
@@ -68,7 +54,7 @@ class Outcome:
         began = int(ended[skipped - 1]) if skipped else 0
         latencies = (ended - sent)[skipped:] / 1e6
         self.requests = len(latencies)
-        self.errors = sum(visit.answered >= began for visit in engine.refused)
+        self.errors = sum(request.answered >= began for request in engine.refused)
         self.seconds = (int(ended.max(initial=0)) - began) / 1e9
         self.throughput = self.requests / self.seconds if self.seconds else 0.0
         self.latency_ms = dict.fromkeys(LATENCY_KEYS, math.nan)
@@ -79,23 +65,23 @@ class Outcome:
         if traffic.rate:
             refuses = self.errors > REFUSED_SHARE * self.requests
             growing = refuses or _keeps_growing(latencies, last_sent / 1e6)
-            if growing or self._is_past_capacity(setup, workload, costs, overheads):
+            if growing or self._is_past_capacity(variant, workload, costs, overheads):
                 self.marks = (OVERLOADED,)
             elif _drifts(latencies):
                 self.marks = (UNSETTLED,)
 
     def _is_past_capacity(
-        self, setup: Setup, workload: Workload, costs: Costs, overheads: Overheads
+        self, variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
     ) -> bool:
         """Just past it the backlog grows too slowly to see, so compare with a saturated server."""
         rate, room = (
             workload.traffic.rate or 0,
-            setup.instances * max(1, setup.config.max_batch_size),
+            variant.instances * max(1, variant.config.max_batch_size),
         )
         if self.errors or not self.latency_ms["mean"] / 1000 * rate > 2 * room:
             return False
-        crowd = Workload(Traffic(_SATURATED_ROUNDS * room), workload.kinds, 600)
-        saturated = Outcome(setup, crowd, costs, overheads)
+        crowd = Workload(Traffic(_SATURATED_ROUNDS * room), workload.request_specs, 600)
+        saturated = Outcome(variant, crowd, costs, overheads)
         return not saturated.errors and rate > saturated.throughput
 
     def batch_sizes(self) -> dict[int, int]:
@@ -106,19 +92,19 @@ class Outcome:
         if not self.requests:
             return math.nan, math.nan
         started, ended = (_column(self._measured, name) for name in ("started", "ended"))
-        visits = itertools.chain.from_iterable(map(attrgetter("batch.requests"), self._measured))
-        queue = np.repeat(started, self._sizes) - _column(visits, "queued_ns")
+        requests = itertools.chain.from_iterable(map(attrgetter("batch.requests"), self._measured))
+        queue = np.repeat(started, self._sizes) - _column(requests, "queued_ns")
         compute = np.repeat(ended - started, self._sizes)
         return float(queue.sum() / self.requests / 1e6), float(compute.sum() / self.requests / 1e6)
 
 
 def settled_outcome(
-    setup: Setup, workload: Workload, costs: Costs, overheads: Overheads
+    variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
 ) -> Outcome:
     """Near its capacity a queue takes long to settle, so this simulates more until it has."""
     for factor in _LONGER:
         longer = replace(workload, requests=factor * workload.count())
-        if UNSETTLED not in (outcome := Outcome(setup, longer, costs, overheads)).marks:
+        if UNSETTLED not in (outcome := Outcome(variant, longer, costs, overheads)).marks:
             break
     return outcome
 
@@ -134,15 +120,15 @@ def _after_warmup(sizes: Array, answered: int, traffic: Traffic) -> int:
     return first if first < len(sizes) else 0
 
 
-def recording_of(model: str, setup: Setup, executions: Sequence[Execution]) -> Recording:
+def recording_of(model: str, variant: ConfigVariant, executions: Sequence[Execution]) -> Recording:
     shapes: dict[object, int] = {}
     requests = [
         (
-            *(visit.received, visit.queued_ns, visit.replied, visit.rows),
-            *(shapes.setdefault(visit.shape_key, len(shapes)), visit.priority, index),
+            *(request.received, request.queued_ns, request.replied, request.rows),
+            *(shapes.setdefault(request.shape_key, len(shapes)), request.priority, index),
         )
         for index, each in enumerate(executions)
-        for visit in each.batch.requests
+        for request in each.batch.requests
     ]
     batches = [
         (
@@ -157,16 +143,16 @@ def recording_of(model: str, setup: Setup, executions: Sequence[Execution]) -> R
         model,
         Requests.of(requests),
         Batches.of(batches),
-        [Period(setup.batching, setup.instances)],
-        [f"instance {number}" for number in range(setup.instances)],
+        [Period(variant.batching, variant.instances)],
+        [f"instance {number}" for number in range(variant.instances)],
         shapes=[shape if isinstance(shape, tuple) else () for shape in shapes] or [()],
-        backend=setup.config.backend,
+        backend=variant.config.backend,
         simulated=True,
     )
 
 
-def _check_rows(setup: Setup, kinds: Sequence[Kind]) -> None:
-    rows, limit = max(kind[0] for kind in kinds), setup.config.max_batch_size
+def _check_rows(variant: ConfigVariant, request_specs: Sequence[RequestSpec]) -> None:
+    rows, limit = max(spec[0] for spec in request_specs), variant.config.max_batch_size
     if rows > max(1, limit):
         raise RequestError(
             f"this traffic has a request of {rows} rows, which max_batch_size {limit} would "

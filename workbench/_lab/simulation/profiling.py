@@ -11,8 +11,8 @@ from typing import Any
 from workbench._base.cpus import core_count
 from workbench._base.errors import CancelledError, ModelError, WorkbenchError
 from workbench._lab.simulation.costs import CostCurve, interpolate
-from workbench._lab.simulation.machine import Costs, Timing
-from workbench._lab.simulation.measured_model import Subject
+from workbench._lab.simulation.engine import BatchTiming, ModelCosts
+from workbench._lab.simulation.measured_model import MeasuredModel
 from workbench._server import BatchTimes
 from workbench._triton.config import edit_batching
 
@@ -28,26 +28,26 @@ _MOST_ROUNDS = 40
 @dataclass(frozen=True)
 class Profile:
     curves: dict[int, CostCurve]  # by an instance's threads
-    costs: Costs
+    costs: ModelCosts
     allowed: int  # the max_batch_size that the sizes were chosen for
 
-    def covers(self, subject: Subject) -> bool:
+    def covers(self, model: MeasuredModel) -> bool:
         """Whether it has the instances and the batch sizes that are served now."""
         reach = max(self.allowed, _EXPLORED)
-        return subject.threads in self.curves and subject.config.max_batch_size <= reach
+        return model.threads in self.curves and model.config.max_batch_size <= reach
 
 
 class Profiler:
-    def __init__(self, subject: Subject, stopping: threading.Event) -> None:
-        self._subject, self._stopping = subject, stopping
-        self._allowed: int = subject.config.max_batch_size
+    def __init__(self, model: MeasuredModel, stopping: threading.Event) -> None:
+        self._model, self._stopping = model, stopping
+        self._allowed: int = model.config.max_batch_size
         self._largest = max(self._allowed, _EXPLORED) if self._allowed else 1
-        first = subject.requests[0]
+        first = model.requests[0]
         self._row = {name: array[:1] for name, array in first.items()} if self._allowed else first
 
     def run(self) -> Profile:
-        served = self._subject.setups.changed({}).settings["instance_count"]
-        sweeps: dict[int, tuple[dict[int, float], Timing]] = {}  # by an instance's threads
+        served = self._model.base_config.changed({}).settings["instance_count"]
+        sweeps: dict[int, tuple[dict[int, float], BatchTiming]] = {}  # by an instance's threads
         timings, slowdown = {}, 1.0
         for count in dict.fromkeys((served, 2, 1, 4)):
             text, threads = self._config_for(count)
@@ -62,31 +62,31 @@ class Profiler:
         for threads, (totals, _) in sweeps.items():
             ms = {size: max(ns / 1e6, 0.001) for size, ns in totals.items()}
             notes = self._notes(max(totals), threads if len(sweeps) > 1 else 0)
-            curves[threads] = CostCurve._of_model(self._subject.name, ms, slowdown, notes)
-        curves.setdefault(self._subject.threads, next(iter(curves.values())))
-        return Profile(curves, Costs(timings, slowdown), self._allowed)
+            curves[threads] = CostCurve._of_model(self._model.name, ms, slowdown, notes)
+        curves.setdefault(self._model.threads, next(iter(curves.values())))
+        return Profile(curves, ModelCosts(timings, slowdown), self._allowed)
 
     def _config_for(self, instances: int) -> tuple[str, int]:
         """The config to time, and the threads that each of its instances gets."""
-        subject = self._subject
-        text = edit_batching(subject.setups.text, instance_count=instances)
+        model = self._model
+        text = edit_batching(model.base_config.text, instance_count=instances)
         if self._largest > self._allowed > 0:
             with contextlib.suppress(WorkbenchError):  # the model's file may fix the batch size
                 larger = edit_batching(text, max_batch_size=self._largest)
-                return larger, subject.plan(larger).placements[0].threads
+                return larger, model.plan(larger).placements[0].threads
             self._largest = self._allowed
-        return text, subject.plan(text).placements[0].threads
+        return text, model.plan(text).placements[0].threads
 
     @contextlib.contextmanager
     def _instances(self, text: str, count: int) -> Iterator[int]:
-        subject = self._subject
-        handle = subject.core.open_instances(subject.name, subject.version, text, count)
+        model = self._model
+        handle = model.core.open_instances(model.name, model.version, text, count)
         try:
             yield handle
         finally:
-            subject.core.close(handle)
+            model.core.close(handle)
 
-    def _sweep(self, instances: int) -> tuple[dict[int, float], Timing]:
+    def _sweep(self, instances: int) -> tuple[dict[int, float], BatchTiming]:
         """Round after round over the sizes, so that a passing disturbance spoils none of them."""
         self._time(instances, [1])
         runs = self._first_pass(instances)
@@ -99,7 +99,7 @@ class Profiler:
             {size: float(median_low(t[part] for t in times)) for size, times in samples.items()}
             for part in (0, 1)
         )
-        return totals, Timing(inner, max(min(cores, core_count()), 0.01))
+        return totals, BatchTiming(inner, max(min(cores, core_count()), 0.01))
 
     def _first_pass(self, instances: int) -> list[BatchTimes]:
         """One run of each size that works and that there is time for."""
@@ -122,7 +122,7 @@ class Profiler:
                 break
         return list(runs.values())
 
-    def _slowdown(self, instances: int, timing: Timing) -> float:
+    def _slowdown(self, instances: int, timing: BatchTiming) -> float:
         quick = [size for size, ns in timing.ns.items() if ns / 1e9 < _PAIR_SECONDS / 10]
         size = max(quick, default=1)
 
@@ -139,7 +139,7 @@ class Profiler:
     def _time(self, instances: int, sizes: Sequence[int], **how: Any) -> BatchTimes:
         if self._stopping.is_set():
             raise CancelledError("the measurement was stopped")
-        return self._subject.core.time_batches(instances, self._row, sizes, **how)
+        return self._model.core.time_batches(instances, self._row, sizes, **how)
 
     def _notes(self, largest: int, threads: int) -> list[str]:
         notes = []
@@ -149,7 +149,7 @@ class Profiler:
             notes.append(f"Sizes above {self._allowed} need a larger max_batch_size.")
         elif largest < self._allowed:
             notes.append(f"Sizes above {largest} would have taken too long to measure.")
-        if self._subject.config.backend == "python":
+        if self._model.config.backend == "python":
             notes.append("A Python model gets a batch as that many separate requests.")
         if threads:
             notes.append(f"The instance had {threads} of this machine's {core_count()} cores.")

@@ -1,39 +1,47 @@
-"""The batcher by hand: send requests, and advance one event at a time."""
+"""The stepper: the user sends requests by hand, and it explains each move of the batcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError
 from workbench._base.ranges import number, whole_number
 from workbench._lab.recording import Recording
+from workbench._lab.run import describe_batching
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.engine import Device, Execution, Visit
-from workbench._lab.simulation.machine import Costs
-from workbench._lab.simulation.narration import batch_started, milliseconds, named, why_waiting
+from workbench._lab.simulation.engine import Device, Execution, ModelCosts, SimulatedRequest
 from workbench._lab.simulation.outcome import recording_of
-from workbench._lab.simulation.setups import Setup, describe
-from workbench._server.scheduling import NEVER, Action, Batch, Batcher
+from workbench._lab.simulation.scenarios import ConfigVariant
+from workbench._server.scheduling import NEVER, Action, Batch, Batcher, BatchSettings, Reason
 
 _MOST_AT_ONCE = 1024
+_BECAUSE = {
+    Reason.FULL: "no more fit under max_batch_size {limit}",
+    Reason.PREFERRED: "the batch had reached a preferred size",
+    Reason.DELAY: "the oldest had waited out the delay of {delay}",
+    Reason.NO_DELAY: "it was idle and the config allows no waiting",
+    Reason.SHAPES: "the next request has another shape",
+    Reason.INSTANCE_FREE: "it came free, and the batch had been growing until then",
+    Reason.UNBATCHED: "without dynamic batching each request runs alone",
+}
 
 
 class Stepper(ShownAsTable):
     """An ideal server whose clock moves only when it is told to. Each action returns it."""
 
-    def __init__(self, name: str, setup: Setup, curve: CostCurve) -> None:
-        self.settings: dict[str, Any] = setup.settings
-        self._name, self._setup = name, setup
-        self._policy: Batcher[Visit] = Batcher(setup.batching)
-        self._device = Device(Costs.typed(curve).pace(setup.instances))
-        self._numbers: dict[Visit, int] = {}  # from 1, in the order of sending
+    def __init__(self, name: str, variant: ConfigVariant, curve: CostCurve) -> None:
+        self.settings: dict[str, Any] = variant.settings
+        self._name, self._variant = name, variant
+        self._policy: Batcher[SimulatedRequest] = Batcher(variant.batching)
+        self._device = Device(ModelCosts.from_curve(curve).speed(variant.instances))
+        self._numbers: dict[SimulatedRequest, int] = {}  # from 1, in the order of sending
         self._finished: list[Execution] = []
-        self._shapes: dict[Visit, int] = {}
+        self._shapes: dict[SimulatedRequest, int] = {}
         self._now = 0
         self._log: list[tuple[float, str]] = []
-        for instance in range(setup.instances):
+        for instance in range(variant.instances):
             self._policy.release(instance, 0)
-        self._tell(["Nothing has happened yet. Send a request."])
+        self._record(["Nothing has happened yet. Send a request."])
 
     @property
     def now_ms(self) -> float:
@@ -57,7 +65,7 @@ class Stepper(ShownAsTable):
     @property
     def queue(self) -> list[dict[str, Any]]:
         """The requests that are in no batch yet: number, rows, shape and waited_ms."""
-        return [self._request(visit) for visit in self._policy.queued]
+        return [self._request(request) for request in self._policy.queued]
 
     @property
     def line(self) -> list[dict[str, Any]]:
@@ -76,57 +84,59 @@ class Stepper(ShownAsTable):
             for _, _, execution in self._device.running
             for batch in [execution.batch]
         }
-        return [running.get(instance) for instance in range(self._setup.instances)]
+        return [running.get(instance) for instance in range(self._variant.instances)]
 
     @property
     def latencies_ms(self) -> dict[int, float]:
         """Of each request that has been answered, by its number."""
         return {
-            self._numbers[visit]: (each.ended - visit.sent) / 1e6
+            self._numbers[request]: (each.ended - request.sent) / 1e6
             for each in self._finished
-            for visit in each.batch.requests
+            for request in each.batch.requests
         }
 
     @property
     def recording(self) -> Recording:
         """The batches that have finished."""
-        return recording_of(self._name, self._setup, self._finished)
+        return recording_of(self._name, self._variant, self._finished)
 
     def send(self, count: int = 1, *, rows: int = 1, shape: int = 1, priority: int = 0) -> Self:
         """Requests arrive now, one after another. Only equal `shape`s can share a batch."""
         count = whole_number("count", count, 1, _MOST_AT_ONCE)
-        rows = whole_number("rows", rows, 1, max(1, self._setup.config.max_batch_size))
+        rows = whole_number("rows", rows, 1, max(1, self._variant.config.max_batch_size))
         shape = whole_number("shape", shape, 1, 2**31)
         priority = whole_number("priority", priority, 0, 2**31)
-        if shape != 1 and not self._setup.batching.variable_shapes:
+        if shape != 1 and not self._variant.batching.variable_shapes:
             raise RequestError("this config's inputs have fixed shapes, so leave out shape")
-        visits, actions = [], list[Action[Visit]]()
+        requests, actions = [], list[Action[SimulatedRequest]]()
         for _ in range(count):
-            visit = Visit(self._now, self._now, (rows, (("input", (shape,)),), priority))
-            visit.received = visit.queued_ns = self._now
-            self._numbers[visit] = len(self._numbers) + 1
-            self._shapes[visit] = shape
-            visits.append(visit)
-            actions += self._policy.arrive(visit, self._now)
-        return self._tell([f"{self._named(visits).capitalize()} arrived."], actions)
+            request = SimulatedRequest(
+                self._now, self._now, (rows, (("input", (shape,)),), priority)
+            )
+            request.received = request.queued_ns = self._now
+            self._numbers[request] = len(self._numbers) + 1
+            self._shapes[request] = shape
+            requests.append(request)
+            actions += self._policy.arrive(request, self._now)
+        return self._record([f"{self._named(requests).capitalize()} arrived."], actions)
 
     def step(self) -> Self:
         """Move the clock to the next event: a delay or a timeout runs out, or a batch ends."""
         if (due := self._due()) == NEVER:
-            return self._tell(["Nothing is waiting or running, so nothing will happen."])
+            return self._record(["Nothing is waiting or running, so nothing will happen."])
         self._now = due
         if due < self._device.due:
             opening = "A timeout ran out." if due == self._policy.expiry_ns else "The timer rang."
-            return self._tell([opening], self._policy.advance(due))
+            return self._record([opening], self._policy.advance(due))
         execution = self._device.finish()
         execution.ended = execution.released = due
         self._finished.append(execution)
         batch = execution.batch
-        for visit in batch.requests:
-            visit.replied = due
+        for request in batch.requests:
+            request.replied = due
         took = milliseconds(due - batch.started_ns)
         opening = f"Instance {batch.instance} answered {self._named(batch.requests)} after {took}."
-        return self._tell([opening], self._policy.release(batch.instance, due))
+        return self._record([opening], self._policy.release(batch.instance, due))
 
     def wait(self, ms: float) -> Self:
         """Let that much time pass, with whatever falls due in it."""
@@ -135,12 +145,14 @@ class Stepper(ShownAsTable):
         while self._due() <= end:
             self.step()
         self._now = end
-        return self._tell([f"{milliseconds(passing)} passed."])
+        return self._record([f"{milliseconds(passing)} passed."])
 
     def _due(self) -> int:
         return min(self._policy.wake_ns, self._policy.expiry_ns, self._device.due)
 
-    def _tell(self, sentences: list[str], actions: Sequence[Action[Visit]] = ()) -> Self:
+    def _record(
+        self, sentences: list[str], actions: Sequence[Action[SimulatedRequest]] = ()
+    ) -> Self:
         for action in actions:
             if isinstance(action, Batch):
                 self._device.start(Execution(action, self._now, self._now), self._now)
@@ -153,19 +165,22 @@ class Stepper(ShownAsTable):
         self._log.append((self.now_ms, " ".join(sentences)))
         return self
 
-    def _named(self, visits: Sequence[Visit]) -> str:
-        return named([self._numbers[visit] for visit in visits])
+    def _named(self, requests: Sequence[SimulatedRequest]) -> str:
+        return named([self._numbers[request] for request in requests])
 
-    def _request(self, visit: Visit) -> dict[str, Any]:
+    def _request(self, request: SimulatedRequest) -> dict[str, Any]:
         return {
-            "number": self._numbers[visit],
-            "rows": visit.rows,
-            "shape": self._shapes[visit],
-            "waited_ms": (self._now - visit.queued_ns) / 1e6,
+            "number": self._numbers[request],
+            "rows": request.rows,
+            "shape": self._shapes[request],
+            "waited_ms": (self._now - request.queued_ns) / 1e6,
         }
 
-    def _batch(self, batch: Batch[Visit]) -> dict[str, Any]:
-        return {"requests": [self._request(visit) for visit in batch.requests], "rows": batch.rows}
+    def _batch(self, batch: Batch[SimulatedRequest]) -> dict[str, Any]:
+        return {
+            "requests": [self._request(request) for request in batch.requests],
+            "rows": batch.rows,
+        }
 
     def _table(self) -> Table:
         def listed(requests: list[dict[str, Any]]) -> str:
@@ -179,5 +194,57 @@ class Stepper(ShownAsTable):
                 for number, batch in enumerate(self.instances)
             ),
         ]
-        title = f"Simulated, at {milliseconds(self._now)}: {describe(self.settings)}"
+        title = f"Simulated, at {milliseconds(self._now)}: {describe_batching(self.settings)}"
         return Table(("Where", "Requests"), rows, title, [self.story])
+
+
+def milliseconds(ns: int) -> str:
+    return f"{ns / 1e6:,.3f}".rstrip("0").rstrip(".") + " ms"
+
+
+def named(numbers: Sequence[int]) -> str:
+    if len(numbers) == 1:
+        return f"request {numbers[0]}"
+    if len(numbers) > 2 and list(numbers) == list(range(numbers[0], numbers[-1] + 1)):
+        return f"requests {numbers[0]} to {numbers[-1]}"
+    return f"requests {', '.join(map(str, numbers[:-1]))} and {numbers[-1]}"
+
+
+def batch_started(batch: Batch[SimulatedRequest], taken: str, settings: BatchSettings) -> str:
+    because = _BECAUSE[batch.reason].format(
+        limit=settings.max_batch_size, delay=milliseconds(settings.delay_ns)
+    )
+    if batch.merged:
+        because = f"it came free, and {batch.merged + 1} overdue batches in the line fit together"
+    elif batch.reason is Reason.PREFERRED and batch.rows not in settings.preferred:
+        because = "the next request would have passed the largest preferred size"
+    return f"Instance {batch.instance} took {taken}, because {because}."
+
+
+def why_waiting(
+    policy: Batcher[SimulatedRequest], name: Callable[[Sequence[SimulatedRequest]], str]
+) -> list[str]:
+    sentences = []
+    if lined := [request for batch in policy.line for request in batch.requests]:
+        last = policy.open_batch
+        has_room = last is not None and last.rows < policy.settings.max_batch_size
+        growing = " The last batch there can still grow." if has_room else ""
+        sentences.append(f"The line holds {name(lined)} until an instance is free.{growing}")
+    if not (queued := policy.queued):
+        return sentences
+    if policy.wake_ns < NEVER and policy.wake_ns > queued[-1].queued_ns + policy.settings.delay_ns:
+        sentences.append(
+            f"The batcher has not noticed {name(queued)} yet. As in Triton, it looks again when an "
+            "instance comes free, when enough rows for a preferred size are queued, or within "
+            "half a second."
+        )
+    elif policy.wake_ns < NEVER:
+        rows = sum(request.rows for request in queued)
+        larger = [size for size in sorted(policy.settings.preferred) if size > rows]
+        enough = f", or until there are {larger[0]} rows" if larger and not lined else ""
+        until = milliseconds(policy.wake_ns)
+        sentences.append(f"The queue holds {name(queued)} until {until} on the clock{enough}.")
+    else:
+        blocker = "there is room in the line" if lined else "an instance is free"
+        sentences.append(f"The queue holds {name(queued)} until {blocker}.")
+    return sentences

@@ -1,24 +1,27 @@
-"""Searches configs in simulation, measures the best few, and offers the winner."""
+"""The tuner. It simulates many configs, measures the best few and offers the winner."""
 
-from collections.abc import Callable
+import contextlib
+import itertools
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from workbench._base.display import ShownAsTable, Table
-from workbench._base.errors import CancelledError, RequestError
+from workbench._base.errors import CancelledError, RequestError, WorkbenchError
 from workbench._base.jobs import Job
-from workbench._lab.figures import figure
-from workbench._lab.load.settling import Timing
-from workbench._lab.marks import OVERLOADED, with_marks
-from workbench._lab.simulation.outcome import Workload, settled_outcome
-from workbench._lab.simulation.predictions import SETTING_HEADER, setting_cells
-from workbench._lab.simulation.replicas import count_replicas
-from workbench._lab.simulation.search import Figures, Goal, Point, candidates, mark_frontier
-from workbench._lab.simulation.setups import Setup, describe
-from workbench._lab.simulation.simulator import Prepare, Simulator
+from workbench._base.ranges import MAX_REPLICAS
+from workbench._lab.figures import OVERLOADED, figure, with_marks
+from workbench._lab.load.settling import LoadTiming
+from workbench._lab.run import Run, describe_batching
+from workbench._lab.simulation.outcome import settled_outcome
+from workbench._lab.simulation.scenarios import BaseConfig, ConfigVariant, Workload
+from workbench._lab.simulation.simulator import SETTING_HEADER, Prepare, Simulator, setting_cells
 from workbench._lab.traffic import Traffic
 
+_DELAY_SHARES = (0, 0.01, 0.03, 0.1, 0.3)  # of the budget
+_INSTANCE_COUNTS = (1, 2, 4)
 _SEARCH_REQUESTS = 1500
 _SEARCH_SECONDS = 15
 _FINALISTS = 3
@@ -27,10 +30,116 @@ _MEASURED_REQUESTS = 1000  # wanted, for a p99
 _TOTAL_SECONDS = 55
 _WORTH_A_CHANGE = 0.05  # smaller gains are lost in the noise of a measurement
 _ALIKE = 0.02  # a config that is listed later has to be this much better
+_REPLICA_REQUESTS = 2000
+
+
+class Figures(Protocol):
+    @property
+    def throughput(self) -> float: ...
+    @property
+    def latency_ms(self) -> dict[str, float]: ...
+    @property
+    def errors(self) -> int: ...
+    @property
+    def marks(self) -> tuple[str, ...]: ...
+
+
+@dataclass(eq=False)
+class Point:
+    """One config that the tuner tried. `throughput` and `p99_ms` are simulated."""
+
+    settings: dict[str, Any]
+    throughput: float
+    p99_ms: float
+    meets_budget: bool  # as measured, if it was; never with a mark
+    current: bool = False
+    on_frontier: bool = False
+    measured: Run | None = None
+    marks: tuple[str, ...] = ()  # of the simulation
 
 
 @dataclass(frozen=True)
-class Editor:
+class Goal:
+    """Within the budget: the most throughput or, at a fixed rate, the lowest p99."""
+
+    p99_ms: float
+    closed_loop: bool
+
+    def met(self, figures: Figures) -> bool:
+        return figures.latency_ms["p99"] <= self.p99_ms and not (figures.errors or figures.marks)
+
+    def merit(self, figures: Figures) -> float:
+        if self.closed_loop and self.met(figures):
+            return figures.throughput
+        return 1 / figures.latency_ms["p99"] if figures.throughput else 0
+
+    def rank(self, figures: Figures) -> tuple[bool, bool, float]:
+        """Higher is better."""
+        return self.met(figures), not figures.errors, self.merit(figures)
+
+    def beats(self, challenger: Figures, current: Figures, margin: float) -> bool:
+        *standing, merit = self.rank(current)
+        return self.rank(challenger) > (*standing, merit * (1 + margin))
+
+
+def candidates(
+    base_config: BaseConfig, goal: Goal, largest: int, concurrency: int | None
+) -> Iterator[ConfigVariant]:
+    """The current config, then each other one that is valid, simple ones first."""
+    current = base_config.changed({})
+    yield current
+    seen = [current.settings]
+    counts = sorted({*_INSTANCE_COUNTS, current.settings["instance_count"]})
+    for batching, count in itertools.product(
+        _batchings(current, goal, largest, concurrency), counts
+    ):
+        with contextlib.suppress(WorkbenchError):  # the model's file may rule it out
+            variant = base_config.changed(batching | {"instance_count": count})
+            if variant.settings not in seen:
+                seen.append(variant.settings)
+                yield variant
+
+
+def _batchings(
+    current: ConfigVariant, goal: Goal, largest: int, concurrency: int | None
+) -> Iterator[dict[str, Any]]:
+    allowed: int = current.config.max_batch_size
+    if not allowed:  # the batch axis would change the model's shapes
+        yield {}
+        return
+    powers = [2**n for n in range(largest.bit_length())][-8:]
+    shares = [concurrency // parts for parts in (1, 2, 4)] if concurrency else []
+    reach = min(largest, concurrency or largest)
+    sizes = sorted({size for size in (*powers, *shares) if 0 < size <= reach})
+    # Lowering max_batch_size would refuse larger requests, so it comes last and loses ties.
+    limits = [allowed, *(size for size in sizes if size > allowed)]
+    limits += [size for size in reversed(sizes) if size < allowed]
+    for share, limit in itertools.product(_DELAY_SHARES, limits):
+        if share and limit < allowed:  # a preferred size does the same
+            continue
+        delay = int(float(f"{goal.p99_ms * 1000 * share:.1g}"))
+        smaller = [[size] for size in sizes if 1 < size < limit and limit == allowed]
+        for preferred in ([], *smaller):
+            yield {
+                "max_batch_size": limit,
+                "max_queue_delay_microseconds": delay,
+                "preferred_batch_size": preferred,
+            }
+
+
+def mark_frontier(points: Sequence[Point]) -> None:
+    """Those that no other beats in both throughput and p99. Marked ones are a last resort."""
+    best = 0.0
+    for point in sorted(
+        [point for point in points if not point.marks] or points,
+        key=lambda each: (each.p99_ms, -each.throughput),
+    ):
+        point.on_frontier = point.throughput > best * 1.005
+        best = max(best, point.throughput) if point.on_frontier else best
+
+
+@dataclass(frozen=True)
+class ConfigEditor:
     """How a config is shown and applied."""
 
     diff: Callable[[str, str], str]
@@ -91,7 +200,7 @@ class Tuning(ShownAsTable):
 
 @dataclass(eq=False)
 class _Trial:
-    setup: Setup
+    variant: ConfigVariant
     point: Point
     simulated: Figures
 
@@ -117,7 +226,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
         prepare: Prepare,
         traffic: Traffic,
         p99_ms: float,
-        editor: Editor,
+        editor: ConfigEditor,
     ) -> None:
         self._prepare, self._traffic, self._editor = prepare, traffic, editor
         self._goal = Goal(p99_ms, closed_loop=traffic.concurrency is not None)
@@ -134,40 +243,46 @@ class Tuner(ShownAsTable, Job[Tuning]):
         return [trial.point for trial in list(self._trials)]
 
     def _work(self) -> Tuning:
-        simulator = self._prepare(self._stopping, self._advanced)
-        with simulator.collections_held():
+        simulator = self._prepare(self._stopping, self._on_progress)
+        with simulator.without_full_gc():
             self._search(simulator)
         finalists = self._finalists()
-        if not simulator.typed:
+        if not simulator.from_given_cost:
             self._measure(simulator, finalists)
         self.progress, self.stage = 1.0, "Done"
         return self._conclude(simulator, finalists)
 
-    def _advanced(self, share: float) -> None:
+    def _on_progress(self, share: float) -> None:
         self.progress = 0.25 * share
 
     def _search(self, simulator: Simulator) -> None:
         traffic, goal = self._traffic, self._goal
-        workload = Workload(traffic, simulator.kinds, _SEARCH_REQUESTS)
+        workload = Workload(traffic, simulator.request_specs, _SEARCH_REQUESTS)
         self.progress, self.stage = 0.25, "Simulating configs"
-        setups = list(
-            candidates(simulator.setups, goal, max(simulator.curve.ms), traffic.concurrency)
+        variants = list(
+            candidates(simulator.base_config, goal, max(simulator.curve.ms), traffic.concurrency)
         )
         deadline = monotonic() + _SEARCH_SECONDS
-        for index, setup in enumerate(setups):
+        for index, variant in enumerate(variants):
             if index and (self._stopping.is_set() or monotonic() > deadline):
-                self._notices.append(f"The search ended after {index} of {len(setups)} configs.")
+                self._notices.append(f"The search ended after {index} of {len(variants)} configs.")
                 break
-            if max(1, setup.config.max_batch_size) < max(kind[0] for kind in workload.kinds):
+            if max(1, variant.config.max_batch_size) < max(
+                spec[0] for spec in workload.request_specs
+            ):
                 continue
-            run = settled_outcome(setup, workload, simulator.costs, simulator.overheads)
+            run = settled_outcome(variant, workload, simulator.costs, simulator.overheads)
             figures = _Summary(run.throughput, run.latency_ms, run.errors, run.marks)
             point = Point(
-                setup.settings, run.throughput, run.latency_ms["p99"], goal.met(figures), not index
+                variant.settings,
+                run.throughput,
+                run.latency_ms["p99"],
+                goal.met(figures),
+                not index,
             )
             point.marks = run.marks
-            self._trials.append(_Trial(setup, point, figures))
-            self.progress = 0.25 + 0.25 * (index + 1) / len(setups)
+            self._trials.append(_Trial(variant, point, figures))
+            self.progress = 0.25 + 0.25 * (index + 1) / len(variants)
         mark_frontier(self.points)
 
     def _finalists(self) -> list[_Trial]:
@@ -180,13 +295,13 @@ class Tuner(ShownAsTable, Job[Tuning]):
             alike = [trial for trial in others if goal.rank(trial.simulated) >= bar]
             chosen.append(alike[0])
             # Measuring its twins would tell nothing new, unless their instances differ.
-            count = alike[0].setup.instances
-            others = [t for t in others if t not in alike or t.setup.instances != count]
+            count = alike[0].variant.instances
+            others = [t for t in others if t not in alike or t.variant.instances != count]
         return chosen
 
     def _measure(self, simulator: Simulator, finalists: list[_Trial]) -> None:
         least, most = _MEASURE_SECONDS
-        with simulator.measurable().rig() as rig:
+        with simulator.model_to_measure().open_private_server() as private_server:
             for index, trial in enumerate(finalists):
                 wanted = _MEASURED_REQUESTS / max(trial.point.throughput, 1)
                 seconds = min(max(wanted, least), most)
@@ -196,13 +311,17 @@ class Tuner(ShownAsTable, Job[Tuning]):
                 if self._stopping.is_set() or needed > left:
                     self._notices.append(f"Only {index} of {len(finalists)} were measured.")
                     return
-                self.stage = f"Measuring {describe(trial.point.settings)}"
+                self.stage = f"Measuring {describe_batching(trial.point.settings)}"
                 # Half of what is left, so that one which never settles leaves time for the others.
-                limit = min(max(needed, left / min(2, len(finalists) - index)) - 2, Timing.limit)
-                timing = Timing(least=seconds, limit=limit)
-                run = rig.measure(trial.setup, self._traffic, timing, self._stopping)
+                limit = min(
+                    max(needed, left / min(2, len(finalists) - index)) - 2, LoadTiming.limit
+                )
+                timing = LoadTiming(least=seconds, limit=limit)
+                run = private_server.measure(trial.variant, self._traffic, timing, self._stopping)
                 if run.requests and not self._stopping.is_set():
-                    trial.point.measured = replace(run, name=describe(trial.point.settings))
+                    trial.point.measured = replace(
+                        run, name=describe_batching(trial.point.settings)
+                    )
                     trial.point.meets_budget = self._goal.met(run)
                 self.progress = 0.5 + 0.5 * (index + 1) / len(finalists)
 
@@ -224,15 +343,17 @@ class Tuner(ShownAsTable, Job[Tuning]):
         ]
         best = max(winners or judged, key=lambda trial: goal.rank(trial.figures(real)))
         wins = bool(winners)
-        verdict = _verdict(goal, before, best.figures(real), describe(best.point.settings), wins)
+        verdict = _verdict(
+            goal, before, best.figures(real), describe_batching(best.point.settings), wins
+        )
         replicas, advice = (1 if self._traffic.rate else None), ""
         if self._traffic.rate and not wins and misses:
-            setups = [trial.setup for trial in finalists]
-            with simulator.collections_held():
-                replicas, advice = count_replicas(simulator, setups, self._traffic, goal)
-        doubted = [run for trial in measured if (run := trial.point.measured) and run.marks]
-        doubts = [f"With {run.name}: {run.notices[0]}" for run in doubted]
-        base, text = simulator.setups.text, best.setup.text
+            variants = [trial.variant for trial in finalists]
+            with simulator.without_full_gc():
+                replicas, advice = count_replicas(simulator, variants, self._traffic, goal)
+        marked = [run for trial in measured if (run := trial.point.measured) and run.marks]
+        warnings = [f"With {run.name}: {run.notices[0]}" for run in marked]
+        base, text = simulator.base_config.text, best.variant.text
         return Tuning(
             self._traffic,
             goal.p99_ms,
@@ -240,7 +361,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
             best.point if wins else None,
             f"{'Measured' if real else 'Simulated'}: {verdict} {advice}".rstrip(),
             self._editor.diff(base, text) if wins else "",
-            (*simulator.notices(1), *self._notices, *doubts),
+            (*simulator.notices(1), *self._notices, *warnings),
             replicas,
             [trial.point for trial in finalists],
             (lambda: self._editor.apply(text, base)) if wins else None,
@@ -256,22 +377,63 @@ class Tuner(ShownAsTable, Job[Tuning]):
 
 
 def _verdict(goal: Goal, current: Figures, best: Figures, settings: str, wins: bool) -> str:
-    def told(figures: Figures) -> str:
+    def summary(figures: Figures) -> str:
         errors = f" and {figures.errors:,} errors" if figures.errors else ""
         p99 = figure(figures.latency_ms["p99"])
         found = f"{figure(figures.throughput)} requests/s with a p99 of {p99} ms{errors}"
         return with_marks(found, figures.marks)
 
     if wins:
-        return f"{settings} gives {told(best)}. The current config gives {told(current)}."
+        return f"{settings} gives {summary(best)}. The current config gives {summary(current)}."
     if goal.met(current):
-        return f"nothing beats the current config by a clear margin. It gives {told(current)}."
+        return f"nothing beats the current config by a clear margin. It gives {summary(current)}."
     if best.latency_ms["p99"] <= goal.p99_ms and best.marks and OVERLOADED not in best.marks:
         return (
             f"no config is shown to meet the budget of {goal.p99_ms:g} ms, since a marked run "
-            f"meets none. The closest, {settings}, gives {told(best)}."
+            f"meets none. The closest, {settings}, gives {summary(best)}."
         )
     return (
         f"no config meets the budget of {goal.p99_ms:g} ms. The closest, {settings}, gives "
-        f"{told(best)}. Send less traffic, or allow more time."
+        f"{summary(best)}. Send less traffic, or allow more time."
     )
+
+
+def count_replicas(
+    simulator: Simulator, variants: Sequence[ConfigVariant], traffic: Traffic, goal: Goal
+) -> tuple[int | None, str]:
+    """The count under the first setup, which is the current one, and sentences on all of them."""
+    assert traffic.rate
+    counts = [_fewest(simulator, variant, traffic, goal) for variant in variants]
+    current = counts[0]
+    sentences = []
+    if current:
+        sentences.append(
+            f"Simulated, {current} replicas of the current config would meet it, each on a "
+            f"machine like this one and taking {figure(traffic.rate / current)} requests/s."
+        )
+    best = min(filter(None, counts), default=None)
+    if best is None:
+        sentences.append(f"Simulated, even {MAX_REPLICAS:,} replicas would miss it.")
+    elif best != current:
+        settings = describe_batching(variants[counts.index(best)].settings)
+        sentences.append(f"With {settings}, {best} replicas would do in simulation.")
+    return current, " ".join(sentences)
+
+
+def _fewest(
+    simulator: Simulator, variant: ConfigVariant, traffic: Traffic, goal: Goal
+) -> int | None:
+    def is_enough(replicas: int) -> bool:
+        # Dealing out Poisson arrivals at random leaves them Poisson. Bursts are left whole.
+        share = replace(traffic, rate=(traffic.rate or 0) / replicas)
+        workload = Workload(share, simulator.request_specs, _REPLICA_REQUESTS)
+        return goal.met(settled_outcome(variant, workload, simulator.costs, simulator.overheads))
+
+    # Upwards, as a thin share waits out the whole queue delay and may miss the budget again.
+    low, high = 1, 2
+    while not is_enough(high):
+        if high == MAX_REPLICAS:
+            return None
+        low, high = high, 2 * high
+    between = range(low + 1, high)
+    return between.start + bisect_left(between, True, key=is_enough)

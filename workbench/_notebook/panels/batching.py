@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from workbench._api.remote import RemoteModel
 from workbench._base import gpus
 from workbench._base.display import Table
-from workbench._lab.load.statistics import batching_of
+from workbench._lab.load.observation import batching_from_json
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import AnyModelPanel, State
 from workbench._notebook.panels.panel_load import PanelLoad
@@ -51,7 +51,7 @@ class BatchingPanel(AnyModelPanel["Model | RemoteModel"]):
     def _batching(self) -> State:
         if isinstance(self._model, RemoteModel):  # its config may have fields that ours lacks
             served = self._model._watch.description().config
-            return served and batching_of(served) | {"dynamic": "dynamic_batching" in served}
+            return served and batching_from_json(served) | {"dynamic": "dynamic_batching" in served}
         served = self._model.config
         settings = config.batching_of(config.from_json(json.dumps(served)))
         return settings | {"dynamic": "dynamic_batching" in served}

@@ -8,8 +8,7 @@ import numpy as np
 from workbench._base.errors import CancelledError
 from workbench._lab.recording import Batches, Recording, Requests
 from workbench._lab.run import Run
-from workbench._lab.simulation.predictions import Measurement, Prediction
-from workbench._lab.simulation.simulator import Simulator
+from workbench._lab.simulation.simulator import Measurement, Prediction, Simulator
 from workbench._notebook.panels.panel import State, explain
 from workbench._notebook.panels.panel_load import undisturbed
 from workbench._notebook.panels.timeline_data import pack

@@ -10,9 +10,8 @@ import numpy as np
 
 from workbench._base.display import Table
 from workbench._base.errors import RequestError
-from workbench._lab.run import Run, Runs, describe_batching
+from workbench._lab.run import Run, RunHistory, Runs, describe_batching
 from workbench._lab.run_file import SUFFIX, read
-from workbench._lab.run_history import Shelf
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import Panel, State, explain
 from workbench._notebook.panels.panel_load import undisturbed
@@ -32,7 +31,9 @@ class RunsPanel(Panel):
 
     def __init__(self, subject: "Model | Runs") -> None:
         self._model = None if isinstance(subject, Runs) else subject
-        self._shelf = Shelf(subject, most=None) if isinstance(subject, Runs) else subject._shelf
+        self._shelf = (
+            RunHistory(subject, most=None) if isinstance(subject, Runs) else subject._shelf
+        )
         self._benchmark: Benchmark | None = None
         self._points: WeakKeyDictionary[Run, State] = WeakKeyDictionary()
         super().__init__(self._model._server if self._model else None)

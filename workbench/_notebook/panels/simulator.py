@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING
 
 from workbench._base.display import Table
 from workbench._base.errors import RequestError, WorkbenchError
-from workbench._lab.capture import capture
-from workbench._lab.recording import Recording
+from workbench._lab.recording import Recording, recording_from_trace
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.predictions import Prediction
-from workbench._lab.simulation.simulator import Simulator
-from workbench._lab.simulation.study import Preparation
+from workbench._lab.simulation.measurement_cache import Preparation
+from workbench._lab.simulation.simulator import Prediction, Simulator
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.cost import describe_cost, parse_cost
 from workbench._notebook.panels.forecast import Forecast
@@ -76,7 +74,7 @@ class SimulatorPanel(ModelPanel):
             "choices": self._choices,
             "settings": settings,
             "changed": settings != self._served,
-            "typed": self._simulator.typed,
+            "typed": self._simulator.from_given_cost,
             "cost": describe_cost(self._simulator.curve),
             "forecast": self._forecast and self._forecast.describe(),
             "refusal": self._refusal,
@@ -153,7 +151,7 @@ class SimulatorPanel(ModelPanel):
     def _latest_traffic(self) -> Recording:
         core, name = self._model._core, self._model.name
         since = (core.last_batch_ns(name, perf_counter_ns()) or 0) - _REPLAYED_SECONDS * 10**9
-        return capture(name, core.trace(name, since, most=_REPLAYED_REQUESTS))
+        return recording_from_trace(name, core.trace(name, since, most=_REPLAYED_REQUESTS))
 
     def _on_choose(self, choices: State, settings: State) -> None:
         with self._lock:

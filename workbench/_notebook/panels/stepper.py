@@ -46,7 +46,7 @@ class Lesson:
             "mean_ms": sum(ms for _, ms in latencies) / len(latencies) if latencies else None,
             "log": stepper.log[-_STORIES_SHOWN:],
             "moves": len(self._moves),
-            "shapes": stepper._setup.batching.variable_shapes,
+            "shapes": stepper._variant.batching.variable_shapes,
         }
 
 

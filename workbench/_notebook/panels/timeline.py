@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 import traitlets
 
 from workbench._base.display import Table
-from workbench._lab.capture import capture
-from workbench._lab.recording import Recording
+from workbench._lab.recording import Recording, recording_from_trace
 from workbench._lab.run_file import SUFFIX
 from workbench._notebook.panels.panel import ModelPanel, Panel, State
 from workbench._notebook.panels.panel_load import PanelLoad
@@ -92,7 +91,9 @@ class TimelinePanel(ModelPanel):
 
     def _recording(self, serial: int, most: int | None = None) -> Recording:
         name, until_ns = self._model.name, dict(self._ends).get(serial)
-        return capture(name, self._model._core.trace(name, until_ns=until_ns, most=most))
+        return recording_from_trace(
+            name, self._model._core.trace(name, until_ns=until_ns, most=most)
+        )
 
     def _on_pause(self, at: int | None) -> None:
         """Hold the picture with that serial number, or with None follow again."""

@@ -2,9 +2,8 @@
 
 from workbench._base.display import Table
 from workbench._base.errors import CancelledError
-from workbench._lab.simulation.search import Point
-from workbench._lab.simulation.setups import describe
-from workbench._lab.simulation.tuning import Tuner, Tuning
+from workbench._lab.run import describe_batching
+from workbench._lab.simulation.tuning import Point, Tuner, Tuning
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import Panel, State, explain
 
@@ -87,7 +86,7 @@ class TunerPanel(Panel):
 def _point(point: Point, winner: Point | None) -> State:
     run = point.measured
     return {
-        "config": describe(point.settings),
+        "config": describe_batching(point.settings),
         "simulated": [point.p99_ms, point.throughput],
         "measured": run and [run.latency_ms["p99"], run.throughput],
         "marks": {"simulated": point.marks, "measured": run.marks if run else ()},

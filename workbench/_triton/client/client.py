@@ -1,25 +1,105 @@
-"""One object for both protocols."""
+"""A client for both protocols, and the results that it returns."""
 
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Self
 from weakref import WeakSet
 
+import numpy as np
+
 from workbench._base import forks
+from workbench._base.display import ShownAsTable, Table
+from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.casting import wire_tensors
 from workbench._triton.client import failures
-from workbench._triton.client.arguments import Version, model_name, version_text
 from workbench._triton.client.endpoint import Endpoint
 from workbench._triton.client.http import HttpTransport
-from workbench._triton.client.result import InferResult
+from workbench._triton.config.contract import Contract
+from workbench._triton.tensors import Array, Tensors, datatype_of, format_shape
 
 if TYPE_CHECKING:
     from workbench._triton.client.grpc import GrpcTransport
 
+Version = int | str | None
+_SHOWN_VALUES = 10
+_SHOWN_BYTES = 40
 _LOOKUP_SECONDS = 60.0
-
 _clients: WeakSet["Client"] = WeakSet()
 _inherited: list[object] = []  # freeing a gRPC channel in a forked child could hang it
+
+
+def model_name(model: object) -> str:
+    if not isinstance(model, str) or not model:
+        raise RequestError(f"give the model's name as text, not {model!r}")
+    return model
+
+
+def version_number(version: Version) -> int | None:
+    """Text will do, since a model's metadata lists its versions so. None is the newest."""
+    if version is None:
+        return None
+    if not re.fullmatch(r"[0-9]+", str(version)):
+        raise RequestError(f"version must be a whole number such as 1, not {version!r}")
+    return int(version)
+
+
+def version_text(version: Version) -> str:
+    """The version as the protocol writes it, where empty means the newest."""
+    return "" if version is None else str(version_number(version))
+
+
+class InferResult(ShownAsTable, Mapping[str, Array]):
+    """The outputs by name, with the `model` and `version` that gave them and the `latency_ms`."""
+
+    def __init__(
+        self, outputs: Tensors, model: str, version: int | None, latency_ms: float
+    ) -> None:
+        self._outputs = outputs
+        self.model = model
+        self.version = version  # None if the server does not number its versions
+        self.latency_ms = latency_ms
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._outputs:
+            raise KeyError(f"no output {name!r}; the outputs are {list(self._outputs)}")
+        return self._outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def __eq__(self, other: object) -> bool:
+        # Mapping's own comparison asks arrays for a truth value, which raises.
+        return (
+            isinstance(other, Mapping)
+            and self.keys() == other.keys()
+            and all(np.array_equal(array, other[name]) for name, array in self.items())
+        )
+
+    def _table(self) -> Table:
+        version = "" if self.version is None else f", version {self.version}"
+        return Table(
+            ("Output", "Datatype", "Shape", "Values"),
+            [
+                (name, datatype_of(array.dtype), format_shape(array.shape), _preview(array))
+                for name, array in self.items()
+            ],
+            title=f"{self.model}{version}, answered in {self.latency_ms:.1f} ms",
+        )
+
+
+def _preview(array: Array) -> str:
+    def show(item: object) -> str:
+        if isinstance(item, bytes):
+            return repr(item[:_SHOWN_BYTES]) + "…" * (len(item) > _SHOWN_BYTES)
+        return f"{item:.4g}" if isinstance(item, float) else str(item)
+
+    shown = ", ".join(map(show, array.flat[:_SHOWN_VALUES].tolist()))
+    return shown + ", …" * (array.size > _SHOWN_VALUES)
 
 
 class Client:
@@ -111,3 +191,27 @@ def _drop_connections() -> None:
 
 
 forks.after_fork(_drop_connections)
+
+
+@dataclass(frozen=True)
+class Description:
+    metadata: dict[str, Any] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)  # empty without Triton's extension for it
+    problem: str = ""  # why there is no metadata
+
+    @property
+    def contract(self) -> Contract:
+        return Contract.from_metadata(self.metadata, self.config)
+
+    @property
+    def versions(self) -> list[int]:
+        listed = self.metadata.get("versions") or []
+        return sorted(int(each) for each in listed if str(each).isdecimal())
+
+
+def describe(client: Client, model: str, version: Version) -> Description:
+    metadata = client.metadata(model, version)
+    try:
+        return Description(metadata, client.config(model, version))
+    except WorkbenchError:
+        return Description(metadata)

@@ -11,7 +11,7 @@ from typing import Any
 from workbench._triton.access import TOKEN_VARIABLE
 from workbench._triton.casting import wire_tensors
 from workbench._triton.client import http
-from workbench._triton.client.arguments import Version, model_name, version_text
+from workbench._triton.client.client import Version, model_name, version_text
 from workbench._triton.client.endpoint import Address, Endpoint
 from workbench._triton.tensors import Array, Tensors, datatype_of
 

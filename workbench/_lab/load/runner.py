@@ -1,4 +1,4 @@
-"""Everything about a load but its traffic: checked, encoded and ready to be measured."""
+"""Runs loads on one model: checks the options, encodes the requests and measures each traffic."""
 
 import math
 import threading
@@ -11,28 +11,33 @@ from typing import Any, TypedDict
 
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._base.ranges import number
-from workbench._lab.capture import capture
+from workbench._lab.figures import UNSETTLED
 from workbench._lab.load.inputs import Inputs, build_requests, contract_for_load, rows_in
 from workbench._lab.load.messages import (
     MAX_UNANSWERED,
     OTHER_FILES,
-    Edge,
-    Ending,
     Failure,
-    Order,
+    FinalReport,
+    LoadSpec,
     Report,
+    WindowEdge,
 )
-from workbench._lab.load.observation import Observation
+from workbench._lab.load.observation import LoadObserver, batching_from_json
 from workbench._lab.load.process import generate, most_connections
-from workbench._lab.load.settling import Timing
-from workbench._lab.load.statistics import batching_of
-from workbench._lab.marks import UNSETTLED
-from workbench._lab.recording import Recording
+from workbench._lab.load.settling import LoadTiming
+from workbench._lab.recording import Recording, recording_from_trace
 from workbench._lab.run import Run, Settings
 from workbench._lab.traffic import MAX_SECONDS, Traffic
 from workbench._server import ServerCore
-from workbench._triton.client import Client, Endpoint, failures, http
-from workbench._triton.client.arguments import Version, version_number, version_text
+from workbench._triton.client import (
+    Client,
+    Endpoint,
+    Version,
+    failures,
+    http,
+    version_number,
+    version_text,
+)
 from workbench._triton.client.endpoint import CHANNEL_OPTIONS
 from workbench._triton.tensors import Tensors
 
@@ -42,7 +47,7 @@ _SHORT_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Inside:
+class LocalServer:
     """What a load can do only for a server that was started from here."""
 
     core: ServerCore
@@ -52,7 +57,7 @@ class Inside:
     def record(self, since_ns: int, encoding: str) -> Recording:
         """The trace since a time on `perf_counter_ns`, marked with the tensors' encoding."""
         trace = self.core.trace(self.model, since_ns, private_server=self.private_server)
-        return capture(self.model, trace, encoding)
+        return recording_from_trace(self.model, trace, encoding)
 
     @contextmanager
     def hold_collections(self) -> Iterator[None]:
@@ -81,14 +86,14 @@ def checked_seconds(seconds: float | None) -> float | None:
     return None if seconds is None else number("seconds", seconds, 0.01, MAX_SECONDS)
 
 
-class Plan:
+class LoadRunner:
     def __init__(
         self,
         endpoint: Endpoint,
         model: str,
-        timing: Timing,
+        timing: LoadTiming,
         options: Options,
-        inside: Inside | None = None,
+        local: LocalServer | None = None,
     ) -> None:
         if unknown := options.keys() - Options.__annotations__.keys():
             raise RequestError(
@@ -97,7 +102,7 @@ class Plan:
             )
         self.model = model
         self.name = str(options.get("name") or "")
-        self._inside = inside
+        self._local = local
         warmup = options.get("warmup")
         self.timing = replace(
             timing, warmup=None if warmup is None else number("warmup", warmup, 0, MAX_SECONDS)
@@ -136,60 +141,58 @@ class Plan:
             )
 
     def measure(
-        self, traffic: Traffic, stopping: threading.Event, heard: Callable[[Report], None]
+        self, traffic: Traffic, stopping: threading.Event, on_report: Callable[[Report], None]
     ) -> Run:
-        order, inside = self._order(traffic), self._inside
+        spec, local = self._spec(traffic), self._local
         is_short = (self.timing.seconds or 0) <= _SHORT_SECONDS
-        held = inside.hold_collections() if inside and is_short else nullcontext()
+        held = local.hold_collections() if local and is_short else nullcontext()
         with self._client() as client, held:
-            batching = batching_of(self._optional(client.config))
-            seen = Observation(order, self._most_rows, partial(self._optional, client.statistics))
-            ending = Ending()  # unless a generator that was stopped had to be killed
-            with closing(generate(order, stopping)) as messages:
+            batching = batching_from_json(self._optional(client.config))
+            observer = LoadObserver(
+                spec, self._most_rows, partial(self._optional, client.statistics)
+            )
+            final = FinalReport()  # unless a generator that was stopped had to be killed
+            with closing(generate(spec, stopping)) as messages:
                 for message in messages:
                     if isinstance(message, Report):
-                        heard(message)
-                        seen.add(message)
-                    elif isinstance(message, Edge):
-                        seen.note(message)
+                        on_report(message)
+                        observer.add(message)
+                    elif isinstance(message, WindowEdge):
+                        observer.note(message)
                     else:
-                        self._check(ending := message)
-            seen.finish(ending)
-            changed = batching_of(self._optional(client.config)) not in (batching, {})
-        tally = seen.tally
-        if tally.errors and math.isnan(tally.latency_ms()["mean"]):
-            self._check(Ending(tally.first_failure))
-        since_ns = time.perf_counter_ns() - int((time.time() - seen.opened_epoch) * 1e9)
-        recording = (
-            inside.record(since_ns, "binary" if self._binary else "json") if inside else None
-        )
-        doubts = seen.doubts()
+                        self._check(final := message)
+            observer.finish(final)
+            changed = batching_from_json(self._optional(client.config)) not in (batching, {})
+        totals = observer.totals
+        if totals.errors and math.isnan(totals.latency_ms()["mean"]):
+            self._check(FinalReport(totals.first_failure))
+        since_ns = time.perf_counter_ns() - int((time.time() - observer.opened_epoch) * 1e9)
+        recording = local.record(since_ns, "binary" if self._binary else "json") if local else None
+        marks = observer.marks()
         if changed:
-            doubts[UNSETTLED] = (
-                "The model's batching changed during this run; the figures mix both."
-            )
-        shortcomings = tally.shortcomings(order.most_unanswered)
-        notices = [*doubts.values(), *shortcomings]
-        if tally.errors and tally.first_failure:
-            first = self._error(tally.first_failure)
-            notices.append(f"{tally.errors:,} requests failed. The first error: {first}")
+            marks[UNSETTLED] = "The model's batching changed during this run; the figures mix both."
+        generator_limits = totals.generator_limits(spec.most_unanswered)
+        notices = [*marks.values(), *generator_limits]
+        if totals.errors and totals.first_failure:
+            first = self._error(totals.first_failure)
+            notices.append(f"{totals.errors:,} requests failed. The first error: {first}")
         version = version_number(self._version)
         settings = Settings(
             self.model, traffic, self._address.protocol, self._binary, self._rows, version, batching
         )
         return Run(
             settings,
-            seen.seconds,
-            tally.requests,
-            tally.errors,
-            tally.latency_ms(),
-            *tally.times(),
-            kept_up=not shortcomings,
+            observer.seconds,
+            totals.requests,
+            totals.errors,
+            totals.latency_ms(),
+            *totals.times(),
+            kept_up=not generator_limits,
             notices=tuple(notices),
-            _server=seen.server_side(),
+            _server=observer.server_side(),
             name=self.name,
             recording=recording,
-            marks=tuple(doubts),
+            marks=tuple(marks),
         )
 
     def _client(self) -> Client:
@@ -217,13 +220,13 @@ class Plan:
         ]
         return "\r\n".join(lines).encode() + b"\r\n\r\n" + body
 
-    def _order(self, traffic: Traffic) -> Order:
+    def _spec(self, traffic: Traffic) -> LoadSpec:
         address, timing, most = self._address, self.timing, MAX_UNANSWERED
         if traffic._replayed:
             timing = replace(timing, warmup=timing.warmup or 0, seconds=timing.seconds or math.inf)
         if address.protocol == "http":
             most = int(min(most, most_connections()))
-        return Order(
+        return LoadSpec(
             protocol=address.protocol,
             host=address.host,
             port=address.port,
@@ -237,11 +240,11 @@ class Plan:
             access=address.access,
         )
 
-    def _check(self, ending: Ending) -> None:
-        if ending.timed_out:
+    def _check(self, final: FinalReport) -> None:
+        if final.timed_out:
             raise failures.timed_out(self._address, self._timeout)
-        if ending.failure:
-            error = self._error(ending.failure)
+        if final.failure:
+            error = self._error(final.failure)
             raise type(error)(f"the load ended because every request was failing: {error}")
 
     def _error(self, failure: Failure) -> WorkbenchError:

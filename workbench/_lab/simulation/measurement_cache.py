@@ -1,0 +1,155 @@
+"""Keeps what was measured of a model, for as long as only its batching settings change."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import psutil
+
+from workbench._base.cpus import own_seconds
+from workbench._base.errors import CancelledError
+from workbench._base.jobs import Job
+from workbench._lab.simulation.calibration import calibrate
+from workbench._lab.simulation.costs import CostCurve
+from workbench._lab.simulation.engine import ModelCosts, Overheads
+from workbench._lab.simulation.measured_model import DISTURBING_REQUESTS, MeasuredModel
+from workbench._lab.simulation.profiling import Profile, Profiler
+from workbench._lab.simulation.simulator import Prepare, Simulator
+
+_PROFILE_SHARE = 0.3  # of the time to prepare
+_DISTURBING_SHARE = 0.15
+_OTHER_PROGRAMS = (
+    "Other programs were using the CPU while this model was measured, so these figures may be "
+    "off. Call cost_curve() to measure again."
+)
+_OTHER_TRAFFIC = (
+    "The server had other traffic while this model was measured, so these figures may be too "
+    "slow. Stop that traffic, and call cost_curve() to measure again."
+)
+
+
+@dataclass
+class _Measurements:
+    identity: Hashable
+    profile: Profile
+    calibrated: tuple[ModelCosts, Overheads] | None = None
+    warnings: set[str] = field(default_factory=set)
+
+
+class MeasurementCache:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # two measurements at once would spoil each other
+        self._measured: _Measurements | None = None
+
+    def curve(self, model: MeasuredModel, stopping: threading.Event, fresh: bool) -> CostCurve:
+        with self._exclusive(stopping):
+            return self._profiled(model, stopping, fresh).profile.curves[model.threads]
+
+    def is_ready_for(self, model: MeasuredModel) -> bool:
+        """Whether `simulator` would have nothing to measure."""
+        measured = self._valid_for(model)
+        return bool(measured and measured.calibrated)
+
+    def simulator(
+        self,
+        model: MeasuredModel,
+        cost: CostCurve | None,
+        stopping: threading.Event,
+        on_progress: Callable[[float], None],
+    ) -> Simulator:
+        with self._exclusive(stopping):
+            measured = self._profiled(model, stopping, fresh=False)
+            if measured.calibrated is None:
+                on_progress(_PROFILE_SHARE)
+                with _noting_disturbance(model, measured.warnings):
+                    measured.calibrated = calibrate(
+                        model,
+                        measured.profile.costs,
+                        stopping,
+                        lambda share: on_progress(_PROFILE_SHARE + (1 - _PROFILE_SHARE) * share),
+                    )
+        curve, (costs, overheads) = measured.profile.curves[model.threads], measured.calibrated
+        from_given_cost = cost is not None and cost is not curve
+        if cost is not None and from_given_cost:
+            curve, costs = cost, ModelCosts.from_curve(cost)
+        warnings = tuple(measured.warnings)
+        return Simulator(
+            model.base_config, curve, costs, overheads, model, from_given_cost, warnings
+        )
+
+    def _profiled(
+        self, model: MeasuredModel, stopping: threading.Event, fresh: bool
+    ) -> _Measurements:
+        if not fresh and (measured := self._valid_for(model)):
+            return measured
+        warnings: set[str] = set()
+        with _noting_disturbance(model, warnings):
+            profile = Profiler(model, stopping).run()
+        for curve in set(profile.curves.values()):
+            curve._notes = [*curve._notes, *warnings]
+        self._measured = _Measurements(model.identity, profile, warnings=warnings)
+        return self._measured
+
+    def _valid_for(self, model: MeasuredModel) -> _Measurements | None:
+        found = self._measured
+        if found and found.identity == model.identity and found.profile.covers(model):
+            return found
+        return None
+
+    @contextmanager
+    def _exclusive(self, stopping: threading.Event) -> Iterator[None]:
+        while not self._lock.acquire(timeout=0.1):
+            if stopping.is_set():
+                raise CancelledError("the measurement was stopped")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+
+@contextmanager
+def _noting_disturbance(model: MeasuredModel, warnings: set[str]) -> Iterator[None]:
+    before, others = model.core.requests_served(), OtherPrograms()
+    yield
+    if model.core.requests_served() - before > DISTURBING_REQUESTS:
+        warnings.add(_OTHER_TRAFFIC)
+    elif others.share() > _DISTURBING_SHARE:
+        warnings.add(_OTHER_PROGRAMS)
+
+
+class Preparation(Job[Simulator]):
+    """Measures a model and the server, unless that has been done."""
+
+    def __init__(self, prepare: Prepare) -> None:
+        self._prepare = prepare
+        self.progress = 0.0
+        super().__init__()
+
+    def _work(self) -> Simulator:
+        simulator = self._prepare(self._stopping, self._on_progress)
+        self.progress = 1.0
+        return simulator
+
+    def _on_progress(self, share: float) -> None:
+        self.progress = share
+
+
+class OtherPrograms:
+    """Watches their use of the CPU from now on."""
+
+    def __init__(self) -> None:
+        self._began, self._used = time.monotonic(), self._seconds()
+
+    def share(self) -> float:
+        """Of all cores, from 0 to 1."""
+        # The use is that of the whole host, so here its cores count and a container's quota not.
+        available = (time.monotonic() - self._began) * (os.cpu_count() or 1)
+        return max(0, self._seconds() - self._used) / available
+
+    @staticmethod
+    def _seconds() -> float:
+        machine = psutil.cpu_times()
+        return float(machine.user + machine.system + getattr(machine, "nice", 0) - own_seconds())
