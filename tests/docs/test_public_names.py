@@ -29,7 +29,7 @@ MEMBERS = {
     "_api.deploying:Deployment": "running close http_url replicas stop",
     "_api.server:RepositoryIndex": "models",
     "_api.model:Change": "summary diff seconds warnings",
-    "_models.backends.python.model_log:LogLine": "time level instance text",
+    "_models.backends.python.backend:LogLine": "time level instance text",
     "_triton.client:InferResult": "model version latency_ms",
     "_triton.config:Finding": FINDING,
     "_debug.log:Capture": "inputs id parameters time version batch error traceback send save",

@@ -2,13 +2,14 @@
 
 import argparse
 import importlib.metadata
+import pkgutil
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from workbench._base.child_process import ChildError, call_in_child
 from workbench._base.display import Table
 
 _CUDA = 12  # the major version that the gpu extra's libraries are built for
@@ -24,18 +25,18 @@ _SWAP_ONNXRUNTIME = (
 class Runtime(NamedTuple):
     title: str
     packages: tuple[str, ...]
-    backend: str  # the module in `_backends`, and the expression there that lists its GPUs
+    backend: str  # its class in `workbench._models.backends`
 
 
 _RUNTIMES = (
     Runtime(
         "TensorRT",
         ("tensorrt-cu12", "tensorrt-cu13", "tensorrt"),
-        "tensorrt.backend:TensorRTBackend().gpus()",
+        "tensorrt.backend:TensorRTBackend",
     ),
-    Runtime("TensorFlow", ("tensorflow",), "tensorflow.savedmodel:SavedModelBackend().gpus()"),
-    Runtime("ONNX Runtime", ("onnxruntime-gpu", "onnxruntime"), "onnx:OnnxBackend().gpus()"),
-    Runtime("PyTorch", ("torch",), "pytorch.backend:PyTorchBackend.gpus_in_child()"),
+    Runtime("TensorFlow", ("tensorflow",), "tensorflow.savedmodel:SavedModelBackend"),
+    Runtime("ONNX Runtime", ("onnxruntime-gpu", "onnxruntime"), "onnx:OnnxBackend"),
+    Runtime("PyTorch", ("torch",), "pytorch.backend:PyTorchBackend"),
 )
 
 
@@ -78,22 +79,18 @@ def _installed(packages: Sequence[str]) -> str:
 
 def _ask(runtime: Runtime) -> str:
     """In a process of its own, since a broken CUDA installation may crash the one that asks."""
-    module, _, expression = runtime.backend.partition(":")
-    code = f"from workbench._models.backends.{module} import *; print('\\nGPUs', *{expression})"
     try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", code],
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"no answer in {_SECONDS} s"
-    if done.returncode:
-        return "it fails: " + (done.stderr.splitlines() or [f"exit {done.returncode}"])[-1]
-    answer = done.stdout.rpartition("\nGPUs")[2].partition("\n")[0]
-    return ", ".join(answer.split()) or "none"
+        return ", ".join(call_in_child(_list_gpus, runtime.backend, timeout=_SECONDS)) or "none"
+    except ChildError as error:
+        return f"it fails: {' '.join(str(error).split())[:200]}"
+
+
+def _list_gpus(name: str) -> list[str]:
+    from workbench._models.backends.out_of_process import OutOfProcessBackend
+
+    backend = pkgutil.resolve_name(f"workbench._models.backends.{name}")
+    gpus = backend.gpus_in_child() if issubclass(backend, OutOfProcessBackend) else backend().gpus()
+    return list(map(str, gpus))
 
 
 def _advice(working: set[str], driver_cuda: int | None) -> Iterator[str]:

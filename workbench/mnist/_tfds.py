@@ -8,8 +8,6 @@ import gzip
 import io
 import os
 import shutil
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,6 +17,7 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench._base.child_process import ChildError, call_in_child
 from workbench._base.errors import WorkbenchError
 from workbench._base.files import write_file
 from workbench.mnist._files import Watch
@@ -39,11 +38,15 @@ def is_cached() -> bool:
 
 def read_cache(watch: Watch) -> Arrays:
     watch.report("Reading MNIST from tensorflow-datasets")
-    with suppress(OSError, ValueError, EOFError, BadZipFile):
-        return _read_arrays(cache_folder() / _DECODED)
+    with (
+        suppress(OSError, ValueError, EOFError, BadZipFile),
+        (cache_folder() / _DECODED).open("rb") as file,
+        np.load(file) as decoded,
+    ):
+        return dict(decoded)
     try:
         arrays = _run(watch, cache_folder())
-    except _ChildError as error:
+    except ChildError as error:
         raise WorkbenchError(
             f"tensorflow-datasets could not read {cache_folder() / _DATASET}: {error}\n"
             "If that folder is damaged, delete it and it will be made again."
@@ -62,7 +65,7 @@ def build(files: dict[str, bytes], watch: Watch) -> Arrays:
         built = Path(scratch, "built")
         try:
             arrays = _run(watch, built, Path(scratch))
-        except _ChildError as error:
+        except ChildError as error:
             raise WorkbenchError(f"tensorflow-datasets could not prepare MNIST: {error}") from None
         with suppress(OSError):
             _keep(built / _DATASET, cache_folder() / _DATASET)
@@ -83,35 +86,31 @@ def _keep_decoded(arrays: Arrays) -> None:
         write_file(cache_folder() / _DECODED, content.getvalue())
 
 
-def _read_arrays(path: Path) -> Arrays:
-    with path.open("rb") as file, np.load(file) as arrays:
-        return dict(arrays)
+def _run(watch: Watch, data_dir: Path, manual_dir: Path | None = None) -> Arrays:
+    quiet = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CPP_MIN_LOG_LEVEL": "3"}
+    return call_in_child(_read, data_dir, manual_dir, environment=quiet, while_waiting=watch.pause)
 
 
-class _ChildError(Exception):
-    """Holds the last line that the child wrote."""
+def _read(data_dir: Path, manual_dir: Path | None) -> Arrays:
+    """Runs in the child. With `manual_dir`, it first builds the data set from the files there."""
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.download.checksums import compute_url_info
+    from tensorflow_datasets.image_classification.mnist import MNIST
 
-
-def _run(watch: Watch, *folders: Path) -> Arrays:
-    with TemporaryDirectory(prefix="workbench-mnist-") as scratch:
-        result, log = Path(scratch, "digits.npz"), Path(scratch, "log")
-        with log.open("wb") as output:
-            child = subprocess.Popen(
-                # -P: a learner's own random.py or tensorflow.py must not shadow the real one.
-                [sys.executable, "-P", Path(__file__).with_name("_tfds_main.py"), result, *folders],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env={**os.environ, "CUDA_VISIBLE_DEVICES": "-1", "TF_CPP_MIN_LOG_LEVEL": "3"},
-                start_new_session=True,  # interrupting another cell signals the kernel's group
-            )
-        try:
-            while child.poll() is None:
-                watch.pause()
-        finally:
-            child.kill()
-            child.wait()
-        if child.returncode:
-            lines = log.read_text(errors="replace").strip().splitlines()
-            raise _ChildError(lines[-1] if lines else f"it ended with status {child.returncode}")
-        return _read_arrays(result)
+    # Some releases ask a cloud bucket for metadata first, which takes minutes with no network.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    tfds.disable_progress_bar()
+    builder = MNIST(data_dir=data_dir)
+    if manual_dir:
+        # Its checksums are of the zipped bytes. These files were verified unzipped and zipped anew.
+        MNIST.url_infos = {
+            MNIST.URL + path.name: compute_url_info(path) for path in manual_dir.glob("*.gz")
+        }
+        config = tfds.download.DownloadConfig(manual_dir=manual_dir, try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
+    arrays = {}
+    for split in ("train", "test"):
+        images, labels = builder.as_dataset(split, batch_size=-1, as_supervised=True)
+        arrays[f"{split}_images"] = images.numpy()
+        arrays[f"{split}_labels"] = labels.numpy().astype(np.uint8)
+    return arrays

@@ -32,7 +32,7 @@ def test_errors_keep_their_kind_and_an_interrupted_instance_serves_on(tmp_path):
             run(0)
         with ThreadPoolExecutor() as pool:
             hung = pool.submit(run, 2)
-            eventually(instance._child._life.process._calling.locked)
+            eventually(instance._child._serving._calling.locked)
             assert instance.interrupt("it took too long")
             with pytest.raises(ModelError, match="because it took too long"):
                 hung.result()

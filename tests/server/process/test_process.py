@@ -202,6 +202,19 @@ def test_it_leaves_no_temporary_file(tmp_path, monkeypatch, killed):
 
 
 @pytest.mark.slow
+def test_it_needs_no_installed_workbench_and_ignores_a_users_random_py(tmp_path, pytestconfig):
+    (tmp_path / "random.py").write_text("raise SystemExit(1)")
+    write(tmp_path / "models", "shares", SHARES, helper=HELPER)
+    script = f"""import os, sys
+sys.path[:] = ["", *(p for p in sys.path if p and not os.path.isdir(p + "/workbench"))]
+import random, workbench as wb
+os.chdir({str(tmp_path)!r})
+print(wb.serve("models", process=True, **{FREE})["shares"].infer([2])["Y"])"""
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=pytestconfig.rootpath)
+    assert printed == b"[42]\n"
+
+
+@pytest.mark.slow
 def test_stop_ends_a_process_that_does_not_answer(tmp_path, monkeypatch):
     monkeypatch.setattr(server_module, "_STOP_SECONDS", 0)
     with wb.serve(tmp_path, process=True, **FREE) as server:

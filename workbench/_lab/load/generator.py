@@ -1,23 +1,21 @@
 """The process that sends the load, so that it does not share the server's GIL.
 
-It reads an Order from its standard input and writes Reports and Edges, then an Ending, to its
-standard output. One more byte on its input stops it. So does the end of its parent.
+It receives a LoadSpec, sends Reports and WindowEdges, and ends with a FinalReport. Any further
+message stops it.
 """
 
 import asyncio
-import contextlib
 import gc
 import itertools
 import math
 import os
-import pickle
 import queue
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 
+from workbench._base.child_process import Channel, start_thread
 from workbench._base.open_files import raise_limit
 from workbench._lab.figures import OVERLOADED
 from workbench._lab.load.messages import (
@@ -87,7 +85,7 @@ class Generator:
         self._publish(await self._measure() or await self._finish())
 
     async def _measure(self) -> FinalReport | None:
-        """Until the window closes. It gives an Ending if the load has failed."""
+        """Until the window closes. It gives an FinalReport if the load has failed."""
         window, report_due = self._window, _REPORT_SECONDS
         opened = None
         while window.end is None:
@@ -248,46 +246,34 @@ class Generator:
             self._wake.set()
 
 
-def _write_messages(outbox: "queue.Queue[Message]", parent: int) -> None:
+def _send_messages(outbox: "queue.Queue[Message]", channel: Channel) -> None:
     """On a thread of its own, so that a parent which is slow to read does not delay requests."""
-    # A fork of the parent may hold the pipes open after it, so watch the parent itself too.
-    with contextlib.suppress(OSError):
-        while sys.platform == "win32" or os.getppid() == parent:
-            with contextlib.suppress(queue.Empty):
-                pickle.dump(outbox.get(timeout=1), sys.stdout.buffer)
-                sys.stdout.buffer.flush()
-                outbox.task_done()
-    os._exit(1)
+    while True:
+        channel.send(outbox.get())
+        outbox.task_done()
 
 
-async def _generate(spec: LoadSpec, parent: int) -> None:
+async def _generate(channel: Channel) -> None:
     loop = asyncio.get_running_loop()
     outbox: queue.Queue[Message] = queue.Queue(maxsize=2400)
-    generator = Generator(spec, outbox.put)
+    generator = Generator(channel.receive(), outbox.put)
 
     def await_stop() -> None:
-        if not sys.stdin.buffer.read(1):
-            os._exit(1)
+        channel.receive()
         loop.call_soon_threadsafe(generator.stop)
 
-    threading.Thread(target=await_stop, daemon=True).start()
-    threading.Thread(target=_write_messages, args=(outbox, parent), daemon=True).start()
+    start_thread(await_stop)
+    start_thread(_send_messages, outbox, channel)
     await generator.run()
     outbox.join()
     os._exit(0)  # the system closes the connections sooner than their libraries would
 
 
-def main() -> None:
-    spec: LoadSpec = pickle.load(sys.stdin.buffer)
-    parent = int(sys.argv[1])
+def main(channel: Channel) -> None:
     if sys.platform == "win32":
-        asyncio.run(_generate(spec, parent))
+        asyncio.run(_generate(channel))
     else:
         import uvloop
 
         raise_limit()
-        uvloop.run(_generate(spec, parent))
-
-
-if __name__ == "__main__":
-    main()
+        uvloop.run(_generate(channel))

@@ -20,11 +20,11 @@ from workbench._models.backends.arrays import ArrayInstance, ErrorIsolatingInsta
 from workbench._models.backends.base import Autofill, Instance, ModelSource, Placement
 from workbench._models.backends.bindings import Binding, as_bindings, by_position, positions, typed
 from workbench._models.backends.out_of_process import (
-    ChildInstance,
     OutOfProcessBackend,
     OutOfProcessInstance,
 )
 from workbench._models.backends.parameters import count_parameter
+from workbench._models.backends.python.instance import PythonInstance
 from workbench._triton.config import ConfigError, ModelConfig
 from workbench._triton.config.findings import error, setting
 from workbench._triton.messages import InferRequest, InferResponse
@@ -86,7 +86,7 @@ class DaliBackend(OutOfProcessBackend):
     def gpus_in_child(cls) -> Sequence[int]:
         return range(import_module("nvidia.dali.backend").GetCUDADeviceCount())
 
-    def _instance(self, config: ModelConfig, child: ChildInstance) -> Instance:
+    def _instance(self, config: ModelConfig, child: PythonInstance) -> Instance:
         # DALI fails a whole batch, and does not say which sample was to blame.
         return ErrorIsolatingInstance(_DaliInstance(config, child))
 

@@ -7,39 +7,28 @@ way. Requests are stacked and results are split in the server; a child gets one 
 import os
 import traceback
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._base.frameworks import importing_frameworks
 from workbench._models.backends.arrays import ArrayInstance
 from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
 from workbench._models.backends.python.backend import PythonBackend
-from workbench._models.backends.python.instance import ModelProcess, PythonInstance
+from workbench._models.backends.python.instance import PythonInstance
 from workbench._models.backends.python.messages import Failure, FailureError, Packed, pack, unpack
-from workbench._models.backends.python.services import Services, as_error, as_failure, as_load_error
+from workbench._models.backends.python.services import as_error, as_failure, as_load_error
 from workbench._triton.config import ModelConfig
 from workbench._triton.tensors import Signature, Tensors
 
 _RUNNER = "workbench._models.backends.out_of_process:BackendRunner"
 
 
-class LoadArguments(NamedTuple):
-    backend: Any  # a subclass of OutOfProcessBackend
-    config: bytes
-    folder: Path
-    version: int
-    staged: Path | None
-    placement: Placement | None
-
-    def source(self) -> ModelSource:
-        config = ModelConfig.FromString(self.config)
-        return ModelSource(self.folder, self.version, config, staged=self.staged)
-
-
 class BackendRunner:
+    """The child's side. It calls a backend as the server would, and reports its errors."""
+
     _instance: ArrayInstance
 
     def __init__(self, name: str, *_paths: str) -> None:
@@ -48,32 +37,42 @@ class BackendRunner:
     def load(self) -> None:
         """The framework is imported by the first call that needs it."""
 
-    def describe(self, arguments: LoadArguments) -> Any:
-        backend, source = arguments.backend, arguments.source()
-        return self._guarded(
-            lambda: (backend.describe_in_child(source), tuple(backend.gpus_in_child()))
-        )
+    def describe(self, backend: Any, source: ModelSource) -> tuple[Signature, Sequence[int]]:
+        with self._reporting_errors():
+            return backend.describe_in_child(_parsed(source)), tuple(backend.gpus_in_child())
 
-    def initialize(self, arguments: LoadArguments) -> None:
-        self._instance = self._guarded(
-            lambda: arguments.backend.load_in_child(arguments.source(), arguments.placement)
-        )
+    def initialize(self, arguments: tuple[Any, ModelSource, Placement]) -> None:
+        backend, source, placement = arguments
+        with self._reporting_errors():
+            self._instance = backend.load_in_child(_parsed(source), placement)
 
-    def execute(self, inputs: Packed) -> Any:
-        return self._guarded(lambda: pack(self._instance.execute(unpack(inputs))))
+    def execute(self, inputs: Packed) -> Packed:
+        with self._reporting_errors():
+            return pack(self._instance.execute(unpack(inputs)))
 
     def finalize(self) -> None:
-        self._guarded(self._instance.close)
+        with self._reporting_errors():
+            self._instance.close()
 
-    def _guarded(self, work: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             with importing_frameworks():
-                return work()
+                yield
         except WorkbenchError as error:
             raise FailureError(as_failure(error)) from None
         except Exception as error:
             message = f"model '{self._name}' failed: {type(error).__name__}: {error}"
             raise FailureError(Failure(message, traceback=traceback.format_exc())) from None
+
+
+def _serialized(source: ModelSource) -> ModelSource:
+    """A config cannot be pickled, since its class's module has no importable name."""
+    return replace(source, config=source.config.SerializeToString(), fingerprint=None)
+
+
+def _parsed(source: ModelSource) -> ModelSource:
+    return replace(source, config=ModelConfig.FromString(source.config))
 
 
 class OutOfProcessBackend(Backend):
@@ -99,19 +98,12 @@ class OutOfProcessBackend(Backend):
     def describe(self, source: ModelSource) -> Signature:
         if os.name != "posix":
             raise LoadError(f"{self.name} models need Linux or macOS; on Windows, use WSL")
-        context = self._python.context_for(source, source.config.name)
-        services = Services(source.config, context, self)
-        process = ModelProcess(source, services, services.end, runner=_RUNNER)
+        signature: Signature
         try:
-            with self._python.stoppable(source, partial(process.kill, "its load was called off")):
-                found: tuple[Signature, Sequence[int]] = process.call(
-                    "describe", self._arguments(source)
-                )
+            with self._python.temporary_process(source, _RUNNER) as process:
+                signature, self._gpus = process.call("describe", type(self), _serialized(source))
         except FailureError as error:
             raise as_load_error(error.failure) from None
-        finally:
-            process.wait(0, "its work was done")
-        signature, self._gpus = found
         return signature
 
     def gpus(self) -> Sequence[int]:
@@ -119,46 +111,27 @@ class OutOfProcessBackend(Backend):
         return self._gpus
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        child = ChildInstance(source, placement, self._python.context_for(source, placement.name))
-        child.args = self._arguments(source, placement)
-        self._python.start(source, child)
+        arguments = type(self), _serialized(source), placement
+        child = self._python.start(source, placement, _RUNNER, arguments)
         return self._instance(source.config, child)
 
     def stop_loading(self, model: str | None = None) -> None:
         self._python.stop_loading(model)
 
-    def _arguments(self, source: ModelSource, placement: Placement | None = None) -> LoadArguments:
-        # The config's class cannot be pickled, since its module has no importable name.
-        config = source.config.SerializeToString()
-        return LoadArguments(
-            type(self), config, source.folder, source.version, source.staged, placement
-        )
-
-    def _instance(self, config: ModelConfig, child: "ChildInstance") -> Instance:
+    def _instance(self, config: ModelConfig, child: PythonInstance) -> Instance:
         return OutOfProcessInstance(config, child)
 
 
-class ChildInstance(PythonInstance):
-    runner = _RUNNER
-
-    def evaluate(self, inputs: Tensors) -> Tensors:
-        life = self._life or self._wait_for_restart()
-        try:
-            return unpack(life.process.call("execute", pack(inputs)))
-        except FailureError as error:
-            raise as_error(error.failure) from None
-        finally:
-            if self._life is life:
-                self._deaths = 0
-
-
 class OutOfProcessInstance(ArrayInstance):
-    def __init__(self, config: ModelConfig, child: ChildInstance) -> None:
+    def __init__(self, config: ModelConfig, child: PythonInstance) -> None:
         super().__init__(config)
         self._child = child
 
     def execute(self, inputs: Tensors) -> Tensors:
-        return self._child.evaluate(inputs)
+        try:
+            return unpack(self._child.call("execute", pack(inputs)))
+        except FailureError as error:
+            raise as_error(error.failure) from None
 
     def why_unavailable(self) -> str:
         return self._child.why_unavailable()

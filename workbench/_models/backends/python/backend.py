@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from prometheus_client import Metric
 
+from workbench._base.child_process import MAX_LINE_CHARACTERS
 from workbench._base.errors import LoadError
 from workbench._base.files import file_identity
 from workbench._models.backends.base import (
@@ -26,10 +27,14 @@ from workbench._models.backends.base import (
     Placement,
 )
 from workbench._models.backends.python.environments import Environments, environment_identity
-from workbench._models.backends.python.instance import ModelProcess, PythonInstance
+from workbench._models.backends.python.instance import (
+    PYTHON_RUNNER,
+    ModelProcess,
+    PythonInstance,
+    initialize_args,
+)
 from workbench._models.backends.python.messages import Failure, FailureError
 from workbench._models.backends.python.metrics import CustomMetrics
-from workbench._models.backends.python.prints import LINE_CHARACTERS
 from workbench._models.backends.python.services import InstanceContext, Services, as_load_error
 from workbench._triton.config import ConfigError, ModelConfig, from_json, signature_of, to_json
 from workbench._triton.config.proto import copy_of
@@ -55,7 +60,7 @@ class ModelLog:
         self._lines: deque[LogLine] = deque(maxlen=_LINES)
 
     def write(self, instance: str, level: int, text: str) -> None:
-        self._lines.append(LogLine(time.time(), level, instance, text[:LINE_CHARACTERS]))
+        self._lines.append(LogLine(time.time(), level, instance, text[:MAX_LINE_CHARACTERS]))
         _log.log(level, "%s: %s", instance, text)
 
     def lines(self) -> list[LogLine]:
@@ -89,7 +94,7 @@ class PythonBackend(Backend):
         if not (may_complete(source.file) and autofill.enabled):
             return source.config
         # The editor asks at each keystroke, and each new answer costs a process.
-        key = (source.file, source.fingerprint, environment, what_matters(source.config))
+        key = (source.file, source.fingerprint, environment, _completion_key(source.config))
         if (outcome := self._completed.get(key)) is None:
             outcome = self.auto_complete(source)
             with self._lock:
@@ -104,12 +109,14 @@ class PythonBackend(Backend):
         return signature_of(self.complete(source, Autofill()))
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        instance = PythonInstance(source, placement, self.context_for(source, placement.name))
-        return self.start(source, instance)
+        return self.start(source, placement, PYTHON_RUNNER, initialize_args(source, placement))
 
-    def start(self, source: ModelSource, instance: PythonInstance) -> Instance:
+    def start(
+        self, source: ModelSource, placement: Placement, runner: str, arguments: object
+    ) -> PythonInstance:
+        instance = PythonInstance(source, self._context(source, placement.name), runner, arguments)
         try:
-            with self.stoppable(source, instance.abort):
+            with self._stoppable(source, instance.abort):
                 instance.start()
         except FailureError as error:
             instance.close()
@@ -129,13 +136,12 @@ class PythonBackend(Backend):
             yield metric
 
     def auto_complete(self, source: ModelSource) -> ModelConfig | Failure:
-        """Gives a conflict with the config. Other failures may pass, as after a `pip install`."""
-        owner = object()
-        context = self.context_for(source, source.config.name)
-        services = Services(source.config, context, owner)
-        process = ModelProcess(source, services, services.end, context.environment)
+        """The config as the model completes it, or its conflict with the written config.
+
+        Other failures are raised and not remembered, since a `pip install` may mend them.
+        """
         try:
-            with self.stoppable(source, partial(process.kill, "its load was called off")):
+            with self.temporary_process(source, PYTHON_RUNNER) as process:
                 process.call("load")
                 return from_json(process.call("complete", json.dumps(to_json(source.config))))
         except FailureError as error:
@@ -145,17 +151,28 @@ class PythonBackend(Backend):
         except ConfigError as error:
             message = f"auto_complete_config in {source.file} made a config that is not valid"
             raise LoadError(f"{message}: {error}") from None
+
+    @contextmanager
+    def temporary_process(self, source: ModelSource, runner: str) -> Iterator[ModelProcess]:
+        """A process that only inspects the model, and is killed at the end of the block."""
+        owner = object()
+        context = self._context(source, source.config.name)
+        services = Services(source.config, context, owner)
+        process = ModelProcess(source, services, services.end, context.environment, runner)
+        try:
+            with self._stoppable(source, partial(process.kill, "its load was called off")):
+                yield process
         finally:
             process.wait(0, "its work was done")
             self._metrics.release(owner)
 
-    def context_for(self, source: ModelSource, instance: str) -> InstanceContext:
+    def _context(self, source: ModelSource, instance: str) -> InstanceContext:
         write = partial(self.log(source.config.name).write, instance)
         environment = self._environments.of(source) if source.config.backend == self.name else None
         return InstanceContext(self.host, self._metrics, write, environment)
 
     @contextmanager
-    def stoppable(self, source: ModelSource, stop: Callable[[], None]) -> Iterator[None]:
+    def _stoppable(self, source: ModelSource, stop: Callable[[], None]) -> Iterator[None]:
         self._loads[stop] = source.config.name
         try:
             yield
@@ -187,7 +204,7 @@ def may_complete(file: Path) -> bool:
     return not is_plain or b"auto_complete_config" in source
 
 
-def what_matters(config: ModelConfig) -> Hashable:
+def _completion_key(config: ModelConfig) -> Hashable:
     """Equal for configs that differ only in the queue delay, which a slider changes often."""
     config = copy_of(config)
     if config.HasField("dynamic_batching"):

@@ -15,7 +15,15 @@ from workbench._triton.config.paths import keyed
 
 PARAMETER = "EXECUTION_ENV_PATH"
 _MODEL_FOLDER = "$$TRITON_MODEL_DIRECTORY"
-_GUEST = Path(__file__).with_name("guest.py")
+# Any Python 3 must be able to run this.
+_CHECK = """
+import importlib.util, sys
+where = "the environment in EXECUTION_ENV_PATH"
+if sys.version_info < (3, 10):
+    sys.exit(where + " has Python " + sys.version.split()[0] + "; make it with 3.10 or later")
+if not importlib.util.find_spec("numpy"):
+    sys.exit(where + " has no NumPy; install numpy in it")
+"""
 # As in Triton, the environment is activated, and its libraries come first. The function hides
 # Python's arguments from the activation script.
 _LAUNCH = """
@@ -24,7 +32,7 @@ if [ -f "$0/bin/activate" ]; then activate; fi
 unset PYTHONHOME PYTHONPATH
 export PYTHONNOUSERSITE=1 PATH="$0/bin:$PATH"
 export LD_LIBRARY_PATH="$0/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
-exec "$0/bin/python" -u "$@"
+"$0/bin/python" -I -c "$1" && shift && exec "$0/bin/python" "$@"
 """
 
 
@@ -45,8 +53,8 @@ class Environment:
 
     @property
     def command(self) -> list[str]:
-        """Starts a model's process."""
-        return ["bash", "-c", _LAUNCH, str(self._root), str(_GUEST)]
+        """Checks this Python, then runs it with the arguments that are added to the command."""
+        return ["bash", "-c", _LAUNCH, str(self._root), _CHECK]
 
 
 class Environments:

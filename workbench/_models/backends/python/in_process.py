@@ -97,8 +97,8 @@ class LocalModel(Runner):
     def run(self, requests: Sequence[InferRequest]) -> None:
         """Answers go to each request's `respond`."""
         waiting = self._services.requests
-        questions = [waiting.admit(request) for request in requests]
-        responses = waiting.settle(questions, self.execute(questions))
+        messages = [waiting.admit(request) for request in requests]
+        responses = waiting.settle(messages, self.execute(messages))
         for request, response in zip(requests, responses, strict=True):
             if response:
                 request.respond(response)

@@ -3,46 +3,25 @@
 import contextlib
 import json
 import logging
-import os
-import signal
-import socket
-import subprocess
-import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from workbench._base import forks
+from workbench._base.child_process import EXIT_SECONDS, ChildProcess, start_thread
 from workbench._base.cpus import TENSORFLOW_THREADS, thread_limits
 from workbench._base.errors import UnavailableError
 from workbench._models.backends.base import Instance, ModelSource, Placement
-from workbench._models.backends.python.channel import Channel
 from workbench._models.backends.python.environments import Environment
 from workbench._models.backends.python.messages import Failure, FailureError, ResponseMessage
-from workbench._models.backends.python.prints import Prints
 from workbench._models.backends.python.services import InstanceContext, Services
 from workbench._triton.config import schema, to_json
 from workbench._triton.messages import InferRequest, InferResponse
 
-# The path is for a workbench that is importable here without being installed.
-_PROGRAM = (
-    "import sys; sys.path.append(sys.argv.pop(1)); "
-    "from workbench._models.backends.python.stub import main; main()"
-)
-PYTHON_RUNNER = "workbench._models.backends.python.stub:Runner"
-_PACKAGE_PARENT = str(Path(__file__).resolve().parents[4])
-_OWN_PYTHON = [sys.executable, "-P", "-u", "-c", _PROGRAM, _PACKAGE_PARENT]
-_ENVIRONMENT = {
-    "PYTHONIOENCODING": "utf-8:backslashreplace",
-    "PYTHONBREAKPOINT": "0",  # for the processes that a model starts; `child` has its own hook
-}
-_LAST_LINES = 12
-_EXIT_SECONDS = 2
+_STUB = "workbench._models.backends.python.stub"
+PYTHON_RUNNER = f"{_STUB}:Runner"
 # Before each restart in a row. A batch waits out the short ones, and is refused during the rest.
 _PAUSES = (0.0, 0.1, 0.5, 2.0, 5.0, 15.0, 30.0)
 _SHORT_PAUSE = 0.5
@@ -50,28 +29,34 @@ _FINALIZE_SECONDS = 30
 
 
 class ModelProcess:
+    """One child process that runs a model. `services` answers what the model asks of the server."""
+
     def __init__(
         self,
         source: ModelSource,
-        listener: Services,
+        services: Services,
         on_end: Callable[[Failure], None],
-        environment: Environment | None = None,
-        runner: str = PYTHON_RUNNER,  # the class in the child whose methods `call` reaches
+        environment: Environment | None,
+        runner: str,  # the class in the child whose methods `call` reaches
     ) -> None:
-        self._name, self._runner = source.config.name, runner
-        self._listener, self._on_end = listener, on_end
-        self._output: deque[str] = deque(maxlen=_LAST_LINES)
+        self._name, self.services, self._on_end = source.config.name, services, on_end
         self._handled = 0  # how many of the child's service messages
         self._progress = threading.Condition()
         self._calling = threading.Lock()
-        self._killed_because = ""
         self.death: Failure | None = None  # set once it has ended, for whatever cause
-        self._spawn(source, environment.command if environment else _OWN_PYTHON)
-        assert self._child.stdout
-        forks.withhold(self._child.stdout)
-        self._prints = Prints(self._child.stdout, self._hear)
-        self._readers = [self._thread(self._prints.follow), self._thread(self._read_services)]
-        self._watcher = self._thread(self._watch)
+        self._child = ChildProcess(
+            _STUB,
+            runner,
+            self._name,
+            str(source.folder.absolute()),
+            str(source.file.absolute()),
+            channels=2,
+            python=environment.command if environment else None,
+            environment=thread_limits("OMP_NUM_THREADS", *TENSORFLOW_THREADS),
+            on_line=partial(services.log, logging.INFO),
+        )
+        self._calls, self._service_calls = self._child.channels
+        start_thread(self._watch, start_thread(self._read_services))
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the child's Runner. One thread at a time; raises FailureError."""
@@ -80,21 +65,19 @@ class ModelProcess:
                 self._calls.send((method, arguments))
                 result, sent = self._calls.receive()
         except EOFError:
-            self.wait(_EXIT_SECONDS, "it closed its connection to the server")
+            self.wait(EXIT_SECONDS, "it closed its connection to the server")
             assert self.death
             raise FailureError(self.death) from None
         if self._handled < sent:  # what it logged, counted or sent during the call comes first
             with self._progress:
                 self._progress.wait_for(lambda: self._handled >= sent or self.death)
         if isinstance(result, Failure):
-            self._prints.catch_up()
+            self._child.read_output()
             raise FailureError(result)
         return result
 
     def kill(self, because: str) -> None:
-        if self._child.returncode is None:
-            self._killed_because = self._killed_because or because
-            self._kill_group()
+        self._child.kill(because)
 
     def wait(self, seconds: float, because: str) -> None:
         """Give it this long to end, then kill it."""
@@ -103,69 +86,30 @@ class ModelProcess:
                 self.kill(because)
                 self._progress.wait_for(lambda: self.death)
 
-    def _spawn(self, source: ModelSource, command: list[str]) -> None:
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
-            channels, descriptors = [], []
-            for _ in range(2):
-                near, far = socket.socketpair()
-                forks.withhold(near, far)
-                descriptors.append(theirs.enter_context(far).fileno())
-                channels.append(ours.enter_context(contextlib.closing(Channel(near))))
-            self._calls, self._services = channels
-            lifeline, held = os.pipe()
-            theirs.callback(os.close, lifeline)
-            forks.withhold(ours.enter_context(os.fdopen(held, "wb", 0)))
-            descriptors.append(lifeline)
-            model = [self._name, source.folder.absolute(), source.file.absolute(), *descriptors]
-            self._child = subprocess.Popen(
-                [*command, self._runner, *map(str, model)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=os.environ
-                | _ENVIRONMENT
-                | thread_limits("OMP_NUM_THREADS", *TENSORFLOW_THREADS),
-                pass_fds=descriptors,
-                start_new_session=True,  # out of reach of Ctrl-C and of a kernel's interrupt
-            )
-            self._resources = ours.pop_all()
-
-    def _thread(self, loop: Callable[[], None]) -> threading.Thread:
-        thread = threading.Thread(target=loop, name=f"workbench-{self._name}", daemon=True)
-        thread.start()
-        return thread
-
-    def _hear(self, line: str) -> None:
-        self._output.append(line[:300])
-        self._listener.log(logging.INFO, line)
-
     def _read_services(self) -> None:
         with contextlib.suppress(EOFError):
             while True:
-                number, service, arguments = self._services.receive()
+                call_id, service, arguments = self._service_calls.receive()
                 if service == "log":
-                    self._prints.catch_up()
-                self._listener.handle(service, arguments, partial(self._reply, number))
+                    self._child.read_output()
+                self.services.handle(service, arguments, partial(self._reply, call_id))
                 del arguments
                 with self._progress:
                     self._handled += 1
                     self._progress.notify_all()
 
-    def _reply(self, number: int, value: Any, last: bool = True) -> None:
-        if number:
+    def _reply(self, call_id: int, value: Any, last: bool = True) -> None:
+        if call_id:
             with contextlib.suppress(EOFError):
-                self._services.send((number, value, last))
+                self._service_calls.send((call_id, value, last))
 
-    def _watch(self) -> None:
-        status = self._child.wait()
-        self._kill_group()  # whatever the model started
-        self._calls.hang_up()
-        self._services.hang_up()
-        for reader in self._readers:
-            reader.join(_EXIT_SECONDS)
+    def _watch(self, reader: threading.Thread) -> None:
+        self._child.wait()
+        reader.join(EXIT_SECONDS)
         with self._calling:  # a reply that it sent just before it ended is still read
-            self._resources.close()
-        death = self._describe(status)
+            self._child.close()
+        message = f"the process of model '{self._name}' {self._child.describe_exit()}"
+        death = Failure(message, traceback=self._child.last_output)
         try:
             self._on_end(death)
         finally:
@@ -173,37 +117,17 @@ class ModelProcess:
                 self.death = death
                 self._progress.notify_all()
 
-    def _kill_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._child.pid, signal.SIGKILL)
-
-    def _describe(self, status: int) -> Failure:
-        if self._killed_because:
-            cause = f"was stopped because {self._killed_because}"
-        elif status >= 0:
-            cause = f"exited with code {status}"
-        else:
-            cause = f"was ended by signal {-status} ({signal.strsignal(-status)})"
-            if -status == signal.SIGKILL:
-                cause += ", as happens when memory runs out"
-        output = "\n".join(self._output.copy())
-        told = f"; its last output was:\n{output}" if output else ""
-        return Failure(f"the process of model '{self._name}' {cause}{told}", traceback=output)
-
-
-class _Life(NamedTuple):
-    process: ModelProcess
-    services: Services
-
 
 class PythonInstance(Instance):
-    runner = PYTHON_RUNNER
+    """`arguments` go to `initialize` of the class `runner` in each process."""
 
-    def __init__(self, source: ModelSource, placement: Placement, context: InstanceContext) -> None:
+    def __init__(
+        self, source: ModelSource, context: InstanceContext, runner: str, arguments: object
+    ) -> None:
         self._source, self._context = source, context
-        self.args: object = initialize_args(source, placement)
+        self._runner, self._arguments = runner, arguments
         self._changed = threading.Condition()
-        self._life: _Life | None = None  # the one that serves
+        self._serving: ModelProcess | None = None
         self._newest: ModelProcess | None = None  # it may still be loading
         self._deaths = 0  # since a batch last came back
         self._refusal = ""  # why batches are refused for now
@@ -217,11 +141,11 @@ class PythonInstance(Instance):
                 raise FailureError(Failure("the model was unloaded while it loaded"))
             on_end = partial(self._on_end, services)
             environment = self._context.environment
-            process = ModelProcess(self._source, services, on_end, environment, self.runner)
+            process = ModelProcess(self._source, services, on_end, environment, self._runner)
             self._newest = process
         try:
             process.call("load")
-            process.call("initialize", self.args)
+            process.call("initialize", self._arguments)
         except BaseException:
             process.wait(0, "it failed to load")
             raise
@@ -229,45 +153,54 @@ class PythonInstance(Instance):
             if services.death:
                 raise FailureError(services.death)
             services.loading = False
-            self._life, self._refusal = _Life(process, services), ""
+            self._serving, self._refusal = process, ""
             self._changed.notify_all()
 
     def gather(self, requests: Sequence[InferRequest]) -> Any:
-        life = self._life or self._wait_for_restart()
-        return life, [life.services.requests.admit(request) for request in requests]
+        process = self._serving or self._wait_for_restart()
+        return process, [process.services.requests.admit(request) for request in requests]
 
     def execute(self, gathered: Any) -> Any:
-        life, questions = gathered
+        process, messages = gathered
         try:
-            answers = life.process.call("execute", questions)
+            responses = process.call("execute", messages)
         except FailureError as error:
-            answers = [ResponseMessage({}, error.failure)] * len(questions)
-            if error.failure is life.process.death:
-                return life, questions, answers
+            responses = [ResponseMessage({}, error.failure)] * len(messages)
+            if error.failure is process.death:
+                return process, messages, responses
             self._report(error.failure)
-        if self._life is life:
+        if self._serving is process:
             self._deaths = 0
-        return life, questions, answers
+        return process, messages, responses
 
     def split(
         self, result: Any, requests: Sequence[InferRequest]
     ) -> Sequence[InferResponse | None]:
-        life: _Life = result[0]
-        return life.services.requests.settle(*result[1:])
+        process: ModelProcess = result[0]
+        return process.services.requests.settle(*result[1:])
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of the runner in the process that serves now. Raises FailureError."""
+        process = self._serving or self._wait_for_restart()
+        try:
+            return process.call(method, *arguments)
+        finally:
+            if self._serving is process:
+                self._deaths = 0
 
     def why_unavailable(self) -> str:
         return self._refusal
 
     def close(self) -> None:
         with self._changed:
-            self._closed, life = True, self._life
+            self._closed, process = True, self._serving
             self._changed.notify_all()
-        if life:
-            while life.services.requests.awaited and not life.process.death:
+        if process:
+            while process.services.requests.awaited and not process.death:
                 time.sleep(0.01)
-            self._finalize(life.process)
+            self._finalize(process)
         if self._newest:
-            self._newest.wait(_EXIT_SECONDS if life else 0, "its model was unloaded")
+            self._newest.wait(EXIT_SECONDS if process else 0, "its model was unloaded")
         self._context.metrics.release(self)
         self._context = replace(self._context, environment=None)  # the last holder deletes it
 
@@ -294,20 +227,20 @@ class PythonInstance(Instance):
         finally:
             limit.cancel()
 
-    def _wait_for_restart(self) -> _Life:
+    def _wait_for_restart(self) -> ModelProcess:
         with self._changed:
-            self._changed.wait_for(lambda: self._life or self._refusal or self._closed)
-            if self._life:
-                return self._life
+            self._changed.wait_for(lambda: self._serving or self._refusal or self._closed)
+            if self._serving:
+                return self._serving
             name = self._source.config.name
             raise UnavailableError(self._refusal or f"model '{name}' is being unloaded")
 
     def _on_end(self, services: Services, death: Failure) -> None:
         with self._changed:
             services.death = death
-            was_serving = self._life is not None and self._life.services is services
+            was_serving = self._serving is not None and self._serving.services is services
             if was_serving:
-                self._life = None
+                self._serving = None
         services.end(death)
         if was_serving and not self._closed:
             threading.Thread(None, self._restart, "workbench-restart", [death], daemon=True).start()

@@ -140,15 +140,15 @@ class OpenRequests:
         )
 
     def settle(
-        self, questions: Sequence[RequestMessage], answers: Sequence[ResponseMessage | None]
+        self, messages: Sequence[RequestMessage], answers: Sequence[ResponseMessage | None]
     ) -> list[InferResponse | None]:
         """The responses that the end of a batch brings. The other requests stay open."""
         responses: list[InferResponse | None] = []
         with self._lock:
-            for question, answer in zip(questions, answers, strict=True):
-                entry = self._open.get(question.key)
+            for message, answer in zip(messages, answers, strict=True):
+                entry = self._open.get(message.key)
                 if entry and (answer := answer or self._verdict(entry)):
-                    del self._open[question.key]
+                    del self._open[message.key]
                     responses.append(self._response(entry.request, answer))
                     continue
                 if entry:
@@ -286,24 +286,24 @@ class Services:
             request.cancelled = True
 
     def _infer(
-        self, reply: Reply, model: str, version: int, question: RequestMessage, decoupled: bool
+        self, reply: Reply, model: str, version: int, message: RequestMessage, decoupled: bool
     ) -> None:
         chosen = None if version == -1 else version
         if not decoupled and self._host.route(model, chosen).decoupled:
             raise RequestError(f"model '{model}' is decoupled; call it with exec(decoupled=True)")
-        parameters = json.loads(question.parameters)
-        if question.correlation_id:
-            parameters["sequence_id"] = question.correlation_id
-            parameters["sequence_start"] = bool(question.flags & SEQUENCE_START)
-            parameters["sequence_end"] = bool(question.flags & SEQUENCE_END)
-        if question.timeout_microseconds:
-            parameters["timeout"] = question.timeout_microseconds
+        parameters = json.loads(message.parameters)
+        if message.correlation_id:
+            parameters["sequence_id"] = message.correlation_id
+            parameters["sequence_start"] = bool(message.flags & SEQUENCE_START)
+            parameters["sequence_end"] = bool(message.flags & SEQUENCE_END)
+        if message.timeout_microseconds:
+            parameters["timeout"] = message.timeout_microseconds
         request = InferRequest(
             model,
             chosen,
-            unpack(question.inputs),
-            question.id,
-            {name: {} for name in question.outputs},
+            unpack(message.inputs),
+            message.id,
+            {name: {} for name in message.outputs},
             parameters,
             streaming=decoupled,
             received_ns=perf_counter_ns(),

@@ -7,15 +7,12 @@ so that a plain batch passes through no other thread.
 
 import contextlib
 import faulthandler
-import fcntl
 import importlib.util
 import inspect
 import json
 import logging
 import os
 import pkgutil
-import signal
-import socket
 import sys
 import threading
 import traceback
@@ -28,8 +25,8 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from workbench._base.child_process import Channel, start_thread
 from workbench._models.backends.python import pb_utils
-from workbench._models.backends.python.channel import Channel
 from workbench._models.backends.python.messages import (
     Failure,
     FailureError,
@@ -86,9 +83,9 @@ class Runner:
         if hasattr(self._model, "initialize"):
             self._guarded("in initialize", self._model.initialize, args)
 
-    def execute(self, questions: list[RequestMessage]) -> list[ResponseMessage | None]:
+    def execute(self, messages: list[RequestMessage]) -> list[ResponseMessage | None]:
         """None stands for a request that the model answers through its response sender."""
-        requests = [from_message(question, self._decoupled) for question in questions]
+        requests = [from_message(message, self._decoupled) for message in messages]
         if self._decoupled:
             for request in requests:  # so that one which the model drops is noticed
                 request.get_response_sender()
@@ -257,8 +254,8 @@ class ServerLink(link.Link):
         self._numbers = count(1)
         self._waiting: dict[int, Callable[[Any], None]] = {}
         self._later: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-        for loop in (self._receive, self._tell_queued):
-            threading.Thread(target=loop, daemon=True).start()
+        start_thread(self._receive)
+        start_thread(self._tell_queued)
 
     def tell(self, service: str, *arguments: Any) -> None:
         self._channel.send((0, service, arguments))
@@ -280,18 +277,6 @@ class ServerLink(link.Link):
             while True:
                 number, reply, last = self._channel.receive()
                 (self._waiting.pop(number) if last else self._waiting[number])(reply)
-        os.killpg(0, signal.SIGKILL)  # the server has gone
-
-
-def _die_with_server(lifeline: int) -> None:
-    """Have the kernel kill this process group when the server's end of the pipe closes.
-
-    Unlike a watching thread, this works while a hung model holds the interpreter's lock.
-    """
-    if sys.platform == "linux":
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _pass_breakpoints(name: str) -> None:
@@ -308,29 +293,18 @@ def _pass_breakpoints(name: str) -> None:
     sys.breakpointhook = hook
 
 
-def _serve(runner: object, calls: Channel, services: Channel) -> None:
-    method = ""
+def main(calls: Channel, services: Channel, runner: str, name: str, folder: str, file: str) -> None:
+    """Answer calls to the methods of the class that `runner` names, until `finalize`."""
+    faulthandler.enable()  # a crash in native code then prints the model's line
+    sys.dont_write_bytecode = True  # __pycache__ does not belong in a model repository
+    link.current = ServerLink(services, os.path.dirname(file))  # noqa: PTH120 - it stays text
+    _pass_breakpoints(name)
+    model, method = pkgutil.resolve_name(runner)(name, folder, file), ""
     while method != "finalize":
         method, arguments = calls.receive()
         try:
-            result = getattr(runner, method)(*arguments)
+            result = getattr(model, method)(*arguments)
         except FailureError as error:
             result = error.failure
         calls.send((result, services.sent))
         del arguments, result  # or an idle model would hold their tensors
-
-
-def main() -> None:
-    runner, name, folder, file, *numbers = sys.argv[1:]
-    del sys.argv[1:]  # some models parse their command line
-    *sockets, lifeline = descriptors = list(map(int, numbers))
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    _die_with_server(lifeline)
-    faulthandler.enable()  # a crash in native code then prints the model's line
-    sys.dont_write_bytecode = True  # __pycache__ does not belong in a model repository
-    calls, services = [Channel(socket.socket(fileno=descriptor)) for descriptor in sockets]
-    link.current = ServerLink(services, os.path.dirname(file))  # noqa: PTH120 - it stays text
-    _pass_breakpoints(name)
-    with contextlib.suppress(EOFError):
-        _serve(pkgutil.resolve_name(runner)(name, folder, file), calls, services)

@@ -278,7 +278,7 @@ class InferenceRequest:
         return asyncio.wrap_future(first)
 
     def _start(self, on_reply: Callable[[Any], None], decoupled: bool) -> None:
-        question = RequestMessage(
+        message = RequestMessage(
             0,
             pack({tensor.name(): tensor.as_numpy() for tensor in self._inputs}),
             self._id,
@@ -288,15 +288,15 @@ class InferenceRequest:
             self._flags,
             self._timeout,
         )
-        link.current.start(on_reply, "infer", self._model, self._version, question, bool(decoupled))
+        link.current.start(on_reply, "infer", self._model, self._version, message, bool(decoupled))
 
 
-def from_message(question: RequestMessage, decoupled: bool) -> InferenceRequest:
-    inputs = [Tensor(name, array) for name, array in unpack(question.inputs).items()]
-    request = InferenceRequest(question.id, question.correlation_id, inputs, question.outputs)
-    request._flags, request._timeout = question.flags, question.timeout_microseconds
-    request._parameters = question.parameters
-    request._key, request._decoupled = question.key, decoupled
+def from_message(message: RequestMessage, decoupled: bool) -> InferenceRequest:
+    inputs = [Tensor(name, array) for name, array in unpack(message.inputs).items()]
+    request = InferenceRequest(message.id, message.correlation_id, inputs, message.outputs)
+    request._flags, request._timeout = message.flags, message.timeout_microseconds
+    request._parameters = message.parameters
+    request._key, request._decoupled = message.key, decoupled
     return request
 
 
