@@ -30,7 +30,7 @@ def test_activity_is_what_the_statistics_gained(monkeypatch):
     readings = {100: report(40, 4), 101: report(240, 4), 102: report(8, 4), 104: report(48, 4)}
     clock = SimpleNamespace(time=lambda: now)
     monkeypatch.setattr(remote_module, "time", clock)
-    watch = remote_module.Watch(SimpleNamespace(statistics=lambda name: readings[now]), "m")
+    watch = remote_module.RemoteMonitor(SimpleNamespace(statistics=lambda name: readings[now]), "m")
     for now in readings:  # noqa: B007 - the clock reads it
         activity = watch.activity(4)
     assert [window["throughput"] for window in activity.windows] == [200] * 4 + [0] * 4 + [20] * 8
@@ -86,7 +86,7 @@ def test_a_server_with_no_extensions_can_be_probed_but_not_charted():
     client = SimpleNamespace(
         metadata=lambda *_: {"inputs": tensors}, config=refuse, statistics=refuse
     )
-    watch = remote_module.Watch(client, "m")
+    watch = remote_module.RemoteMonitor(client, "m")
     port = watch.description().contract.inputs["x"]
     assert (port.datatype, port.shape) == ("BYTES", (-1, 2))
     with pytest.raises(wb.WorkbenchError, match="gives no statistics"):

@@ -29,12 +29,16 @@ def serve_on_ray(
     http_address: str = "127.0.0.1",
     allow_other_accounts: bool = False,
 ) -> "Deployment":
-    """Serve a repository's `models`, or all of them, over HTTP from Ray Serve replicas.
+    """Serve a model repository over HTTP from Ray Serve replicas. Return the `Deployment`.
 
-    It uses the cluster that `ray.init` has joined, or else starts a private one on loopback. With
-    `max_replicas`, Ray scales with the load. `cpus` and `gpus` are reserved for each replica. The
-    port is 8000, or a free one if that is busy. A second call replaces the first's deployment.
-    A private cluster on loopback refuses the host's other accounts, unless `allow_other_accounts`.
+    `repository` is the folder, and `models` names the models to serve; the default is all.
+    `replicas` is how many copies run. With `max_replicas`, Ray adds more under load. `cpus` and
+    `gpus` are reserved for each replica. It listens on `http_address` and `http_port`, by default
+    on loopback at 8000, or at a free port if that is busy.
+
+    It uses the cluster that `ray.init` has joined, or else starts a private one. A private cluster
+    on loopback refuses the host's other accounts, unless `allow_other_accounts=True`. A second call
+    replaces the first call's deployment.
     """
     counts = Replicas.of(replicas, max_replicas)
     cpus, gpus = number("cpus", cpus, 0, 1024), number("gpus", gpus, 0, 64)
@@ -49,7 +53,7 @@ def serve_on_ray(
 
 
 class Deployment(Connection):
-    """Made by `serve_on_ray`. `deployment[name]` is a model, as `connect` gives it."""
+    """Replicas on Ray, made by `serve_on_ray`. `deployment[name]` is a `RemoteModel`."""
 
     def __init__(self, application: RayApplication) -> None:
         self._application = application
@@ -57,10 +61,11 @@ class Deployment(Connection):
 
     @property
     def http_url(self) -> str:
+        """The HTTP address that the replicas share, such as "127.0.0.1:8000"."""
         return self._application.url
 
     def replicas(self) -> list[dict[str, Any]]:
-        """Those that answer now, each with its `name`, its `pid` and the `requests` that it ran."""
+        """Return the live replicas, each with its `name`, `pid` and count of `requests`."""
         return self._application.replicas() if self.running else []
 
     def stop(self) -> None:
@@ -69,6 +74,7 @@ class Deployment(Connection):
         self._application.stop()
 
     def close(self) -> None:
+        """The same as `stop`."""
         self.stop()
 
     def _table(self) -> Table:

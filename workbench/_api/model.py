@@ -1,14 +1,18 @@
-"""A model on a running server."""
+"""`Model`: a model on a server that `serve` started.
+
+`BaseModel` holds what needs only the inference protocol, and so also works for a `RemoteModel`.
+"""
 
 import contextlib
 import difflib
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Real
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._api import probing
 from workbench._base.display import ShownAsTable, Table
@@ -37,9 +41,11 @@ from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import format_shape
 
 if TYPE_CHECKING:
+    from workbench._api.remote import Connection
     from workbench._api.server import Server
 
 Shapes = Mapping[str, Sequence[int]] | None
+ProbeArguments = tuple[object, object, object, int]  # inputs, shape, pixels and seed
 Cost = CostCurve | Mapping[int, float] | None
 
 
@@ -65,17 +71,200 @@ class Change(ShownAsTable):
         return Table([], [], headline, warnings, self.diff)
 
 
-class Model(ShownAsTable):
-    """Made by `server[name]`. It follows the name through new versions and reloads."""
+class BaseModel(ShownAsTable, ABC):
+    """What `Model` and `RemoteModel` have in common."""
 
-    def __init__(self, server: "Server", name: str) -> None:
+    _is_remote: ClassVar[bool] = False
+
+    def __init__(self, server: "Server | Connection", name: str) -> None:
         self._server, self._endpoint, self._name = server, server._endpoint, name
-
-    # State
 
     @property
     def name(self) -> str:
+        """The model's name on its server."""
         return self._name
+
+    @property
+    @abstractmethod
+    def state(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def reason(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def versions(self) -> list[int]: ...
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The config that is being served, as a dict, with the fields that were left out filled in.
+
+        A remote server gives it only if it has Triton's model configuration extension.
+        """
+        return self._server._describer.config(self.name)
+
+    def metadata(self) -> dict[str, Any]:
+        """Return the protocol's model metadata: `versions`, `platform`, `inputs` and `outputs`."""
+        return self._server._describer.metadata(self.name)
+
+    def statistics(self) -> dict[str, Any]:
+        """Return the protocol's statistics. `model_stats` has an entry for each served version.
+
+        A remote server gives them only if it has Triton's statistics extension.
+        """
+        return self._server._describer.statistics(self.name)
+
+    @abstractmethod
+    def infer(
+        self, inputs: Mapping[str, Any] | Any, *, version: int | None = None
+    ) -> InferResult: ...
+
+    def activity(self, seconds: float = 60) -> Activity:
+        """Return the server's view of all traffic to the model in the last `seconds`, up to 600.
+
+        The result has throughput and latency in `windows` of a quarter second, `batch_sizes`, and
+        the `changes` of config. For a remote model it comes from the server's statistics, so it
+        starts at the first call and has a `mean_ms` but no percentiles.
+        """
+        if not (isinstance(seconds, Real) and float(seconds) > 0):
+            raise RequestError(f"seconds must be more than 0, got {seconds!r}")
+        return self._activity(float(seconds))
+
+    def start_load(self, concurrency: int | None = None, **options: Unpack[LoadOptions]) -> Load:
+        """Start sending requests from another process, and return a `Load` job at once.
+
+        The load runs for `seconds`, or until you call its `stop()`. Its `result()` is a `Run`.
+
+        Give `concurrency` for that many clients, which each send again as soon as they are
+        answered; the default is 8. Or give `rate` for that many requests a second, answered or not.
+        `arrivals` then spaces them: "poisson" (the default), "even" or "bursty", drawn from `seed`.
+        Without a rate, `arrivals` may be a list of send times to replay, in seconds.
+
+        `inputs` is what to send: "random" (the default), "zero", an array, a dict of arrays, a list
+        of such dicts to send in turn, or the path of perf_analyzer's input data. `shapes` sizes
+        inputs of variable shape, as in {"tokens": [16]}, and `batch_size` is the rows in each
+        request. `version` defaults to the newest. `protocol` is "http" or "grpc", and
+        `binary=False` sends JSON tensors over HTTP.
+
+        `warmup` is the seconds at the start that the run leaves out, `timeout` is how long a
+        request may go unanswered (600 seconds), and `name` labels the run in tables and charts.
+        """
+        load = Load(
+            self._endpoint,
+            self.name,
+            concurrency=concurrency,
+            _local=self._local_server(),
+            **options,
+        )
+        self._server._jobs.add(load)
+        return load
+
+    def benchmark(
+        self, concurrency: int | Iterable[int] | None = None, **options: Unpack[BenchmarkOptions]
+    ) -> Benchmark:
+        """Measure throughput and latency at each level of load. Return a `Benchmark` job at once.
+
+        Its `result()` has a `Run` for each level, and the model's `runs` keeps them too.
+        `concurrency` is a number of clients, or a list of them. Or give `rate`, in requests a
+        second, or a list of rates. Each level runs until its figures settle, or for `seconds`.
+
+        `arrivals`, `seed`, `inputs`, `shapes`, `batch_size`, `version`, `protocol`, `binary`,
+        `warmup`, `timeout` and `name` are as for `start_load`.
+        """
+        benchmark = Benchmark(
+            self._endpoint,
+            self.name,
+            concurrency=concurrency,
+            _local=self._local_server(),
+            _keep=self._history.add,
+            **options,
+        )
+        self._server._jobs.add(benchmark)
+        return benchmark
+
+    @property
+    def runs(self) -> Runs:
+        """The last 100 runs of this model's benchmarks, each labelled by name or by batching."""
+        return self._history.runs
+
+    def probe(
+        self,
+        inputs: Mapping[str, Any] | Any = None,
+        *,
+        version: int | None = None,
+        shape: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
+        pixels: Mapping[str, str] | str | None = None,
+        seed: int = 0,
+    ) -> Probe:
+        """Send one request, and return a `Probe` that shows its inputs, outputs and timing.
+
+        `inputs` is an array, a list, text, typed values, a Pillow image, or a file as a `Path` or
+        as bytes. A required input that is left out, or any that is None, gets random values drawn
+        from `seed`. `shape` sizes variable axes, and `pixels` is the range to scale an image to:
+        "0..1", "0..255", "-1..1" or "imagenet". If the model has several inputs, give these three
+        as dicts by input name. `version` defaults to the newest.
+
+        An error from the server is not raised: it is the result's `error`. For a model that is
+        served here, the result also has the class labels and each step of an ensemble.
+        """
+        return self._probe(version_number(version), (inputs, shape, pixels, seed))
+
+    def draw(self) -> Any:
+        """Return a panel in which you draw a digit and see the model's answer."""
+        from workbench._notebook.panels import DrawPanel
+
+        return DrawPanel(self)
+
+    def request_panel(self) -> Any:
+        """Return a panel that does what `probe` does, with a form for each input."""
+        from workbench._notebook.panels import RequestPanel
+
+        return RequestPanel(self)
+
+    def dashboard(self) -> Any:
+        """Return a panel with live charts of the traffic, and controls for load and batching."""
+        from workbench._notebook.panels import BatchingPanel
+
+        return BatchingPanel(self)
+
+    @property
+    def _history(self) -> RunHistory:
+        return self._server._histories.setdefault(self.name, RunHistory())
+
+    @abstractmethod
+    def _activity(self, seconds: float) -> Activity: ...
+
+    @abstractmethod
+    def _probe(self, version: int | None, given: ProbeArguments) -> Probe: ...
+
+    # Panels ask for these three on every refresh, so they must be quick.
+
+    @abstractmethod
+    def _panel_metadata(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _panel_contract(self) -> Contract: ...
+
+    @abstractmethod
+    def _panel_batching(self) -> dict[str, Any]: ...
+
+    def _local_server(self) -> LocalServer | None:
+        """What lets a load read the server's trace, if the server is ours."""
+        return None
+
+
+class Model(BaseModel):
+    """A model on a running server. Get one with `server[name]` or `server.add`.
+
+    Call it with `infer`, change it with `configure` or `apply`, measure it with `benchmark`,
+    predict other configs with `simulate` and `tune`, and look for faults with `doctor`, `probe` and
+    `logs`. The object stays valid through reloads and new versions.
+    """
+
+    _server: "Server"
+
+    # State
 
     @property
     def state(self) -> str:
@@ -84,36 +273,24 @@ class Model(ShownAsTable):
 
     @property
     def reason(self) -> str:
-        """Why it is unavailable, or why its last load failed."""
+        """Why the model is unavailable or its last load failed. Empty if all is well."""
         return self._server._why_ended or self._status().reason
 
     @property
     def versions(self) -> list[int]:
-        """Those being served."""
+        """The version numbers that are being served."""
         return [] if self._server._why_ended else list(self._status().configs)
 
     @property
     def notices(self) -> list[str]:
-        """Where what runs differs from the config, and what the last export or build did."""
+        """Sentences on where the served model differs from its config, and what an export did."""
         status, exported = self._status(), self._server._export_notes.get(self.name, [])
         return [*exported, *status.notes, *(_sentence(each.message) for each in status.warnings)]
 
     @property
-    def config(self) -> dict[str, Any]:
-        """The config being served, completed, as the protocol gives it."""
-        return self._server._describer.config(self.name)
-
-    @property
     def config_text(self) -> str:
-        """config.pbtxt as it is on disk."""
+        """The text of config.pbtxt as it is on disk. Empty if there is no such file."""
         return self._core.folder(self.name).read_config() or ""
-
-    def metadata(self) -> dict[str, Any]:
-        return self._server._describer.metadata(self.name)
-
-    def statistics(self) -> dict[str, Any]:
-        """The protocol's statistics: `model_stats` has an entry for each version served."""
-        return self._server._describer.statistics(self.name)
 
     # Calling and changing it
 
@@ -124,7 +301,12 @@ class Model(ShownAsTable):
         version: int | None = None,
         protocol: str = "http",
     ) -> InferResult:
-        """Send one real request: an array, a dict of arrays by input name, or a data frame."""
+        """Send one request over the network, and return the output arrays by name.
+
+        `inputs` is an array, a dict of arrays by input name, or a data frame. Lists are converted
+        to the model's data type, but arrays must already have it. `version` defaults to the newest,
+        and `protocol` is "http" or "grpc". The result also has `version` and `latency_ms`.
+        """
         server, chosen = self._server, version_number(version)
         if server._is_inherited:
             contract = describe(server._client, self.name, version).contract
@@ -139,14 +321,18 @@ class Model(ShownAsTable):
             raise
 
     def check(self, text: str) -> list[Finding]:
-        """The errors and warnings that applying this config would give. It changes nothing."""
+        """Return the errors and warnings that applying the config `text` would give.
+
+        Nothing is changed. Each finding has a `severity`, a `message`, a `field` and a `line`.
+        """
         return self._core.check(self.name, _as_text(text))
 
     def apply(self, text: str, *, base: str | None = None, overwrite: bool = False) -> Change:
-        """Serve this config and save it as config.pbtxt, dropping no request.
+        """Serve the config `text` and save it as config.pbtxt. Return the `Change`.
 
-        A bad config changes neither. Unless `overwrite` is set, the file must still read as
-        `base`, the text that was edited; by default that is what the server last read.
+        No request is dropped. A bad config raises an error, and changes neither the file nor the
+        model. To protect someone else's edit, the file must still equal `base`, which defaults to
+        what the server last read. `overwrite=True` skips that check.
         """
         self._wait_until_loaded()
         text, started = _as_text(text), perf_counter()
@@ -160,7 +346,13 @@ class Model(ShownAsTable):
         max_batch_size: int | None = None,
         instance_count: int | None = None,
     ) -> Change:
-        """Change batching settings in config.pbtxt, keeping its comments, and apply it."""
+        """Change batching settings in config.pbtxt and apply it. Return the `Change`.
+
+        `max_queue_delay_microseconds` is how long a request may wait for others to join its batch.
+        `preferred_batch_size` lists the sizes at which a batch leaves without waiting.
+        `max_batch_size` is the most rows in a batch, and `instance_count` is how many copies of the
+        model run at once. Settings that you leave out, and the file's comments, stay as they are.
+        """
         self._wait_until_loaded()
         settings = {
             "max_queue_delay_microseconds": max_queue_delay_microseconds,
@@ -173,58 +365,21 @@ class Model(ShownAsTable):
 
     # Measuring
 
-    def activity(self, seconds: float = 60) -> Activity:
-        """Throughput, latency and batch sizes over the last `seconds`, up to 600."""
-        return self._core.activity(self.name, checked_seconds(seconds))
-
     def trace(self) -> Recording:
-        """The last 20,000 requests that succeeded, from any client, and their batches."""
+        """Return a `Recording` of the last 20,000 successful requests and their batches."""
         return recording_from_trace(self.name, self._core.trace(self.name))
 
     def explain(self) -> Explanation:
-        """What shaped the latest traffic, and what to try."""
+        """Return an `Explanation` of what shaped the latest traffic, and of what to try next."""
         return self.trace().explain()
-
-    def start_load(self, concurrency: int | None = None, **options: Unpack[LoadOptions]) -> Load:
-        """Send requests from another process until `.stop()`, or for `seconds`."""
-        self._wait_until_loaded()
-        load = Load(
-            self._endpoint,
-            self.name,
-            concurrency=concurrency,
-            _local=LocalServer(self._core, self.name),
-            **options,
-        )
-        self._server._jobs.add(load)
-        return load
-
-    def benchmark(
-        self, concurrency: int | Iterable[int] | None = None, **options: Unpack[BenchmarkOptions]
-    ) -> Benchmark:
-        """Measure each level of load until its figures settle. `runs` keeps the results."""
-        self._wait_until_loaded()
-        benchmark = Benchmark(
-            self._endpoint,
-            self.name,
-            concurrency=concurrency,
-            _local=LocalServer(self._core, self.name),
-            _keep=self._shelf.add,
-            **options,
-        )
-        self._server._jobs.add(benchmark)
-        return benchmark
-
-    @property
-    def runs(self) -> Runs:
-        """The last 100 runs of this model's benchmarks, each under its name or its batching."""
-        return self._shelf.runs
 
     # Predicting
 
     def cost_curve(self, *, inputs: Inputs = None, shapes: Shapes = None) -> CostCurve:
-        """Time batches of each size on a private instance, in a second or two.
+        """Time batches of each size on a private copy of the model, and return the `CostCurve`.
 
-        `inputs` and `shapes` are as for `benchmark`. Later predictions rest on the latest curve.
+        It takes a second or two. `inputs` and `shapes` say what to run, as for `start_load`. Later
+        predictions use the latest curve.
         """
         return self._study.curve(self._subject(inputs, shapes), threading.Event(), fresh=True)
 
@@ -244,12 +399,21 @@ class Model(ShownAsTable):
         seed: int = 0,
         requests: int | None = None,
     ) -> Prediction | Predictions:
-        """Predict what HTTP clients that send binary tensors would get. It changes nothing.
+        """Predict throughput and latency under another config, without changing the model.
 
-        The traffic is as for `start_load`, or a recording to replay. Settings that are left out
-        stay as they are served. Lists give a prediction for each combination. `cost` stands in for
-        the model's own, and `requests` is how many to simulate. The first call measures the model
-        and the server for a few seconds.
+        Returns a `Prediction` for HTTP clients that send binary tensors. If any argument is a list
+        of values, it returns one for each combination. The first call takes a few seconds to
+        measure the model and the server.
+
+        The traffic is `concurrency`, or `rate` with `arrivals` and `seed`, as for `start_load`.
+        `arrivals` may also be a `Recording` to replay. `requests` is how many requests to simulate.
+
+        `max_queue_delay_microseconds`, `preferred_batch_size`, `max_batch_size` and
+        `instance_count` are as for `configure`; those that you leave out stay as they are served.
+
+        `cost` is a `CostCurve`, or milliseconds by batch size, to use in place of the measured
+        cost. `inputs` and `shapes` say what to measure with, if random inputs do not suit the
+        model.
         """
         subject = self._subject(inputs, shapes)
         cases = cases_of(
@@ -270,7 +434,11 @@ class Model(ShownAsTable):
     def stepper(
         self, *, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None, **settings: Any
     ) -> Stepper:
-        """This model's batcher by hand, under any of the settings that `configure` takes."""
+        """Return a `Stepper`, which runs this model's batcher by hand, one event at a time.
+
+        `settings` are any of the arguments of `configure`. `cost`, `inputs` and `shapes` are as for
+        `simulate`.
+        """
         subject = self._subject(inputs, shapes)
         setup = subject.base_config.changed(settings)
         curve = _curve(cost) or self._study.curve(subject, threading.Event(), fresh=False)
@@ -288,10 +456,12 @@ class Model(ShownAsTable):
         shapes: Shapes = None,
         seed: int = 0,
     ) -> Tuner:
-        """Search for the best config whose p99 latency is within the budget, in under a minute.
+        """Search for the best config whose p99 latency is at most `p99_ms`. Return a `Tuner` job.
 
-        The best has the most throughput or, at a fixed `rate`, the lowest p99. Nothing changes
-        until `.result().apply()`. With a `cost` in place of the model's own, nothing is measured.
+        The search takes under a minute, and nothing changes until you call `.result().apply()`.
+        With `concurrency`, the best config has the most throughput. With a `rate`, it has the
+        lowest p99. `arrivals`, `seed`, `inputs` and `shapes` are as for `simulate`. If you give a
+        `cost` in place of the model's own, the best configs are not checked by measurement.
         """
         budget = number("p99_ms", p99_ms, 0.001, 3_600_000)
         if not isinstance(arrivals, str | None):
@@ -306,51 +476,28 @@ class Model(ShownAsTable):
     # Finding faults
 
     def doctor(self) -> Report:
-        """What is wrong with the model as it is stored. The report's `fix()` mends and loads it."""
+        """Check the model's stored files and config, and return a `Report` of what is wrong.
+
+        The report's `fix()` applies the fixes that are certain, and loads the model again.
+        """
         self._wait_until_loaded()
         folder = self._core.folder(self.name)
-        return Report(self._core, [folder], self._depth_to_check, self._load_mended)._run()
+        return Report(self._core, [folder], self._depth_to_check, self._reload_after_fix)._run()
 
-    def probe(
-        self,
-        inputs: Mapping[str, Any] | Any = None,
-        *,
-        version: int | None = None,
-        shape: Mapping[str, Sequence[int]] | Sequence[int] | None = None,
-        pixels: Mapping[str, str] | str | None = None,
-        seed: int = 0,
-    ) -> Probe:
-        """Send one request and show all that comes of it; for an ensemble, each step.
+    def logs(self) -> "LiveLog":
+        """Return the model's `Log`: its output `lines`, `requests`, `failures` and `load_error`.
 
-        An input is an array, a list, text, typed values, a Pillow image, or a file as a `Path` or
-        as bytes. A required input that is left out is random, as is any that is None. `shape`
-        sizes variable axes, and `pixels` is an image's range: "0..1", "0..255", "-1..1" or
-        "imagenet". With several inputs, give these three as dicts by name. An error from the
-        server is not raised: it is the result's `error`.
+        As the last line of a cell, it shows as a live panel.
         """
-        served = self._served(version_number(version))
-        outputs = list(served.contract.outputs)
-        probe = Probe(self.name, served.version, {}, [], self._endpoint, served.labels, outputs)
-        probing.fill(probe, served.contract, inputs, shape, pixels, seed)
-        if served.steps:
-            probing.follow(probe, self._core, served)
-        else:
-            probing.send(probe, self._server._client)
-        return probe
-
-    def logs(self) -> "ModelLog":
-        """The model's `lines` of output, its last `requests` and `failures`, and its `load_error`.
-
-        Alone in a cell, it is a live panel.
-        """
-        return ModelLog(self)
+        return LiveLog(self)
 
     def debug(self, capture: Capture | int | None = None, *, step: bool = False) -> None:
-        """Run a kept batch again under the debugger, in a private copy of the model's code.
+        """Replay a recent batch under the debugger, in a private copy of the model's code.
 
-        It stops where the model fails, at each `breakpoint()` and, with `step`, at the first line
-        of `execute`. `capture` is a request from `logs()` or a batch's number. Left out, it is the
-        load if that failed, else the last batch that failed, else the last batch.
+        `capture` is a request from `logs()`, or a batch's number. The default is the load if that
+        failed, else the last batch that failed, else the last batch. The debugger stops where the
+        model fails and at each `breakpoint()`. With `step=True` it also stops at the first line of
+        `execute`.
         """
         from workbench._debug.replay import debug  # pdb is slow to import
 
@@ -359,29 +506,17 @@ class Model(ShownAsTable):
 
     # Panels. Each is imported when it is asked for.
 
-    def draw(self) -> Any:
-        from workbench._notebook.panels import DrawPanel
-
-        return DrawPanel(self)
-
-    def request_panel(self) -> Any:
-        """A panel that does what `probe` does, with a form for each input."""
-        from workbench._notebook.panels import RequestPanel
-
-        return RequestPanel(self)
-
-    def dashboard(self) -> Any:
-        from workbench._notebook.panels import BatchingPanel
-
-        return BatchingPanel(self)
-
     def editor(self) -> Any:
+        """Return a panel that edits config.pbtxt, checks it as you type, and applies it."""
         from workbench._notebook.panels import ConfigPanel
 
         return ConfigPanel(self)
 
     def simulator(self, *, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None) -> Any:
-        """A panel over `simulate`, `stepper` and `tune`, whose arguments these are."""
+        """Return a panel with sliders for `simulate`, `stepper` and `tune`.
+
+        `cost`, `inputs` and `shapes` are as for `simulate`.
+        """
         from workbench._notebook.panels import SimulatorPanel
 
         return SimulatorPanel(self, cost, inputs, shapes)
@@ -389,14 +524,17 @@ class Model(ShownAsTable):
     def stepper_panel(
         self, *, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None, **settings: Any
     ) -> Any:
-        """`stepper` as a picture with buttons."""
+        """Return a panel that draws the batcher and moves it one event for each click.
+
+        `cost`, `inputs`, `shapes` and `settings` are as for `stepper`.
+        """
         from workbench._notebook.panels import StepperPanel
 
         make = partial(self.stepper, cost=cost, inputs=inputs, shapes=shapes)
         return StepperPanel(make, settings)
 
     def timeline(self) -> Any:
-        """A live panel that draws each request flowing into its batch."""
+        """Return a live panel that draws each request flowing into its batch."""
         from workbench._notebook.panels import TimelinePanel
 
         return TimelinePanel(self)
@@ -406,6 +544,34 @@ class Model(ShownAsTable):
     @property
     def _core(self) -> ServerCore:
         return self._server._core
+
+    def _activity(self, seconds: float) -> Activity:
+        return self._core.activity(self.name, seconds)
+
+    def _local_server(self) -> LocalServer:
+        self._wait_until_loaded()
+        return LocalServer(self._core, self.name)
+
+    def _probe(self, version: int | None, given: ProbeArguments) -> Probe:
+        served = self._served(version)
+        outputs = list(served.contract.outputs)
+        probe = Probe(self.name, served.version, {}, [], self._endpoint, served.labels, outputs)
+        probing.fill(probe, served.contract, *given)
+        if served.steps:
+            probing.follow(probe, self._core, served)
+        else:
+            probing.send(probe, self._server._client)
+        return probe
+
+    def _panel_metadata(self) -> dict[str, Any]:
+        return self.metadata()
+
+    def _panel_contract(self) -> Contract:
+        return self._core.served(self.name).contract
+
+    def _panel_batching(self) -> dict[str, Any]:
+        config = self._core.served(self.name).config
+        return batching_of(config) | {"dynamic": config.HasField("dynamic_batching")}
 
     def _status(self) -> ModelStatus:
         return self._core.status(self.name)
@@ -421,10 +587,10 @@ class Model(ShownAsTable):
             self._server._wait_until_started()
 
     def _depth_to_check(self) -> Depth:
-        """Files that are being served have been through the rest of a load already."""
+        """Files that are being served are known to load, so the doctor need not load them."""
         return Depth.PLAN if self._core.serves_stored_files(self.name) else Depth.LOAD
 
-    def _load_mended(self) -> None:
+    def _reload_after_fix(self) -> None:
         if self._server.running and ((status := self._status()).configs or status.error):
             with contextlib.suppress(WorkbenchError):  # the next report gives the cause
                 self._core.load(self.name)
@@ -432,7 +598,7 @@ class Model(ShownAsTable):
     def _simulator(
         self, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None
     ) -> Preparation:
-        """For views, which cannot wait for the first measurement."""
+        """Prepare a simulator in the background, for a panel, which must not block."""
         return self._preparation(self._subject(inputs, shapes), cost)
 
     def _is_calibrated(self, inputs: Inputs = None, shapes: Shapes = None) -> bool:
@@ -459,14 +625,7 @@ class Model(ShownAsTable):
         advanced: Callable[[float], None],
     ) -> Simulator:
         simulator = self._study.simulator(subject, cost, stopping, advanced)
-        return replace(simulator, register_job=self._adopt)
-
-    def _adopt(self, job: Any) -> None:
-        self._server._jobs.add(job)
-
-    @property
-    def _shelf(self) -> RunHistory:
-        return self._server._shelves.setdefault(self.name, RunHistory())
+        return replace(simulator, register_job=self._server._jobs.add)
 
     def _table(self) -> Table:
         if self._server._why_ended:
@@ -487,8 +646,8 @@ class Model(ShownAsTable):
         return Table([self.name, self.state], rows, notes=notes)
 
 
-class ModelLog(Log):
-    """In a notebook it shows itself as a live panel."""
+class LiveLog(Log):
+    """A `Log` that shows itself in a notebook as a live panel."""
 
     def __init__(self, model: Model) -> None:
         super().__init__(model._core, model._endpoint, model.name)
@@ -498,7 +657,7 @@ class ModelLog(Log):
         from workbench._notebook.panels import LogPanel
 
         data, metadata = LogPanel(self._model)._repr_mimebundle_(**options) or ({}, {})
-        return data | self._forms(), metadata
+        return data | {"text/plain": repr(self), "text/html": self._repr_html_()}, metadata
 
 
 def _change(applied: Applied, started: float) -> Change:
@@ -530,9 +689,3 @@ def diff_of(before: str, after: str) -> str:
         before.splitlines(), after.splitlines(), "config.pbtxt", "config.pbtxt", n=1, lineterm=""
     )
     return "\n".join(lines)
-
-
-def checked_seconds(seconds: object) -> float:
-    if not (isinstance(seconds, Real) and float(seconds) > 0):
-        raise RequestError(f"seconds must be more than 0, got {seconds!r}")
-    return float(seconds)

@@ -29,14 +29,14 @@ from workbench._triton.access import Access
 from workbench._triton.client import Client, Endpoint
 from workbench._triton.network import NetworkOptions, certified_names
 
-_unstopped: set["Server"] = set()
+_running_servers: set["Server"] = set()
 _inherited: list["Server"] = []
 _PROXY_VARIABLES = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def _stop_all() -> None:
-    for server in list(_unstopped):
+    for server in list(_running_servers):
         server.stop()
 
 
@@ -45,9 +45,9 @@ getattr(threading, "_register_atexit", atexit.register)(_stop_all)
 
 
 def _inherit_all() -> None:
-    """A forked child has none of their threads, so it must neither stop nor free them."""
-    _inherited.extend(_unstopped)
-    _unstopped.clear()
+    """A forked child has none of the servers' threads, so it must neither stop nor free them."""
+    _inherited.extend(_running_servers)
+    _running_servers.clear()
 
 
 forks.after_fork(_inherit_all)
@@ -69,7 +69,12 @@ class RepositoryIndex(ShownAsTable):
 
 
 class Server(ShownAsTable):
-    """Made by `workbench.serve`. `server[name]` is a model, and iterating gives the names."""
+    """A running inference server, made by `workbench.serve`.
+
+    `server[name]` is a `Model`, and iterating gives the models' names. `add` serves a new model or
+    version, and `app()` shows the panels. It runs until `stop()`, the end of a `with` block, or the
+    end of the process.
+    """
 
     def __init__(
         self,
@@ -92,40 +97,44 @@ class Server(ShownAsTable):
         self._client = Client(self._endpoint)
         # By model, since every handle on one shares them.
         self._export_notes: dict[str, list[str]] = {}
-        self._shelves: dict[str, RunHistory] = {}
+        self._histories: dict[str, RunHistory] = {}
         self._studies: dict[str, MeasurementCache] = {}
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
         self._stop_lock = threading.Lock()
         self._running, self._stopped = True, False
         exempt_loopback()
-        _unstopped.add(self)
+        _running_servers.add(self)
 
     @property
     def repository(self) -> Path:
+        """The folder that the models are served from."""
         return self._repository
 
     @property
     def http_url(self) -> str:
-        """The address to give tritonclient, such as "127.0.0.1:8000"."""
+        """The HTTP address to give tritonclient, such as "127.0.0.1:8000"."""
         return self._urls.get("HTTP", "")
 
     @property
     def grpc_url(self) -> str:
+        """The gRPC address to give tritonclient, such as "127.0.0.1:8001"."""
         return self._urls.get("gRPC", "")
 
     @property
     def metrics_url(self) -> str:
+        """The address that serves Prometheus metrics at /metrics, such as "127.0.0.1:8002"."""
         return self._urls.get("metrics", "")
 
     @property
     def notices(self) -> list[str]:
-        """Where the server did something other than what was asked, in sentences."""
+        """Sentences on where the server did not do as asked, as when a port was busy."""
         if self.running and not self._is_inherited:
             self._notices = self._core.notices()
         return list(self._notices)
 
     @property
     def running(self) -> bool:
+        """True until the server is stopped, or its process ends."""
         return self._running and not self._why_ended
 
     @property
@@ -171,12 +180,14 @@ class Server(ShownAsTable):
         format: Format | None = None,  # noqa: A002 - the natural word for callers
         example: object = None,
     ) -> Model:
-        """Serve a model, the path of a model file, or a function as the next version of `name`.
+        """Serve `model` as the next version of `name`, and return its `Model`.
 
-        A Keras, PyTorch, scikit-learn, XGBoost or ONNX model is saved, and the files are checked
-        before they serve. `format` is for Keras: "savedmodel", "onnx" or "plan". A function takes
-        and returns arrays with the batch axis first. For it or a PyTorch module, `example` is an
-        input, or a dict of inputs by parameter name.
+        `model` is a Keras, PyTorch, scikit-learn, XGBoost or ONNX model, the path of a model file,
+        or a function. Models are saved into the repository, and the saved files are checked before
+        they serve. A function takes and returns arrays with the batch axis first.
+
+        `format` says how to save a Keras model: "savedmodel", "onnx" or "plan". A function or a
+        PyTorch module needs an `example`: one input, or a dict of inputs by parameter name.
         """
         self._check_running()
         Repository(self._repository).model(name)  # refuses a name that no folder could have
@@ -189,18 +200,21 @@ class Server(ShownAsTable):
         return added
 
     def load(self, name: str) -> Model:
-        """Serve the model as it is stored now. If that fails, what was serving goes on."""
+        """Load the model `name` as it is stored now, and return its `Model`.
+
+        If the load fails, this raises the reason, and any version that was serving goes on.
+        """
         self._check_running()
         self._core.load(self[name].name)
         return Model(self, name)
 
     def unload(self, name: str) -> None:
-        """Answer the model's queued requests, then free it. Its files stay."""
+        """Answer the queued requests of the model `name`, then free it. Its files stay."""
         self._core.unload(self[name].name)
 
     def index(self) -> RepositoryIndex:
-        """Each model's files, versions and states."""
-        return RepositoryIndex([self._describe(name) for name in self])
+        """Return a `RepositoryIndex` of each model's files, versions and states."""
+        return RepositoryIndex([self._index_entry(name) for name in self])
 
     def export(
         self,
@@ -208,27 +222,32 @@ class Server(ShownAsTable):
         target: Target = "triton",
         **options: Unpack[ExportOptions],
     ) -> Export:
-        """Write the stored models as current Triton loads them, for "triton" or "kserve".
+        """Write the stored models into `directory`, with the files to deploy them.
 
-        `models` names those to take, and `gpu=False` moves every instance to the CPU. `image`
-        names the image to build. For KServe, `replicas`, `max_replicas` and `scale_on` set the
-        autoscaling. An earlier export in `directory` is replaced only with `overwrite`.
+        `target` is "triton" or "kserve". `models` names the models to take; the default is all.
+        `gpu=False` moves every instance to the CPU, and `image` names the container image to build.
+        For KServe, `replicas`, `max_replicas` and `scale_on` ("cpu" or "concurrency") set the
+        autoscaling. An earlier export in `directory` is replaced only with `overwrite=True`.
+
+        Returns an `Export`, whose `notes` say what was changed on the way and what to run next.
         """
         self._check_running()
         return export(self._core.repositories(), directory, target, **options)
 
     def app(self) -> Any:
-        """The panels as one widget, as `%workbench` shows them."""
+        """Return all the panels as one widget with tabs, as `%workbench` shows them."""
         from workbench._notebook.panels import App
 
         return App(self)
 
     def train_panel(self) -> Any:
+        """Return a panel that trains a digit classifier and serves it as "mnist"."""
         from workbench._notebook.panels import TrainPanel
 
         return TrainPanel(self)
 
     def repository_panel(self) -> Any:
+        """Return a panel that shows each model's files and state, and loads or unloads it."""
         from workbench._notebook.panels import RepositoryPanel
 
         return RepositoryPanel(self)
@@ -251,7 +270,7 @@ class Server(ShownAsTable):
             finally:
                 self._client.close()
             self._stopped = True  # only now, so that an interrupted stop can be called again
-            _unstopped.discard(self)
+            _running_servers.discard(self)
             switch_interval.restore(self)
 
     def __enter__(self) -> Self:
@@ -292,7 +311,7 @@ class Server(ShownAsTable):
         if not self.running:
             raise UnavailableError(self._why_ended or STOPPED)
 
-    def _describe(self, name: str) -> dict[str, Any]:
+    def _index_entry(self, name: str) -> dict[str, Any]:
         status = self._core.status(name)
         try:
             folder = self._core.folder(name)
@@ -335,7 +354,10 @@ class Server(ShownAsTable):
 
 
 def _own_endpoint(urls: Mapping[str, str], network: NetworkOptions) -> Endpoint:
-    """It trusts just the server's own certificate, whoever signed it and whatever it names."""
+    """The endpoint by which the server's own panels, loads and snippets reach it.
+
+    It trusts only the server's own certificate, whoever signed it and whatever host it names.
+    """
     http, grpc = urls.get("HTTP"), urls.get("gRPC")
     tls = None
     if network.grpc and (tls := network.grpc.tls):
@@ -349,7 +371,7 @@ def _own_endpoint(urls: Mapping[str, str], network: NetworkOptions) -> Endpoint:
 
 
 def exempt_loopback() -> None:
-    """If a proxy is set, add this machine to `no_proxy`: a proxy elsewhere cannot reach it."""
+    """Add loopback to `no_proxy`, so that a cell's curl or tritonclient bypasses any proxy."""
     if not any(value and name.lower() in _PROXY_VARIABLES for name, value in os.environ.items()):
         return
     # Programs read the upper-case name only if the lower-case one is not set.

@@ -42,10 +42,7 @@ _SWITCHES = ("allow_other_accounts", "allow_model_upload", "strict_devices", "pi
 
 
 class ServeOptions(TypedDict, total=False):
-    """The further keyword arguments of `serve`.
-
-    docs/guides/secure-a-server.md and docs/reference/limits.md explain them.
-    """
+    """The further keyword arguments of `serve`, whose docstring explains them."""
 
     address: str
     token: str | None
@@ -91,23 +88,35 @@ def serve(
     process: bool | None = None,
     **options: Unpack[ServeOptions],
 ) -> Server:
-    """Serve a model repository from this process, on loopback unless `address` says otherwise.
+    """Start a Triton-compatible server on a model repository, and return its `Server`.
 
-    With no `repository` it serves `./workbench-models`, a working copy of the examples. Ports left
-    out are 8000, 8001 and 8002, or free ones if those are busy; 0 asks for a free one. If this
-    repository is already being served, on the ports asked for, that server is returned. With
-    `wait=False` the models go on loading in the background. A Python model is reloaded whenever
-    one of its `.py` files is saved.
+    `repository` is the folder to serve. The default is ./workbench-models, a working copy of the
+    examples. If that folder is already being served, on the ports asked for, that server is
+    returned, so a cell is safe to run twice. A Python model is reloaded whenever one of its .py
+    files is saved.
 
-    With `process=True` the server gets a process of its own, which no cell can slow down or crash.
-    That is the default in a fork of a process that has served, where gRPC cannot start again.
+    `http_port`, `grpc_port` and `metrics_port` default to 8000, 8001 and 8002, or to free ports if
+    those are busy. Port 0 asks for a free one. With `wait=False` this returns while the models
+    still load. With `process=True` the server gets a process of its own, which no cell can slow
+    down or crash. That is the default in a fork of a process that has served, where gRPC cannot
+    start again.
 
-    `token` is a bearer token that callers must send. With none, other accounts on this host are
-    refused, unless `allow_other_accounts=True`. `tls_cert` and `tls_key` are PEM files that switch
-    TLS on. With `allow_model_upload=True` a load call may bring files, or a config that names new
-    ones. With `strict_devices=True` a model that asks for a missing GPU fails to load, and with
-    `pin_cpus=False` no thread is kept on one core. The other options are limits, named after the
-    flags of `workbench serve`.
+    Access: `address` is where to listen, loopback by default. `token` is a bearer token that
+    callers must send. Without one, other accounts on this host are refused, unless
+    `allow_other_accounts=True`. `tls_cert` and `tls_key` are PEM files that switch TLS on. With
+    `allow_model_upload=True` a load call may bring files, or a config that names new ones.
+
+    Devices: with `strict_devices=True` a model that asks for a missing GPU fails to load. With
+    `pin_cpus=False` no thread is pinned to a core.
+
+    Limits in bytes: `http_max_input_size` for an HTTP body (64 MiB), `grpc_max_input_size` for a
+    gRPC message (1 GiB), `max_header_size` for a request's headers (64 KiB), `max_tensor_size` for
+    one input (1 GiB), and `max_queued_size` for the requests that wait for one version of a model
+    (1 GiB).
+
+    Other limits: `max_json_depth` for the nesting of a JSON body (100), `max_image_pixels` for the
+    images decoded for one input (64,000,000), `execution_timeout_secs` for one batch (300), and
+    `stall_timeout_secs` for an HTTP client that stalls (60). A timeout of 0 means none.
     """
     global _served_here
     root = _root(repository)
@@ -122,10 +131,10 @@ def serve(
         if server is None:
             if warning := exposure(network):
                 warnings.warn(warning, stacklevel=2)
-            apart = _is_fork_of_server if process is None else bool(process)
-            server = Server([root], runtime, network, process=apart)
+            own_process = _is_fork_of_server if process is None else bool(process)
+            server = Server([root], runtime, network, process=own_process)
             _options_of[server], _served_here = options, True
-            if not apart:
+            if not own_process:
                 switch_interval.shorten(server)
         elif process not in (None, bool(server._process)) or _changes(server, listens, options):
             raise RequestError(
@@ -140,7 +149,7 @@ def serve(
 
 
 def running_servers() -> list[Server]:
-    """Those that `serve` gave out and that still run, the latest last."""
+    """The servers that `serve` returned and that still run, the latest last."""
     return [server for each in _started if (server := each()) is not None and server.running]
 
 
@@ -196,7 +205,7 @@ def with_switches(options: Options, given: Mapping[str, Any]) -> Options:
 
 
 def network_options(listens: Sequence[Listen], given: ServeOptions) -> NetworkOptions:
-    """For `serve`, whose ports share one address and one certificate."""
+    """The network options of `serve`, whose three ports share one address and certificate."""
     known = ServeOptions.__annotations__
     if unknown := given.keys() - known.keys():
         near = difflib.get_close_matches(min(unknown), known, 1)

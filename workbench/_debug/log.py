@@ -294,6 +294,3 @@ class Log:
             f"batch {wanted} of '{self._name}' is not among the last {KEPT_BATCHES} batches or "
             "failures; logs() shows those"
         )
-
-    def _forms(self) -> dict[str, Any]:
-        return {"text/plain": repr(self), "text/html": self._repr_html_()}

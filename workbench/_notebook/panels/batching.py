@@ -1,21 +1,17 @@
 """The batching panel: load on a model, live charts, and the settings that shape its batches."""
 
-import json
 import time
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from workbench._api.remote import RemoteModel
 from workbench._base import gpus
 from workbench._base.display import Table
-from workbench._lab.load.observation import batching_from_json
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import AnyModelPanel, State
 from workbench._notebook.panels.panel_load import PanelLoad
-from workbench._triton import config
 
 if TYPE_CHECKING:
-    from workbench._api import Model
+    from workbench._api.model import BaseModel, Model
     from workbench._lab.load.jobs import Load
 
 _SPAN_SECONDS = 30
@@ -25,10 +21,10 @@ _LATENCIES = ("p50_ms", "p95_ms", "p99_ms")
 _COLUMNS = ("throughput", *_LATENCIES, "queue_ms", "compute_ms", "mean_batch_size")
 
 
-class BatchingPanel(AnyModelPanel["Model | RemoteModel"]):
+class BatchingPanel(AnyModelPanel["BaseModel"]):
     """Charts all of a model's traffic, and can add load of its own."""
 
-    def __init__(self, model: "Model | RemoteModel") -> None:
+    def __init__(self, model: "BaseModel") -> None:
         self._load = PanelLoad.of(model)
         self._traffic: State | None = None
         self._changes: list[State] = []
@@ -41,20 +37,12 @@ class BatchingPanel(AnyModelPanel["Model | RemoteModel"]):
             self._follow(self._load.job)
         return {
             "model": status,
-            "batching": self._batching() if status["state"] == "READY" else None,
+            "batching": self._model._panel_batching() if status["state"] == "READY" else None,
             **load,
             "traffic": self._traffic,
             "gpus": [vars(gpu) for gpu in gpus.readings()],
             "plotly": assets.plotly_reference() if load["running"] or self._traffic else None,
         }
-
-    def _batching(self) -> State:
-        if isinstance(self._model, RemoteModel):  # its config may have fields that ours lacks
-            served = self._model._watch.description().config
-            return served and batching_from_json(served) | {"dynamic": "dynamic_batching" in served}
-        served = self._model.config
-        settings = config.batching_of(config.from_json(json.dumps(served)))
-        return settings | {"dynamic": "dynamic_batching" in served}
 
     def _follow(self, load: "Load | None") -> None:
         """Take in new traffic. When there is none, the charts stand still to be read."""
@@ -81,7 +69,7 @@ class BatchingPanel(AnyModelPanel["Model | RemoteModel"]):
         return len(self._changes)
 
     def _on_start(self, concurrency: int, protocol: str) -> None:
-        if isinstance(self._model, RemoteModel):
+        if self._model._is_remote:
             protocol = self._model._endpoint.address().protocol
         self._load.start(self._model, concurrency, protocol)
 
@@ -89,8 +77,8 @@ class BatchingPanel(AnyModelPanel["Model | RemoteModel"]):
         self._load.stop()
 
     def _on_configure(self, **settings: Any) -> State:
-        assert not isinstance(self._model, RemoteModel)  # the page switches those controls off
-        change = self._model.configure(**settings)
+        # The page switches these controls off for a remote model.
+        change = cast("Model", self._model).configure(**settings)
         return {"summary": change.summary, "seconds": change.seconds}
 
     def _table(self) -> Table:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from workbench import mnist
-from workbench._api.remote import RemoteModel
 from workbench._base.display import Table
 from workbench._base.errors import WorkbenchError
 from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
@@ -15,15 +14,15 @@ from workbench._triton import client
 from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
-    from workbench._api import Model
+    from workbench._api.model import BaseModel
 
 _SAMPLE_COUNT = 100
 
 
-class DrawPanel(AnyModelPanel["Model | RemoteModel"]):
+class DrawPanel(AnyModelPanel["BaseModel"]):
     """Sends drawn or uploaded digits to a model that reads 28x28 images."""
 
-    def __init__(self, model: "Model | RemoteModel") -> None:
+    def __init__(self, model: "BaseModel") -> None:
         self._tensor: Array | None = None
         self._answer_shown: State | None = None
         self._samples_shown = 0
@@ -40,16 +39,10 @@ class DrawPanel(AnyModelPanel["Model | RemoteModel"]):
         return {
             "model": status,
             "versions": self._model.versions,
-            "misfit": _misfit(self._last_metadata()) if ready else None,
+            "misfit": _why_not_digits(self._model._panel_metadata()) if ready else None,
             "upload_limit": UPLOAD_LIMIT_BYTES,
             "answer": self._answer_shown,
         }
-
-    def _last_metadata(self) -> State:
-        model = self._model
-        if isinstance(model, RemoteModel):  # or each refresh would cost the server a request
-            return model._watch.description().metadata
-        return model.metadata()
 
     def _on_strokes(self, ink: bytes, side: int) -> State:
         pixels = np.frombuffer(ink, np.uint8).reshape(side, side)
@@ -77,7 +70,7 @@ class DrawPanel(AnyModelPanel["Model | RemoteModel"]):
         digit = make_digit()
         model, endpoint = self._model, self._model._endpoint
         metadata = model.metadata()
-        if misfit := _misfit(metadata):
+        if misfit := _why_not_digits(metadata):
             raise WorkbenchError(misfit)
         spec = metadata["inputs"][0]
         tensor = digit.reshape([abs(size) for size in spec["shape"]])
@@ -120,10 +113,10 @@ def _scores_name(metadata: State) -> str:
 
 
 def reads_digits(metadata: State) -> bool:
-    return _misfit(metadata) is None
+    return _why_not_digits(metadata) is None
 
 
-def _misfit(metadata: State) -> str | None:
+def _why_not_digits(metadata: State) -> str | None:
     """Why this model cannot read a digit, if it cannot."""
     inputs = metadata["inputs"]
     takes_digit = len(inputs) == 1 and inputs[0]["datatype"] == "FP32" and _holds(inputs[0], 784)

@@ -17,22 +17,23 @@ import logging
 import threading
 import time
 import weakref
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 import anywidget
 import orjson
 import traitlets
 
-from workbench._api.remote import Connection, RemoteModel
 from workbench._base.display import Table
 from workbench._base.errors import WorkbenchError
 from workbench._notebook.panels import assets
 
 if TYPE_CHECKING:
-    from workbench._api import Model, Server
+    from workbench._api.model import BaseModel, Model  # noqa: F401 - named in a string below
+    from workbench._api.remote import Connection
+    from workbench._api.server import Server
 
 State = dict[str, Any]
-AnyModel = TypeVar("AnyModel", bound="Model | RemoteModel")
+AnyModel = TypeVar("AnyModel", bound="BaseModel")
 NO_CURL = "# curl needs the HTTP address, and only the gRPC one is known."
 # Jupyter's server drops the kernel's connection on a message above 10 MiB.
 UPLOAD_LIMIT_BYTES = 10_000_000
@@ -51,7 +52,7 @@ class Panel(anywidget.AnyWidget):
     def __init__(self, server: "Server | Connection | None" = None) -> None:
         name = type(self).__module__.rpartition(".")[2]
         self._esm, self._css = assets.script(name), assets.styles(name)
-        self._lifeline = server
+        self._owner = server
         self._lock = threading.RLock()
         self._ticking = False
         super().__init__()
@@ -74,7 +75,7 @@ class Panel(anywidget.AnyWidget):
             if self.comm is None:
                 return
             try:
-                if self._lifeline is None or self._lifeline.running:
+                if self._owner is None or self._owner.running:
                     self._state = _as_json(self._describe())
                 else:
                     self._state = {**self._state, "stopped": True}
@@ -134,13 +135,13 @@ class AnyModelPanel(Panel, Generic[AnyModel]):
         """What `notReady` in the page takes. `address` is given for a remote model."""
         model = self._model
         status = {"name": model.name, "state": model.state, "reason": model.reason}
-        if isinstance(model, RemoteModel):
+        if model._is_remote:
             status["address"] = str(model._endpoint.address())
         return status
 
     def _on_load_model(self) -> None:
-        if not isinstance(server := self._model._server, Connection):
-            server.load(self._model.name)
+        if not self._model._is_remote:
+            cast("Server", self._model._server).load(self._model.name)
 
 
 class ModelPanel(AnyModelPanel["Model"]):

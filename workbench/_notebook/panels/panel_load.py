@@ -11,8 +11,9 @@ from workbench._base.jobs import Job
 from workbench._notebook.panels.panel import State, explain
 
 if TYPE_CHECKING:
-    from workbench._api import Model, Server
-    from workbench._api.remote import Connection, RemoteModel
+    from workbench._api import Server
+    from workbench._api.model import BaseModel
+    from workbench._api.remote import Connection
     from workbench._lab.load.jobs import Load
 
 _LOAD_SECONDS = 600  # A load whose panel was closed or forgotten must not run for ever.
@@ -40,12 +41,12 @@ class PanelLoad:
         self._failure: str | None = None  # of the attempt to resume
 
     @classmethod
-    def of(cls, model: "Model | RemoteModel") -> "PanelLoad":
+    def of(cls, model: "BaseModel") -> "PanelLoad":
         loads = _by_server.setdefault(model._server, _Loads())
         with loads.lock:
             return loads.by_model.setdefault(model.name, cls(loads))
 
-    def start(self, model: "Model | RemoteModel", concurrency: int, protocol: str = "http") -> None:
+    def start(self, model: "BaseModel", concurrency: int, protocol: str = "http") -> None:
         """During a measurement it begins paused."""
         with self._loads.lock:
             self.stop()

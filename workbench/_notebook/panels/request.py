@@ -1,9 +1,8 @@
 """The request panel: a form built from any model's inputs, and what the model answers."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from workbench._api.remote import RemoteModel
 from workbench._base.display import Table, to_panel
 from workbench._base.errors import RequestError
 from workbench._base.images import MAX_PIXELS
@@ -11,22 +10,21 @@ from workbench._debug.filling import default_pixels, default_shape, layout_of
 from workbench._debug.images import PIXEL_RANGES
 from workbench._debug.probe import Probe, StepReport, draw_graph
 from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
-from workbench._server import ServedModel
 from workbench._triton.config.contract import TensorConfig
 from workbench._triton.tensors import format_shape
 
 if TYPE_CHECKING:
-    from workbench._api import Model
+    from workbench._api.model import BaseModel, Model
 
 # Of the values and bytes in a request.
 _SHOWN_CODE_LIMIT, _COPIED_CODE_LIMIT = 20_000, 300_000
 _NAMES_OF_FILES = re.compile("image|img|jpe?g|png|file|audio|encoded", re.IGNORECASE)
 
 
-class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
+class RequestPanel(AnyModelPanel["BaseModel"]):
     """Sends images, files, text, typed or random values to any model."""
 
-    def __init__(self, model: "Model | RemoteModel") -> None:
+    def __init__(self, model: "BaseModel") -> None:
         self._probe: Probe | None = None
         self._shown: State | None = None
         self._fields: dict[str, State] = {}
@@ -43,12 +41,7 @@ class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
         status = self._status()
         if status["state"] != "READY":
             return {"model": status}
-        model, graph = self._model, None
-        if isinstance(model, RemoteModel):
-            contract = model._contract()
-        else:
-            served = model._core.served(model.name)
-            contract, graph = served.contract, None if self._shown else _bare_graph(served)
+        contract = self._model._panel_contract()
         return {
             "model": status,
             "versions": self._model.versions,
@@ -56,8 +49,16 @@ class RequestPanel(AnyModelPanel["Model | RemoteModel"]):
             "fields": self._fields,
             "files": {name: title for name, (title, _) in self._files.items()},
             "limits": {"bytes": UPLOAD_LIMIT_BYTES, "pixels": MAX_PIXELS},
-            "answer": self._shown or {"report": graph},
+            "answer": self._shown or {"report": self._empty_graph()},
         }
+
+    def _empty_graph(self) -> list[object] | None:
+        """The steps of an ensemble that is served here, drawn before any request is sent."""
+        if self._model._is_remote:
+            return None
+        served = cast("Model", self._model)._served(None)
+        steps = [StepReport._of(step) for step in served.steps]
+        return to_panel(draw_graph(steps, list(served.contract.outputs), {})) if steps else None
 
     def _on_upload(self, content: bytes, name: str, title: str) -> None:
         self._files[name] = title, content
@@ -143,10 +144,3 @@ def _code(probe: Probe, limit: int) -> State:
     if size > limit:
         return {}
     return {"curl": probe.curl if probe._endpoint.http_url else NO_CURL, "python": probe.python}
-
-
-def _bare_graph(served: ServedModel) -> list[object] | None:
-    if not served.steps:
-        return None
-    steps = [StepReport._of(step) for step in served.steps]
-    return to_panel(draw_graph(steps, list(served.contract.outputs), {}))

@@ -31,8 +31,8 @@ class RunsPanel(Panel):
 
     def __init__(self, subject: "Model | Runs") -> None:
         self._model = None if isinstance(subject, Runs) else subject
-        self._shelf = (
-            RunHistory(subject, most=None) if isinstance(subject, Runs) else subject._shelf
+        self._history = (
+            RunHistory(subject, most=None) if isinstance(subject, Runs) else subject._history
         )
         self._benchmark: Benchmark | None = None
         self._points: WeakKeyDictionary[Run, State] = WeakKeyDictionary()
@@ -42,7 +42,7 @@ class RunsPanel(Panel):
         model, benchmark = self._model, self._benchmark
         lines = [
             {"name": name, "points": [self._point(run) for run in runs]}
-            for name, runs in groupby(self._shelf.runs, lambda run: run.name)
+            for name, runs in groupby(self._history.runs, lambda run: run.name)
         ]
         files = Path.cwd().glob(f"*{SUFFIX}") if self._watched else ()
         return {
@@ -85,13 +85,13 @@ class RunsPanel(Panel):
             self._benchmark.stop()
 
     def _on_rename(self, name: str, to: str) -> None:
-        self._shelf.rename(name, to)
+        self._history.rename(name, to)
 
     def _on_remove(self, name: str) -> None:
-        self._shelf.remove(name)
+        self._history.remove(name)
 
     def _on_save(self, kind: str) -> str:
-        runs = self._shelf.runs
+        runs = self._history.runs
         subject = f"{self._model.name}-runs" if self._model else "runs"
         path = free_path(subject, ".csv" if kind == "csv" else SUFFIX)
         (runs.to_csv if kind == "csv" else runs.save)(path)
@@ -103,11 +103,11 @@ class RunsPanel(Panel):
             raise RequestError(
                 f"{name} holds a recording, not runs; wb.read({name!r}).timeline() draws it"
             )
-        self._shelf.add([found] if isinstance(found, Run) else found)
+        self._history.add([found] if isinstance(found, Run) else found)
 
     def _on_load_model(self) -> None:
         assert self._model
         self._model._server.load(self._model.name)
 
     def _table(self) -> Table:
-        return self._shelf.runs._table()
+        return self._history.runs._table()
