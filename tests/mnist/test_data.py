@@ -15,7 +15,7 @@ from tests.mnist.waiting import wait_until
 from workbench import mnist
 from workbench._base.errors import WorkbenchError
 from workbench.mnist import _files
-from workbench.mnist._files import Watch
+from workbench.mnist._files import Monitor
 
 CONTENT = {file.name: np.random.default_rng(file.size).bytes(4000) for file in _files.FILES}
 LABELS = "t10k-labels-idx1-ubyte"
@@ -169,14 +169,14 @@ def test_a_slow_download_is_not_cut_off(mirror, monkeypatch):
     monkeypatch.setattr(_files, "FIRST_SILENCE_SECONDS", 1.2)
     monkeypatch.setattr(_files, "LATER_SILENCE_SECONDS", 1.2)
     mirror.pause = 0.1  # sixteen times
-    assert _files.download(Watch()) == CONTENT
+    assert _files.download(Monitor()) == CONTENT
 
 
 def test_the_download_goes_through_a_proxy(mirror, monkeypatch):
     monkeypatch.setattr(_files, "URL", mirror.closed_url)
     monkeypatch.setenv("http_proxy", mirror.url)
     monkeypatch.setenv("no_proxy", "")
-    assert _files.download(Watch()) == CONTENT
+    assert _files.download(Monitor()) == CONTENT
 
 
 def test_stop_works_while_the_network_is_silent(silent_network):

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 from workbench._base.cpus import TENSORFLOW_THREADS, thread_limits
@@ -28,16 +29,23 @@ def import_tensorflow() -> Any:
         # Otherwise the first session's thread count holds for the process, training included.
         os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1")
         os.environ.update(thread_limits(*TENSORFLOW_THREADS))
-        if not quiet:
-            return importlib.import_module("tensorflow")
-        levels = {name: logging.getLogger(name).level or ours for name, ours in _LOG_LEVELS.items()}
-        with nullcontext() if "tensorflow" in sys.modules else _without_cpp_logs():
-            tensorflow = importlib.import_module("tensorflow")
-        tensorflow.get_logger()  # in a notebook, the first call sets that logger to INFO
-        for name, level in levels.items():
-            logging.getLogger(name).setLevel(level)
-        _quieten_absl()
-        return tensorflow
+        if quiet:
+            _import_quietly()
+            _quieten_absl()
+        return importlib.import_module("tensorflow")
+
+
+@cache
+def _import_quietly() -> None:
+    """Only once, so that a level which the user sets later stays."""
+    levels = {name: logging.getLogger(name).level or ours for name, ours in _LOG_LEVELS.items()}
+    # In a notebook, TensorFlow sets its own logger to INFO, which `import keras` is enough for.
+    if "tensorflow" in sys.modules and levels["tensorflow"] == logging.INFO and hasattr(sys, "ps1"):
+        levels["tensorflow"] = _LOG_LEVELS["tensorflow"]
+    with nullcontext() if "tensorflow" in sys.modules else _without_cpp_logs():
+        importlib.import_module("tensorflow").get_logger()  # or it would set that level later
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
 
 
 def _quieten_absl() -> None:

@@ -10,12 +10,11 @@ from numpy.typing import NDArray
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import WorkbenchError
-from workbench._base.files import as_path
+from workbench._base.files import FilePath, as_path
 from workbench._base.ranges import whole_number
 from workbench.mnist import _tfds
-from workbench.mnist._files import DownloadError, Watch, download, read_folder
+from workbench.mnist._files import DownloadError, Monitor, download, read_folder
 
-Folder = str | os.PathLike[str]
 _PACKAGED = "packaged"
 _PACKAGED_NOTICE = (
     "Using the 5,000 MNIST digits that ship with the workbench: 4,000 to train and 1,000 to test. "
@@ -27,7 +26,16 @@ _loaded: dict[Path, _tfds.Arrays] = {}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Digits(ShownAsTable):
-    """Images are float32 [n, 28, 28, 1] from 0 to 1, as the models take them; labels are 0 to 9."""
+    """The MNIST digits, as `load` returns them.
+
+    Attributes:
+        train_images: float32 [n, 28, 28, 1] from 0 to 1, as the networks take them.
+        train_labels: The digit in each training image, from 0 to 9.
+        test_images: The held-out images, in the same form.
+        test_labels: The digit in each test image.
+        source: Where they came from: "tensorflow-datasets", a folder or "packaged".
+        notices: Sentences on anything unexpected, such as a failed download.
+    """
 
     train_images: NDArray[np.float32]
     train_labels: NDArray[np.int64]
@@ -41,22 +49,28 @@ class Digits(ShownAsTable):
         return Table(("Split", "Digits"), rows, f"MNIST ({self.source})", self.notices)
 
 
-def load(data_dir: Folder | None = None) -> Digits:
-    """MNIST, through tensorflow-datasets; with no network, the 5,000 digits in the package.
+def load(data_dir: FilePath | None = None) -> Digits:
+    """Return MNIST as `Digits`: 60,000 images to train on and 10,000 to test.
+
+    The first call downloads it and prepares it with tensorflow-datasets. With no network, you get
+    the 5,000 digits that ship with the workbench, and a notice that says so.
 
     `data_dir`, or else the environment variable WORKBENCH_MNIST_DIR, names a folder of the four
-    MNIST files. The word "packaged" in its place selects the packaged digits outright.
+    MNIST files to use instead of the download. The word "packaged" selects the 5,000 digits.
     """
-    return load_from(choose_source(data_dir), Watch())
+    return load_from(choose_source(data_dir), Monitor())
 
 
 def sample(n: int = 8) -> NDArray[np.float32]:
-    """`n` packaged digits as float32 [n, 28, 28, 1]. They run 0, 1, ... 9 and then start again."""
+    """Return `n` test digits, from 1 to 1,000, as float32 [n, 28, 28, 1]. It needs no download.
+
+    They show 0, 1, ... 9 and then start again.
+    """
     held_out = _packaged()["test_images"]
     return _scaled(held_out[: whole_number("n", n, 1, len(held_out))])
 
 
-def choose_source(data_dir: Folder | None) -> Path | str | None:
+def choose_source(data_dir: FilePath | None) -> Path | str | None:
     """A folder, the word "packaged", or None for tensorflow-datasets' own cache or download."""
     if not isinstance(data_dir, str | os.PathLike | None):
         raise WorkbenchError(f"data_dir must be the path of a folder, not {data_dir!r}.")
@@ -77,14 +91,14 @@ def choose_source(data_dir: Folder | None) -> Path | str | None:
     return folder
 
 
-def load_from(source: Path | str | None, watch: Watch) -> Digits:
+def load_from(source: Path | str | None, monitor: Monitor) -> Digits:
     if source == _PACKAGED:
         return _digits(_packaged(), _PACKAGED, _PACKAGED_NOTICE)
     if isinstance(source, Path):
-        watch.report("Checking the MNIST files")
-        return _digits(_full_set(watch, read_folder(source)), str(source))
+        monitor.report("Checking the MNIST files")
+        return _digits(_full_set(monitor, read_folder(source)), str(source))
     try:
-        return _digits(_full_set(watch), "tensorflow-datasets")
+        return _digits(_full_set(monitor), "tensorflow-datasets")
     except DownloadError as error:
         why = (
             f"MNIST could not be downloaded ({error}). For the full set, try again online "
@@ -93,13 +107,13 @@ def load_from(source: Path | str | None, watch: Watch) -> Digits:
         return _digits(_packaged(), _PACKAGED, why, _PACKAGED_NOTICE)
 
 
-def _full_set(watch: Watch, files: dict[str, bytes] | None = None) -> _tfds.Arrays:
+def _full_set(monitor: Monitor, files: dict[str, bytes] | None = None) -> _tfds.Arrays:
     key = _tfds.cache_folder()
     if key not in _loaded:
         if _tfds.is_cached():
-            _loaded[key] = _tfds.read_cache(watch)
+            _loaded[key] = _tfds.read_cache(monitor)
         else:
-            _loaded[key] = _tfds.build(files or download(watch), watch)
+            _loaded[key] = _tfds.build(files or download(monitor), monitor)
     return _loaded[key]
 
 

@@ -29,12 +29,14 @@ _MEGABYTES = 11.6
 
 
 @dataclass(frozen=True)
-class Watch:
+class Monitor:
+    """Lets a slow step report what it is doing, and learn that its caller has stopped."""
+
     stopping: threading.Event = field(default_factory=threading.Event)
     report: Callable[[str], None] = lambda stage: None
 
-    def pause(self, seconds: float = 0.05) -> None:
-        """Wait a moment, or raise if the caller has stopped."""
+    def raise_if_stopped(self, seconds: float = 0.05) -> None:
+        """Wait this long first, so that a loop can call it without spinning."""
         if self.stopping.wait(seconds):
             raise CancelledError(
                 "Training was stopped before its first step, so there is no model. "
@@ -133,18 +135,18 @@ class DownloadError(WorkbenchError):
     """The message is a clause that says why."""
 
 
-def download(watch: Watch) -> dict[str, bytes]:
+def download(monitor: Monitor) -> dict[str, bytes]:
     """The verified content of each file, as `read_folder` gives it."""
     transfer = _Transfer()
     try:
         # Timed from outside, because no socket timeout covers a name lookup that hangs.
         while not transfer.done:
             received = transfer.received
-            watch.report(f"Downloading MNIST: {received / 1e6:.1f} of {_MEGABYTES} MB")
+            monitor.report(f"Downloading MNIST: {received / 1e6:.1f} of {_MEGABYTES} MB")
             patience = LATER_SILENCE_SECONDS if received else FIRST_SILENCE_SECONDS
             if time.monotonic() - transfer.last_heard > patience:
                 raise DownloadError(f"the network was silent for {patience:g} s")
-            watch.pause()
+            monitor.raise_if_stopped()
     finally:
         transfer.stop()
     return transfer.result()

@@ -12,7 +12,10 @@ Mask = NDArray[np.bool_]
 
 
 def dilate(image: Grey, size: int) -> Grey:
-    """The maximum of each whole `size` x `size` window, so each side shrinks by `size` - 1."""
+    """The maximum of each whole `size` x `size` window, so each side shrinks by `size` - 1.
+
+    Unlike Pillow's filter, its cost barely grows with the size.
+    """
     covered = 1
     while covered < size:
         step = min(covered, size - covered)

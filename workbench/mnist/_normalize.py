@@ -23,7 +23,7 @@ _WORKING_SIDE = 700
 
 
 def normalize(image: Picture) -> NDArray[np.float32]:
-    """A picture of one digit as model input: float32 [1, 28, 28, 1], from 0 to 1.
+    """Return a picture of one digit as model input: float32 [1, 28, 28, 1], from 0 to 1.
 
     The digit comes out white on black, fitted into 20x20 and centred by mass. `image` is a path,
     the bytes of an image file, a Pillow image or an array. A blank one raises WorkbenchError.

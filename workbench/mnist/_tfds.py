@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from workbench._base.child_process import ChildError, call_in_child
 from workbench._base.errors import WorkbenchError
 from workbench._base.files import write_file
-from workbench.mnist._files import Watch
+from workbench.mnist._files import Monitor
 
 Arrays = dict[str, NDArray[np.uint8]]
 _DATASET = Path("mnist", "3.0.1")
@@ -36,8 +36,8 @@ def is_cached() -> bool:
     return os.access(cache_folder() / _DATASET / "dataset_info.json", os.R_OK)
 
 
-def read_cache(watch: Watch) -> Arrays:
-    watch.report("Reading MNIST from tensorflow-datasets")
+def read_cache(monitor: Monitor) -> Arrays:
+    monitor.report("Reading MNIST from tensorflow-datasets")
     with (
         suppress(OSError, ValueError, EOFError, BadZipFile),
         (cache_folder() / _DECODED).open("rb") as file,
@@ -45,7 +45,7 @@ def read_cache(watch: Watch) -> Arrays:
     ):
         return dict(decoded)
     try:
-        arrays = _run(watch, cache_folder())
+        arrays = _run(monitor, cache_folder())
     except ChildError as error:
         raise WorkbenchError(
             f"tensorflow-datasets could not read {cache_folder() / _DATASET}: {error}\n"
@@ -55,16 +55,16 @@ def read_cache(watch: Watch) -> Arrays:
     return arrays
 
 
-def build(files: dict[str, bytes], watch: Watch) -> Arrays:
+def build(files: dict[str, bytes], monitor: Monitor) -> Arrays:
     """Build the data set from verified files, and keep it in the cache if that can be written."""
-    watch.report("Preparing MNIST with tensorflow-datasets (first time only)")
+    monitor.report("Preparing MNIST with tensorflow-datasets (first time only)")
     with TemporaryDirectory(prefix="workbench-mnist-") as scratch:
         for name, content in files.items():
             Path(scratch, f"{name}.gz").write_bytes(gzip.compress(content, compresslevel=0))
         # Built aside, so that a stopped build leaves nothing in the cache.
         built = Path(scratch, "built")
         try:
-            arrays = _run(watch, built, Path(scratch))
+            arrays = _run(monitor, built, Path(scratch))
         except ChildError as error:
             raise WorkbenchError(f"tensorflow-datasets could not prepare MNIST: {error}") from None
         with suppress(OSError):
@@ -86,9 +86,10 @@ def _keep_decoded(arrays: Arrays) -> None:
         write_file(cache_folder() / _DECODED, content.getvalue())
 
 
-def _run(watch: Watch, data_dir: Path, manual_dir: Path | None = None) -> Arrays:
+def _run(monitor: Monitor, data_dir: Path, manual_dir: Path | None = None) -> Arrays:
     quiet = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CPP_MIN_LOG_LEVEL": "3"}
-    return call_in_child(_read, data_dir, manual_dir, environment=quiet, while_waiting=watch.pause)
+    check = monitor.raise_if_stopped
+    return call_in_child(_read, data_dir, manual_dir, environment=quiet, while_waiting=check)
 
 
 def _read(data_dir: Path, manual_dir: Path | None) -> Arrays:

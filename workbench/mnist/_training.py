@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import CancelledError, WorkbenchError
+from workbench._base.files import FilePath
 from workbench._base.jobs import Job
 from workbench._base.ranges import whole_number
 from workbench._base.tensorflow import import_tensorflow
-from workbench.mnist._data import Digits, Folder, choose_source, load_from
-from workbench.mnist._files import Watch
-from workbench.mnist._learner import NETWORKS, Learner
+from workbench.mnist._data import Digits, choose_source, load_from
+from workbench.mnist._files import Monitor
+from workbench.mnist._trainer import NETWORKS, Trainer
 
 _POINTS_PER_EPOCH = 8
 _SECONDS_PER_CALL = 0.15
@@ -46,12 +47,20 @@ def train(
     learning_rate: float = 0.001,
     augment: bool = False,
     seed: int = 0,
-    data_dir: Folder | None = None,
+    data_dir: FilePath | None = None,
 ) -> "Training":
-    """Start training and return at once; `result()` waits for the Keras model.
+    """Start training a Keras model on MNIST in the background, and return its `Training`.
 
-    `network` is "tutorial" (784-128-10), "cnn" or "wide" (784-2048-2048-10). `augment` shifts,
-    turns and zooms the training digits a little. `data_dir` is as for `load`.
+    The training's `result()` waits for the model.
+
+    Args:
+        `network`: "tutorial" (784-128-10), "cnn" or "wide" (784-2048-2048-10).
+        `epochs`: How many times to go through the training digits.
+        `batch_size`: How many digits each training step takes.
+        `learning_rate`: The step size of the Adam optimizer.
+        `augment`: Whether to shift, turn and zoom the training digits a little.
+        `seed`: Sets the first weights, the order of the digits and the augmentation.
+        `data_dir`: Where the digits come from, as for `load`.
     """
     if not isinstance(network, str) or network not in NETWORKS:
         choices = ", ".join(map(repr, NETWORKS))
@@ -130,15 +139,15 @@ class Training(ShownAsTable, Job[Any]):
 
     def _train(self) -> Any:
         settings = self._settings
-        watch = Watch(self._stopping, lambda stage: setattr(self, "stage", stage))
+        monitor = Monitor(self._stopping, lambda stage: setattr(self, "stage", stage))
         tensorflow = _Import()  # it takes seconds, and so may finding the digits
-        digits = load_from(settings.source, watch)
+        digits = load_from(settings.source, monitor)
         self.notices.extend(digits.notices)
         self.stage = "Starting TensorFlow"
         while not tensorflow.done:
-            watch.pause()
-        watch.pause(0)
-        learner = Learner(
+            monitor.raise_if_stopped()
+        monitor.raise_if_stopped(0)
+        trainer = Trainer(
             tensorflow.result(),
             settings.network,
             settings.batch_size,
@@ -150,31 +159,31 @@ class Training(ShownAsTable, Job[Any]):
             if self._stopping.is_set():
                 break
             self.stage = f"Epoch {epoch + 1} of {settings.epochs}"
-            confusion = self._epoch(epoch, learner, digits)
+            confusion = self._epoch(epoch, trainer, digits)
         if confusion is None:
-            watch.pause(0)
+            monitor.raise_if_stopped(0)
         self.confusion = confusion
         if self.progress < 1:
             reached = self.history[-1]["epoch"]
             self.notices.append(f"Stopped after {reached:.2f} of {settings.epochs} epochs.")
         self.stage = "Stopped" if self.progress < 1 else "Finished"
-        return learner.model
+        return trainer.model
 
-    def _epoch(self, epoch: int, learner: Learner, digits: Digits) -> NDArray[np.int64]:
+    def _epoch(self, epoch: int, trainer: Trainer, digits: Digits) -> NDArray[np.int64]:
         """Train for an epoch, or until stopped, then test. Gives the confusion matrix."""
         count, batch_size = len(digits.train_labels), self._settings.batch_size
         order = self._random.permutation(count)
         batches = math.ceil(count / batch_size)
         marks = np.unique(np.linspace(0, batches, _POINTS_PER_EPOCH + 1).astype(int))
         for start, end in pairwise(np.minimum(marks * batch_size, count).tolist()):
-            seen, loss, accuracy = self._learn(learner, digits, order[start:end])
+            seen, loss, accuracy = self._learn(trainer, digits, order[start:end])
             reached = epoch + (start + seen) / count
             point = {"epoch": reached, "loss": self._finite(loss), "accuracy": accuracy}
             self.progress = reached / self._settings.epochs
             if end == count or self._stopping.is_set():
                 break
             self.history.append(point)
-        score = learner.score(digits.test_images, digits.test_labels)
+        score = trainer.score(digits.test_images, digits.test_labels)
         # A point is whole before it is published: a chart may read the list at any time.
         point |= {"val_loss": self._finite(score.loss), "val_accuracy": score.accuracy}
         self.history.append(point)
@@ -182,7 +191,7 @@ class Training(ShownAsTable, Job[Any]):
         return score.confusion
 
     def _learn(
-        self, learner: Learner, digits: Digits, rows: NDArray[np.int64]
+        self, trainer: Trainer, digits: Digits, rows: NDArray[np.int64]
     ) -> tuple[int, float, float]:
         """Learn from these rows until stopped: how many it saw, and their loss and accuracy."""
         batch_size = self._settings.batch_size
@@ -192,8 +201,8 @@ class Training(ShownAsTable, Job[Any]):
             chosen = rows[seen : seen + self._batches_per_call * batch_size]
             images = digits.train_images[chosen]
             if self._settings.augment:
-                images = learner.distort(images, self._random)
-            totals += learner.learn(images, digits.train_labels[chosen])
+                images = trainer.distort(images, self._random)
+            totals += trainer.learn(images, digits.train_labels[chosen])
             seen += len(chosen)
             batches_per_second = math.ceil(len(chosen) / batch_size) / (time.perf_counter() - began)
             self._batches_per_call = max(1, int(batches_per_second * _SECONDS_PER_CALL))

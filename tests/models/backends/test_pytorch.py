@@ -231,7 +231,7 @@ def test_on_a_gpu_it_answers_as_on_the_cpu(
 
 @pytest.mark.gpu
 def test_each_instance_has_a_stream_and_replays_its_graphs(cuda, torch):
-    from workbench._models.backends.pytorch.cuda import OnGpu
+    from workbench._models.backends.pytorch.cuda import StreamRunner
 
     streams = []
 
@@ -239,7 +239,7 @@ def test_each_instance_has_a_stream_and_replays_its_graphs(cuda, torch):
         streams.append(cuda.current_stream())
         return {"y": inputs["x"] * 2}
 
-    first, second = OnGpu(double, 0, graphs=True), OnGpu(double, 0, graphs=False)
+    first, second = StreamRunner(double, 0, graphs=True), StreamRunner(double, 0, graphs=False)
     first.run({"x": torch.ones(2)})
     calls = len(streams)
     assert first.run({"x": torch.tensor([3.0, 4.0])})["y"].tolist() == [6, 8]
@@ -250,7 +250,9 @@ def test_each_instance_has_a_stream_and_replays_its_graphs(cuda, torch):
 
 @pytest.mark.gpu
 def test_a_model_that_cannot_be_captured_runs_without_graphs(cuda, torch):
-    from workbench._models.backends.pytorch.cuda import OnGpu
+    from workbench._models.backends.pytorch.cuda import StreamRunner
 
-    runner = OnGpu(lambda inputs: {"y": inputs["x"] * inputs["x"].sum().item()}, 0, graphs=True)
+    runner = StreamRunner(
+        lambda inputs: {"y": inputs["x"] * inputs["x"].sum().item()}, 0, graphs=True
+    )
     assert [runner.run({"x": torch.tensor([x])})["y"].item() for x in (2.0, 3.0)] == [4, 9]

@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 
 from workbench._base.errors import LoadError, ModelError, RequestError
-from workbench._base.tensorflow import import_tensorflow
+from workbench._base.tensorflow import _import_quietly, import_tensorflow
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend, _session_config
 from workbench._triton.config import complete, parse
@@ -285,6 +286,15 @@ def test_a_gpu_instance_asks_for_its_gpu(tf, stored):
         "GPU:0"
     )
     assert_answers(instance)
+
+
+@pytest.mark.parametrize(("level", "after"), [("INFO", "ERROR"), ("DEBUG", "DEBUG")])
+def test_it_is_quiet_in_a_notebook_that_imported_keras_first(monkeypatch, caplog, level, after):
+    import_tensorflow()
+    monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
+    caplog.set_level(level, "tensorflow")  # INFO is what TensorFlow itself sets there
+    _import_quietly.__wrapped__()
+    assert logging.getLevelName(logging.getLogger("tensorflow").level) == after
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads thread names from /proc")

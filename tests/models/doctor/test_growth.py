@@ -8,7 +8,7 @@ import pytest
 from tests.models.doctor.patients import diagnose, onnx_model, store
 from workbench._models.doctor import Depth, report
 from workbench._triton.config import parse, splices
-from workbench._triton.config.editing import fixed
+from workbench._triton.config.editing import apply_fix
 from workbench._triton.config.findings import Fix, Splice
 from workbench._triton.config.syntax import Lines, line_start
 
@@ -49,8 +49,8 @@ def test_a_fix_of_every_tensor_reads_the_config_once():
     def cost(count):
         text = repeated(LINES["unknown inputs"], count)
         fix = Fix("", (), [(f"input[{index}].dims", [-1, 1]) for index in range(count)])
-        assert all(each.dims == [-1, 1] for each in parse(fixed(text, fix)).input)
-        return calls_made(lambda: fixed(text, fix))
+        assert all(each.dims == [-1, 1] for each in parse(apply_fix(text, fix)).input)
+        return calls_made(lambda: apply_fix(text, fix))
 
     assert cost(80) < 2.2 * cost(40)
 

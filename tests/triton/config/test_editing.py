@@ -60,10 +60,10 @@ def test_new_lines_follow_the_style_of_the_file(form):
     ],
 )
 def test_every_spelling_of_a_list(before, value, after):
-    def spelled(block):
+    def dims_text(block):
         return "dynamic_batching" + block.replace("s:", "preferred_batch_size:")
 
-    assert set_field(spelled(before), SIZES, value) == spelled(after)
+    assert set_field(dims_text(before), SIZES, value) == dims_text(after)
 
 
 def test_paths_reach_list_items_and_map_entries():

@@ -85,7 +85,7 @@ class Generator:
         self._publish(await self._measure() or await self._finish())
 
     async def _measure(self) -> FinalReport | None:
-        """Until the window closes. It gives an FinalReport if the load has failed."""
+        """Until the window closes. It gives a FinalReport if the load has failed."""
         window, report_due = self._window, _REPORT_SECONDS
         opened = None
         while window.end is None:

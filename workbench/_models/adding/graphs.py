@@ -63,7 +63,7 @@ class Graph:
                 definition = graphdef.read_graph(path)
                 _settle_placeholders(definition, shapes, values)
                 graphdef.import_graph(definition, path)
-            self._fillers = graphdef.table_fillers(graph)
+            self._fillers = graphdef.table_initializers(graph)
             self._session.run(self._fillers)
 
     def _restore(self, prefix: Path, shapes: Mapping[str, Sequence[int]], values: Names) -> None:

@@ -20,7 +20,7 @@ _SMALL_BYTES = 64 << 10
 class ArrayInstance(Instance):
     def __init__(self, config: ModelConfig) -> None:
         self._contract = Contract(config)
-        self._ragged = {name for name, port in self._contract.inputs.items() if port.ragged}
+        self._ragged = {name for name, tensor in self._contract.inputs.items() if tensor.ragged}
         self._batch_inputs = list(config.batch_input)
         # Each of these outputs is flat, and is cut up by the shapes of the input that it names.
         self._scattered = {

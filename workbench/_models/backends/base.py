@@ -53,10 +53,10 @@ class Autofill:
 
 @dataclass(frozen=True)
 class StatefulSignature(Signature):
-    """That of a model which changes itself as it runs."""
+    """The signature of a model that changes its own state as it runs."""
 
 
-class Routed(Protocol):
+class ServedVersion(Protocol):
     """A version that is being served."""
 
     decoupled: bool
@@ -69,7 +69,7 @@ class Host(Protocol):
 
     def submit(self, request: InferRequest) -> None: ...
 
-    def route(self, name: str, version: int | None) -> Routed: ...
+    def route(self, name: str, version: int | None) -> ServedVersion: ...
 
     def load(
         self,
@@ -165,7 +165,7 @@ class Backend(ABC):
 
     def __init__(self) -> None:
         self._signatures: dict[Hashable, Signature] = {}
-        self.row_checks: dict[Hashable, Future[Any]] = {}  # the runtime's, kept as long as these
+        self.row_checks: dict[Hashable, Future[Any]] = {}  # see `loading.row_check`
 
     @classmethod
     def files(cls) -> dict[str, str]:
@@ -199,19 +199,23 @@ class Backend(ABC):
         config = source.config
         return complete(
             config,
-            self.in_terms_of(config, self._described(source)),
+            self.adapt_signature(config, self._cached_signature(source)),
             default_max_batch_size=autofill.max_batch_size,
             adds_batching=autofill.enabled and self.adds_batching(config),
         )
 
-    def _described(self, source: ModelSource) -> Signature:
+    def _cached_signature(self, source: ModelSource) -> Signature:
         # The editor asks at each keystroke, and reading a model file is slow.
         config = source.config
         parameters = sorted((key, value.string_value) for key, value in config.parameters.items())
-        key = (source.file, source.fingerprint, *parameters)
+        key = (source.file, source.fingerprint, self.signature_key(source), *parameters)
         if key not in self._signatures or not self.graph:
             self._signatures[key] = self.describe(source)
         return self._signatures[key]
+
+    def signature_key(self, source: ModelSource) -> Hashable:
+        """What in the config, besides its parameters, changes the answer of `describe`."""
+        return None
 
     def columns(self, source: ModelSource) -> tuple[str, ...]:
         """The names of the model's columns, if it takes a table."""
@@ -225,8 +229,8 @@ class Backend(ABC):
         """Whether it is certain, with no test, that no row of a batch affects another."""
         return False
 
-    def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
-        """What `describe` gave, under the config's names and with what only the config tells."""
+    def adapt_signature(self, config: ModelConfig, signature: Signature) -> Signature:
+        """The signature from `describe`, with the names and types that only the config gives."""
         return signature
 
     def fit_accelerators(self, config: ModelConfig, strict: bool) -> Iterable[Finding]:

@@ -64,7 +64,7 @@ class DaliBackend(OutOfProcessBackend):
     def scores_rows_alone(self, source: ModelSource) -> bool:
         return True  # a pipeline's batch is a list of samples, and it cannot run without one
 
-    def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
+    def adapt_signature(self, config: ModelConfig, signature: Signature) -> Signature:
         # A ragged input is not flattened here, as completion would expect.
         ragged = {tensor.name for tensor in config.input if tensor.allow_ragged_batch}
         inputs = [
@@ -95,10 +95,10 @@ class _DaliInstance(OutOfProcessInstance):
     """The server's side."""
 
     def gather(self, requests: Sequence[InferRequest]) -> Tensors:
-        return _together([request.inputs for request in requests])
+        return _join_requests([request.inputs for request in requests])
 
     def split(self, result: Tensors, requests: Sequence[InferRequest]) -> list[InferResponse]:
-        return list(map(self._response, _apart(result), requests))
+        return list(map(self._response, _split_requests(result), requests))
 
     def _response(self, result: Tensors, request: InferRequest) -> InferResponse:
         try:
@@ -133,7 +133,7 @@ class _Pipeline(ArrayInstance):
             raise LoadError(f"DALI cannot build {source.file}: {_cause(failure)}") from failure
 
     def execute(self, inputs: Tensors) -> Tensors:
-        requests = _apart(inputs)
+        requests = _split_requests(inputs)
         try:
             for name in requests[0]:
                 samples = [np.asarray(row) for request in requests for row in request[name]]
@@ -147,7 +147,7 @@ class _Pipeline(ArrayInstance):
             rows = range(start, start + len(next(iter(request.values()))))
             answers.append({n: _stacked(n, results[i], rows) for n, i in self._outputs.items()})
             start = rows.stop
-        return _together(answers)
+        return _join_requests(answers)
 
     def _build(self) -> Any:
         from nvidia.dali import Pipeline
@@ -206,11 +206,11 @@ def _slot(name: str, dtype: list[int], ndim: list[int]) -> Binding:
     return Binding(name, _DATATYPES.get(dtype[0], "") if dtype else "", shape)
 
 
-def _together(requests: Sequence[Tensors]) -> Tensors:
+def _join_requests(requests: Sequence[Tensors]) -> Tensors:
     return {f"{i}/{name}": each[name] for i, each in enumerate(requests) for name in each}
 
 
-def _apart(tensors: Tensors) -> list[Tensors]:
+def _split_requests(tensors: Tensors) -> list[Tensors]:
     requests: defaultdict[str, Tensors] = defaultdict(dict)
     for key, array in tensors.items():
         number, _, name = key.partition("/")

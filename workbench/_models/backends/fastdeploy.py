@@ -197,19 +197,19 @@ def _why_unavailable(
 
 def _shape_findings(config: ModelConfig) -> Iterator[Finding]:
     """Also with no GPU, so that a config can be written on a laptop."""
-    values, ports = settings(config, "gpu"), Contract(config).inputs
+    values, tensors = settings(config, "gpu"), Contract(config).inputs
     paths = {block.name: path for path, block in _blocks(config, "gpu") if block.name in SHAPES}
     for name in sorted({name for block in paths for name in values[block]}):
         given = {block: values[block][name] for block in paths if name in values[block]}
         path = paths[next(iter(given))]
-        if name not in ports:
-            yield error(f"the model has no input '{name}'; its inputs are {quoted(ports)}", path)
+        if name not in tensors:
+            yield error(f"the model has no input '{name}'; its inputs are {quoted(tensors)}", path)
         elif absent := [block for block in SHAPES if block not in given]:
             yield error(f"input '{name}' also needs a shape in {' and '.join(absent)}", path)
-        elif odd := [b for b in SHAPES if not shape_fits(given[b], ports[name].model_shape)]:
+        elif odd := [b for b in SHAPES if not shape_fits(given[b], tensors[name].model_shape)]:
             message = (
                 f"the {odd[0]} of '{name}' is {format_shape(given[odd[0]])}, but the input's "
-                f"shape is {format_shape(ports[name].model_shape)}"
+                f"shape is {format_shape(tensors[name].model_shape)}"
             )
             yield error(message, paths[odd[0]])
         elif any(list(axis) != sorted(axis) for axis in zip(*map(given.get, SHAPES), strict=True)):

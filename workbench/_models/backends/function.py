@@ -1,4 +1,4 @@
-"""A plain Python function over stacked arrays, served from this process."""
+"""A plain Python function over stacked arrays, served from this process, and safe copies of one."""
 
 import dis
 import inspect
@@ -33,12 +33,12 @@ from workbench._triton.tensors import (
 
 _LONE_OUTPUT = "output"
 _MAX_BYTES = 256 << 20
-_MAX_NAPS = 100_000
+_MAX_SLEEPS = 100_000
 # Built-in names and modules whose effects are not on the copy, but on the process or the world.
-_OUTSIDE_WORDS = """
+_SIDE_EFFECT_NAMES = """
     open input breakpoint exit quit os posix nt signal ctypes subprocess multiprocessing threading
     queue pathlib shutil sqlite3 socket http urllib urllib3 requests httpx grpc tritonclient"""
-_OUTSIDE = frozenset(_OUTSIDE_WORDS.split())
+_SIDE_EFFECTS = frozenset(_SIDE_EFFECT_NAMES.split())
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
@@ -175,7 +175,10 @@ def _specs(kind: str, tensors: Tensors, rows: int) -> tuple[TensorSpec, ...]:
 
 
 def throwaway_copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    """With its own copies of the variables that it refers to. Raises LoadError if it has none."""
+    """A copy that can be called with made-up rows without the user noticing.
+
+    It has its own copies of the variables that it refers to. Raises LoadError if it cannot be made.
+    """
     file = _BoundedFile()
     try:
         _Copier(file, getattr(function, "__globals__", {})).dump(function)
@@ -201,12 +204,14 @@ class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
         self._twins: dict[FunctionType, FunctionType] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if used := _OUTSIDE.intersection(name.partition(".")[0] for name in _names_used(value)):
+        if used := _SIDE_EFFECTS.intersection(
+            name.partition(".")[0] for name in _names_used(value)
+        ):
             raise LoadError(f"the function uses {min(used)}, so a test could have real effects")
         if type(value) in _LOCKS:
             return _new_lock, ()
         if value is time.sleep:
-            return _Naps, ()
+            return _SkippedSleep, ()
         if value is time:
             return SimpleNamespace, (), {n: v for n, v in vars(time).items() if n[0] != "_"}
         if isinstance(value, FunctionType) and value.__globals__ is self._namespace:
@@ -222,11 +227,11 @@ class _Copier(cloudpickle.Pickler):  # type: ignore[misc]
         return twin
 
 
-class _Naps:
+class _SkippedSleep:
     """The copy's `time.sleep`, so that a stand-in for a slow model is quick to try."""
 
     def __init__(self) -> None:
-        self._left = _MAX_NAPS
+        self._left = _MAX_SLEEPS
 
     def __call__(self, seconds: float) -> None:
         self._left -= 1

@@ -4,7 +4,7 @@ import functools
 import itertools
 import mmap
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from workbench._models.backends.base import (
 )
 from workbench._models.backends.parameters import count_parameter, outputs_to_fetch
 from workbench._triton.config import ModelConfig
+from workbench._triton.config.proto import is_repeated
 from workbench._triton.tensors import Signature, Tensors, TensorSpec, as_bytes_tensor
 
 _CPU = "CPUExecutionProvider"
@@ -48,12 +49,11 @@ class OnnxBackend(Backend):
     batches_listed = False
     parameters = frozenset({"intra_op_thread_count", "inter_op_thread_count", "execution_mode"})
 
-    def _described(self, source: ModelSource) -> Signature:
-        asked = (source.fingerprint, bool(source.config.output))  # see `describe`
-        return super()._described(replace(source, fingerprint=asked))
+    def signature_key(self, source: ModelSource) -> Hashable:
+        return bool(source.config.output)
 
     def keeps_state(self, source: ModelSource) -> bool:
-        return isinstance(self._described(source), StatefulSignature)
+        return isinstance(self._cached_signature(source), StatefulSignature)
 
     def describe(self, source: ModelSource) -> Signature:
         _options(source.config, threads=1)  # so that a bad parameter shows while it is edited
@@ -77,7 +77,7 @@ class OnnxBackend(Backend):
             tuple(_spec(tensor, scalars) for tensor in outputs),
         )
 
-    def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
+    def adapt_signature(self, config: ModelConfig, signature: Signature) -> Signature:
         """Some exporters call a tensor of any shape a scalar, so written dims overrule that."""
         shaped = {
             tensor.name
@@ -168,14 +168,24 @@ def model_file(path: Path) -> Path:
 def external_data(file: Path) -> set[Path]:
     """The files in which a large model keeps its weights, as paths from its own folder."""
     import onnx
-    from onnx.external_data_helper import _get_all_tensors  # those inside nodes too
 
     try:
         model = onnx.load(file, "protobuf", load_external_data=False)
     except DecodeError:
         raise LoadError(f"{file} is cut short or is not an ONNX model") from None
-    entries = (entry for tensor in _get_all_tensors(model) for entry in tensor.external_data)
+    entries = (entry for tensor in _tensors_in(model) for entry in tensor.external_data)
     return {Path(entry.value) for entry in entries if entry.key == "location"}
+
+
+def _tensors_in(message: Any) -> Iterator[Any]:
+    """Every TensorProto in a part of a model, also those in nodes, subgraphs and functions."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in value if is_repeated(field) else [value]:
+                yield from _tensors_in(part)
 
 
 def _open(file: Path, options: Any, gpu: int | None) -> Any:

@@ -43,12 +43,12 @@ class OpenVinoBackend(Backend):
         _properties(source.config, threads=1)  # so that a bad parameter shows while it is edited
         model = _read(source.file)
         kind = StatefulSignature if model.get_variables() else Signature
-        return kind(_slots("input", model.inputs), _slots("output", model.outputs))
+        return kind(_bindings("input", model.inputs), _bindings("output", model.outputs))
 
     def keeps_state(self, source: ModelSource) -> bool:
-        return isinstance(self._described(source), StatefulSignature)
+        return isinstance(self._cached_signature(source), StatefulSignature)
 
-    def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
+    def adapt_signature(self, config: ModelConfig, signature: Signature) -> Signature:
         reshapes = flag_parameter(config, "RESHAPE_IO_LAYERS")
 
         def named(side: str, specs: Sequence[TensorSpec]) -> tuple[Binding, ...]:
@@ -67,9 +67,9 @@ class OpenVinoBackend(Backend):
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         config, model = source.config, _read(source.file)
         if flag_parameter(config, "RESHAPE_IO_LAYERS"):
-            ports = Contract(config).inputs.values()
+            inputs = Contract(config).inputs.values()
             try:
-                model.reshape({port.name: list(port.model_shape) for port in ports})
+                model.reshape({tensor.name: list(tensor.model_shape) for tensor in inputs})
             except RuntimeError as error:
                 message = f"OpenVINO cannot reshape the model to the config's dims: {_cause(error)}"
                 raise LoadError(message) from error
@@ -99,7 +99,7 @@ class OpenVinoInstance(ArrayInstance):
     def __init__(self, config: ModelConfig, model: Any, threads: int) -> None:
         super().__init__(config)
         for side, ports in (("input", model.inputs), ("output", model.outputs)):
-            for port, binding in zip(ports, _slots(side, ports), strict=True):
+            for port, binding in zip(ports, _bindings(side, ports), strict=True):
                 port.get_tensor().add_names({binding.name})  # a converted model's may have none
         try:
             compiled = _core().compile_model(model, "CPU", _properties(config, threads))
@@ -154,7 +154,7 @@ def _read(file: Path) -> Any:
         raise LoadError(f"OpenVINO cannot read {file}: {_cause(error)}") from error
 
 
-def _slots(side: str, ports: Sequence[Any]) -> tuple[Binding, ...]:
+def _bindings(side: str, ports: Sequence[Any]) -> tuple[Binding, ...]:
     bindings = []
     for index, port in enumerate(ports):
         names, shape = sorted(port.get_names()), port.get_partial_shape()

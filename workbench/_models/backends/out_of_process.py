@@ -98,12 +98,13 @@ class OutOfProcessBackend(Backend):
     def describe(self, source: ModelSource) -> Signature:
         if os.name != "posix":
             raise LoadError(f"{self.name} models need Linux or macOS; on Windows, use WSL")
-        signature: Signature
+        found: tuple[Signature, Sequence[int]]
         try:
             with self._python.temporary_process(source, _RUNNER) as process:
-                signature, self._gpus = process.call("describe", type(self), _serialized(source))
+                found = process.call("describe", type(self), _serialized(source))
         except FailureError as error:
             raise as_load_error(error.failure) from None
+        signature, self._gpus = found
         return signature
 
     def gpus(self) -> Sequence[int]:

@@ -31,12 +31,12 @@ from workbench._triton.config import (
     without_effect,
 )
 from workbench._triton.config.contract import Contract
-from workbench._triton.config.editing import fixed
+from workbench._triton.config.editing import apply_fix
 from workbench._triton.config.findings import (
     Fix,
     UnservedError,
     error,
-    is_slip,
+    is_typo,
     nearest,
     quoted,
     setting,
@@ -196,7 +196,7 @@ class Examiner:
         typed = written.backend.lower()
         close = [name for name in names if typed and (name.startswith(typed) or name in typed)]
         guess = close[0] if close else nearest(typed, names)
-        if case.backend or not guess or not (close or is_slip(typed, guess, names)):
+        if case.backend or not guess or not (close or is_typo(typed, guess, names)):
             return
         # Triton takes any name as that of a custom backend, so this stays a suggestion.
         fix = setting(f'write backend: "{guess}"', "backend", guess, certain=typed == guess)
@@ -416,7 +416,7 @@ def read_past_slips(text: str) -> tuple[list[Finding], str, ModelConfig | None]:
             break
         splices = [splice for fix in fixes for splice in fix.splices]
         try:
-            mended = fixed(mended, Fix("", splices, [s for fix in fixes for s in fix.settings]))
+            mended = apply_fix(mended, Fix("", splices, [s for fix in fixes for s in fix.settings]))
         except ConfigError:
             break
     return findings, mended, None

@@ -9,7 +9,7 @@ from typing import Literal
 from workbench._base.errors import ConflictError
 from workbench._base.files import decode_text, explained, write_file
 from workbench._triton.config import Finding, read_text
-from workbench._triton.config.editing import fixed
+from workbench._triton.config.editing import apply_fix
 from workbench._triton.config.findings import Fix
 from workbench._triton.config.syntax import LINE_END
 
@@ -21,7 +21,7 @@ class Edit:
     fix: Fix
 
     def after(self) -> str:
-        return fixed(self.before, self.fix)
+        return apply_fix(self.before, self.fix)
 
     def check(self) -> None:
         if (read_text(self.file) if self.file.exists() else "") != self.before:

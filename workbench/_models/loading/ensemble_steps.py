@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from workbench._base.errors import WorkbenchError
 from workbench._triton.config import Finding, ModelConfig
 from workbench._triton.config.contract import Contract, TensorConfig
-from workbench._triton.config.findings import Fix, error, is_slip, nearest, setting
+from workbench._triton.config.findings import Fix, error, is_typo, nearest, setting
 from workbench._triton.config.paths import keyed
 from workbench._triton.config.validation import MAX_FINDINGS
 from workbench._triton.tensors import format_shape
@@ -99,7 +99,7 @@ def _rekeyings(
     if mapping[key] in free:
         yield Fix("swap the key and the value", (), [(entry, key), (f"{entry}#key", mapping[key])])
     elif guess := free[0] if len(free) == 1 else nearest(key, free):
-        certain = len(free) == len(mapping.keys() - ports.keys()) == 1 or is_slip(key, guess, free)
+        certain = len(free) == len(mapping.keys() - ports.keys()) == 1 or is_typo(key, guess, free)
         yield setting(f'write key: "{guess}"', f"{entry}#key", guess, certain=certain)
 
 

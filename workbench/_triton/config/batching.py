@@ -1,16 +1,17 @@
 """A config's batching settings: those that a new model starts with, and later changes to them."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from workbench._triton.config.completion import can_batch, complete
-from workbench._triton.config.editing import fixed, set_field
+from workbench._triton.config.editing import apply_fix, set_field
 from workbench._triton.config.findings import ConfigError, Fix, brief, error
 from workbench._triton.config.forms import as_list, to_text
 from workbench._triton.config.parsing import parse
 from workbench._triton.config.paths import keyed
 from workbench._triton.config.proto import ModelConfig
+from workbench._triton.config.rules_tensors import listed_tensors
 from workbench._triton.tensors import Signature
 
 BATCH_SIZE = 32
@@ -81,7 +82,7 @@ def unbatching(config: ModelConfig) -> list[tuple[str, object]]:
         ("max_batch_size", 0),
         ("dynamic_batching.preferred_batch_size", None),
     ]
-    for path, tensor in _tensors(config):
+    for path, _, tensor in listed_tensors(config):
         if tensor.dims:
             settings.append((f"{path}.dims", [-1, *tensor.dims]))
         if tensor.HasField("reshape"):
@@ -97,7 +98,7 @@ def unbatching(config: ModelConfig) -> list[tuple[str, object]]:
 def without_batching(text: str) -> str:
     """A dynamic_batching block that the user has tuned stays, though it has no effect."""
     text = text.replace(_BATCHES, _DOES_NOT_BATCH).replace(_BATCHER, "")
-    return fixed(text, Fix("turn batching off", (), unbatching(parse(text))))
+    return apply_fix(text, Fix("turn batching off", (), unbatching(parse(text))))
 
 
 def with_batch_axis(text: str) -> str:
@@ -106,7 +107,7 @@ def with_batch_axis(text: str) -> str:
     Any other config is returned as it is. The caller sets max_batch_size.
     """
     config = parse(text)
-    tensors = list(_tensors(config))
+    tensors = [(path, tensor) for path, _, tensor in listed_tensors(config)]
     if config.max_batch_size or not tensors or any(t.dims[:1] != [-1] for _, t in tensors):
         return text
     settings: list[tuple[str, object]] = []
@@ -117,13 +118,7 @@ def with_batch_axis(text: str) -> str:
     if not config.WhichOneof("scheduling_choice"):
         settings.append(("dynamic_batching", {}))
     # Without its comment, so that the size counts as the user's.
-    return fixed(text, Fix("turn batching on", (), settings)).replace(_DOES_NOT_BATCH, "\n")
-
-
-def _tensors(config: ModelConfig) -> Iterator[tuple[str, Any]]:
-    for side in ("input", "output"):
-        for index, tensor in enumerate(getattr(config, side)):
-            yield f"{side}[{index}]", tensor
+    return apply_fix(text, Fix("turn batching on", (), settings)).replace(_DOES_NOT_BATCH, "\n")
 
 
 def batching_of(config: ModelConfig) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from typing import Any
 from workbench._triton.config.findings import (
     Finding,
     Fix,
+    dims_text,
     error,
-    is_slip,
+    is_typo,
     nearest,
     quoted,
     raise_errors,
     setting,
-    spelled,
 )
 from workbench._triton.config.proto import (
     FLAG_TYPES,
@@ -187,7 +187,7 @@ def _renamings(path: str, name: str, unlisted: Sequence[TensorSpec], unknown: in
     """The likeliest names. `unknown` counts the names on this side that the model lacks."""
     free = [spec.name for spec in unlisted]
     guess = nearest(name, free)
-    is_clear = len(free) == unknown == 1 or bool(guess and is_slip(name, guess, free))
+    is_clear = len(free) == unknown == 1 or bool(guess and is_typo(name, guess, free))
     ranked = sorted(free, key=lambda each: each != guess)[: 1 if is_clear else 3]
     return [setting(f'write name: "{each}"', path, each, certain=is_clear) for each in ranked]
 
@@ -277,7 +277,9 @@ def _reshapings(
     settings: list[tuple[str, object]] = [(f"{path}.dims", dims or [1]), (f"{path}.reshape", None)]
     if not dims:
         settings.append((f"{path}.reshape.shape", []))
-    title = f"write {spelled('dims', dims)}" + ("" if is_plain or not dims else " with no reshape")
+    title = f"write {dims_text('dims', dims)}" + (
+        "" if is_plain or not dims else " with no reshape"
+    )
     yield Fix(title, (), settings, certain)
     if lacks_axis:
         yield setting("write max_batch_size: 8", "max_batch_size", 8, certain=False)
@@ -314,15 +316,15 @@ def _shape_fix(name: str, written: tuple[int, ...], shape: tuple[int, ...], batc
     if not batches:
         if shape[:1] == (-1,) and shape_fits(written, shape[1:]):
             return (
-                f"set max_batch_size above 0, or write the first axis too: {spelled(name, shape)}"
+                f"set max_batch_size above 0, or write the first axis too: {dims_text(name, shape)}"
             )
-        return f"write {spelled(name, shape)}"
+        return f"write {dims_text(name, shape)}"
     if len(written) == len(shape) > 1 and shape_fits(written[1:], shape[1:]):
         return (
             f"max_batch_size already adds the batch axis, so drop the leading {written[0]}: "
-            f"write {spelled(name, written[1:])}"
+            f"write {dims_text(name, written[1:])}"
         )
-    return f"the first axis is the batch, so write {spelled(name, shape[1:])}"
+    return f"the first axis is the batch, so write {dims_text(name, shape[1:])}"
 
 
 def with_defaults(

@@ -14,7 +14,7 @@ from workbench._triton.config.syntax import Value, outline
 _Settings: TypeAlias = Sequence[tuple[str, object]]
 
 
-def fixed(text: str, fix: Fix) -> str:
+def apply_fix(text: str, fix: Fix) -> str:
     """The text in which a finding was made, with one of that finding's fixes applied."""
     text = splices.apply(text, list(fix.splices))
     text, settings = _set_in_place(text, fix.settings)

@@ -20,7 +20,7 @@ class Splice(NamedTuple):
 
 @dataclass(frozen=True)
 class Fix:
-    """An edit of the text in which a finding was made. `editing.fixed` carries it out."""
+    """An edit of the text in which a finding was made. `editing.apply_fix` carries it out."""
 
     title: str
     splices: Sequence[Splice] = ()
@@ -97,8 +97,8 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     return by_lower_case[matches[0]] if matches else None
 
 
-def is_slip(word: str, guess: str, choices: Iterable[str]) -> bool:
-    """Whether `word` is so close to `guess`, and to no other choice, that it is a typing slip."""
+def is_typo(word: str, guess: str, choices: Iterable[str]) -> bool:
+    """Whether `word` is so close to `guess`, and to no other choice, that it is a typo."""
 
     def likeness(choice: str) -> float:
         return difflib.SequenceMatcher(None, word[:100].lower(), choice.lower()).ratio()
@@ -112,7 +112,7 @@ def quoted(names: Iterable[str]) -> str:
     return ", ".join(first[:_MAX_QUOTED]) + " and more" * (len(first) > _MAX_QUOTED) or "none"
 
 
-def spelled(name: str, dims: Sequence[int]) -> str:
+def dims_text(name: str, dims: Sequence[int]) -> str:
     """A shape as a config writes it. A scalar has to be written as a reshape."""
     if not dims:
         return "dims: [ 1 ] and reshape { shape: [ ] }"

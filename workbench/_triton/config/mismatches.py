@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from workbench._triton.config.findings import spelled
+from workbench._triton.config.findings import dims_text
 from workbench._triton.config.proto import config_type
 from workbench._triton.tensors import DTYPES, format_shape, shape_fits
 
@@ -50,7 +50,7 @@ class Sent:
                 return ""
             return (
                 "max_batch_size adds a batch axis before the config's dims. If their first axis "
-                f"is the batch too, drop it: write {spelled('dims', dims[1:])}"
+                f"is the batch too, drop it: write {dims_text('dims', dims[1:])}"
             )
         if shape and shape_fits(shape[1:], dims):
             advice = "max_batch_size is 0, so a request has no batch axis"
@@ -60,7 +60,7 @@ class Sent:
         if only_rows_differ and dims[0] == 1:
             return (
                 "the config's dims fix the first axis at 1, so send one row in each request or, "
-                f"if the model takes more, write {spelled('dims', (-1, *dims[1:]))}"
+                f"if the model takes more, write {dims_text('dims', (-1, *dims[1:]))}"
             )
         return ""
 
@@ -125,4 +125,4 @@ def output_advice(given: Shape, wanted: Shape, batched: bool, reshaped: bool, re
         )
     dims = given[batched:]
     without = " with no reshape" if reshaped and dims else ""
-    return f"if the model is right, write {spelled('dims', dims)}{without}"
+    return f"if the model is right, write {dims_text('dims', dims)}{without}"

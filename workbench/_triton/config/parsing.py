@@ -19,7 +19,7 @@ from workbench._triton.config.findings import (
     Splice,
     brief,
     error,
-    is_slip,
+    is_typo,
     nearest,
     respelling,
 )
@@ -151,7 +151,7 @@ def _field_fix(text: str, written: Field, block: Value, descriptor: Any) -> Fix 
     if not (guess := nearest(written.name, fields)):
         return None
     is_free = is_repeated(fields[guess]) or not block.named(guess)
-    certain = is_free and not home and is_slip(written.name, guess, fields)
+    certain = is_free and not home and is_typo(written.name, guess, fields)
     return respelling(written.start, written.start + len(written.name), guess, certain=certain)
 
 
@@ -173,7 +173,7 @@ def _meant_choice(word: str, field: Any) -> tuple[str | None, bool]:
     if named := [name for name in choices if f"_{name}".endswith(endings)]:
         return named[0], len(named) == 1
     guess = nearest(word, choices)
-    return guess, bool(guess and is_slip(word, guess, choices))
+    return guess, bool(guess and is_typo(word, guess, choices))
 
 
 def unknown_choice(word: str, field: Any) -> str:

@@ -8,7 +8,7 @@ from workbench._triton.config.findings import (
     Finding,
     Fix,
     error,
-    is_slip,
+    is_typo,
     nearest,
     quoted,
     setting,
@@ -229,7 +229,7 @@ def _supply_findings(config: ModelConfig) -> Iterator[Finding]:
         guess = next(iter(unused)) if len(unused) == 1 else nearest(name, unused or available)
         if not guess:
             return []
-        certain = guess in unused and is_slip(name, guess, unused)
+        certain = guess in unused and is_typo(name, guess, unused)
         return [setting(f"read '{guess}' instead", path, guess, certain=certain)]
 
     def producing(name: str) -> list[Fix]:
@@ -238,7 +238,7 @@ def _supply_findings(config: ModelConfig) -> Iterator[Finding]:
         if not (guess := next(iter(paths)) if len(paths) == 1 else nearest(name, paths)):
             return []
         title = f"rename '{guess}' to '{name}' in output_map"
-        return [setting(title, paths[guess], name, certain=is_slip(name, guess, paths))]
+        return [setting(title, paths[guess], name, certain=is_typo(name, guess, paths))]
 
     for tensor, index, path in _mapped(config, "input_map"):
         if tensor not in available:

@@ -11,7 +11,7 @@ from workbench._triton.tensors import format_shape, shape_fits
 _MAX_ELEMENTS = 2**127  # a product of many sizes would take ever longer to work out
 
 
-def _tensors(config: ModelConfig) -> Iterator[tuple[str, str, Any]]:
+def listed_tensors(config: ModelConfig) -> Iterator[tuple[str, str, Any]]:
     """Each input and output with its path and the words that name it."""
     for side in ("input", "output"):
         for index, tensor in enumerate(getattr(config, side)):
@@ -21,7 +21,7 @@ def _tensors(config: ModelConfig) -> Iterator[tuple[str, str, Any]]:
 
 def tensor_findings(config: ModelConfig) -> Iterator[Finding]:
     seen = set()
-    for path, label, tensor in _tensors(config):
+    for path, label, tensor in listed_tensors(config):
         if not tensor.name:
             yield error(f"{label} has no name", f"{path}.name")
         elif label in seen:
@@ -46,7 +46,7 @@ def unfinished_tensors(
     is_ensemble = config.HasField("ensemble_scheduling")
     if is_ensemble and severity == "error":
         return  # it has no model file, so these were errors from the start
-    for path, label, tensor in _tensors(config):
+    for path, label, tensor in listed_tensors(config):
         for name, example in (("data_type", "TYPE_FP32"), ("dims", "[ 1 ]")):
             if getattr(tensor, name):
                 continue

@@ -12,7 +12,7 @@ from workbench._triton.config.findings import (
     Finding,
     Fix,
     error,
-    is_slip,
+    is_typo,
     nearest,
     setting,
     warning,
@@ -158,7 +158,7 @@ def _unknown_platform(platform: str, backend: str) -> Finding:
     platforms = [*_BACKEND_OF_PLATFORM, "ensemble"]
     partial = [name for name in platforms if platform.lower() in name]
     if guess := partial[0] if partial else nearest(platform, platforms):
-        certain = len(partial) == 1 or is_slip(platform, guess, platforms)
+        certain = len(partial) == 1 or is_typo(platform, guess, platforms)
         fix = setting(f'write platform: "{guess}"', "platform", guess, certain=certain)
         return error(f"unknown platform '{platform}'; did you mean '{guess}'?", "platform", fix)
     advice = f"name a backend, or use one of {', '.join(platforms)}"

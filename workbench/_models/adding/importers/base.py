@@ -30,7 +30,7 @@ class Arrival(ABC):
 
     def signature(self, backend: Backend, source: ModelSource) -> Signature:
         """For the config of a model that has none yet."""
-        return backend.in_terms_of(source.config, backend.describe(source))
+        return backend.adapt_signature(source.config, backend.describe(source))
 
     def trials(self, config: ModelConfig) -> Iterable[Trial]:
         """A file that is only copied has no live model to differ from."""

@@ -47,14 +47,23 @@ SavedCode: TypeAlias = frozenset[tuple[tuple[str, ...], Hashable]]  # each file'
 
 
 class LogLine(NamedTuple):
-    time: float  # seconds since the epoch
-    level: int  # as in `logging`
+    """One line that a Python model printed or logged.
+
+    Attributes:
+        time: When it was written, in seconds since the epoch.
+        level: Its level, as in the `logging` module. A printed line is INFO.
+        instance: The name of the model instance that wrote it.
+        text: The line itself.
+    """
+
+    time: float
+    level: int
     instance: str
     text: str
 
 
 class ModelLog:
-    """It outlives the model's instances, so it also tells of a load that failed."""
+    """A model's latest lines. It outlives the instances, so it also covers a failed load."""
 
     def __init__(self) -> None:
         self._lines: deque[LogLine] = deque(maxlen=_LINES)
@@ -91,7 +100,7 @@ class PythonBackend(Backend):
         if os.name != "posix":
             raise LoadError("Python models need Linux or macOS; on Windows, use WSL")
         environment = environment_identity(source)  # also, a wrong path shows while it is edited
-        if not (may_complete(source.file) and autofill.enabled):
+        if not (_may_complete(source.file) and autofill.enabled):
             return source.config
         # The editor asks at each keystroke, and each new answer costs a process.
         key = (source.file, source.fingerprint, environment, _completion_key(source.config))
@@ -103,7 +112,7 @@ class PythonBackend(Backend):
                     self._completed.popitem(last=False)
         if isinstance(outcome, Failure):
             raise as_load_error(outcome)
-        return merged(source.config, outcome)
+        return _merge_completed(source.config, outcome)
 
     def describe(self, source: ModelSource) -> Signature:
         return signature_of(self.complete(source, Autofill()))
@@ -180,7 +189,7 @@ class PythonBackend(Backend):
             del self._loads[stop]
 
 
-def may_complete(file: Path) -> bool:
+def _may_complete(file: Path) -> bool:
     """False if the text shows that there is no `auto_complete_config`, which saves a process."""
     if file.suffix != ".py":
         raise LoadError(f"{file} must end in .py; rename it, and change default_model_filename")
@@ -213,7 +222,7 @@ def _completion_key(config: ModelConfig) -> Hashable:
     return key
 
 
-def merged(written: ModelConfig, completed: ModelConfig) -> ModelConfig:
+def _merge_completed(written: ModelConfig, completed: ModelConfig) -> ModelConfig:
     """The written config with those of the model's changes that Triton takes."""
     config = copy_of(written)
     config.max_batch_size = completed.max_batch_size
@@ -230,6 +239,7 @@ def merged(written: ModelConfig, completed: ModelConfig) -> ModelConfig:
 
 
 def saved_code(folder: Path) -> SavedCode:
+    """The state of a model's Python files, which changes when one of them is saved."""
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
         inside = Path(parent).relative_to(folder).parts

@@ -35,10 +35,10 @@ class _Link(link.Link):
     def __init__(self, services: Services, model_dir: str) -> None:
         self._server, self.model_dir = services, model_dir
 
-    def tell(self, service: str, *arguments: Any) -> None:
+    def notify(self, service: str, *arguments: Any) -> None:
         self.start(lambda reply: None, service, *arguments)
 
-    def tell_later(self, service: str, *arguments: Any) -> None:
+    def notify_later(self, service: str, *arguments: Any) -> None:
         """Only says that a sender was dropped, and the debugger's frames hold on to those."""
 
     def start(self, on_reply: Callable[[Any], None], service: str, *arguments: Any) -> None:
@@ -97,8 +97,8 @@ class LocalModel(Runner):
     def run(self, requests: Sequence[InferRequest]) -> None:
         """Answers go to each request's `respond`."""
         waiting = self._services.requests
-        messages = [waiting.admit(request) for request in requests]
-        responses = waiting.settle(messages, self.execute(messages))
+        messages = [waiting.add(request) for request in requests]
+        responses = waiting.finish_batch(messages, self.execute(messages))
         for request, response in zip(requests, responses, strict=True):
             if response:
                 request.respond(response)

@@ -129,7 +129,7 @@ class PythonInstance(Instance):
         self._changed = threading.Condition()
         self._serving: ModelProcess | None = None
         self._newest: ModelProcess | None = None  # it may still be loading
-        self._deaths = 0  # since a batch last came back
+        self._crashes = 0  # since a batch last came back
         self._refusal = ""  # why batches are refused for now
         self._closed = False
 
@@ -158,7 +158,7 @@ class PythonInstance(Instance):
 
     def gather(self, requests: Sequence[InferRequest]) -> Any:
         process = self._serving or self._wait_for_restart()
-        return process, [process.services.requests.admit(request) for request in requests]
+        return process, [process.services.requests.add(request) for request in requests]
 
     def execute(self, gathered: Any) -> Any:
         process, messages = gathered
@@ -170,14 +170,14 @@ class PythonInstance(Instance):
                 return process, messages, responses
             self._report(error.failure)
         if self._serving is process:
-            self._deaths = 0
+            self._crashes = 0
         return process, messages, responses
 
     def split(
         self, result: Any, requests: Sequence[InferRequest]
     ) -> Sequence[InferResponse | None]:
         process: ModelProcess = result[0]
-        return process.services.requests.settle(*result[1:])
+        return process.services.requests.finish_batch(*result[1:])
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the runner in the process that serves now. Raises FailureError."""
@@ -186,7 +186,7 @@ class PythonInstance(Instance):
             return process.call(method, *arguments)
         finally:
             if self._serving is process:
-                self._deaths = 0
+                self._crashes = 0
 
     def why_unavailable(self) -> str:
         return self._refusal
@@ -248,12 +248,12 @@ class PythonInstance(Instance):
     def _restart(self, failure: Failure) -> None:
         while True:
             self._context.log(logging.ERROR, failure.message)
-            pause = _PAUSES[min(self._deaths, len(_PAUSES) - 1)]
-            self._deaths += 1
+            pause = _PAUSES[min(self._crashes, len(_PAUSES) - 1)]
+            self._crashes += 1
             with self._changed:
                 if pause > _SHORT_PAUSE:
                     self._refusal = (
-                        f"model '{self._source.config.name}' has failed {self._deaths} times in a "
+                        f"model '{self._source.config.name}' has failed {self._crashes} times in a "
                         f"row, and restarts after a pause of {pause:g} s: {failure.message}"
                     )
                     self._changed.notify_all()

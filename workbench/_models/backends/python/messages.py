@@ -8,7 +8,7 @@ import numpy as np
 from workbench._triton.tensors import DTYPES, Array, Tensors, as_bytes_tensor, datatype_of
 
 Packed: TypeAlias = dict[str, tuple[str, tuple[int, ...], Any]]  # datatype, shape and data
-Place: TypeAlias = tuple[str, int]  # a file and a line
+SourceLine: TypeAlias = tuple[str, int]  # a file and a line
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
 _OUT_OF_BAND_BYTES = 32 << 10  # below this, a copy is cheaper than a read of its own
@@ -46,7 +46,7 @@ class ResponseMessage(NamedTuple):
     final: bool = True
     parameters: dict[str, Any] | None = None
     # The lines of the model that made each tensor and, under "", the response.
-    places: dict[str, Place] | None = None
+    places: dict[str, SourceLine] | None = None
 
 
 def pack(tensors: Tensors) -> Packed:

@@ -101,20 +101,22 @@ def as_failure(error: WorkbenchError) -> Failure:
 
 
 @dataclass(slots=True)
-class _Open:
+class _OpenRequest:
     request: InferRequest
     in_batch: bool = True  # its `execute` has not returned yet
-    heard: bool = False  # it has had a response
+    responded: bool = False  # it has had a response
     abandoned: bool = False
 
 
 class OpenRequests:
+    """The requests that one process has yet to answer. Each gets exactly one final response."""
+
     def __init__(self, config: ModelConfig, log: Callable[[int, str], None]) -> None:
         self._contract = Contract(config)
         self._decoupled: bool = config.model_transaction_policy.decoupled
         self._log = log
         self._keys = count()
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _OpenRequest] = {}
         self._lock = threading.Lock()
         self._death: Failure | None = None
 
@@ -124,9 +126,9 @@ class OpenRequests:
         requests = [entry.request for entry in self._open.copy().values()]
         return any(request.queued_ns and not request.cancelled for request in requests)
 
-    def admit(self, request: InferRequest) -> RequestMessage:
+    def add(self, request: InferRequest) -> RequestMessage:
         key = next(self._keys)
-        self._open[key] = _Open(request)
+        self._open[key] = _OpenRequest(request)
         shown = {name: v for name, v in request.parameters.items() if name not in _RESERVED}
         return RequestMessage(
             key,
@@ -139,7 +141,7 @@ class OpenRequests:
             request.timeout_ns // 1000,
         )
 
-    def settle(
+    def finish_batch(
         self, messages: Sequence[RequestMessage], answers: Sequence[ResponseMessage | None]
     ) -> list[InferResponse | None]:
         """The responses that the end of a batch brings. The other requests stay open."""
@@ -147,7 +149,7 @@ class OpenRequests:
         with self._lock:
             for message, answer in zip(messages, answers, strict=True):
                 entry = self._open.get(message.key)
-                if entry and (answer := answer or self._verdict(entry)):
+                if entry and (answer := answer or self._forced_response(entry)):
                     del self._open[message.key]
                     responses.append(self._response(entry.request, answer))
                     continue
@@ -161,7 +163,7 @@ class OpenRequests:
         with self._lock:
             if (entry := self._open.get(key)) is None:
                 return
-            entry.heard = True
+            entry.responded = True
             response = self._response(entry.request, answer)
             if response.final:
                 del self._open[key]
@@ -173,7 +175,7 @@ class OpenRequests:
             if (entry := self._open.get(key)) is None:
                 return
             entry.abandoned = True
-            answer = None if entry.in_batch else self._verdict(entry)
+            answer = None if entry.in_batch else self._forced_response(entry)
         if answer:
             self.respond(key, answer)
 
@@ -188,7 +190,7 @@ class OpenRequests:
         entry = self._open.get(key)
         return entry is not None and entry.request.cancelled
 
-    def _verdict(self, entry: _Open) -> ResponseMessage | None:
+    def _forced_response(self, entry: _OpenRequest) -> ResponseMessage | None:
         """The last answer to a request that the model will never finish."""
         if self._death:
             return ResponseMessage({}, self._death)
@@ -199,7 +201,7 @@ class OpenRequests:
             "send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL) on its response sender"
         )
         self._log(logging.WARNING, message)
-        return ResponseMessage({}, None if entry.heard else Failure(message))
+        return ResponseMessage({}, None if entry.responded else Failure(message))
 
     def _response(self, request: InferRequest, answer: ResponseMessage) -> InferResponse:
         if answer.failure:
@@ -210,14 +212,14 @@ class OpenRequests:
         try:
             outputs = self._contract.check_outputs(outputs, rows=rows, required=required)
         except ModelError as error:
-            place = (answer.places or {}).get(self._culprit(outputs, rows))
+            place = (answer.places or {}).get(self._first_wrong_output(outputs, rows))
             message = f"{error} (at {place[0]}:{place[1]})" if place else str(error)
             if request.queued_ns:  # a model may answer an empty sequence slot with anything
                 self._log(logging.ERROR, message)
             return InferResponse(error=as_error(Failure(message)))
         return InferResponse(outputs, None, answer.final, answer.parameters)
 
-    def _culprit(self, outputs: Tensors, rows: int | None) -> str:
+    def _first_wrong_output(self, outputs: Tensors, rows: int | None) -> str:
         """The first output that is wrong, or "" if the fault is one that is missing."""
         for name, array in outputs.items():
             try:
@@ -242,7 +244,7 @@ class InstanceContext:
 
 
 class Services:
-    """For one process. `owner` holds the metrics that it declares."""
+    """Answers what one process asks of the server. `owner` holds the metrics that it declares."""
 
     def __init__(self, config: ModelConfig, context: InstanceContext, owner: Hashable) -> None:
         self._model: str = config.name
@@ -252,7 +254,7 @@ class Services:
         self.loading = True
         self.death: Failure | None = None
         self._calls: set[InferRequest] = set()  # to other models, under way
-        self._quick: dict[str, Callable[..., Any]] = {
+        self._immediate: dict[str, Callable[..., Any]] = {
             "log": self.log,
             "respond": requests.respond,
             "abandon": requests.abandon,
@@ -262,7 +264,7 @@ class Services:
             "change_metric": self._metrics.change,
             "metric_value": self._metrics.value,
         }
-        self._slow: dict[str, Callable[..., Any]] = {
+        self._threaded: dict[str, Callable[..., Any]] = {
             "load_model": self._load_model,
             "unload_model": self._unload_model,
         }
@@ -275,10 +277,10 @@ class Services:
         if service == "infer":
             if failure := _attempt(self._infer, reply, *arguments):
                 reply(failure)
-        elif slow := self._slow.get(service):
+        elif slow := self._threaded.get(service):
             threading.Thread(target=lambda: reply(_attempt(slow, *arguments)), daemon=True).start()
         else:
-            reply(_attempt(self._quick[service], *arguments))
+            reply(_attempt(self._immediate[service], *arguments))
 
     def end(self, death: Failure) -> None:
         self.requests.end(death)

@@ -174,7 +174,7 @@ class Runner:
         if not future.cancelled() and (error := future.exception()):
             answer = ResponseMessage({}, self._describe("in execute", error))
             for request in requests:
-                link.current.tell("respond", request._key, answer)
+                link.current.notify("respond", request._key, answer)
 
     def _guarded(self, when: str, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -257,10 +257,10 @@ class ServerLink(link.Link):
         start_thread(self._receive)
         start_thread(self._tell_queued)
 
-    def tell(self, service: str, *arguments: Any) -> None:
+    def notify(self, service: str, *arguments: Any) -> None:
         self._channel.send((0, service, arguments))
 
-    def tell_later(self, service: str, *arguments: Any) -> None:
+    def notify_later(self, service: str, *arguments: Any) -> None:
         self._later.put((service, *arguments))
 
     def start(self, on_reply: Callable[[Any], None], service: str, *arguments: Any) -> None:
@@ -270,7 +270,7 @@ class ServerLink(link.Link):
 
     def _tell_queued(self) -> None:
         while True:
-            self.tell(*self._later.get())
+            self.notify(*self._later.get())
 
     def _receive(self) -> None:
         with contextlib.suppress(EOFError):
@@ -288,7 +288,7 @@ def _pass_breakpoints(name: str) -> None:
         if (place := f"{caller.f_code.co_filename}:{caller.f_lineno}") not in passed:
             passed.add(place)
             advice = f"to stop there, call server[{name!r}].debug()"
-            link.current.tell("log", logging.WARNING, f"passed breakpoint() at {place}; {advice}")
+            link.current.notify("log", logging.WARNING, f"passed breakpoint() at {place}; {advice}")
 
     sys.breakpointhook = hook
 

@@ -19,7 +19,7 @@ from workbench._models.backends.base import (
 from workbench._models.backends.bindings import as_bindings, by_position, declared, positions
 from workbench._models.backends.out_of_process import OutOfProcessBackend
 from workbench._models.backends.parameters import count_parameter, flag_parameter
-from workbench._models.backends.pytorch.cuda import Named, OnGpu, release_memory
+from workbench._models.backends.pytorch.cuda import NamedTensors, StreamRunner, release_memory
 from workbench._models.backends.pytorch.programs import Script, cause_of, kind_of, open_program
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.findings import quoted
@@ -54,9 +54,9 @@ class PyTorchBackend(OutOfProcessBackend):
         return self.describe_in_child(source)
 
     def keeps_state(self, source: ModelSource) -> bool:
-        return isinstance(self._described(source), StatefulSignature)
+        return isinstance(self._cached_signature(source), StatefulSignature)
 
-    def in_terms_of(self, config: ModelConfig, signature: Signature) -> Signature:
+    def adapt_signature(self, config: ModelConfig, signature: Signature) -> Signature:
         return Signature(
             by_position(config, "input", as_bindings(signature.inputs)),
             by_position(config, "output", as_bindings(signature.outputs)),
@@ -123,9 +123,9 @@ class TorchInstance(ArrayInstance):
         self._by_key = any(binding.many for binding in bindings) and not all(
             "__" in name for name in names
         )
-        self._run: Callable[[Named], Named] = self._call
+        self._run: Callable[[NamedTensors], NamedTensors] = self._call
         if gpu is not None:
-            self._run = OnGpu(self._call, gpu, config.optimization.cuda.graphs).run
+            self._run = StreamRunner(self._call, gpu, config.optimization.cuda.graphs).run
 
     def execute(self, inputs: Tensors) -> Tensors:
         torch, settings = self._torch, self._settings

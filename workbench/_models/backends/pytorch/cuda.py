@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
-Named: TypeAlias = dict[str, Any]  # of tensors, or of lists of strings
+NamedTensors: TypeAlias = dict[str, Any]  # of tensors, or of lists of strings
 
 _MAX_GRAPHS = 64  # further shapes run without one
 _RUNS_BEFORE_CAPTURE = 3  # TorchScript profiles and compiles in its first calls
@@ -15,8 +15,8 @@ _log = logging.getLogger("workbench")
 
 class _Graph(NamedTuple):
     graph: Any
-    inputs: Named  # it reads and writes these same tensors at each replay
-    outputs: Named
+    inputs: NamedTensors  # it reads and writes these same tensors at each replay
+    outputs: NamedTensors
 
 
 def release_memory() -> None:
@@ -27,8 +27,10 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-class OnGpu:
-    def __init__(self, call: Callable[[Named], Named], gpu: int, graphs: bool) -> None:
+class StreamRunner:
+    def __init__(
+        self, call: Callable[[NamedTensors], NamedTensors], gpu: int, graphs: bool
+    ) -> None:
         import torch
 
         self._torch, self._call, self._device = torch, call, torch.device("cuda", gpu)
@@ -39,7 +41,7 @@ class OnGpu:
         # The graphs share memory, which is safe since each one's outputs are read at once.
         self._pool = torch.cuda.graph_pool_handle()
 
-    def run(self, inputs: Named) -> Named:
+    def run(self, inputs: NamedTensors) -> NamedTensors:
         """Takes and gives tensors on the CPU."""
         with self._torch.cuda.device(self._device), self._torch.cuda.stream(self.stream):
             captured = self._graph_for(inputs)
@@ -50,11 +52,11 @@ class OnGpu:
             captured.graph.replay()
             return self._moved(captured.outputs, "cpu")
 
-    def _moved(self, values: Named, device: Any) -> Named:
+    def _moved(self, values: NamedTensors, device: Any) -> NamedTensors:
         is_tensor = self._torch.is_tensor
         return {name: each.to(device) if is_tensor(each) else each for name, each in values.items()}
 
-    def _graph_for(self, inputs: Named) -> _Graph | None:
+    def _graph_for(self, inputs: NamedTensors) -> _Graph | None:
         if not self._captures or not all(map(self._torch.is_tensor, inputs.values())):
             return None
         shapes = frozenset((name, tensor.shape) for name, tensor in inputs.items())
@@ -69,7 +71,7 @@ class OnGpu:
                 _log.warning("the model runs without CUDA graphs, as capture failed: %s", error)
         return self.graphs.get(shapes)
 
-    def _capture(self, inputs: Named) -> _Graph:
+    def _capture(self, inputs: NamedTensors) -> _Graph:
         # Not torch.cuda.graph, which would wait for the streams of all the other instances.
         graph = self._torch.cuda.CUDAGraph()
         self.stream.synchronize()

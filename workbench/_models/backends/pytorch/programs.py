@@ -24,7 +24,7 @@ class Program(ABC):
 
     @abstractmethod
     def signature(self) -> Signature:
-        """Of bindings."""
+        """Its tensors are `Binding`s."""
 
     @abstractmethod
     def __call__(self, arguments: dict[int, Any]) -> Any:
@@ -45,11 +45,11 @@ class Script(Program):
 
     def signature(self) -> Signature:
         inputs = [
-            _script_slot(f"INPUT__{index}", argument.type, argument.name, argument)
+            _script_binding(f"INPUT__{index}", argument.type, argument.name, argument)
             for index, argument in enumerate(self._schema.arguments[1:])
         ]
         returned = list(_flat_types(self._schema.returns[0].type))
-        outputs = [_script_slot(f"OUTPUT__{index}", kind) for index, kind in enumerate(returned)]
+        outputs = [_script_binding(f"OUTPUT__{index}", kind) for index, kind in enumerate(returned)]
         if any(binding.many for binding in outputs):
             outputs = [Binding("OUTPUT__0", "", None, many=True)]
         return Signature(tuple(inputs), tuple(outputs))
@@ -184,7 +184,7 @@ def _flat_types(kind: Any) -> Iterator[Any]:
         yield kind
 
 
-def _script_slot(name: str, kind: Any, alias: str = "", argument: Any = None) -> Binding:
+def _script_binding(name: str, kind: Any, alias: str = "", argument: Any = None) -> Binding:
     written = kind.annotation_str
     return Binding(
         name,

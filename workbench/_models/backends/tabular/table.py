@@ -2,8 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -54,11 +54,11 @@ class Predictor(ABC):
 
 @dataclass(frozen=True)
 class _WithOwnCode(Signature):
-    """That of a predictor which `runs_own_code`."""
+    """The signature of a predictor that `runs_own_code`."""
 
 
 class TabularBackend(Backend):
-    """The `_here` methods run wherever the framework does: in the server, or in a child."""
+    """A `LocalTabularBackend` calls the `_in_child` methods in the server, and Java in a child."""
 
     parameters = frozenset({COLUMNS})
 
@@ -75,16 +75,14 @@ class TabularBackend(Backend):
             config.parameters[COLUMNS].string_value = json.dumps(columns)
         return config
 
-    def _described(self, source: ModelSource) -> Signature:
-        # The signature follows the config's inputs, so it is remembered for each set of them.
-        inputs = tuple((each.name, each.data_type) for each in source.config.input)
-        return super()._described(replace(source, fingerprint=(source.fingerprint, inputs)))
+    def signature_key(self, source: ModelSource) -> Hashable:
+        return tuple((each.name, each.data_type) for each in source.config.input)
 
     def columns(self, source: ModelSource) -> tuple[str, ...]:
-        return self._described(source).columns
+        return self._cached_signature(source).columns
 
     def scores_rows_alone(self, source: ModelSource) -> bool:
-        return not isinstance(self._described(source), _WithOwnCode)
+        return not isinstance(self._cached_signature(source), _WithOwnCode)
 
     @classmethod
     def describe_in_child(cls, source: ModelSource) -> Signature:

@@ -15,7 +15,7 @@ from workbench._triton.config.findings import nearest, quoted
 from workbench._triton.tensors import TensorSpec
 
 _VARIABLES = {"Variable", "VariableV2", "VarHandleOp"}
-_TABLE_FILLERS = ("InitializeTable", "LookupTableImport")
+_TABLE_INITIALIZERS = ("InitializeTable", "LookupTableImport")
 _LISTED = 10
 
 
@@ -55,9 +55,9 @@ def import_graph(definition: Any, file: Path) -> None:
         raise LoadError(f"TensorFlow cannot load {file}: {cause_of(error)}") from error
 
 
-def table_fillers(graph: Any) -> list[Any]:
+def table_initializers(graph: Any) -> list[Any]:
     """What must run once before the graph's lookup tables work."""
-    return [op for op in graph.get_operations() if op.type.startswith(_TABLE_FILLERS)]
+    return [op for op in graph.get_operations() if op.type.startswith(_TABLE_INITIALIZERS)]
 
 
 def find_tensor(graph: Any, name: str) -> Any:

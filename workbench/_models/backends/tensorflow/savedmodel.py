@@ -50,12 +50,15 @@ class SavedModelBackend(Backend):
 
     def complete(self, source: ModelSource, autofill: Autofill) -> ModelConfig:
         config = source.config
-        if is_frozen(source):  # what it is said to take depends on these
-            asked = (*_fed(config), None, *outputs_to_fetch(config), config.max_batch_size > 0)
-            source = replace(source, fingerprint=(source.fingerprint, asked))
-        elif config.default_model_filename == IN_VERSION_FOLDER and not config.input:
+        if config.default_model_filename == IN_VERSION_FOLDER and not config.input:
             source = replace(source, config=_with_unknown_ranks(config, self.describe(source)))
         return super().complete(source, autofill)
+
+    def signature_key(self, source: ModelSource) -> Hashable:
+        if not is_frozen(source):
+            return None
+        config = source.config
+        return tuple(_fed(config)), tuple(outputs_to_fetch(config)), config.max_batch_size > 0
 
     def describe(self, source: ModelSource) -> Signature:
         _thread_counts(source.config)  # so that a bad one shows while the config is edited
@@ -173,7 +176,7 @@ def _load_frozen(source: ModelSource, session: Any) -> tuple[Call, dict[str, Nam
         {name: tensor.name for name, tensor in tensors.items()}
         for tensors in import_frozen(source, session.graph)
     )
-    session.run(graphdef.table_fillers(session.graph))
+    session.run(graphdef.table_initializers(session.graph))
     return Call(session, feeds, fetches), {}
 
 

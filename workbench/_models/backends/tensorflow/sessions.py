@@ -35,7 +35,7 @@ _WRITES = re.compile(
 
 
 class Call:
-    """One way through a session's graph. `feeds` and `fetches` give the graph's tensor names."""
+    """A prepared run of a session. `feeds` and `fetches` map our names to the graph's tensors."""
 
     def __init__(self, session: Any, feeds: Mapping[str, str], fetches: Mapping[str, str]) -> None:
         self._feed_keys = tuple(feeds)

@@ -31,7 +31,7 @@ from workbench._triton.tensors import Signature
 Result = TypeVar("Result")
 _log = logging.getLogger("workbench")
 _engines: WeakValueDictionary[Hashable, Engine] = WeakValueDictionary()  # those in use
-_under_way: dict[Hashable, Future[Any]] = {}
+_in_flight: dict[Hashable, Future[Any]] = {}
 
 
 class TensorRTBackend(Backend):
@@ -77,7 +77,7 @@ class TensorRTBackend(Backend):
         gpu = next((gpu for gpu in listed if gpu in self.gpus()), 0)
         try:
             with cuda.on_gpu(gpu):
-                signature, rows = _facts(_stored_engine(source, gpu))
+                signature, rows = _signature_and_rows(_stored_engine(source, gpu))
         except ModelError as failure:
             raise LoadError(str(failure)) from None
         self._rows[source.file, source.fingerprint] = rows
@@ -120,7 +120,7 @@ class TensorRTAccelerator(Accelerator):
         key = cache.key_of(source, settings, *machine)
 
         def make() -> Engine:  # GPUs of one kind share the build
-            plan, origin = _together(key, lambda: cached_plan(source, settings, key))
+            plan, origin = _single_flight(key, lambda: cached_plan(source, settings, key))
             return Engine(plan, origin, gpu)
 
         return _shared((key, gpu), make)
@@ -171,7 +171,7 @@ def _stored_engine(source: ModelSource, gpu: int) -> Engine:
     return _shared((source.file, source.fingerprint, gpu), read)
 
 
-def _facts(engine: Engine) -> tuple[Signature, dict[str, int]]:
+def _signature_and_rows(engine: Engine) -> tuple[Signature, dict[str, int]]:
     """Its signature, and the most rows that each profile lets every input have."""
     return engine.signature, {
         str(index): min(((*bounds.most, 0)[0] for bounds in ranges.values()), default=0)
@@ -193,20 +193,20 @@ def _shared(key: Hashable, make: Callable[[], Engine]) -> Engine:
     def find_or_make() -> Engine:
         return _engines.get(key) or _engines.setdefault(key, make())
 
-    return _together(key, find_or_make)
+    return _single_flight(key, find_or_make)
 
 
-def _together(key: Hashable, work: Callable[[], Result]) -> Result:
+def _single_flight(key: Hashable, work: Callable[[], Result]) -> Result:
     """Instances load side by side. The first does the work, and its outcome is everyone's."""
     mine: Future[Result] = Future()
-    outcome: Future[Result] = _under_way.setdefault(key, mine)
+    outcome: Future[Result] = _in_flight.setdefault(key, mine)
     if outcome is mine:
         try:
             mine.set_result(work())
         except BaseException as failure:
             mine.set_exception(failure)
         finally:
-            del _under_way[key]
+            del _in_flight[key]
     return outcome.result()
 
 

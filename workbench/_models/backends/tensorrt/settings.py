@@ -56,10 +56,10 @@ class BuildSettings:
                 f'max_workspace_size_bytes must be a number of bytes, such as "1073741824", '
                 f'not "{brief(workspace)}"'
             )
-        ports, most = Contract(config).inputs, config.max_batch_size
-        shapes = {name: port.model_shape for name, port in ports.items()}
+        tensors, most = Contract(config).inputs, config.max_batch_size
+        shapes = {name: tensor.model_shape for name, tensor in tensors.items()}
         ranges = {
-            name: _fitted(bounds, ports[name], most) if name in ports else bounds
+            name: _fitted(bounds, tensors[name], most) if name in tensors else bounds
             for name, bounds in _ranges(settings).items()
         }
         usual = max(config.dynamic_batching.preferred_batch_size, default=most)
@@ -98,15 +98,15 @@ def _ranges(settings: Mapping[str, str]) -> dict[str, Range]:
     return ranges
 
 
-def _fitted(bounds: Range, port: TensorConfig, max_batch_size: int) -> Range:
+def _fitted(bounds: Range, tensor: TensorConfig, max_batch_size: int) -> Range:
     """The batcher may form any size up to max_batch_size, so the engine has to take them all."""
-    if port.ragged:  # it is flattened, and has no batch axis
+    if tensor.ragged:  # it is flattened, and has no batch axis
         return bounds
     least, usual, most = bounds
-    if len(most) != len(port.model_shape):
+    if len(most) != len(tensor.model_shape):
         raise _wrong(
-            f"the trt_profile shapes of '{port.name}' must have the axes of "
-            f"{format_shape(port.model_shape)}, where -1 is any size, not {format_shape(most)}"
+            f"the trt_profile shapes of '{tensor.name}' must have the axes of "
+            f"{format_shape(tensor.model_shape)}, where -1 is any size, not {format_shape(most)}"
         )
     if not max_batch_size:
         return bounds

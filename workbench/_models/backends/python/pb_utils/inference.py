@@ -74,11 +74,11 @@ def to_message(response: InferenceResponse, final: bool = True) -> ResponseMessa
     return ResponseMessage(pack(arrays), None, final, response._parameters, places)
 
 
-def from_answer(answer: ResponseMessage | Failure) -> InferenceResponse:
+def _from_reply(answer: ResponseMessage | Failure) -> InferenceResponse:
     if isinstance(answer, Failure):
         return InferenceResponse(error=TritonError(answer.message, ErrorCode[answer.code]))
     if answer.failure:
-        return from_answer(answer.failure)
+        return _from_reply(answer.failure)
     tensors = [Tensor(name, array) for name, array in unpack(answer.outputs).items()]
     return InferenceResponse(tensors, parameters=answer.parameters)
 
@@ -94,7 +94,7 @@ class ResponseSender:
         self._used = self._closed = False
         self.sent: list[tuple[InferenceResponse | None, int]] = []
         # Once the model has let go of the sender, nothing could end the client's wait.
-        self._on_drop = weakref.finalize(self, self._link.tell_later, "abandon", key)
+        self._on_drop = weakref.finalize(self, self._link.notify_later, "abandon", key)
         self._on_drop.atexit = False
         if key is None:
             self._on_drop.detach()
@@ -108,12 +108,12 @@ class ResponseSender:
         elif not answered:
             final = self._closed or not self._decoupled
             answer = to_message(response, final) if response else ResponseMessage({})
-            self._link.tell("respond", self._key, answer)
+            self._link.notify("respond", self._key, answer)
             if final:
                 self._on_drop.detach()
 
     def is_cancelled(self) -> bool:
-        return self._key is not None and bool(self._link.ask("is_cancelled", self._key))
+        return self._key is not None and bool(self._link.call("is_cancelled", self._key))
 
     def _check(self, response: object, flags: int) -> None:
         if not (response is None or isinstance(response, InferenceResponse)):
@@ -242,7 +242,7 @@ class InferenceRequest:
         return InferenceTrace()
 
     def is_cancelled(self) -> bool:
-        return self._key is not None and bool(link.current.ask("is_cancelled", self._key))
+        return self._key is not None and bool(link.current.call("is_cancelled", self._key))
 
     def get_response_sender(self) -> ResponseSender:
         if self._sender is None:
@@ -260,7 +260,7 @@ class InferenceRequest:
         """Call another model. A failure is a response with `has_error()`, not an exception."""
         replies: SimpleQueue[ResponseMessage | Failure] = SimpleQueue()
         self._start(replies.put, decoupled)
-        return _responses(replies) if decoupled else from_answer(replies.get())
+        return _responses(replies) if decoupled else _from_reply(replies.get())
 
     def async_exec(self, decoupled: bool = False) -> Awaitable[Any]:
         import asyncio  # slow to import, and few models need it
@@ -272,7 +272,7 @@ class InferenceRequest:
         def receive(reply: ResponseMessage | Failure) -> None:
             replies.put(reply)
             if not first.done():
-                first.set_result(_responses(replies) if decoupled else from_answer(reply))
+                first.set_result(_responses(replies) if decoupled else _from_reply(reply))
 
         self._start(receive, decoupled)
         return asyncio.wrap_future(first)
@@ -303,7 +303,7 @@ def from_message(message: RequestMessage, decoupled: bool) -> InferenceRequest:
 def _responses(replies: SimpleQueue[ResponseMessage | Failure]) -> Iterator[InferenceResponse]:
     while True:
         reply = replies.get()
-        yield from_answer(reply)
+        yield _from_reply(reply)
         if isinstance(reply, Failure) or reply.final:
             return
 

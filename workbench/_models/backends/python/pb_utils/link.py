@@ -24,13 +24,13 @@ class Link:
             "metric_value": metrics.value,
         }
 
-    def tell(self, service: str, *arguments: Any) -> None:
+    def notify(self, service: str, *arguments: Any) -> None:
         """Use a service that has no reply."""
         self._services[service](*arguments)
 
-    def tell_later(self, service: str, *arguments: Any) -> None:
-        """As `tell`, but safe while the garbage collector has interrupted another call."""
-        self.tell(service, *arguments)
+    def notify_later(self, service: str, *arguments: Any) -> None:
+        """As `notify`, but safe while the garbage collector has interrupted another call."""
+        self.notify(service, *arguments)
 
     def start(self, on_reply: Callable[[Any], None], service: str, *arguments: Any) -> None:
         """Use a service. `on_reply` gets each of its replies, or a Failure, on any thread."""
@@ -44,7 +44,7 @@ class Link:
         except FailureError as error:
             on_reply(error.failure)
 
-    def ask(self, service: str, *arguments: Any) -> Any:
+    def call(self, service: str, *arguments: Any) -> Any:
         """Use a service that has one reply, and wait for it."""
         replies: SimpleQueue[Any] = SimpleQueue()
         self.start(replies.put, service, *arguments)

@@ -21,7 +21,7 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: LogLevel = LogLevel.INFO) -> None:
-        link.current.tell("log", int(level), str(message))
+        link.current.notify("log", int(level), str(message))
 
     @staticmethod
     def log_verbose(message: str) -> None:
@@ -72,11 +72,11 @@ class Metric:
 
     def value(self) -> float:
         self._allow("value")
-        return float(link.current.ask("metric_value", self._series))
+        return float(link.current.call("metric_value", self._series))
 
     def _change(self, method: str, value: float) -> None:
         self._allow(method)
-        link.current.tell("change_metric", self._series, method, float(value))
+        link.current.notify("change_metric", self._series, method, float(value))
 
     def _allow(self, method: str) -> None:
         name, _, kind = self._family
@@ -104,7 +104,7 @@ class MetricFamily:
         pairs = sorted((_checked(key), str(value)) for key, value in (labels or {}).items())
         series = Series(family.name, tuple(pairs))
         finite = tuple(bound for bound in bounds if bound != float("inf"))
-        link.current.ask("declare_metric", family, series, finite)
+        link.current.call("declare_metric", family, series, finite)
         return Metric(family, series)
 
 
@@ -130,13 +130,13 @@ def get_model_dir() -> str:
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
     """`config` is JSON that replaces the stored config; `files` has keys like "file:1/model.py"."""
     contents = {str(name): bytes(content) for name, content in (files or {}).items()}
-    link.current.ask("load_model", str(model_name), str(config or ""), contents)
+    link.current.call("load_model", str(model_name), str(config or ""), contents)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    link.current.ask("unload_model", str(model_name), bool(unload_dependents))
+    link.current.call("unload_model", str(model_name), bool(unload_dependents))
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
     version = int(model_version) if model_version != "" else -1
-    return bool(link.current.ask("is_model_ready", str(model_name), version))
+    return bool(link.current.call("is_model_ready", str(model_name), version))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from workbench._models.backends.python.messages import Place
+from workbench._models.backends.python.messages import SourceLine
 from workbench._models.backends.python.pb_utils.errors import TritonModelException
 from workbench._triton.tensors import DTYPES, Array, datatype_of, split_bytes, to_raw
 
@@ -17,7 +17,7 @@ TRITON_STRING_TO_NUMPY: dict[str, Any] = {
 }
 
 
-def caller() -> Place:
+def caller() -> SourceLine:
     """The line that called the function which calls this."""
     frame = sys._getframe(2)
     return frame.f_code.co_filename, frame.f_lineno

@@ -66,7 +66,7 @@ class Score(NamedTuple):
     confusion: NDArray[np.int64]
 
 
-class Learner:
+class Trainer:
     def __init__(
         self,
         tf: Any,
