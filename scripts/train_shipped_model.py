@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from workbench import mnist
-from workbench._models.adding import export_keras
+from workbench._models.adding.sources import export_keras
 from workbench._models.repository import Repository
 
 SHIPPED = Path(__file__).parents[1] / "model_repository/mnist"

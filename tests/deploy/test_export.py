@@ -9,6 +9,7 @@ import yaml
 
 import workbench as wb
 from tests.deploy.models import BATCHING, ECHO, ECHO_CODE, contents, examples, store
+from workbench._base.tensorflow import import_tensorflow
 from workbench._cli import main
 from workbench._deploy import onnx_conversion
 from workbench._deploy.export import export
@@ -58,6 +59,22 @@ def test_a_conversion_that_answers_otherwise_is_refused(tmp_path, monkeypatch):
     with pytest.raises(wb.WorkbenchError, match="mnist: as ONNX its output 'dense_1' differs"):
         export([examples(tmp_path / "stored", "mnist")], tmp_path / "out", "triton")
     assert [each.name for each in tmp_path.iterdir()] == ["stored"]
+
+
+@pytest.mark.slow
+def test_a_tensorflow_1_input_may_be_named_like_a_python_keyword(tmp_path):
+    v1 = import_tensorflow().compat.v1
+    with v1.Graph().as_default(), v1.Session() as session:
+        x, bias = (v1.placeholder("float32", [None, 2]) for _ in range(2))
+        y = x * v1.Variable(3.0) - bias
+        session.run(v1.global_variables_initializer())
+        folder = tmp_path / "stored/old/1/model.savedmodel"
+        v1.saved_model.simple_save(session, str(folder), {"in": x, "a:0": bias}, {"lambda": y})
+    exported = export([tmp_path / "stored"], tmp_path / "out", "triton")
+    assert "differ by at most" in exported.notes[0]
+    with wb.serve(exported.repository, http_port=0, grpc_port=0, metrics_port=0) as copy:
+        answer = copy["old"].infer({"in": [[1, 2]], "a:0": [[1, 1]]})
+    assert answer["lambda"].tolist() == [[2, 5]]
 
 
 def test_tensorflows_own_settings_are_translated_or_named():
@@ -122,7 +139,7 @@ def test_every_model_that_cannot_travel_is_named_with_its_reason(server, tmp_pat
         server.export(tmp_path / "out")
     reasons = dict(line.strip().split(": ", 1) for line in str(refusal.value).splitlines()[1:-1])
     assert reasons.keys() == {"chain", "labels", "live", "needy", "trees", "venv"}
-    assert "cannot travel" in reasons["chain"]
+    assert "cannot be exported" in reasons["chain"]
     assert "outside the model's folder" in reasons["labels"]
     assert "write it as a model.py" in reasons["live"]
     assert "image has no workbench" in reasons["needy"]

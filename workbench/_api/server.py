@@ -22,6 +22,7 @@ from workbench._deploy.export import Export, ExportOptions, Target, export
 from workbench._lab.run import RunHistory
 from workbench._lab.simulation.measurement_cache import MeasurementCache
 from workbench._models.adding import sources
+from workbench._models.adding.functions import learn_function
 from workbench._models.adding.sources import Format
 from workbench._models.repository import Repository
 from workbench._server import STOPPED, LogSettings, RuntimeOptions, ServerCore, ServerProcess
@@ -292,7 +293,7 @@ class Server(ShownAsTable):
         if isinstance(model, Path):
             return self._core.add_file(name, model.absolute())
         if sources.is_function(model):
-            return self._core.add_function(name, *sources.learn_function(model, example))
+            return self._core.add_function(name, *learn_function(model, example))
         # A live model cannot cross to the server, so it is saved from here.
         folder = self._core.destination(name)
         notes = sources.store_live(model, folder, self._options, file_format, example)

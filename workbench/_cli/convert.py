@@ -29,11 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench._models.adding.converting import Choices, convert
+    from workbench._models.adding.convert import ConvertOptions, convert
     from workbench._models.repository import Repository
     from workbench._triton.tensors import format_shape
 
-    choices = Choices(
+    options = ConvertOptions(
         args.format,
         _pairs("input", args.input),
         _pairs("output", args.output),
@@ -45,14 +45,14 @@ def run(args: argparse.Namespace) -> int:
     if path.name.isdecimal():
         raise WorkbenchError(f"name the model's folder, {path.parent}; the version is added to it")
     folder = Repository(path.parent).model(path.name)
-    exported, signature = convert(as_path(args.source), folder, choices)
+    published, signature = convert(as_path(args.source), folder, options)
     rows = [
         (side, spec.name, spec.datatype, "any" if spec.shape is None else format_shape(spec.shape))
         for side, specs in (("input", signature.inputs), ("output", signature.outputs))
         for spec in specs
     ]
-    checked = f"Its outputs differ from the source's by at most {exported.max_difference:.2g}."
-    title, notes = f"Wrote {exported.path}", [checked, *exported.notes]
+    checked = f"Its outputs differ from the source's by at most {published.max_difference:.2g}."
+    title, notes = f"Wrote {published.path}", [checked, *published.notes]
     print(Table(["tensor", "name", "type", "shape"], rows, title=title, notes=notes).text())
     return 0
 

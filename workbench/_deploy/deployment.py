@@ -10,10 +10,12 @@ from workbench._models.repository import ModelFolder
 from workbench._models.repository.catalog import Catalog
 from workbench._triton.config import ModelConfig, parse
 
-Chosen = dict[ModelFolder, ModelConfig]
+SelectedModels = dict[ModelFolder, ModelConfig]
 
 
-def choose(repositories: Sequence[Path], names: Iterable[str] | str | None) -> Chosen:
+def select_models(
+    repositories: Sequence[Path], names: Iterable[str] | str | None
+) -> SelectedModels:
     """The named models and the members of their ensembles; with no names, every model."""
     catalog = Catalog(repositories)
     try:
@@ -23,23 +25,24 @@ def choose(repositories: Sequence[Path], names: Iterable[str] | str | None) -> C
             raise NotFoundError(
                 f"{repositories[0]} holds no model" if names is None else "name at least one model"
             )
-        chosen: Chosen = {}
+        selected: SelectedModels = {}
         waiting = [(name, "") for name in wanted]
-        for name, asker in waiting:
+        for name, needed_by in waiting:
             if not (folder := catalog.find(name)):
                 raise NotFoundError(
-                    f"there is no model '{name}'{asker}; the repository holds {', '.join(stored)}"
+                    f"there is no model '{name}'{needed_by}; "
+                    f"the repository holds {', '.join(stored)}"
                 )
-            if folder not in chosen:
-                config = chosen[folder] = _written(folder)
+            if folder not in selected:
+                config = selected[folder] = _stored_config(folder)
                 steps = config.ensemble_scheduling.step
                 waiting += [(step.model_name, f", which '{name}' runs") for step in steps]
-        return dict(sorted(chosen.items(), key=lambda each: each[0].name))
+        return dict(sorted(selected.items(), key=lambda each: each[0].name))
     finally:
         catalog.close()
 
 
-def _written(folder: ModelFolder) -> ModelConfig:
+def _stored_config(folder: ModelFolder) -> ModelConfig:
     config = parse(folder.read_config() or "", folder.config_path)
     config.name = config.name or folder.name
     return config
@@ -60,7 +63,7 @@ class Replicas:
 
 
 def requests_to_fill(configs: Iterable[ModelConfig]) -> int:
-    """The requests in flight that fill a replica's batches. Scaling out sooner thins them."""
+    """How many requests in flight fill a replica's batches. It is the target for autoscaling."""
     fills = [
         max(1, config.max_batch_size * config.HasField("dynamic_batching"))
         * max(1, sum(group.count or 1 for group in config.instance_group))

@@ -1,4 +1,4 @@
-"""Exports a repository whole, or not at all."""
+"""Exports a repository for Triton or KServe. If any model cannot go, nothing is written."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,8 +11,8 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import LoadError, NotFoundError, RequestError, WorkbenchError
 from workbench._base.files import as_path, explained, scratch
 from workbench._deploy import manifests
-from workbench._deploy.deployment import Chosen, Replicas, choose, refuse_sequences
-from workbench._deploy.triton_model import Carried, carry, gpus_wanted
+from workbench._deploy.deployment import Replicas, SelectedModels, refuse_sequences, select_models
+from workbench._deploy.triton_model import ExportedModel, export_model, gpus_wanted
 from workbench._models.backends.base import NoHost
 from workbench._models.backends.registry import Backends
 from workbench._models.loading.ensemble_steps import Step, member_findings
@@ -24,7 +24,7 @@ from workbench._triton.config.findings import raise_errors
 Target = Literal["triton", "kserve"]
 _GROWTH = 4  # times the fewest replicas, unless a most is given
 _SERVICE = "inferenceservice.yaml"
-_OURS = (manifests.MODELS, "Dockerfile", "requirements.txt", "compose.yaml", _SERVICE)
+_EXPORTED_FILES = (manifests.MODELS, "Dockerfile", "requirements.txt", "compose.yaml", _SERVICE)
 
 
 class ExportOptions(TypedDict, total=False):
@@ -41,15 +41,20 @@ class ExportOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, repr=False)
 class Export(ShownAsTable):
-    """What was written into `path`. `notes` say what changed on the way, and what to run."""
+    """The result of `server.export`.
+
+    `path` is the folder that was written, and `target` is "triton" or "kserve". `notes` are
+    sentences that say what was changed in each model, and which command to run next.
+    """
 
     path: Path
     target: str
     notes: list[str]
-    _models: list[Carried]
+    _models: list[ExportedModel]
 
     @property
     def repository(self) -> Path:
+        """The exported model repository, which is the folder `model_repository` in `path`."""
         return self.path / manifests.MODELS
 
     def _table(self) -> Table:
@@ -79,12 +84,12 @@ def export(
     replicas = _check_options(target, options)
     name = manifests.service_name(path.name)
     image = manifests.checked_image(options.get("image") or name)
-    chosen, gpu = choose(repositories, options.get("models")), options.get("gpu")
+    selected, gpu = select_models(repositories, options.get("models")), options.get("gpu")
     with explained(f"export to {path}"):
-        _check_place(path, repositories, options.get("overwrite", False))
+        _check_destination(path, repositories, options.get("overwrite", False))
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch(path if path.exists() else path.parent) as draft:
-            models = _carry_all(chosen, draft / manifests.MODELS, gpu)
+            models = _export_models(selected, draft / manifests.MODELS, gpu)
             configs = [model.config for model in models]
             requirements = sorted({each for model in models for each in model.requirements})
             gpus = max([int(bool(gpu)), *map(gpus_wanted, configs)])
@@ -99,7 +104,7 @@ def export(
                 files[_SERVICE] = manifests.inference_service(service, replicas, scale_on)
             for filename, text in files.items():
                 (draft / filename).write_bytes(text.encode())
-            _publish(draft, path)
+            _move_into_place(draft, path)
     notes = [f"{model.name}: {note}" for model in models for note in model.notes]
     return Export(path, target, [*notes, *_next_steps(service, target)], models)
 
@@ -120,7 +125,7 @@ def _check_options(target: str, options: ExportOptions) -> Replicas:
     return Replicas.of(1 if fewest is None else fewest, most, _GROWTH)
 
 
-def _check_place(path: Path, repositories: Sequence[Path], overwrite: bool) -> None:
+def _check_destination(path: Path, repositories: Sequence[Path], overwrite: bool) -> None:
     for root in (each.resolve() for each in repositories):
         if path.is_relative_to(root) or root.is_relative_to(path / manifests.MODELS):
             raise RequestError(f"an export to {path} would write into the repository {root}")
@@ -138,24 +143,24 @@ def _check_place(path: Path, repositories: Sequence[Path], overwrite: bool) -> N
         )
 
 
-def _carry_all(chosen: Chosen, root: Path, gpu: bool | None) -> list[Carried]:
+def _export_models(selected: SelectedModels, root: Path, gpu: bool | None) -> list[ExportedModel]:
     backends = Backends(NoHost())
-    carried: dict[str, Carried] = {}
+    exported: dict[str, ExportedModel] = {}
     refusals: dict[str, WorkbenchError] = {}
-    for folder, written in chosen.items():
+    for folder, written in selected.items():
         try:
-            carried[folder.name] = carry(folder, written, backends, root / folder.name, gpu)
+            exported[folder.name] = export_model(folder, written, backends, root / folder.name, gpu)
         except WorkbenchError as error:
             refusals[folder.name] = error
 
     def contract_of(step: Step) -> Contract | None:
-        if not (member := carried.get(step.model)):
-            raise NotFoundError("it cannot travel")
+        if not (member := exported.get(step.model)):
+            raise NotFoundError("it cannot be exported")
         if step.version not in (None, *member.versions):
             raise NotFoundError(f"version {step.version} is not served, only {member.versions}")
         return Contract(member.config) if member.config.input and member.config.output else None
 
-    for name, model in carried.items():
+    for name, model in exported.items():
         try:
             if model.config.HasField("ensemble_scheduling"):
                 raise_errors(list(member_findings(model.config, contract_of)))
@@ -168,16 +173,20 @@ def _carry_all(chosen: Chosen, root: Path, gpu: bool | None) -> list[Carried]:
             f"nothing was exported, as these models cannot go to Triton:{reasons}\n"
             "To export the others, name them in models=[...] or with --model"
         )
-    return list(carried.values())
+    return list(exported.values())
 
 
-def _publish(draft: Path, path: Path) -> None:
+def _move_into_place(draft: Path, path: Path) -> None:
     if not path.exists():
         draft.rename(path)
         return
     with scratch(path) as replaced, ExitStack() as undo:  # files that the user added stay
         replaced.mkdir()
-        moves = [(path / name, replaced / name) for name in _OURS if os.path.lexists(path / name)]
+        moves = [
+            (path / name, replaced / name)
+            for name in _EXPORTED_FILES
+            if os.path.lexists(path / name)
+        ]
         for source, target in [*moves, *((each, path / each.name) for each in draft.iterdir())]:
             source.rename(target)
             undo.callback(target.rename, source)

@@ -1,4 +1,4 @@
-"""What a Python model's imports need in Triton's image."""
+"""Finds the packages that a Python model needs in Triton's image."""
 
 import ast
 import shutil
@@ -12,7 +12,7 @@ from workbench._base.errors import LoadError
 
 _IN_THE_IMAGE = {*sys.stdlib_module_names, "numpy", "triton_python_backend_utils"}
 _PACKAGES = Path(__file__).parents[2]
-# The workbench is too large to install there, so these few names travel as their source.
+# The workbench is too large to install there, so these few names are copied as source.
 _PORTABLE = {
     "workbench.WorkbenchError": "workbench._base.errors",
     "workbench.mnist.normalize": "workbench.mnist._normalize",
@@ -20,13 +20,13 @@ _PORTABLE = {
 
 
 @dataclass
-class Needs:
-    requirements: set[str] = field(default_factory=set)
+class Requirements:
+    pinned: set[str] = field(default_factory=set)  # lines for requirements.txt
     unknown: set[str] = field(default_factory=set)  # imported, but not installed here
 
 
-def provide(model_file: Path) -> Needs:
-    """Follow an exported model.py's imports, and put the workbench's parts beside it."""
+def collect(model_file: Path) -> Requirements:
+    """Follow an exported model.py's imports, and copy those from the workbench beside it."""
     version = model_file.parent
     own = [*version.rglob("*.py"), *version.parent.glob("*.py")]
     own += version.parent.glob("[!0-9]*/**/*.py")
@@ -40,9 +40,9 @@ def provide(model_file: Path) -> Needs:
     if "workbench" not in local:
         for name in sorted(each for each in imported if _top(each) == "workbench"):
             imported |= _copy_part(name, version)
-    needs, providers = Needs(), metadata.packages_distributions()
+    needs, providers = Requirements(), metadata.packages_distributions()
     for module in {_top(name) for name in imported} - local - _IN_THE_IMAGE - {"workbench", ""}:
-        needs.requirements |= {_pinned(each) for each in providers.get(module, ())}
+        needs.pinned |= {_pinned(each) for each in providers.get(module, ())}
         if module not in providers:
             needs.unknown.add(module)
     return needs
@@ -72,11 +72,11 @@ def _imports(file: Path) -> Iterator[str]:
 
 
 def _copy_part(name: str, version: Path) -> set[str]:
-    """Gives what the copied files import."""
+    """Copy the source of one of the workbench's names. Returns what the copied files import."""
     if name not in _PORTABLE:
         raise LoadError(
             f"it imports {name}, and Triton's image has no workbench. Only "
-            f"{' and '.join(_PORTABLE)} can travel, each imported with `from ... import`"
+            f"{' and '.join(_PORTABLE)} can be exported, each imported with `from ... import`"
         )
     imported: set[str] = set()
     modules = [_PORTABLE[name]]
@@ -88,8 +88,8 @@ def _copy_part(name: str, version: Path) -> set[str]:
         parts = {each.rpartition(".")[0] for each in imported if _top(each) == "workbench"}
         modules += sorted(parts - set(modules))
     package, _, attribute = name.rpartition(".")
-    opening = version.joinpath(*package.split("."), "__init__.py")
-    opening.write_text(f"from {_PORTABLE[name]} import {attribute}\n")
+    init_file = version.joinpath(*package.split("."), "__init__.py")
+    init_file.write_text(f"from {_PORTABLE[name]} import {attribute}\n")
     return imported
 
 

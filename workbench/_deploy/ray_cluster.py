@@ -1,4 +1,8 @@
-"""A Ray cluster of one node that talks to nothing but this machine."""
+"""A Ray cluster of one node that talks to nothing but this machine.
+
+Ray 2.61 has no setting for the four things that are patched here, which is why pyproject.toml pins
+its minor version. If Ray renames one of them, the patch raises an error.
+"""
 
 import logging
 import os
@@ -22,7 +26,7 @@ _ENVIRONMENT = {
 
 
 def start_private_cluster(cpus: int, cleanup: ExitStack) -> None:
-    """Connects this process to it. Closing `cleanup` ends it, as does the end of this process."""
+    """Start the cluster and connect to it. It ends when `cleanup` closes or this process ends."""
     # Ray opens its own folder, with the logs and sockets in it, to every account. The path must be
     # short enough for a socket, which that of macOS's temporary folder is not.
     parent = os.environ.get("RAY_TMPDIR") or ("/tmp" if sys.platform == "darwin" else None)
@@ -34,10 +38,10 @@ def start_private_cluster(cpus: int, cleanup: ExitStack) -> None:
         from ray._private.node import Node
 
         with (
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # if imported earlier
-            # Even with the dashboard and usage statistics off, this process asks three clouds'
-            # metadata services where it runs. Ray has no setting for that, and Serve needs none
-            # of it. If Ray renames the method, this raises before anything starts.
+            # Ray reads the variable for this only when it is imported, which may have been earlier.
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            # Even with the dashboard and usage statistics off, the API server asks three clouds'
+            # metadata services where it runs. Serve does not need that server.
             mock.patch.object(Node, "start_api_server"),
             # The dashboard's agent then leaves out its HTTP and gRPC servers, which take jobs.
             mock.patch.object(utils, "get_dashboard_dependency_error", return_value=ImportError()),
@@ -47,7 +51,7 @@ def start_private_cluster(cpus: int, cleanup: ExitStack) -> None:
 
 
 def keep_replica_on_loopback() -> None:
-    """Once its constructor returns, Serve opens a replica's gRPC port on every interface."""
+    """Serve opens a replica's gRPC port on every interface, once its constructor has returned."""
     import ray
     from ray.serve._private import replica
 

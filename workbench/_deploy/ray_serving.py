@@ -13,7 +13,7 @@ from typing import Any
 from workbench._base import frameworks
 from workbench._base.cpus import core_count
 from workbench._base.errors import LoadError, UnavailableError
-from workbench._deploy.deployment import Replicas, choose, refuse_sequences, requests_to_fill
+from workbench._deploy.deployment import Replicas, refuse_sequences, requests_to_fill, select_models
 from workbench._deploy.ray_cluster import start_private_cluster
 from workbench._triton.config import ModelConfig
 from workbench._triton.network import Listen, claim, is_loopback, url_of
@@ -34,10 +34,10 @@ class RayApplication:
     """Runs on the cluster that this process has joined, or else on a private one."""
 
     def __init__(self, repository: Path, models: Iterable[str] | None) -> None:
-        self._repository, self._chosen = repository, choose([repository], models)
-        refuse_sequences_on_ray(self._chosen.values())
+        self._repository, self._models = repository, select_models([repository], models)
+        refuse_sequences_on_ray(self._models.values())
         frameworks.require("ray", "ray", "starlette")
-        self.names = [folder.name for folder in self._chosen]
+        self.names = [folder.name for folder in self._models]
         self.notices: list[str] = []
 
     def start(
@@ -69,7 +69,7 @@ class RayApplication:
             )
             on_failure.callback(serve.delete, APPLICATION)
             deployment = serve.deployment(
-                **_scaling(replicas, requests_to_fill(self._chosen.values())),
+                **_scaling(replicas, requests_to_fill(self._models.values())),
                 max_ongoing_requests=_REQUESTS_PER_REPLICA,
                 max_constructor_retry_count=1,
                 ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},

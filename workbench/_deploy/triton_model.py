@@ -1,4 +1,4 @@
-"""Writes one model as current Triton loads it, or says why it cannot travel."""
+"""Exports one model in a form that Triton can load, or raises with the reason."""
 
 import os
 import shutil
@@ -26,8 +26,8 @@ from workbench._triton.config.findings import raise_errors
 from workbench._triton.config.proto import copy_of
 
 _GROUP = schema.ModelInstanceGroup
-# The backends of Triton's image that the workbench has too, and what to know of each.
-_IN_TRITON = {
+# The backends of Triton's image that the workbench has too, each with a note for the user.
+_TRITON_BACKENDS = {
     "onnxruntime": "",
     "python": "",
     "openvino": "",
@@ -40,7 +40,7 @@ _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 
 
 @dataclass
-class Carried:
+class ExportedModel:
     name: str
     config: ModelConfig
     versions: list[int]
@@ -54,36 +54,36 @@ def gpus_wanted(config: ModelConfig) -> int:
     return max([*listed, int(bool(groups) or config.backend == "tensorrt")])
 
 
-def carry(
+def export_model(
     folder: ModelFolder, written: ModelConfig, backends: Backends, target: Path, gpu: bool | None
-) -> Carried:
+) -> ExportedModel:
     """Write the served versions' files into `target`. The config is left to the caller."""
     raise_errors(validate(written, folder.name))
     if written.backend == "function":
         raise LoadError("it is a function that lives in this kernel; write it as a model.py")
     versions, _ = versions_to_serve(folder, written)
     chosen = [choose_source(folder, version, written, backends) for version in versions]
-    carried = Carried(folder.name, chosen[-1][0].config, versions)
+    exported = ExportedModel(folder.name, chosen[-1][0].config, versions)
     _copy(folder.path, target, lambda top: not top.isdecimal() and top != "config.pbtxt")
-    configs = [_carry_version(source, backend, target, carried) for source, backend in chosen]
+    configs = [_export_version(source, backend, target, exported) for source, backend in chosen]
     if all(config == configs[0] for config in configs):
-        carried.config = configs[0]
+        exported.config = configs[0]
     elif len({config.backend for config in configs}) > 1:
         raise LoadError("its versions are for different backends; serve one, by version_policy")
     # Otherwise the versions' tensors differ, and Triton completes the config for each.
-    if carried.config.backend == "tensorflow":
-        carried.config = onnx_conversion.as_onnx(carried.config, carried.notes)
-    _write_labels(folder.path, target, carried.config)
+    if exported.config.backend == "tensorflow":
+        exported.config = onnx_conversion.as_onnx(exported.config, exported.notes)
+    _write_labels(folder.path, target, exported.config)
     if gpu is False:
-        _move_to_cpu(carried)
-    carried.notes = list(dict.fromkeys(filter(None, carried.notes)))
-    return carried
+        _move_to_cpu(exported)
+    exported.notes = list(dict.fromkeys(filter(None, exported.notes)))
+    return exported
 
 
-def _carry_version(
-    source: ModelSource, backend: Backend | None, target: Path, carried: Carried
+def _export_version(
+    source: ModelSource, backend: Backend | None, target: Path, exported: ExportedModel
 ) -> ModelConfig:
-    """Gives the config, completed as the workbench serves it."""
+    """Write one version. Returns its config, completed as the workbench serves it."""
     version = target / str(source.version)
     version.mkdir(parents=True)
     if backend is None:
@@ -91,34 +91,34 @@ def _carry_version(
         return source.config
     _check_backend(source, backend)
     try:
-        source = replace(source, config=_completed(source, backend, carried))
+        source = replace(source, config=_completed(source, backend, exported))
     except MissingExtraError as error:
         if not source.file.exists():
             raise LoadError(f"{source.file} is missing") from None
-        carried.notes.append(f"Copied unchecked: {error}")
+        exported.notes.append(f"Copied unchecked: {error}")
     if backend.name == "tensorflow":
         outcome = onnx_conversion.convert(source, backend, target)
-        carried.notes.append(f"Version {source.version} was converted to ONNX; {outcome}.")
+        exported.notes.append(f"Version {source.version} was converted to ONNX; {outcome}.")
         return source.config
     filename = source.config.default_model_filename
     _check_inside(f"{source.version}/{filename}", "default_model_filename")
     _copy(source.folder / str(source.version), version, lambda top: True)
-    carried.notes.append(_IN_TRITON[backend.name])
+    exported.notes.append(_TRITON_BACKENDS[backend.name])
     if backend.name == "python":
-        _provide_packages(replace(source, folder=target), carried)
+        _add_requirements(replace(source, folder=target), exported)
     return source.config
 
 
-def _completed(source: ModelSource, backend: Backend, carried: Carried) -> ModelConfig:
+def _completed(source: ModelSource, backend: Backend, exported: ExportedModel) -> ModelConfig:
     if backend.name == "tensorrt" and not backend.gpus():  # only a GPU can read a plan
         raise MissingExtraError("there is no GPU here to read the plan")
     config, warnings = completed_config(source, backend, RuntimeOptions().autofill(backend.name))
-    carried.notes += [f"Version {source.version}: {each.message}." for each in warnings]
+    exported.notes += [f"Version {source.version}: {each.message}." for each in warnings]
     return copy_of(config)
 
 
 def _check_backend(source: ModelSource, backend: Backend) -> None:
-    if backend.name not in (*_IN_TRITON, "tensorflow"):
+    if backend.name not in (*_TRITON_BACKENDS, "tensorflow"):
         raise LoadError(
             f"Triton's image has no {backend.name} backend; convert the model to ONNX, call it "
             "from a model.py, or serve it with wb.serve_on_ray"
@@ -146,29 +146,29 @@ def _packed_environment(source: ModelSource) -> str:
     return inside
 
 
-def _provide_packages(copy: ModelSource, carried: Carried) -> None:
+def _add_requirements(copy: ModelSource, exported: ExportedModel) -> None:
     if archive := _packed_environment(copy):
-        carried.notes.append(
+        exported.notes.append(
             f"If the Python in {archive} is not the image's own version, Triton also needs a "
             "triton_python_backend_stub built for it, in the model's folder."
         )
         return
-    needs = python_requirements.provide(copy.file)
-    carried.requirements |= needs.requirements
-    if needs.unknown:
-        carried.notes.append(
-            f"It imports {', '.join(sorted(needs.unknown))}, which is not installed here; "
+    imports = python_requirements.collect(copy.file)
+    exported.requirements |= imports.pinned
+    if imports.unknown:
+        exported.notes.append(
+            f"It imports {', '.join(sorted(imports.unknown))}, which is not installed here; "
             "if the model needs that, add it to the image."
         )
 
 
-def _move_to_cpu(carried: Carried) -> None:
-    config = carried.config
+def _move_to_cpu(exported: ExportedModel) -> None:
+    config = exported.config
     if config.backend == "tensorrt":
         raise LoadError("a TensorRT plan needs a GPU; export for one")
     accelerators = config.optimization.execution_accelerators
     if gpus_wanted(config) or accelerators.gpu_execution_accelerator:
-        carried.notes.append("Its instances are on the CPU, with no GPU accelerator.")
+        exported.notes.append("Its instances are on the CPU, with no GPU accelerator.")
     for group in config.instance_group:
         if group.kind == _GROUP.KIND_GPU or group.gpus:
             group.kind = _GROUP.KIND_CPU

@@ -17,7 +17,8 @@ from typing import Any, Protocol
 from workbench._base.collector import no_full_collections
 from workbench._base.errors import LoadError
 from workbench._base.frameworks import importing_frameworks
-from workbench._models.adding.sources import forget_functions, store_file, store_function
+from workbench._models.adding.functions import forget_functions, store_function
+from workbench._models.adding.sources import store_file
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._models.backends.function import ArrayFunction
 from workbench._models.backends.python.backend import LogLine

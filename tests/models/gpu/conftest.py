@@ -6,7 +6,7 @@ import pytest
 
 from tests.models.gpu.fake_device import FakeDriver, FakeEngine
 from workbench._base import gpus
-from workbench._models.adding import plan
+from workbench._models.adding.importers import keras
 from workbench._models.backends.onnx import OnnxBackend
 from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.backends.tensorrt import backend, builder, cuda, library
@@ -68,7 +68,7 @@ def fake_gpu(rtx, monkeypatch):
     monkeypatch.setattr(
         rtx, "Runtime", lambda _: SimpleNamespace(deserialize_cuda_engine=deserialize)
     )
-    for module in (backend, plan):
+    for module in (backend, keras):
         monkeypatch.setattr(module, "build_plan", build_plan)
     yield driver
     for function in _CACHED:

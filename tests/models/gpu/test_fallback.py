@@ -76,7 +76,7 @@ def test_a_plan_fails_with_the_reason(server, config):
 
 
 def test_an_export_as_a_plan_is_refused_before_it_writes(tmp_path):
-    from workbench._models.adding import export_keras
+    from workbench._models.adding.sources import export_keras
     from workbench._models.repository import Repository
 
     with pytest.raises(wb.WorkbenchError, match="runs only on a GPU"):

@@ -8,7 +8,7 @@ import pytest
 from tests.models.keras_export.serving import serve
 from workbench._base.errors import WorkbenchError
 from workbench._base.tensorflow import import_tensorflow
-from workbench._models.adding import export_keras
+from workbench._models.adding.sources import export_keras
 from workbench._triton.config import parse
 
 both_formats = pytest.mark.parametrize("kind", ["savedmodel", "onnx"])
@@ -44,7 +44,8 @@ def test_dropout_and_batch_norm_are_in_inference_mode(keras, folder, kind, capfd
     assert capfd.readouterr() == ("", "")
     assert logged(caplog) == []
     assert [str(w.message) for w in recwarn if w.category is not DeprecationWarning] == []
-    assert (exported.version, exported.format, exported.path) == (1, kind, folder.path / "1")
+    assert (exported.version, exported.path) == (1, folder.path / "1")
+    assert (exported.path / f"model.{kind}").exists()
     assert exported.max_difference < 1e-4
     assert parse(folder.read_config()).input[0].dims == [-1, -1, 1]
     x = floats(2, 9, 7, 1)

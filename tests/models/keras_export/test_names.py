@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from workbench._base.errors import LoadError
-from workbench._models.adding.interface import Interface
-from workbench._models.adding.matching import keep_names
+from workbench._models.adding.importers.keras_function import KerasFunction
+from workbench._models.adding.importers.tensorflow import keep_names
 from workbench._triton.tensors import Signature, TensorSpec
 
 
 def names(model):
-    signature = Interface(model).signature
+    signature = KerasFunction(model).signature
     return [t.name for t in signature.inputs], [t.name for t in signature.outputs]
 
 

@@ -5,7 +5,8 @@ import pytest
 
 from tests.models.keras_export.serving import serve
 from workbench._base.errors import ConflictError, LoadError, WorkbenchError
-from workbench._models.adding import export_keras, exporter
+from workbench._models.adding.importers.keras import KerasImporter
+from workbench._models.adding.sources import export_keras
 from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ConfigError, parse
@@ -58,7 +59,7 @@ def test_a_new_format_changes_one_line_and_then_stays(model, folder):
     switched = CONFIG.replace("tensorflow_savedmodel", "onnxruntime_onnx")
     assert folder.config_path.read_bytes() == switched.encode()
     assert 'Changed platform to "onnxruntime_onnx" in config.pbtxt.' in exported.notes
-    assert export_keras(model, folder).format == "onnx"
+    assert (export_keras(model, folder).path / "model.onnx").is_file()
 
 
 def test_the_configs_file_name_and_signature_are_honoured(model, folder):
@@ -78,7 +79,7 @@ def test_without_a_config_the_newest_version_gives_format_and_names(model, folde
     export_keras(model, folder, format="onnx")
     folder.config_path.unlink()
     exported = export_keras(model, folder)
-    assert exported.format == "onnx"
+    assert (exported.path / "model.onnx").is_file()
     assert list(serve(folder, exported, {"flatten_input": X})) == ["dense_1"]
 
 
@@ -128,13 +129,13 @@ def test_an_unknown_format_is_refused(model, folder):
 
 
 def after_writing(monkeypatch, action):
-    write = exporter._write
+    write = KerasImporter.write
 
     def write_then_act(*arguments):
         write(*arguments)
         action()
 
-    monkeypatch.setattr(exporter, "_write", write_then_act)
+    monkeypatch.setattr(KerasImporter, "write", write_then_act)
 
 
 @pytest.mark.parametrize("kind", ["savedmodel", "onnx"])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from workbench._base.errors import ModelError
-from workbench._models.loading.row_comparison import Rows, compare_rows
+from workbench._models.loading.row_check import Rows, compare_rows
 from workbench._triton.tensors import TensorSpec
 
 WEIGHTS = np.random.default_rng(0).normal(size=(6, 5))

@@ -9,7 +9,7 @@ import pytest
 from tests.server.v1.graphs import freeze, session
 from tests.server.v1.test_tensorflow import scores
 from workbench._cli import main
-from workbench._models.adding import graphs
+from workbench._models.adding.importers import graph
 
 pytestmark = pytest.mark.slow
 X = np.float32([[1, 2], [-1, 0.5]])
@@ -130,8 +130,10 @@ def test_a_keras_model_added_to_that_layout_keeps_its_clients_names(convert, ser
 
 
 def test_a_result_that_differs_from_the_source_is_not_kept(convert, server, monkeypatch):
-    run = graphs.Graph.__call__
-    monkeypatch.setattr(graphs.Graph, "__call__", lambda *given: [run(*given)[0] + 0.1])
+    run = graph.Graph.run
+    monkeypatch.setattr(
+        graph.Graph, "run", lambda *given: {n: y + 0.1 for n, y in run(*given).items()}
+    )
     code, printed = convert("frozen.pb")
     assert (code, "differs by 0.1" in printed) == (1, True), printed
     assert not list(server.repository.iterdir())

@@ -1,5 +1,5 @@
-"""Export a Keras model into a model repository."""
+"""Adds a model to a repository, for `server.add` and `workbench convert`.
 
-from workbench._models.adding.exporter import Exported, export_keras
-
-__all__ = ["Exported", "export_keras"]
+`sources.py` and `convert.py` choose one of the `importers`. `publisher.py` has it write the model's
+files, checks them, and makes them the next version. A function has no files: see `functions.py`.
+"""

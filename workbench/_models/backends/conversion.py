@@ -2,8 +2,11 @@
 
 import gc
 import os
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -64,12 +67,16 @@ def savedmodel_to_onnx(
     tf_loader = _import_tf2onnx().tf_loader
     from tensorflow.python.saved_model.loader_impl import parse_saved_model
 
-    graphs = parse_saved_model(str(folder)).meta_graphs
-    keys = [
-        key for g in graphs if set(g.meta_info_def.tags) == set(tags) for key in g.signature_def
-    ]
-    signature, names = choose_signature(keys, signature), names or {}
-    with one_at_a_time:
+    saved = parse_saved_model(str(folder))
+    graphs = [graph for graph in saved.meta_graphs if set(graph.meta_info_def.tags) == set(tags)]
+    signature = choose_signature([key for g in graphs for key in g.signature_def], signature)
+    names = names or {}
+    with one_at_a_time, ExitStack() as cleanup:
+        if not graphs[0].HasField("object_graph_def"):  # TensorFlow 1 wrote it
+            keyed = graphs[0].signature_def[signature].inputs
+            names = {**{tensor.name: key for key, tensor in keyed.items()}, **names}
+            scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+            folder = _with_numbered_inputs(saved, folder, scratch)
         frozen, inputs, outputs, tables, named = tf_loader.from_saved_model(
             str(folder),
             None,
@@ -85,6 +92,25 @@ def savedmodel_to_onnx(
             for tensor, key in named.items()
         } | {tensor: names[tensor] for tensor in inputs if tensor in names}
         return _frozen_to_onnx(frozen, inputs, outputs, tables, renames)
+
+
+def _with_numbered_inputs(saved: Any, folder: Path, copy: Path) -> Path:
+    """Make `copy` a SavedModel like the one in `folder`, with numbers for its input names.
+
+    Loading a TensorFlow 1 model makes a Python parameter of each input of each signature, which
+    fails for a name such as "in".
+    """
+    for graph in saved.meta_graphs:
+        for signature in graph.signature_def.values():
+            tensors = [deepcopy(tensor) for _, tensor in sorted(signature.inputs.items())]
+            signature.ClearField("inputs")
+            for index, tensor in enumerate(tensors):
+                signature.inputs[f"input_{index:04}"].CopyFrom(tensor)
+    (copy / "saved_model.pb").write_bytes(saved.SerializeToString())
+    for name in ("variables", "assets"):
+        if (folder / name).exists():
+            (copy / name).symlink_to((folder / name).resolve())
+    return copy
 
 
 def _import_tf2onnx() -> Any:

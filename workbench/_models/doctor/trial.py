@@ -12,8 +12,7 @@ from workbench._models.backends.python.backend import PythonBackend
 from workbench._models.doctor.advice import only_merges
 from workbench._models.loading.instances import blank_call, build_instances, close_instances
 from workbench._models.loading.planning import Plan
-from workbench._models.loading.row_check import check_rows
-from workbench._models.loading.row_comparison import Rows
+from workbench._models.loading.row_check import Rows, check_rows
 from workbench._triton.config import ConfigError, Finding, ModelConfig
 from workbench._triton.config.batching import unbatching
 from workbench._triton.config.findings import Fix, warning

@@ -20,32 +20,32 @@ _BLOCKS = "optimization.execution_accelerators"
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedConfig:
     config: ModelConfig  # with its defaults, and with only what really runs
     accelerators: dict[Device, Accelerator]
     notices: list[Finding]
 
 
 @dataclass(frozen=True)
-class _Wish:
+class _AcceleratorBlock:
     """One accelerator block of a config."""
 
     device: Device
     path: str
-    block: Any
+    message: Any  # the block as protobuf
     accelerator: Accelerator | None
-    obstacle: str
+    obstacle: str  # why it cannot be used here, if it cannot
 
 
 def fit_to_devices(
     completed: ModelConfig, backend: Backend, strict: bool, keeps_state: bool = False
-) -> Fitted:
+) -> FittedConfig:
     """With `strict`, a missing device or accelerator is an error, as it is on Triton.
 
     A model that `keeps_state` has one instance, and so one state, unless its config asks for more.
     """
-    wishes = [] if backend.reads_accelerators else list(_wishes(completed, backend))
-    on_gpu = next((w.accelerator for w in wishes if w.device == "gpu" and not w.obstacle), None)
+    requested = [] if backend.reads_accelerators else list(_accelerator_blocks(completed, backend))
+    on_gpu = next((b.accelerator for b in requested if b.device == "gpu" and not b.obstacle), None)
     gpus = list((on_gpu or backend).gpus())
     count, usual_gpus = (1, gpus[:1]) if keeps_state else (backend.cpu_instances, gpus)
     config = with_defaults(completed, cpu_instances=count, gpus=usual_gpus)
@@ -56,13 +56,13 @@ def fit_to_devices(
         notices += backend.fit_accelerators(config, strict)
     else:
         config.optimization.ClearField("execution_accelerators")
-    for wish in wishes:
-        if wish.accelerator and not wish.obstacle and wish.device in used - set(chosen):
-            chosen[wish.device] = wish.accelerator
-            _blocks(config, wish.device).append(wish.block)
-            notices += _unread_parameters(wish, wish.accelerator)
+    for block in requested:
+        if block.accelerator and not block.obstacle and block.device in used - set(chosen):
+            chosen[block.device] = block.accelerator
+            _blocks(config, block.device).append(block.message)
+            notices += _unread_parameters(block, block.accelerator)
         else:
-            notices.append(_dropped(wish, backend, used, strict))
+            notices.append(_dropped(block, backend, used, strict))
     runner = chosen.get("gpu", backend)
     if config.optimization.cuda.graphs and not ("gpu" in used and runner.cuda_graphs):
         config.optimization.ClearField("cuda")
@@ -73,7 +73,7 @@ def fit_to_devices(
             message = "profile has no effect: only a TensorRT plan has profiles"
             notices.append(warning(message, f"instance_group[{index}].profile"))
     raise_errors(notices)
-    return Fitted(config, chosen, notices)
+    return FittedConfig(config, chosen, notices)
 
 
 def use_present_devices(
@@ -108,7 +108,7 @@ def _blocks(config: ModelConfig, device: Device) -> Any:
     return getattr(config.optimization.execution_accelerators, f"{device}_execution_accelerator")
 
 
-def _wishes(config: ModelConfig, backend: Backend) -> Iterator[_Wish]:
+def _accelerator_blocks(config: ModelConfig, backend: Backend) -> Iterator[_AcceleratorBlock]:
     known = {(a.device, a.name): a for a in ACCELERATORS if backend.name in a.backends}
     for device in _DEVICES:
         for index, block in enumerate(_blocks(config, device)):
@@ -117,30 +117,30 @@ def _wishes(config: ModelConfig, backend: Backend) -> Iterator[_Wish]:
                 obstacle = accelerator.why_unavailable(config)
             else:
                 obstacle = "the workbench has no such accelerator for that backend"
-            yield _Wish(device, path, block, accelerator, obstacle)
+            yield _AcceleratorBlock(device, path, block, accelerator, obstacle)
 
 
-def _dropped(wish: _Wish, backend: Backend, used: set[str], strict: bool) -> Finding:
-    name, is_needed = wish.block.name, wish.device in used
-    if strict and is_needed and wish.accelerator and wish.obstacle:
-        return error(f"the {name} accelerator cannot be used: {wish.obstacle}", wish.path)
-    idle = "it is listed twice" if is_needed else f"no instance is on the {wish.device.upper()}"
+def _dropped(block: _AcceleratorBlock, backend: Backend, used: set[str], strict: bool) -> Finding:
+    name, is_needed = block.message.name, block.device in used
+    if strict and is_needed and block.accelerator and block.obstacle:
+        return error(f"the {name} accelerator cannot be used: {block.obstacle}", block.path)
+    idle = "it is listed twice" if is_needed else f"no instance is on the {block.device.upper()}"
     if name == backend.name:
         message = f"the {name} accelerator has no effect: the model is already stored in its format"
-    elif wish.obstacle:
+    elif block.obstacle:
         places = " and the ".join(device.upper() for device in sorted(used))
         # The obstacle comes last, as it may end in a command to copy.
         message = (
             f"the {name} accelerator has no effect, so {backend.name} runs the model on the "
-            f"{places}: {wish.obstacle}"
+            f"{places}: {block.obstacle}"
         )
     else:
         message = f"the {name} accelerator has no effect: {idle}"
-    return warning(message, wish.path)
+    return warning(message, block.path)
 
 
-def _unread_parameters(wish: _Wish, accelerator: Accelerator) -> Iterator[Finding]:
+def _unread_parameters(block: _AcceleratorBlock, accelerator: Accelerator) -> Iterator[Finding]:
     known = ", ".join(sorted(accelerator.parameters)) or "none"
-    for key in sorted(set(wish.block.parameters) - accelerator.parameters):
+    for key in sorted(set(block.message.parameters) - accelerator.parameters):
         message = f"the parameter '{key}' has no effect; the {accelerator.name} accelerator reads "
-        yield warning(message + known, wish.path)
+        yield warning(message + known, block.path)

@@ -13,8 +13,8 @@ from workbench._triton.config.paths import keyed
 from workbench._triton.config.validation import MAX_FINDINGS
 from workbench._triton.tensors import format_shape
 
-# Each ensemble tensor's first known use: whose it is, its port, and whether that one batches.
-_Uses: TypeAlias = dict[str, tuple[str, TensorConfig, bool]]
+# Each ensemble tensor's first known use: whose it is, and how that model declares it.
+_Uses: TypeAlias = dict[str, tuple[str, TensorConfig]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +33,7 @@ class Step:
 def member_findings(
     config: ModelConfig, contract_of: Callable[[Step], Contract | None]
 ) -> Iterator[Finding]:
-    """`contract_of` raises for a member that is not to be had, and gives None if it cannot tell."""
+    """`contract_of` raises if a member is unavailable, and gives None if it cannot tell."""
     return islice(_step_findings(config, contract_of), MAX_FINDINGS)
 
 
@@ -42,8 +42,7 @@ def _step_findings(
 ) -> Iterator[Finding]:
     own = Contract(config)
     uses: _Uses = {
-        port.name: (config.name, port, own.max_batch_size > 0)
-        for port in (*own.inputs.values(), *own.outputs.values())
+        spec.name: (config.name, spec) for spec in (*own.inputs.values(), *own.outputs.values())
     }
     for index, written in enumerate(config.ensemble_scheduling.step):
         step, path = Step.of(written), f"ensemble_scheduling.step[{index}]"
@@ -67,45 +66,45 @@ def _step_findings(
 
 def _map_findings(step: Step, path: str, member: Contract, uses: _Uses) -> Iterator[Finding]:
     has_wrong_key = step.inputs.keys() - member.inputs.keys()  # which is then the cause
-    for port in member.inputs.values():
-        if port.name not in step.inputs and not port.optional and not has_wrong_key:
-            yield error(f"input_map gives '{step.model}' nothing for its input '{port.name}'", path)
+    for spec in member.inputs.values():
+        if spec.name not in step.inputs and not spec.optional and not has_wrong_key:
+            yield error(f"input_map gives '{step.model}' nothing for its input '{spec.name}'", path)
     sides = [("input", step.inputs, member.inputs), ("output", step.outputs, member.outputs)]
-    for kind, mapping, ports in sides:
+    for kind, mapping, specs in sides:
         for name, tensor in sorted(mapping.items()):
             where = keyed(f"{path}.{kind}_map", name)
-            if name not in ports:
+            if name not in specs:
                 yield error(
-                    f"'{step.model}' has no {kind} '{name}', only {', '.join(ports)}; in "
+                    f"'{step.model}' has no {kind} '{name}', only {', '.join(specs)}; in "
                     f"{kind}_map the key is the member's tensor and the value the ensemble's",
                     where,
-                    *_rekeyings(f"{path}.{kind}_map", name, mapping, ports),
+                    *_key_fixes(f"{path}.{kind}_map", name, mapping, specs),
                 )
                 continue
-            port, batched = ports[name], member.max_batch_size > 0
-            owner, other, other_batched = uses.setdefault(tensor, (step.model, port, batched))
-            if port.datatype != other.datatype or not _agree(port, batched, other, other_batched):
+            spec = specs[name]
+            owner, other = uses.setdefault(tensor, (step.model, spec))
+            if spec.datatype != other.datatype or not _shapes_agree(spec, other):
                 yield error(
                     f"tensor '{tensor}' is {other.datatype} {format_shape(other.shape)} for "
-                    f"'{owner}' but {port.datatype} {format_shape(port.shape)} for '{step.model}'",
+                    f"'{owner}' but {spec.datatype} {format_shape(spec.shape)} for '{step.model}'",
                     where,
                 )
 
 
-def _rekeyings(
-    path: str, key: str, mapping: Mapping[str, str], ports: Mapping[str, TensorConfig]
+def _key_fixes(
+    path: str, key: str, mapping: Mapping[str, str], specs: Mapping[str, TensorConfig]
 ) -> Iterator[Fix]:
-    free, entry = [name for name in ports if name not in mapping], keyed(path, key)
+    free, entry = [name for name in specs if name not in mapping], keyed(path, key)
     if mapping[key] in free:
         yield Fix("swap the key and the value", (), [(entry, key), (f"{entry}#key", mapping[key])])
     elif guess := free[0] if len(free) == 1 else nearest(key, free):
-        certain = len(free) == len(mapping.keys() - ports.keys()) == 1 or is_typo(key, guess, free)
+        certain = len(free) == len(mapping.keys() - specs.keys()) == 1 or is_typo(key, guess, free)
         yield setting(f'write key: "{guess}"', f"{entry}#key", guess, certain=certain)
 
 
-def _agree(one: TensorConfig, one_batched: bool, other: TensorConfig, other_batched: bool) -> bool:
+def _shapes_agree(one: TensorConfig, other: TensorConfig) -> bool:
     """With their batch axes or without them, since only one of the two models may batch."""
-    pairs = [(one.shape, other.shape), (one.shape[one_batched:], other.shape[other_batched:])]
+    pairs = [(one.shape, other.shape), (one.dims, other.dims)]
     return any(
         len(left) == len(right)
         and all(a == b or -1 in (a, b) for a, b in zip(left, right, strict=True))

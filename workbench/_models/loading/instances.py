@@ -103,8 +103,8 @@ def blank_call(source: ModelSource, instance: Instance) -> str:
     except Exception as error:  # zeros need not be a valid input, so this is no verdict
         config, batched = source.config, contract.max_batch_size > 0
         is_exact = not server_inputs(config) and all(
-            port.datatype != "BYTES" and not port.optional and -1 not in port.shape[batched:]
-            for port in contract.inputs.values()
+            each.datatype != "BYTES" and not each.optional and -1 not in each.shape[batched:]
+            for each in contract.inputs.values()
         )
         if is_exact and isinstance(error, ModelError):
             return f"a trial request of zeros failed, so real ones may too: {error}"

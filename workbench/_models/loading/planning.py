@@ -24,8 +24,7 @@ from workbench._models.backends.formats import explaining_format
 from workbench._models.backends.registry import Backends
 from workbench._models.loading.devices import fit_to_devices
 from workbench._models.loading.options import RuntimeOptions
-from workbench._models.loading.row_check import check_rows
-from workbench._models.loading.row_comparison import RowVerdict
+from workbench._models.loading.row_check import RowVerdict, check_rows
 from workbench._models.repository import ModelFolder, select_versions
 from workbench._models.repository.folders import check_repository_level
 from workbench._triton.config import (

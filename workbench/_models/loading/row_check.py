@@ -1,14 +1,25 @@
-"""Runs the comparison of rows on a throwaway copy of a model, and remembers the verdict.
+"""Checks that a model answers each row of a batch as it answers that row alone.
 
-The copy belongs to no served version, so its batches reach no statistics, trace or cache.
+Seeded rows of very different sizes run alone and then together, and two comparisons follow:
+
+- A row in a batch against the same row alone. A runtime picks its kernels by the batch's size, so
+  this one must allow for rounding.
+- A row among other rows against the same row among copies of itself. Here the kernels are the
+  same, so this one sees a far smaller leak from one row to another.
+
+The rows run on a copy of the model that never serves, so they reach no statistics, trace or cache.
 """
 
+import itertools
+import math
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,19 +27,24 @@ from workbench._base.cpus import core_count
 from workbench._base.errors import ModelError, WorkbenchError
 from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
 from workbench._models.backends.function import FunctionBackend, throwaway_copy
-from workbench._models.loading.row_comparison import (
-    BATCH_ROWS,
-    Rows,
-    RowVerdict,
-    compare_rows,
-    untested,
+from workbench._models.loading.agreement import (
+    HALF_PRECISION_TOLERANCE,
+    TOLERANCE,
+    allowed_difference,
+    difference_between,
+    is_float,
+    is_half,
+    largest_value,
+    only_nan,
 )
 from workbench._models.loading.warmup import unanswered
 from workbench._triton.config import ModelConfig, with_defaults
 from workbench._triton.config.completion import server_tensors
 from workbench._triton.config.contract import Contract
+from workbench._triton.config.findings import quoted
 from workbench._triton.config.proto import copy_of
-from workbench._triton.tensors import Tensors, TensorSpec, format_shape
+from workbench._triton.samples import sample_shape, sample_tensor
+from workbench._triton.tensors import DTYPES, Array, Tensors, TensorSpec, format_shape
 
 # How long the comparison may take once the copy has loaded. Adding a function should stay quick.
 _SECONDS, _FUNCTION_SECONDS = 60, 5
@@ -39,24 +55,73 @@ _IRRELEVANT_FIELDS = """
     max_batch_size dynamic_batching instance_group version_policy optimization model_warmup
     response_cache metric_tags"""
 
-KEEPS_STATE = RowVerdict(Rows.UNSTEADY, "each run changes its state")
+BATCH_ROWS = 4
+_ROWS = 8
+_MOST_TRIES = 32
+_MAX_ROW_BYTES = 32 << 20
+_SAME_KERNELS = 0.01  # the share of the tolerance that is left when the batch's size is the same
+_NEAR_TIES = 1e-3  # the share of a large output's classes that rounding may flip
+_Range: TypeAlias = tuple[int, tuple[float, float] | None]
+# A model does not say what it takes, and may refuse or saturate on some of these. Each is a limit
+# for whole numbers and a span for floats, which with none are whole numbers too.
+_RANGES: Sequence[_Range] = ((2, (0, 1)), (10, (-3, 3)), (100, None), (2, (-0.02, 0.02)))
+_FREE_SIZES = (32, 224, 3, 1)
+_WORDS = (b"1", b"2", b"30", b"a", b"the", b"good", b"not bad", b"This is a longer sentence.")
+
+# Runs rows as one batch, and gives each one's answer or raises. A row keeps a first axis of 1.
+Runner: TypeAlias = Callable[[Sequence[Tensors]], list[Tensors]]
 
 
-def check_rows(source: ModelSource, backend: Backend, example: Tensors | None = None) -> RowVerdict:
-    """Whether the rows of a batch leave each other alone, under a completed config that batches.
+class Rows(Enum):
+    INDEPENDENT = auto()
+    DEPENDENT = auto()  # a row's answer changes with the others in its batch
+    FAIL_TOGETHER = auto()  # rows that run alone give an error, or too few rows, in a batch
+    UNSTEADY = auto()  # the same batch gets other answers each time
+    UNTESTED = auto()
 
-    `example` holds rows that the model takes, in its own shapes.
+
+@dataclass(frozen=True)
+class RowVerdict:
+    rows: Rows
+    reason: str = ""  # a clause about the model, for a message
+
+    @property
+    def independent(self) -> bool:
+        return self.rows is Rows.INDEPENDENT
+
+
+def untested(why: str) -> RowVerdict:
+    return RowVerdict(Rows.UNTESTED, f"its rows could not be compared alone and together ({why})")
+
+
+def check_rows(
+    source: ModelSource,
+    backend: Backend,
+    example: Tensors | None = None,
+    *,
+    instance: Instance | None = None,
+    half_precision: bool = False,
+) -> RowVerdict:
+    """Whether the rows of a batch are independent, under a completed config that batches.
+
+    `example` holds rows that the model takes, in its own shapes. A caller that has an `instance`
+    which will never serve can pass it, so that no copy is loaded.
     """
-    return start_check(source, backend, example).result()
+    return _start(_RowTrial(source, example, "", half_precision), backend, instance).result()
 
 
 def start_check(
     source: ModelSource, backend: Backend, example: Tensors | None = None, signature: str = ""
 ) -> Future[RowVerdict]:
-    """The same without waiting. `signature` names one that the config does not describe."""
-    trial = RowTrial(source, example, signature)
+    """As `check_rows`, without waiting. `signature` names one that the config does not describe."""
+    return _start(_RowTrial(source, example, signature), backend)
+
+
+def _start(
+    trial: "_RowTrial", backend: Backend, instance: Instance | None = None
+) -> Future[RowVerdict]:
     verdict: Future[RowVerdict] = Future()
-    if source.fingerprint is not None:  # staged files have none
+    if trial.source.fingerprint is not None:  # staged files have none
         checks, key = backend.row_checks, trial.key()
         if (known := checks.setdefault(key, verdict)) is not verdict:
             return known
@@ -64,7 +129,7 @@ def start_check(
             checks.pop(oldest, None)
         verdict.add_done_callback(partial(_remember, checks, key))
     # A daemon, since a model that hangs on a test row cannot be stopped.
-    work = partial(_check, trial, backend, verdict)
+    work = partial(_check, trial, backend, instance, verdict)
     threading.Thread(target=work, name="workbench-row-check", daemon=True).start()
     return verdict
 
@@ -72,22 +137,23 @@ def start_check(
 def _remember(
     checks: dict[Hashable, Future[RowVerdict]], key: Hashable, done: Future[RowVerdict]
 ) -> None:
-    """In a new future, since one keeps its callbacks, and with them the requests that waited."""
+    """Cache the verdict in a new future, as the old one's callbacks hold on to waiting requests."""
     bare: Future[RowVerdict] = Future()
     bare.set_result(done.result())
     checks[key] = bare
 
 
 @dataclass(frozen=True)
-class RowTrial:
-    """How to put rows to the instances of one model."""
+class _RowTrial:
+    """Runs the test rows through an instance of one model."""
 
     source: ModelSource
-    example: Tensors | None = None
-    signature: str = ""
+    example: Tensors | None
+    signature: str
+    half_precision: bool = False
 
     def key(self) -> Hashable:
-        """Equal for configs that differ only in how requests are batched and spread."""
+        """The cache key, which is equal for configs that differ only in batching and instances."""
         source, config = self.source, copy_of(self.source.config)
         for field in _IRRELEVANT_FIELDS.split():
             config.ClearField(field)
@@ -99,29 +165,23 @@ class RowTrial:
         rest = config.SerializeToString(deterministic=True)
         return source.file, source.fingerprint, self.signature, self._batch_rows(), rest
 
-    def compare(
-        self,
-        instance: Instance,
-        *,
-        half_precision: bool = False,
-        stopped: threading.Event | None = None,
-    ) -> RowVerdict:
-        """Run the comparison on an instance that will never serve."""
+    def compare(self, instance: Instance, stopped: threading.Event) -> RowVerdict:
         if self.signature:
             inputs = list(instance.signatures()[self.signature].inputs)
             instance = instance.for_signature(self.signature)
         else:
-            ports = Contract(self.source.config).inputs
-            inputs = [TensorSpec(name, p.datatype, p.model_shape) for name, p in ports.items()]
+            inputs = [each.model_spec for each in Contract(self.source.config).inputs.values()]
             inputs += _sequence_inputs(self.source.config)
 
         def run(rows: Sequence[Tensors]) -> list[Tensors]:
-            if stopped and stopped.is_set():
+            if stopped.is_set():
                 raise TimeoutError
             return self._run(instance, rows)
 
+        # Even in FP32, TensorRT multiplies with fewer bits.
+        is_coarse = self.half_precision or self.source.config.backend == "tensorrt"
         return compare_rows(
-            run, inputs, self.example, batch_rows=self._batch_rows(), half_precision=half_precision
+            run, inputs, self.example, batch_rows=self._batch_rows(), half_precision=is_coarse
         )
 
     def _batch_rows(self) -> int:
@@ -175,7 +235,9 @@ def _sequence_inputs(config: ModelConfig) -> list[TensorSpec]:
     ]
 
 
-def _check(trial: RowTrial, backend: Backend, verdict: Future[RowVerdict]) -> None:
+def _check(
+    trial: _RowTrial, backend: Backend, lent: Instance | None, verdict: Future[RowVerdict]
+) -> None:
     stopped = threading.Event()
     seconds = _FUNCTION_SECONDS if isinstance(backend, FunctionBackend) else _SECONDS
 
@@ -190,19 +252,17 @@ def _check(trial: RowTrial, backend: Backend, verdict: Future[RowVerdict]) -> No
 
     try:
         if backend.keeps_state(trial.source):
-            settle(KEEPS_STATE)
+            settle(RowVerdict(Rows.UNSTEADY, "each run changes its state"))
             return
         if backend.scores_rows_alone(trial.source):
             settle(RowVerdict(Rows.INDEPENDENT))
             return
-        with closing(_load_copy(trial.source, backend)) as instance:
+        with nullcontext(lent) if lent else closing(_load_copy(trial.source, backend)) as instance:
             timer = threading.Timer(seconds, give_up, [instance])
             timer.daemon = True
             timer.start()
             try:
-                # Even in FP32, TensorRT multiplies with fewer bits.
-                is_half = backend.name == "tensorrt"
-                found = trial.compare(instance, half_precision=is_half, stopped=stopped)
+                found = trial.compare(instance, stopped)
             finally:
                 timer.cancel()
                 timer.join()
@@ -226,3 +286,148 @@ def _load_copy(source: ModelSource, backend: Backend) -> Instance:
     group = config.instance_group[0]
     placement = Placement(f"{group.name}_0", next(iter(group.gpus), None), core_count())
     return backend.load(replace(source, config=config), placement)
+
+
+def compare_rows(
+    run: Runner,
+    inputs: Sequence[TensorSpec],
+    example: Tensors | None = None,
+    *,
+    batch_rows: int = BATCH_ROWS,
+    half_precision: bool = False,
+) -> RowVerdict:
+    """`inputs` have the batch axis first. `example` holds rows that the model is known to take."""
+    try:
+        rows, alone = _rows_that_run(run, inputs, example)
+    except WorkbenchError as error:
+        return untested(_first_line(error))
+    is_coarse = half_precision or any(map(is_half, (*rows[0].values(), *alone[0].values())))
+    comparer = _RowComparer(alone, HALF_PRECISION_TOLERANCE if is_coarse else TOLERANCE)
+    try:
+        for start in range(0, len(rows), batch_rows):
+            picked = [index % len(rows) for index in range(start, start + batch_rows)]
+            batch = [rows[index] for index in picked]
+            together = run(batch)
+            changed = comparer.changed([alone[index] for index in picked], together)
+            changed = changed or comparer.leaked(run(batch[:1] * batch_rows)[0], together[0])
+            if not changed:
+                continue
+            again = run(batch)
+            if any(map(comparer.leaked, together, again)):
+                reason = f"the same input gives {quoted(changed)} other values each time"
+                return RowVerdict(Rows.UNSTEADY, reason)
+            reason = f"a row's {quoted(changed)} changes with the other rows in its batch"
+            return RowVerdict(Rows.DEPENDENT, reason)
+    except WorkbenchError as error:
+        reason = f"rows that run alone fail in a batch of {batch_rows} ({_first_line(error)})"
+        return RowVerdict(Rows.FAIL_TOGETHER, reason)
+    if not any(comparer.leaked(alone[0], other) for other in alone[1:]):
+        return untested("every test row got the same answer")
+    if blank := [name for name in alone[0] if all(only_nan(each[name]) for each in alone)]:
+        return untested(f"{quoted(blank)} was NaN for every test row")
+    return RowVerdict(Rows.INDEPENDENT)
+
+
+class _RowComparer:
+    """Names the outputs in which two answers to one row differ by more than rounding explains."""
+
+    def __init__(self, alone: Sequence[Tensors], tolerance: float) -> None:
+        self._tolerance = tolerance
+        # An answer that cancels to nearly 0 keeps the rounding of the usual ones.
+        self._usual = {
+            name: float(np.median([largest_value(each[name]) for each in alone]))
+            for name in alone[0]
+        }
+
+    def changed(self, alone: Sequence[Tensors], together: Sequence[Tensors]) -> list[str]:
+        pairs = list(zip(alone, together, strict=True))
+        return [
+            name
+            for name in self._usual
+            if not all(self._close(name, one[name], other[name]) for one, other in pairs)
+        ]
+
+    def _close(self, name: str, one: Array, other: Array) -> bool:
+        if one.shape == other.shape and not is_float(one):
+            return bool(np.count_nonzero(one != other) <= _NEAR_TIES * one.size)
+        allowed = max(allowed_difference(one, self._tolerance), self._tolerance * self._usual[name])
+        return difference_between(one, other) <= allowed
+
+    def leaked(self, one: Tensors, other: Tensors) -> list[str]:
+        share = self._tolerance * _SAME_KERNELS
+        return [
+            name
+            for name, usual in self._usual.items()
+            if difference_between(one[name], other[name])
+            > share * max(usual, largest_value(one[name]))
+        ]
+
+
+def _rows_that_run(
+    run: Runner, inputs: Sequence[TensorSpec], example: Tensors | None
+) -> tuple[list[Tensors], list[Tensors]]:
+    """At least two rows of one shape, and the answer to each alone."""
+    if not inputs:
+        raise WorkbenchError("it has no inputs")
+    failures = []
+    for specs, given in _layouts(inputs, example):
+        size = sum(math.prod(spec.shape or ()) * DTYPES[spec.datatype].itemsize for spec in specs)
+        if size > _MAX_ROW_BYTES:
+            failures.append(WorkbenchError(f"a row takes over {_MAX_ROW_BYTES >> 20} MiB"))
+            continue
+        rows, answers, ranges = [], [], list(_RANGES)
+        tries = itertools.chain(((row, None) for row in given), _seeded_rows(specs, ranges))
+        for row, used in itertools.islice(tries, _MOST_TRIES):
+            try:
+                answers += run([row])
+                rows.append(row)
+            except WorkbenchError as error:
+                failures.append(error)
+                if used:
+                    ranges.remove(used)
+            # More rows are tried while every answer is the same, as a class often is.
+            if len(rows) >= _ROWS and any(_differ(answers[0], each) for each in answers[1:]):
+                break
+        if len(rows) > 1:
+            return rows, answers
+    raise failures[0]
+
+
+def _layouts(
+    inputs: Sequence[TensorSpec], example: Tensors | None
+) -> Iterator[tuple[list[TensorSpec], list[Tensors]]]:
+    """The shapes of one row, likeliest first, each with the example's rows that have them."""
+    if example:
+        count = min(_ROWS // 2, *map(len, example.values()))
+        given = [{name: each[at : at + 1] for name, each in example.items()} for at in range(count)]
+        sent = [spec for spec in inputs if spec.name in example]
+        yield [TensorSpec(s.name, s.datatype, (1, *example[s.name].shape[1:])) for s in sent], given
+    for shapes in dict.fromkeys(
+        tuple(tuple(sample_shape(spec, 1, size)) for spec in inputs) for size in _FREE_SIZES
+    ):
+        pairs = zip(inputs, shapes, strict=True)
+        yield [TensorSpec(spec.name, spec.datatype, shape) for spec, shape in pairs], []
+
+
+def _seeded_rows(
+    specs: Sequence[TensorSpec], ranges: Sequence[_Range]
+) -> Iterator[tuple[Tensors, _Range]]:
+    """From each range in turn, for as long as the caller leaves one in `ranges`."""
+    random = np.random.default_rng(0)
+    while ranges:
+        for limit, span in list(ranges):
+            row = {
+                spec.name: sample_tensor(
+                    random, spec.datatype, spec.shape or (), words=_WORDS, limit=limit, span=span
+                )
+                for spec in specs
+            }
+            yield row, (limit, span)
+
+
+def _differ(one: Tensors, other: Tensors) -> bool:
+    return any(difference_between(array, other[name]) for name, array in one.items())
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:300]

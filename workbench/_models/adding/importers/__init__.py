@@ -1,1 +1,1 @@
-"""Add a model that is not Keras's to a repository: `publishing` takes any `Arrival`."""
+"""One `ModelImporter` for each kind of model that can be added."""

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench._base.errors import LoadError
-from workbench._models.adding.graphs import checkpoint_prefix
-from workbench._models.adding.importers.base import Arrival
+from workbench._models.adding.importers.base import ModelImporter
+from workbench._models.adding.importers.graph import checkpoint_prefix
+from workbench._models.backends.base import ModelSource
 from workbench._models.backends.formats import WEIGHTS, holds, why_unreadable
 from workbench._models.backends.onnx import external_data
 from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES, is_savedmodel
@@ -18,26 +19,31 @@ _OTHER_SUFFIXES = {".pth": ".pt", ".pickle": ".pkl", ".engine": ".plan", ".pb": 
 _CLUTTER = shutil.ignore_patterns(".*", "__pycache__")
 
 
-class OnnxGraph(Arrival):
+class OnnxImporter(ModelImporter):
     def __init__(self, model: Any) -> None:
         super().__init__("model.onnx")
         self._model = model
 
-    def write(self, file: Path) -> None:
-        file.write_bytes(self._model.SerializeToString())
+    def write(self, source: ModelSource) -> None:
+        source.file.write_bytes(self._model.SerializeToString())
 
 
-class StoredModel(Arrival):
+class FileImporter(ModelImporter):
     """A model's file, a SavedModel, or a folder that is laid out as a version is."""
 
     def __init__(self, path: Path, known: Collection[str]) -> None:
         self._path = path.parent if path.name in PROTO_FILES else path
         super().__init__(_served_name(self._path, known))
         is_whole = self._path.is_file() or is_savedmodel(self._path)
-        self.original = self._path if is_whole else self._path / self.filename
+        self._original = self._path if is_whole else self._path / self.filename
 
-    def write(self, file: Path) -> None:
-        path = self._path
+    def explain(self, error: LoadError, file: Path) -> LoadError:
+        """Name the user's own file, as the staged copy is gone by the time the error is read."""
+        message = str(error).replace(str(file), str(self._original))
+        return error if message == str(error) else LoadError(message)
+
+    def write(self, source: ModelSource) -> None:
+        path, file = self._path, source.file
         if path.is_dir():
             if file.resolve().is_relative_to(path.resolve()):
                 raise LoadError(f"{path} holds the model repository; name the model's own file")

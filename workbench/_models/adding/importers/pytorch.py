@@ -5,26 +5,25 @@ A module is not sent through torch.export, whose compilers can crash beside Tens
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from workbench._base.errors import LoadError
-from workbench._models.adding.importers.base import Arrival, Trial
+from workbench._models.adding.importers.base import ModelImporter
 from workbench._models.backends.base import Backend, ModelSource
 from workbench._models.backends.bindings import declared, positions
 from workbench._models.backends.pytorch.programs import cause_of
-from workbench._models.loading.agreement import allowed_difference, difference_between
+from workbench._models.loading.agreement import batch_sizes
 from workbench._triton.config import ModelConfig
 from workbench._triton.tensors import DTYPES, Array, Signature, Tensors, TensorSpec, datatype_of
 
-_BATCH_SIZES = (1, 5)
+_Value = TypeVar("_Value")
 _VALUE_READERS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy"
 
 
-class TorchModule(Arrival):
+class TorchModuleImporter(ModelImporter):
     fix = "add a model that treats every batch alike, or serve this one as a function"
 
     def __init__(self, module: Any, example: Any) -> None:
@@ -46,9 +45,9 @@ class TorchModule(Arrival):
         for name, array in self._example.items():
             if not array.size or not array.ndim or array.dtype.kind not in "biuf":
                 raise LoadError(f"the example's '{name}' must hold numbers, batch axis first")
-        self._answers = self._run(self._example)
+        self._run(self._example)  # a wrong example shows before anything is written
 
-    def write(self, file: Path) -> None:
+    def write(self, source: ModelSource) -> None:
         import torch
 
         tensors = {name: torch.tensor(array) for name, array in self._example.items()}
@@ -58,7 +57,7 @@ class TorchModule(Arrival):
         with warnings.catch_warnings(action="ignore"), torch.no_grad():  # that it is deprecated
             try:
                 program = torch.jit.script(self._module)
-            except Exception:  # much of Python does not compile, and the trials check a trace
+            except Exception:  # much of Python does not compile, and a trace is checked later
                 self._refuse_reading_values(tensors)
                 try:
                     program = torch.jit.trace(
@@ -70,7 +69,7 @@ class TorchModule(Arrival):
                         "what torch.export.export gives, or serve it as a function"
                     ) from error
                 self.notes.append("It was traced, as it does not compile to TorchScript.")
-            torch.jit.save(program, file)
+            torch.jit.save(program, source.file)
 
     def _refuse_reading_values(self, tensors: dict[str, Any]) -> None:
         """A trace keeps whatever Python read from the example, and with it the branches taken."""
@@ -99,9 +98,9 @@ class TorchModule(Arrival):
     def _call(self, tensors: dict[str, Any]) -> Any:
         return self._module(**tensors) if self._by_name else self._module(*tensors.values())
 
-    def signature(self, backend: Backend, source: ModelSource) -> Signature:
+    def describe(self, backend: Backend, source: ModelSource) -> Signature:
         """An axis is variable if it follows the size of the batch."""
-        one, five = (self._run(self._batch(rows)) for rows in _BATCH_SIZES)
+        one, five = (self._run(self._batch(rows)) for rows in batch_sizes())
         inputs = [_spec(name, (-1, *each.shape[1:]), each) for name, each in self._example.items()]
         outputs = []
         for name, array in one.items():
@@ -109,18 +108,14 @@ class TorchModule(Arrival):
             outputs.append(_spec(name, tuple(a if a == b else -1 for a, b in sizes), array))
         return Signature(tuple(inputs), tuple(outputs))
 
-    def trials(self, config: ModelConfig) -> Iterator[Trial]:
-        sizes = _BATCH_SIZES if config.max_batch_size else ()
-        for inputs in (self._example, *map(self._batch, sizes)):
-            first, again = self._run(inputs), self._run(inputs)
-            answers = _as_configured(config, "output", first)
-            repeated = _as_configured(config, "output", again)
-            steady = {  # a model that draws random numbers differs even from itself
-                name: array
-                for name, array in answers.items()
-                if difference_between(array, repeated[name]) <= allowed_difference(array)
-            }
-            yield Trial(_as_configured(config, "input", inputs), steady)
+    def test_inputs(self, config: ModelConfig) -> list[Tensors]:
+        others = map(self._batch, batch_sizes() if config.max_batch_size else ())
+        return [_as_configured(config, "input", each) for each in (self._example, *others)]
+
+    def run_live(self, config: ModelConfig, inputs: Tensors) -> Tensors:
+        own = _as_configured(config, "input", {name: name for name in self._example})
+        given = self._example | {own[name]: array for name, array in inputs.items()}
+        return _as_configured(config, "output", self._run(given))
 
     def _batch(self, rows: int) -> Tensors:
         """The example's rows, repeated. Floats are varied, since an example is often all zeros."""
@@ -146,24 +141,26 @@ class TorchModule(Arrival):
             ) from error
 
 
-class TorchProgram(Arrival):
+class TorchProgramImporter(ModelImporter):
     def __init__(self, program: Any) -> None:
         super().__init__("model.pt2")
         self._program = program
 
-    def write(self, file: Path) -> None:
+    def write(self, source: ModelSource) -> None:
         import torch
 
-        with file.open("wb") as opened:
+        with source.file.open("wb") as opened:
             torch.export.save(self._program, opened)
 
-    def trials(self, config: ModelConfig) -> Iterator[Trial]:
-        if example := self._program.example_inputs:
-            inputs = _as_configured(config, "input", _numbered("INPUT", example))
-            answers = _numbered("OUTPUT", self._program.module()(*example[0], **example[1]))
-            # Other names than NAME__N may be aliases, which only the backend can place.
-            listed = declared(config, "output").keys()
-            yield Trial(inputs, {name: answers[name] for name in listed & answers.keys()})
+    def test_inputs(self, config: ModelConfig) -> list[Tensors]:
+        example = self._program.example_inputs
+        return [_as_configured(config, "input", _numbered("INPUT", example))] if example else []
+
+    def run_live(self, config: ModelConfig, inputs: Tensors) -> Tensors:
+        arguments, keywords = self._program.example_inputs  # the one test input, in its structure
+        answers = _numbered("OUTPUT", self._program.module()(*arguments, **keywords))
+        # Other names than NAME__N may be aliases, which only the backend can place.
+        return {name: answers[name] for name in declared(config, "output") if name in answers}
 
 
 def _named(side: str, value: Any) -> Tensors:
@@ -188,8 +185,8 @@ def _spec(name: str, shape: tuple[int, ...], array: Array) -> TensorSpec:
     return TensorSpec(name, datatype, shape)
 
 
-def _as_configured(config: ModelConfig, side: str, own: Tensors) -> Tensors:
-    """Under the config's names, which stand for positions unless they are the model's own."""
+def _as_configured(config: ModelConfig, side: str, own: dict[str, _Value]) -> dict[str, _Value]:
+    """Rename to the config's names, which stand for positions unless they are the model's own."""
     names, arrays = [tensor.name for tensor in getattr(config, side)], list(own.values())
     if own.keys() >= set(names):
         return {name: own[name] for name in names}

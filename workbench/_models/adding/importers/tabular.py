@@ -2,14 +2,13 @@
 
 import copy
 import pickle
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from workbench._base.errors import LoadError
-from workbench._models.adding.importers.base import Arrival, Trial
+from workbench._models.adding.importers.base import ModelImporter
+from workbench._models.backends.base import ModelSource
 from workbench._models.backends.tabular.sklearn import Estimator
 from workbench._models.backends.tabular.table import (
     PREDICTION,
@@ -21,12 +20,12 @@ from workbench._models.backends.tabular.table import (
 )
 from workbench._models.backends.tabular.xgboost import MISSING, objective_of
 from workbench._triton.config import ModelConfig, signature_of
-from workbench._triton.tensors import DTYPES, Array, Tensors, as_bytes_tensor
+from workbench._triton.tensors import DTYPES, Tensors, as_bytes_tensor
 
 _ROWS = 32
 
 
-class SklearnModel(Arrival):
+class SklearnImporter(ModelImporter):
     def __init__(self, estimator: Any) -> None:
         super().__init__("model.joblib")
         self._estimator, self._live = estimator, Estimator(estimator)
@@ -34,35 +33,36 @@ class SklearnModel(Arrival):
         if hasattr(estimator, "feature_names_in_") and TEXT not in self._live.columns.values():
             self.notes.append(_column_order(list(self._live.columns)))
 
-    def write(self, file: Path) -> None:
+    def write(self, source: ModelSource) -> None:
         import joblib
 
         try:
-            joblib.dump(self._estimator, file)
+            joblib.dump(self._estimator, source.file)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise LoadError(
                 f"the model cannot be pickled ({first_line(error)}); in place of a lambda or a "
                 "nested function, use one that is defined in a module"
             ) from error
-        if b"__main__" in file.read_bytes():
+        if b"__main__" in source.file.read_bytes():
             self.notes.append(
                 "It refers to code in this notebook or script, so it loads only where that has "
                 "run; move the code to a module to serve it anywhere."
             )
 
-    def trials(self, config: ModelConfig) -> Iterator[Trial]:
-        live = self._live
-        inputs = _random_inputs(config, live.known)
+    def test_inputs(self, config: ModelConfig) -> list[Tensors]:
+        inputs = _random_table(config, self._live.known)
         try:
-            answers = live.predict(table_of(inputs, live.columns))
+            self.run_live(config, inputs)
         except Exception:  # the model's own code runs here, and need not take random rows
-            return
-        yield Trial(
-            inputs, {spec.name: as_output(answers[spec.name], spec) for spec in live.outputs}
-        )
+            return []
+        return [inputs]
+
+    def run_live(self, config: ModelConfig, inputs: Tensors) -> Tensors:
+        answers = self._live.predict(table_of(inputs, self._live.columns))
+        return {spec.name: as_output(answers[spec.name], spec) for spec in self._live.outputs}
 
 
-class XgboostModel(Arrival):
+class XgboostImporter(ModelImporter):
     """A Booster, or one of XGBoost's scikit-learn estimators."""
 
     def __init__(self, model: Any) -> None:
@@ -70,9 +70,10 @@ class XgboostModel(Arrival):
         self._model = model
         try:
             self._booster = model.get_booster() if hasattr(model, "get_booster") else model
-            self._count = self._booster.num_features()
+            count = self._booster.num_features()
         except ValueError:
             raise LoadError(f"the {type(model).__name__} is not fitted; train it first") from None
+        self._columns = self._booster.feature_names or [f"x{n}" for n in range(count)]
         self._objective = objective_of(self._booster)
         self._classifies = self._objective.startswith(("binary:logistic", "multi:"))
         if hasattr(model, "predict_proba") and not self._classifies:
@@ -83,25 +84,22 @@ class XgboostModel(Arrival):
         if names := self._booster.feature_names:
             self.notes.append(_column_order(names))
 
-    def write(self, file: Path) -> None:
+    def write(self, source: ModelSource) -> None:
         model = self._model
         if not np.isnan(missing := getattr(model, "missing", np.nan)):
             model = copy.deepcopy(model)
             model.get_booster().set_attr(**{MISSING: str(float(missing))})
-        model.save_model(file)
+        model.save_model(source.file)
 
-    def trials(self, config: ModelConfig) -> Iterator[Trial]:
-        names = self._booster.feature_names or [f"x{n}" for n in range(self._count)]
-        kinds = self._booster.feature_types or ()
-        codes = {name: [0] for name, kind in zip(names, kinds, strict=False) if kind == "c"}
-        inputs = _random_inputs(config, codes)
-        table = table_of(inputs, names)
-        matrix = np.column_stack(list(table.values())) if isinstance(table, dict) else table
-        yield Trial(inputs, self._answers(matrix))
+    def test_inputs(self, config: ModelConfig) -> list[Tensors]:
+        kinds = zip(self._columns, self._booster.feature_types or (), strict=False)
+        return [_random_table(config, {name: [0] for name, kind in kinds if kind == "c"})]
 
-    def _answers(self, matrix: Array) -> Tensors:
+    def run_live(self, config: ModelConfig, inputs: Tensors) -> Tensors:
         import xgboost
 
+        table = table_of(inputs, self._columns)
+        matrix = np.column_stack(list(table.values())) if isinstance(table, dict) else table
         model = self._model
         if model is self._booster:
             scores = model.predict(xgboost.DMatrix(matrix), validate_features=False)
@@ -132,7 +130,7 @@ def _first_few(values: Any) -> str:
     return ", ".join(map(str, values[:10])) + ", ..." * (len(values) > 10)
 
 
-def _random_inputs(config: ModelConfig, known: dict[str, list[Any]]) -> Tensors:
+def _random_table(config: ModelConfig, known: dict[str, list[Any]]) -> Tensors:
     """Positive numbers of many sizes, and for a column of categories, those that it has."""
     random, inputs = np.random.default_rng(0), {}
     for spec in signature_of(config).inputs:

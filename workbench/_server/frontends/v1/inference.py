@@ -14,8 +14,7 @@ import numpy as np
 
 from workbench._base.errors import ModelError, RequestError
 from workbench._models.loading.ensemble_steps import Step
-from workbench._models.loading.row_check import start_check
-from workbench._models.loading.row_comparison import BATCH_ROWS, Rows, RowVerdict
+from workbench._models.loading.row_check import BATCH_ROWS, Rows, RowVerdict, start_check
 from workbench._server.frontends.http_connection import JSON_TYPE, Exchange, LoopBridge, Reply
 from workbench._server.frontends.v1.signatures import Offer
 from workbench._server.runtime import Runtime

@@ -1,4 +1,4 @@
-"""A frozen graph or a TensorFlow 1 checkpoint, opened in a session to be converted."""
+"""Frozen graphs and TensorFlow 1 checkpoints, which are opened in a session to be converted."""
 
 import json
 import re
@@ -12,19 +12,23 @@ import numpy as np
 from workbench._base.cpus import core_count
 from workbench._base.errors import LoadError
 from workbench._base.tensorflow import import_tensorflow
+from workbench._models.adding.importers.tensorflow import Names, TensorFlowImporter
+from workbench._models.backends.base import ModelSource
 from workbench._models.backends.conversion import savedmodel_to_onnx
 from workbench._models.backends.formats import CHECKPOINT_PART
+from workbench._models.backends.parameters import text_parameter
 from workbench._models.backends.tensorflow import graphdef
 from workbench._models.backends.tensorflow.sessions import cause_of
+from workbench._models.repository import ModelFolder
+from workbench._triton.config import ModelConfig
 from workbench._triton.config.findings import quoted
-from workbench._triton.tensors import Signature
+from workbench._triton.tensors import Signature, Tensors
 
-Names = Mapping[str, str]  # each name to serve, and the source's own for it ("" if not given)
 _LAST_LAYERS = re.compile("(Softmax|Sigmoid|ArgMax|(Bias)?Add|(Batch)?MatMul)(V[0-9])?")
 
 
 def checkpoint_prefix(path: Path) -> Path | None:
-    """From any of a checkpoint's files, their common start, or their folder."""
+    """The common start of a checkpoint's file names, given that, one file, or their folder."""
     if path.is_dir():
         metas = sorted(path.glob("*.meta"))
         if len(metas) > 1:
@@ -42,7 +46,7 @@ def checkpoint_prefix(path: Path) -> Path | None:
 
 
 class Graph:
-    layers: Sequence[Any] = ()
+    """An open session, and the tensors that are fed to it and fetched from it."""
 
     def __init__(self, path: Path, shapes: Mapping[str, Sequence[int]], values: Names) -> None:
         """`shapes` and `values` are for placeholders, by their names in the graph."""
@@ -61,7 +65,7 @@ class Graph:
                 self._restore(self._prefix, shapes, values)
             else:
                 definition = graphdef.read_graph(path)
-                _settle_placeholders(definition, shapes, values)
+                _override_placeholders(definition, shapes, values)
                 graphdef.import_graph(definition, path)
             self._fillers = graphdef.table_initializers(graph)
             self._session.run(self._fillers)
@@ -70,7 +74,7 @@ class Graph:
         v1 = self._tf.compat.v1
         try:
             meta = v1.MetaGraphDef.FromString(Path(f"{prefix}.meta").read_bytes())
-            _settle_placeholders(meta.graph_def, shapes, values)
+            _override_placeholders(meta.graph_def, shapes, values)
             if saver := v1.train.import_meta_graph(meta, clear_devices=True):
                 saver.restore(self._session, str(prefix))
         except LoadError:
@@ -115,25 +119,18 @@ class Graph:
                 return {name: likely[0]}
         return {name: graphdef.find_tensor(graph, own or name) for name, own in names.items()}
 
-    def __call__(self, *inputs: Any) -> list[Any]:
-        feeds = {t: each.numpy() for t, each in zip(self._feeds.values(), inputs, strict=True)}
-        results = self._session.run(list(self._fetches.values()), feeds)
-        return [self._tf.constant(result) for result in results]
+    def run(self, inputs: Tensors) -> Tensors:
+        results = self._session.run(self._fetches, {self._feeds[n]: x for n, x in inputs.items()})
+        return {
+            name: np.asarray(results[name], tensor.dtype.as_numpy_dtype)
+            for name, tensor in self._fetches.items()
+        }
 
-    def write(self, kind: str, path: Path, key: str) -> None:
-        if kind != "onnx":
-            return self._write_savedmodel(path, key, self._feeds)
-        names = {tensor.name: name for name, tensor in self._feeds.items()}
-        # tf2onnx makes a Python parameter of each input, so a name such as "in" goes on last.
-        numbered = {f"input_{index}": tensor for index, tensor in enumerate(self._feeds.values())}
-        with tempfile.TemporaryDirectory() as scratch:
-            self._write_savedmodel(Path(scratch), "", numbered)
-            path.write_bytes(savedmodel_to_onnx(Path(scratch), names=names).SerializeToString())
-
-    def _write_savedmodel(self, path: Path, key: str, feeds: Mapping[str, Any]) -> None:
+    def write_savedmodel(self, path: Path, key: str = "") -> None:
+        """`key` is a second name for the serving signature."""
         v1 = self._tf.compat.v1
         with self._session.graph.as_default():
-            signature = v1.saved_model.predict_signature_def(feeds, self._fetches)
+            signature = v1.saved_model.predict_signature_def(self._feeds, self._fetches)
             builder = v1.saved_model.Builder(str(path))
             builder.add_meta_graph_and_variables(
                 self._session,
@@ -148,7 +145,36 @@ class Graph:
         self._session.close()
 
 
-def _settle_placeholders(
+class GraphImporter(TensorFlowImporter):
+    def __init__(
+        self,
+        graph: Graph,
+        folder: ModelFolder,
+        wanted_format: str | None,
+        inputs: Names,
+        outputs: Names,
+    ) -> None:
+        super().__init__(folder, wanted_format)
+        self._graph, self._names = graph, (inputs, outputs)
+
+    def name_tensors(self) -> Signature:
+        self.signature = self._check_unique(self._graph.name_tensors(*self._names))
+        return self.signature
+
+    def export(self, source: ModelSource) -> None:
+        if self.format == "savedmodel":
+            key = text_parameter(source.config, "TF_SIGNATURE_DEF")
+            self._graph.write_savedmodel(source.file, key)
+            return
+        with tempfile.TemporaryDirectory() as scratch:
+            self._graph.write_savedmodel(Path(scratch))
+            source.file.write_bytes(savedmodel_to_onnx(Path(scratch)).SerializeToString())
+
+    def run_live(self, config: ModelConfig, inputs: Tensors) -> Tensors:
+        return self._graph.run(inputs)
+
+
+def _override_placeholders(
     definition: Any, shapes: Mapping[str, Sequence[int]], values: Names
 ) -> None:
     tf = import_tensorflow()

@@ -1,0 +1,82 @@
+"""Serves a Python function as a model. It stays in memory, so its version folder is empty."""
+
+from collections.abc import Container, Mapping
+from functools import partial
+from typing import Any
+
+from workbench._base.errors import LoadError
+from workbench._models.backends.base import ModelSource
+from workbench._models.backends.function import ArrayFunction, FunctionBackend
+from workbench._models.loading.planning import unbatched_note
+from workbench._models.loading.row_check import Rows, RowVerdict, check_rows
+from workbench._models.repository import ModelFolder
+from workbench._triton.config import ModelConfig, complete, config_for, parse
+from workbench._triton.config.batching import has_guessed_batching, without_batching
+from workbench._triton.tensors import Signature, Tensors, as_array, as_bytes_tensor
+
+
+def learn_function(call: Any, example: object) -> tuple[ArrayFunction, Signature, Tensors]:
+    """The function, its tensors, and the example as arrays by input name."""
+    function, signature = ArrayFunction.learn(call, example)
+    named = example if isinstance(example, Mapping) else {signature.inputs[0].name: example}
+    rows = {}
+    for spec in signature.inputs:
+        array = as_array(named[spec.name])
+        rows[spec.name] = as_bytes_tensor(array) if spec.datatype == "BYTES" else array
+    return function, signature, rows
+
+
+def store_function(
+    function: ArrayFunction,
+    signature: Signature,
+    example: Tensors,
+    folder: ModelFolder,
+    backend: FunctionBackend,
+) -> list[str]:
+    name = folder.name
+    write = partial(config_for, name, signature, platform="", backend=FunctionBackend.name)
+    text, notes = folder.read_config(), []
+    if text == write(max_batch_size=0):  # it was written for an earlier function's rows
+        text = None
+    if text is not None:
+        try:
+            complete(parse(text), signature)
+        except LoadError:
+            text, notes = None, ["The function's tensors changed, so its config is a new one."]
+    text = write() if text is None else text
+    if has_guessed_batching(text):
+        verdict = _check_function(folder, function, signature, parse(text), example)
+        if verdict.rows is Rows.DEPENDENT:
+            text = write(max_batch_size=0) if text == write() else without_batching(text)
+            notes.append(unbatched_note(verdict))
+        elif not verdict.independent:  # `add` documents that a function's first axis is the batch
+            notes.append(
+                f"The function is batched on trust: {verdict.reason}. If one row can change the "
+                "answer to another, call configure(max_batch_size=1)."
+            )
+    with folder.new_version() as version:
+        backend.register(name, version.number, function, signature)
+    folder.write_config(text)
+    return notes
+
+
+def _check_function(
+    folder: ModelFolder,
+    function: ArrayFunction,
+    signature: Signature,
+    config: ModelConfig,
+    example: Tensors,
+) -> RowVerdict:
+    """Check its rows on a backend of its own, so that the server never sees the test."""
+    backend = FunctionBackend()
+    backend.register(folder.name, 1, function, signature)
+    config.name, config.backend = folder.name, backend.name
+    return check_rows(ModelSource(folder.path, 1, config), backend, example)
+
+
+def forget_functions(folder: ModelFolder, backend: FunctionBackend, keep: Container[int]) -> None:
+    """Drop the older functions, or each run of a cell would keep all that they refer to."""
+    for version in folder.versions()[:-1]:
+        if version not in keep:
+            backend.forget(folder.name, version)
+            (folder.path / str(version)).rmdir()
