@@ -6,14 +6,11 @@ EXTRAS = {"reference/backends": pytest.mark.extra("sklearn")}
 PICTURE = """
 import PIL.Image, workbench.mnist
 seven = PIL.Image.fromarray((255 * workbench.mnist.sample(8)[7, ..., 0]).astype("uint8"))
-seven.save("seven.jpg")
 seven.save("digit.png")
 """
 # What a page takes its reader to have.
 GIVEN = {
-    "api": "%mkdir models",
     "guides/debug-answers": PICTURE,
-    "mnist": PICTURE,
     "reference/backends": """
 import onnx.parser
 graph = '<ir_version: 9, opset_import: ["": 17]> net (float[1,4] x) => (float[1,4] y) {y = Relu(x)}'

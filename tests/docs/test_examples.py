@@ -12,7 +12,7 @@ from tests.docs.pages import PAGES, blocks
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 EXAMPLES = {name: found for name, page in PAGES.items() if (found := blocks(page, "python"))}
-OPENING = EXAMPLES["api"][0]  # for a page that does not import workbench
+OPENING = EXAMPLES["reference/api"][0]  # for a page that does not import workbench
 SHORT_BENCHMARKS = """
 from workbench._lab.load.jobs import Benchmark
 Benchmark.__init__.__kwdefaults__["seconds"] = 0.3
@@ -57,7 +57,7 @@ def test_its_examples_run(page, run, tmp_path):
         if any(words in block for words in NOT_RUN):
             compile(block, page, "exec")
         else:
-            run(block.replace("http_port=9000", "http_port=0"))
+            run(block)
 
 
 @pytest.mark.parametrize("words", NOT_RUN)

@@ -70,4 +70,4 @@ def test_each_environment_variable_in_the_code_is_listed():
         for place in places.findall(file.read_text()):
             used.update(re.findall(r"[\"']([A-Z][A-Z0-9_]{3,})[\"']", place))
     assert {"XDG_CACHE_HOME", "PYTHONIOENCODING"} <= used
-    assert used <= set(re.findall(r"\w+", PAGES["environment"].read_text()))
+    assert used <= set(re.findall(r"\w+", PAGES["reference/environment"].read_text()))

@@ -1,4 +1,4 @@
-"""The accuracy figures of docs/mnist.md, on the 10,000 test digits. Run with -s to see them."""
+"""The accuracy figures of docs/reference/performance.md. Run with -s to see them."""
 
 import gzip
 import shutil

@@ -1,4 +1,4 @@
-"""Runs and recordings on disk. docs/lab.md describes the format.
+"""Runs and recordings on disk. docs/reference/api.md describes the format.
 
 A file is a zip archive: `workbench.json` says what it holds, and each other member is one column
 of little-endian 8-byte numbers. Nothing in it is ever run as code. The reader skips keys and

@@ -7,8 +7,8 @@ instances or, once priorities or queue limits are set, an idle instance.
 
 Triton runs this on a thread that sleeps between decisions, and when it sleeps shapes the batches.
 So this policy sleeps too: until the delay runs out, an instance takes or ends a batch, enough
-rows arrive for the next preferred size, or half a second passes. docs/batching.md has the rule in
-prose.
+rows arrive for the next preferred size, or half a second passes. docs/concepts/batching.md has the
+rule in prose.
 """
 
 import heapq
