@@ -57,7 +57,9 @@ def test_the_generators_own_limits_are_told(strain, words):
     totals = WindowTotals()
     totals.add(report(0, [5] * 100, **strain))
     totals.close(1)
-    assert [words in sentence for sentence in totals.generator_limits(512)] == [True] * bool(words)
+    assert [words in sentence for sentence in totals.generator_warnings(512)] == [True] * bool(
+        words
+    )
 
 
 def statistics(requests, sizes, version="1"):
@@ -107,13 +109,13 @@ def observed(traffic, rows, served=(0, 0, 0), failure=None, **final):
 
     `served` is the server's count before the load, as the window opens, and from its end on.
     """
-    spec = LoadSpec("http", "", 0, False, (), [], Traffic._of(**traffic), LoadTiming(), 60, 512)
+    spec = LoadSpec("http", "", 0, False, [], Traffic._of(**traffic), LoadTiming(), 60, 512)
     counts = iter([*served, served[-1]])
     observer = LoadObserver(spec, 1, lambda: statistics(count := next(counts), {1: count}))
     observer.add(answers(*[(0, 0.5, 1)] * 10))
-    observer.note(WindowEdge(Event.OPENED, 1, 0))
+    observer.add_edge(WindowEdge(Event.OPENED, 1, 0))
     observer.add(replace(answers(*rows), first_failure=failure))
-    observer.note(WindowEdge(Event.CLOSED, 2, 0))
+    observer.add_edge(WindowEdge(Event.CLOSED, 2, 0))
     observer.finish(FinalReport(seconds=1, **final))
     return observer.marks()
 

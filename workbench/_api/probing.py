@@ -1,4 +1,4 @@
-"""One request made of what a person gives, for a model here or elsewhere."""
+"""The steps of `probe`: fill the inputs, then send them or follow them through an ensemble."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -42,7 +42,7 @@ def default_pixels(tensor: TensorConfig) -> str:
 
 @dataclass
 class Filler:
-    """Fills one input. `notes` says what was done to the value that was given."""
+    """Makes one input's tensor from a user's value. `notes` says what was done to the value."""
 
     tensor: TensorConfig
     shape: Sequence[int] | None

@@ -30,7 +30,10 @@ _DELAY = "max_queue_delay_microseconds"
 
 @dataclass(frozen=True)
 class Insight:
-    """`kind` is for programs; the rest is for people, and its wording may change."""
+    """One finding: a `title`, the evidence as `text`, and `advice` on what to try.
+
+    `kind` is a short fixed name for programs to test. The wording of the rest may change.
+    """
 
     kind: str
     title: str
@@ -39,7 +42,7 @@ class Insight:
 
 
 class Explanation(Sequence[Insight]):
-    """Insights from a trace, most important first."""
+    """A sequence of Insights from a trace, with the most important first."""
 
     def __init__(self, scope: str, insights: Iterable[Insight]) -> None:
         self._scope = scope
@@ -326,7 +329,7 @@ def _is_cheap(window: TraceWindow) -> bool:
 
 
 def _smallest_batch_time(window: TraceWindow) -> float:
-    """No less than the model would take for one request alone."""
+    """An upper bound on the model's time for a single request."""
     took = window.batches.splitting - window.batches.executing
     return float(np.median(took[window.sizes <= np.percentile(window.sizes, 10)]))
 

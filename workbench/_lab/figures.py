@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+# The marks. A run that has one meets no latency budget.
 UNSETTLED = "unsettled"  # the figures are not those of a steady state
 OVERLOADED = "overloaded"  # requests came faster than they were answered
 SHARED = "shared"  # the model had other traffic too
@@ -10,7 +11,7 @@ NOT_CHECKED = "not checked"  # saved before runs had marks
 
 
 def figure(value: float | None) -> str:
-    """About three significant digits, and never an exponent."""
+    """Write a number with about three significant digits, and never an exponent."""
     if value is None or math.isnan(value):
         return "-"
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
@@ -35,6 +36,6 @@ def counted(count: float, noun: str) -> str:
 
 
 def with_marks(label: object, marks: Iterable[str]) -> str:
-    """Such as "concurrency 4 (unsettled, shared)"."""
+    """Add the marks to a label, as in "concurrency 4 (unsettled, shared)"."""
     listed = ", ".join(marks)
     return f"{label} ({listed})" if listed else str(label)

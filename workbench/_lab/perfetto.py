@@ -40,7 +40,7 @@ def _name(what: str, process: int, thread: int, name: str) -> Event:
 
 
 def _rows(starts: Column, ends: Column) -> list[int]:
-    """A row for each interval such that none overlap, as a track's slices must not."""
+    """Give each interval a row so that none overlap, which Perfetto requires of a track."""
     rows = [0] * len(starts)
     busy: list[tuple[int, int]] = []
     free: list[int] = []

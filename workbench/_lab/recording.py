@@ -1,4 +1,4 @@
-"""Every request and batch of a stretch of traffic, measured or simulated, as columns.
+"""Every request and batch of some traffic, measured or simulated, as columns.
 
 Times are integer nanoseconds on one clock with an arbitrary zero, so that replaying them through
 the batching policy is exact.
@@ -95,7 +95,12 @@ class Period:
 
 
 class Recording(ShownAsTable):
-    """Each request's path through the server, and each batch with the reason that it left."""
+    """Each request's path through the server, and each batch with the reason that it left.
+
+    `model` is the model's name, and `simulated` says whether the simulator made it. `len()` is the
+    number of requests. Get one from `model.trace()`, or from the `recording` of a run or a
+    prediction.
+    """
 
     def __init__(
         self,
@@ -110,7 +115,7 @@ class Recording(ShownAsTable):
         encoding: str = "",
         simulated: bool = False,
     ) -> None:
-        """Copies and sorts nothing. Rows may come in any order; `periods` must be in order.
+        """Keep the columns as they are. Rows may come in any order, but `periods` must be sorted.
 
         `encoding` is "json" or "binary" if it is known how the tensors travelled.
         """
@@ -130,7 +135,11 @@ class Recording(ShownAsTable):
 
     @property
     def requests(self) -> dict[str, Array]:
-        """Columns, as `pandas.DataFrame` takes them. Times count from the first arrival."""
+        """A dict of columns with a row for each request, as `pandas.DataFrame` takes it.
+
+        They are received_ms, queued_ms and replied_ms, counted from the first arrival, then rows,
+        priority and batch, which is a row number in `batches`.
+        """
         requests = self._requests
         return {
             **self._in_ms(requests, "received", "queued", "replied"),
@@ -139,7 +148,7 @@ class Recording(ShownAsTable):
 
     @property
     def batches(self) -> dict[str, Array]:
-        """Columns like `requests`, whose `batch` is a row number here."""
+        """A dict of columns: instance, reason, requests, rows, started_ms and ended_ms."""
         batches = self._batches
         return {
             "instance": np.array(self._instances, str)[batches.instance],
@@ -150,25 +159,25 @@ class Recording(ShownAsTable):
         }
 
     def timeline(self) -> Any:
-        """A panel that draws each request flowing into its batch."""
+        """Return a panel that draws each request flowing into its batch."""
         from workbench._notebook.panels import RecordingPanel
 
         return RecordingPanel(self)
 
     def explain(self) -> "Explanation":
-        """What shaped the latest stretch of this traffic, and what to try."""
+        """Return an Explanation of what shaped the latest traffic here, with changes to try."""
         from workbench._lab.explanation import explain
 
         return explain(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that `workbench.read` opens."""
+        """Save it to the file `path`, usually named *.wbrun, which `workbench.read` opens."""
         from workbench._lab.run_file import save
 
         save(self, path)
 
     def to_perfetto(self, path: str | os.PathLike[str]) -> None:
-        """Write a trace in Chrome's JSON format, which Perfetto opens."""
+        """Write a trace to the file `path` in Chrome's JSON format, which Perfetto opens."""
         from workbench._lab.perfetto import export
 
         export(self, path)
@@ -205,6 +214,7 @@ class Recording(ShownAsTable):
 
 
 def recording_from_trace(model: str, trace: TraceColumns, encoding: str = "") -> Recording:
+    """Turn the server's trace of a model into a Recording."""
     batches = Batches(*trace.batches.T.copy())
     codes = np.array([REASON_CODES[reason] for reason in trace.reasons], np.int64)
     several = len({version for version, _ in trace.instances}) > 1

@@ -21,6 +21,7 @@ from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
     from workbench._lab.explanation import Explanation
+    from workbench._lab.simulation.simulator import Prediction
 
 PERCENTILES = (50, 90, 95, 99)
 LATENCY_KEYS = ("mean", *(f"p{rank}" for rank in PERCENTILES))
@@ -35,16 +36,21 @@ KEPT_RUNS = 100
 
 @dataclass(frozen=True)
 class Settings:
-    """How a run was made."""
+    """How a run was made.
+
+    `model`, `version` (None for the newest), `traffic` and `protocol` are as they were asked for.
+    `binary` says whether tensors travelled as bytes or as JSON, and `batch_size` is the mean number
+    of rows in a request. `batching` holds the model's batching settings when the run began; it is
+    empty if the server does not show its configs.
+    """
 
     model: str
     traffic: Traffic
     protocol: str
-    binary: bool  # whether tensors travelled as bytes or as JSON
-    batch_size: float  # rows in a request, on average
+    binary: bool
+    batch_size: float
     version: int | None = None
-    # `BATCHING_KEYS` as the run began; the delay is None without dynamic batching.
-    # Empty if the server does not show its configs.
+    # It has `BATCHING_KEYS`. The delay is None without dynamic batching.
     batching: dict[str, Any] = field(default_factory=dict)
 
 
@@ -62,18 +68,20 @@ class ServerSide:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(ShownAsTable):
-    """One model under one kind of traffic, after the warm-up.
+    """The measured figures of one model under one kind of traffic, without the warm-up.
 
-    `marks` is empty if the figures can be taken as they stand. Otherwise it has "unsettled",
-    "overloaded", "shared" or "not checked", and `notices` says more.
+    `settings`: how the run was made. `name` labels it beside other runs.
+    `requests`, `errors`, `seconds`: how many requests succeeded and failed, and in what time.
+    `latency_ms`: the mean, p50, p90, p95 and p99 of those that succeeded, or NaN if none did.
+    `marks`: empty if the figures can be trusted. Otherwise it has "unsettled", "overloaded",
+        "shared" or "not checked", and `notices` explains why.
+    `kept_up`: False if the load generator, and not the server, limited the figures.
+    `send_times`, `finish_times`: for the last 250,000 requests, in seconds after the warm-up. A
+        failed request finishes at NaN. Pass `send_times` as `arrivals` to replay the traffic.
+    `recording`: the last 20,000 requests as the server saw them, or None for a remote model.
 
-    `requests` succeeded in those `seconds`. Of those that were sent in them, `errors` failed, and
-    `latency_ms` has the mean, p50, p90, p95 and p99 of the others, or NaN if there were none.
-    `send_times` (as scheduled, in order) and `finish_times` (NaN for a failure) are those of the
-    last 250,000, in seconds from the end of the warm-up; pass `send_times` as `arrivals` to replay
-    them. The server's figures count all its traffic to this model, and are None if it offers no
-    statistics. `recording` has the last 20,000 requests as the server saw them, if the run was made
-    through `server[name]`.
+    The figures about batches, the queue and compute come from the server's statistics. They count
+    all traffic to the model, and are None if the server has no statistics.
     """
 
     settings: Settings
@@ -83,7 +91,7 @@ class Run(ShownAsTable):
     latency_ms: dict[str, float]
     send_times: Array
     finish_times: Array
-    kept_up: bool = True  # False if the figures show the generator's limit, not the server's
+    kept_up: bool = True
     notices: tuple[str, ...] = ()
     _server: ServerSide | None = None
     name: str = ""
@@ -97,32 +105,35 @@ class Run(ShownAsTable):
 
     @property
     def mean_batch_size(self) -> float | None:
+        """The mean number of rows in a batch."""
         return self._server.mean_batch_size if self._server else None
 
     @property
     def batch_sizes(self) -> dict[int, int]:
-        """How many batches of each size ran."""
+        """How many batches of each size ran, as a dict by size."""
         return dict(self._server.batch_sizes) if self._server else {}
 
     @property
     def queue_ms(self) -> float | None:
+        """The mean milliseconds that a request waited in the server for its batch to start."""
         return self._server.queue_ms if self._server else None
 
     @property
     def compute_ms(self) -> float | None:
+        """The mean milliseconds that a request's batch took to run."""
         server = self._server
         return server.input_ms + server.infer_ms + server.output_ms if server else None
 
     def timeline(self) -> Any:
-        """A panel that draws each request flowing into its batch."""
+        """Return a panel that draws each request flowing into its batch."""
         return self._recorded().timeline()
 
     def explain(self) -> "Explanation":
-        """What shaped this run, and what to try."""
+        """Return an Explanation of what limited this run, with changes to try."""
         return self._recorded().explain()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that `workbench.read` opens."""
+        """Save it to the file `path`, usually named *.wbrun, which `workbench.read` opens."""
         from workbench._lab.run_file import save
 
         save(self, path)
@@ -136,21 +147,9 @@ class Run(ShownAsTable):
         return self.recording
 
     def _table(self) -> Table:
-        latency = ", ".join(f"{key} {figure(ms)}" for key, ms in self.latency_ms.items())
-        rows = [
-            ("Throughput", f"{figure(self.throughput)} requests/s"),
-            ("Latency, ms", latency),
-            ("Requests", f"{self.requests:,} in {self.seconds:.1f} s, {self.errors:,} errors"),
-        ]
-        if self._server:
-            commonest = sorted(self.batch_sizes.items(), key=lambda item: -item[1])[:6]
-            total = sum(self.batch_sizes.values())
-            shares = "".join(f"; {n / total:.0%} of size {size}" for size, n in commonest)
-            times = f"queue {figure(self.queue_ms)}, compute {figure(self.compute_ms)}"
-            rows += [
-                ("In the server, ms", times),
-                ("Batches", f"mean size {figure(self.mean_batch_size)}{shares}"),
-            ]
+        commonest = sorted(self.batch_sizes.items(), key=lambda item: -item[1])[:6]
+        total = sum(self.batch_sizes.values())
+        rows = figure_rows(self, "".join(f"; {n / total:.0%} of size {k}" for k, n in commonest))
         if self.settings.batching:
             rows.append(("Config", describe_batching(self.settings.batching)))
         title = f"{_title(self.settings)}, {with_marks(self.settings.traffic, self.marks)}"
@@ -159,10 +158,10 @@ class Run(ShownAsTable):
 
 
 class Runs(TableOf[Run]):
-    """Several runs, shown side by side."""
+    """A sequence of runs, shown side by side in one table."""
 
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
-        """One row for each run, as text. It is also written to `path`, if given."""
+        """Return CSV text with one row for each run, and write it to `path` if one is given."""
         text = io.StringIO()
         writer = csv.DictWriter(text, _CSV_COLUMNS, lineterminator="\n")
         writer.writeheader()
@@ -173,13 +172,13 @@ class Runs(TableOf[Run]):
         return text.getvalue()
 
     def plot(self) -> Any:
-        """A panel that overlays them: throughput against latency, and how latencies spread."""
+        """Return a panel that charts throughput against latency, and the spread of latencies."""
         from workbench._notebook.panels import RunsPanel
 
         return RunsPanel(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a file that `workbench.read` opens."""
+        """Save them to the file `path`, usually named *.wbrun, which `workbench.read` opens."""
         from workbench._lab.run_file import save
 
         save(self, path)
@@ -215,9 +214,11 @@ class Runs(TableOf[Run]):
 
 
 def compare(*runs: "Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]") -> Runs:
-    """Put runs side by side. A dict names them: `compare({"before": a, "after": b})`.
+    """Put runs side by side, and return them as one Runs table.
 
-    Runs of one name, such as a benchmark's, make one line in `plot()`.
+    Each of `runs` is a run, several runs, or a benchmark or load, whose result is waited for. A
+    dict names them: `compare({"before": a, "after": b})`. Runs of one name make one line in
+    `plot()`.
     """
     return Runs(run for given in runs for run in _flatten(given))
 
@@ -242,6 +243,21 @@ def _title(settings: Settings) -> str:
     protocol = "gRPC" if settings.protocol == "grpc" else "HTTP"
     rows = "" if settings.batch_size == 1 else f", {settings.batch_size:g} rows a request"
     return f"{settings.model}{version} over {protocol}{' with JSON' * (not settings.binary)}{rows}"
+
+
+def figure_rows(result: "Run | Prediction", batch_shares: str = "") -> list[tuple[str, str]]:
+    """The rows of a table of figures, which read the same whether measured or simulated."""
+    latency = ", ".join(f"{key} {figure(ms)}" for key, ms in result.latency_ms.items())
+    rows = [
+        ("Throughput", f"{figure(result.throughput)} requests/s"),
+        ("Latency, ms", latency),
+        ("Requests", f"{result.requests:,} in {result.seconds:.1f} s, {result.errors:,} errors"),
+    ]
+    if result.mean_batch_size is not None:
+        times = f"queue {figure(result.queue_ms)}, compute {figure(result.compute_ms)}"
+        rows.append(("In the server, ms", times))
+        rows.append(("Batches", f"mean size {figure(result.mean_batch_size)}{batch_shares}"))
+    return rows
 
 
 def describe_batching(batching: dict[str, Any]) -> str:
@@ -288,52 +304,52 @@ def _cell(value: object) -> object:
 
 
 class RunHistory:
-    """Runs by name, oldest first. Runs of one name make one line on a chart."""
+    """A model's latest runs by name, oldest first. Runs of one name make one line on a chart."""
 
     def __init__(self, runs: Iterable[Run] = (), *, most: int | None = KEPT_RUNS) -> None:
         self._lock = threading.Lock()
         self._most = most
-        self._lines: dict[str, list[Run]] = {}
+        self._by_name: dict[str, list[Run]] = {}
         self.add(runs)
 
     @property
     def runs(self) -> Runs:
         with self._lock:
-            return Runs(run for line in self._lines.values() for run in line)
+            return Runs(run for group in self._by_name.values() for run in group)
 
     def add(self, runs: Iterable[Run]) -> None:
         """A name that is taken gets a number, so that no run is replaced or mixed with others."""
-        lines: dict[str, list[Run]] = {}
+        by_name: dict[str, list[Run]] = {}
         for run in runs:
-            lines.setdefault(run.name or _default_name(run), []).append(run)
+            by_name.setdefault(run.name or _default_name(run), []).append(run)
         with self._lock:
-            for wanted, line in lines.items():
+            for wanted, group in by_name.items():
                 names = (wanted if number == 1 else f"{wanted} ({number})" for number in count(1))
-                name = next(name for name in names if name not in self._lines)
-                self._lines[name] = [replace(run, name=name) for run in line]
-            while self._most and len(self._lines) > 1 and self._size() > self._most:
-                del self._lines[next(iter(self._lines))]
+                name = next(name for name in names if name not in self._by_name)
+                self._by_name[name] = [replace(run, name=name) for run in group]
+            while self._most and len(self._by_name) > 1 and self._size() > self._most:
+                del self._by_name[next(iter(self._by_name))]
 
     def rename(self, name: str, to: str) -> None:
         to = to.strip()
         with self._lock:
             if not to:
                 raise RequestError("a run needs a name")
-            if to != name and to in self._lines:
+            if to != name and to in self._by_name:
                 raise RequestError(f"other runs are already called '{to}'; choose another name")
-            self._lines = {
+            self._by_name = {
                 to if key == name else key: (
-                    [replace(run, name=to) for run in line] if key == name else line
+                    [replace(run, name=to) for run in group] if key == name else group
                 )
-                for key, line in self._lines.items()
+                for key, group in self._by_name.items()
             }
 
     def remove(self, name: str) -> None:
         with self._lock:
-            self._lines.pop(name, None)
+            self._by_name.pop(name, None)
 
     def _size(self) -> int:
-        return sum(map(len, self._lines.values()))
+        return sum(map(len, self._by_name.values()))
 
 
 def _default_name(run: Run) -> str:

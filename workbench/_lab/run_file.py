@@ -63,7 +63,7 @@ def save(result: Recording | Run | Runs, path: str | os.PathLike[str]) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Recording | Run | Runs:
-    """Open what `save()` wrote: a recording, a run or several runs."""
+    """Open the file at `path` that `save()` wrote, and return its Recording, Run or Runs."""
     source = as_path(path)
     with explained(f"read {source}"):
         if not source.is_file():
@@ -123,7 +123,7 @@ def _too_large(source: Path) -> WorkbenchError:
 
 
 class _Writer:
-    """Gives each thing's part of the manifest, and gathers its columns under `folder`."""
+    """Returns the manifest's entry for a run or recording, and collects its columns."""
 
     def __init__(self) -> None:
         self.columns: dict[str, bytes] = {}
@@ -255,7 +255,7 @@ def _require(condition: object, complaint: str) -> None:
 
 
 def _known(kind: Any, data: Json) -> Json:
-    """The keys that are fields of that dataclass."""
+    """Return the entries of `data` that are fields of the dataclass `kind`."""
     return {field.name: data[field.name] for field in fields(kind) if field.name in data}
 
 

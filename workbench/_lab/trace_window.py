@@ -1,4 +1,4 @@
-"""The latest stretch of a recording's traffic, and the measures that explanations draw on."""
+"""The latest window of a recording's traffic, and the measures that explanations use."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,8 +9,8 @@ from workbench._lab.recording import REASON_CODES, Batches, Column, Recording, R
 from workbench._server.scheduling import Reason
 from workbench._triton.tensors import Array
 
-_PAUSE_NS = 1_000_000_000  # a silence this long ends a stretch...
-_ENOUGH_REQUESTS = 20  # ...if this many came after it
+_PAUSE_NS = 1_000_000_000  # a window starts after a silence this long
+_ENOUGH_REQUESTS = 20  # a silence counts only if this many requests came after it
 _ENOUGH_BATCHES = 4  # of one size, to trust their median time
 
 
@@ -60,7 +60,7 @@ class TraceWindow:
         self.throughput = self.count / self.span * 1e9
 
     def share(self, *reasons: str) -> float:
-        """Of the batches, those that left for one of these reasons."""
+        """The share of the batches that left for one of these reasons."""
         return float(np.isin(self.batches.reason, [REASON_CODES[each] for each in reasons]).mean())
 
     @cached_property
@@ -93,10 +93,10 @@ class TraceWindow:
         return last
 
     def handling_at(self, percentile: float) -> float:
-        """Decoding one request and encoding its reply.
+        """A percentile of the time to decode one request and encode its reply.
 
-        Requests that come together are decoded in turn and then queued, so each one's decoding
-        ends when the next begins. Likewise a batch's replies share the time until its last.
+        Requests that come together are decoded in turn and then queued, so each one's decoding ends
+        when the next begins. Likewise a batch's replies share the time until its last.
         """
         order = np.argsort(self.requests.received)
         received, queued = self.requests.received[order], self.requests.queued[order]
@@ -106,10 +106,10 @@ class TraceWindow:
 
     @cached_property
     def handling(self) -> float:
-        """The usual time of that work.
+        """The usual time to decode one request and encode its reply.
 
-        Under load, replies also wait for other batches', so it is capped by the time in which any
-        request was being decoded or answered.
+        Under load, replies also wait for those of other batches, so it is capped by the time in
+        which any request was being decoded or answered.
         """
         starts = np.concatenate([self.requests.received, self.batches.ended])
         ends = np.concatenate([self.requests.queued, self._last_replies])
@@ -117,7 +117,7 @@ class TraceWindow:
 
     @cached_property
     def delay_share(self) -> float:
-        """Of a request's time, the part spent waiting for the queue delay to run out."""
+        """The share of a request's time that it spent waiting for the queue delay to run out."""
         requests = self.requests
         waited = self.batches.assigned[requests.batch] - requests.queued
         delayed = self.batches.reason[requests.batch] == REASON_CODES[Reason.DELAY]
@@ -125,14 +125,14 @@ class TraceWindow:
 
     @cached_property
     def model_time(self) -> float:
-        """The usual time of a batch's instance for each request in it."""
+        """The median of a batch's time divided by its number of requests."""
         return float(np.median((self.batches.ended - self.batches.started) / self.sizes))
 
     @cached_property
     def timings(self) -> tuple[list[BatchTime], list[BatchTime]]:
         """By size, the batches that ran alone and those that ran beside another.
 
-        Any batch since the model was loaded counts, if it has this stretch's commonest shape.
+        Any batch since the model was loaded counts, if it has this window's commonest shape.
         """
         requests, batches = self.recording._requests, self.recording._batches
         shapes = np.zeros(len(batches.rows), np.int64)
@@ -147,14 +147,14 @@ class TraceWindow:
 
     @cached_property
     def cost_range(self) -> tuple[BatchTime, BatchTime] | None:
-        """The smallest and the largest size timed under like conditions, if twofold apart."""
+        """The smallest and largest batch sizes timed alike, if one is at least twice the other."""
         ranges = [(each[0], each[-1]) for each in self.timings if each]
         ranges = [(small, large) for small, large in ranges if large.rows >= 2 * small.rows]
         return max(ranges, key=lambda pair: pair[1].rows / pair[0].rows, default=None)
 
     @cached_property
     def contention(self) -> tuple[BatchTime, BatchTime] | None:
-        """One size alone and beside another instance's batch: the size with the middle ratio."""
+        """The times of one batch size alone and beside another batch, for the median slowdown."""
         alone, beside = ({each.rows: each for each in timings} for timings in self.timings)
         pairs = [(alone[rows], beside[rows]) for rows in alone if rows in beside]
         if not pairs or len(np.unique(self.batches.instance)) < 2:

@@ -1,4 +1,4 @@
-"""When requests are sent. Pure and seeded, so a real load and a simulated one can be the same."""
+"""When requests are sent. It is seeded, so a real load and a simulated one can be the same."""
 
 import itertools
 import random
@@ -18,12 +18,12 @@ _PATTERNS = ("even", "poisson", "bursty")
 
 @dataclass(frozen=True, repr=False)
 class Traffic:
-    """A closed loop or an open one. Build it with `Traffic._of`, which checks the values.
+    """When the requests of a load or a simulation are sent.
 
-    Closed: `concurrency` clients each send again as soon as they are answered. Open: requests
-    leave on a schedule, answered or not. `arrivals` is then "even", "poisson" (independent
-    users) or "bursty" (eight at once, at Poisson times), at a mean `rate` a second; or it holds
-    the send times to replay, in seconds.
+    In a closed loop, `concurrency` clients each send again as soon as they are answered. In an open
+    loop, requests leave on a schedule at a mean `rate` a second, answered or not. `arrivals` is
+    then "even", "poisson" (independent users), "bursty" (eight at once, at Poisson times), or the
+    send times to replay, in seconds. `seed` fixes the random times.
     """
 
     concurrency: int | None = None
@@ -40,6 +40,7 @@ class Traffic:
         arrivals: str | Iterable[float] | None = None,
         seed: int = 0,
     ) -> "Traffic":
+        """Make one from a user's arguments, which are checked."""
         seed = whole_number("seed", seed, 0, 2**32 - 1)
         if concurrency is not None:
             if rate is not None or arrivals is not None:
@@ -67,7 +68,7 @@ class Traffic:
         return isinstance(self.arrivals, tuple)
 
     def _schedule(self) -> Iterator[float]:
-        """An open loop's schedule, in seconds from 0. Only a replay's ends."""
+        """An open loop's send times, in seconds from 0. They are endless, except in a replay."""
         if isinstance(self.arrivals, tuple):
             return iter(self.arrivals)
         if self.rate is None:
@@ -93,7 +94,7 @@ def _poisson(rate: float, chance: random.Random) -> Iterator[float]:
 
 
 def _send_times(given: Iterable[float]) -> tuple[float, ...]:
-    """In order and counted from the first, so that timestamps from a log will do."""
+    """Sort the times and count them from the first, so that a log's timestamps will do."""
     values = list(itertools.islice(given, MAX_REPLAYED + 1))
     if not 1 <= len(values) <= MAX_REPLAYED:
         raise RequestError(f"a replay takes from 1 to {MAX_REPLAYED:,} send times")

@@ -2,7 +2,6 @@
 
 import re
 import ssl
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,13 @@ from workbench._base.files import FilePath, as_path, decode_text
 
 # Generated code gets saved and shared, so it reads the token from here and never holds it.
 TOKEN_VARIABLE = "WORKBENCH_TOKEN"
+_CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_send_message_length", -1),
+    # Otherwise channels share connections, and with them the wait after a failed attempt.
+    ("grpc.use_local_subchannel_pool", 1),
+)
 
 
 def checked_token(token: object) -> str:
@@ -40,13 +46,15 @@ def read_credential(file: FilePath) -> bytes:
 
 @dataclass(frozen=True)
 class Access:
+    """A client's token and TLS settings."""
+
     token: str | None = field(default=None, repr=False)
     ca_file: Path | None = None  # certificates to trust in place of the machine's
     server_name: str | None = None  # the name in the server's certificate, if not the host's
 
     @classmethod
     def of(cls, token: object, ca_file: FilePath | None) -> "Access":
-        """From what a user typed."""
+        """Make one from a user's arguments, which are checked."""
         access = cls(
             None if token is None else checked_token(token),
             None if ca_file is None else as_path(ca_file).absolute(),
@@ -57,7 +65,7 @@ class Access:
 
     @property
     def headers(self) -> dict[str, str]:
-        """In lower case, which gRPC insists on."""
+        """The header that carries the token. Its name is in lower case, as gRPC requires."""
         return {"authorization": f"Bearer {self.token}"} if self.token else {}
 
     def ssl_context(self) -> ssl.SSLContext:
@@ -72,16 +80,16 @@ class Access:
             raise RequestError(f"{self.ca_file} holds no certificate in PEM form") from None
         return context
 
-    def grpc_channel(
-        self, api: Any, authority: str, tls: bool, options: Sequence[tuple[str, Any]]
-    ) -> Any:
-        """`api` is `grpc` or `grpc.aio`."""
+    def grpc_channel(self, api: Any, host: str, port: int, tls: bool) -> Any:
+        """Open a channel. `api` is the module `grpc` or `grpc.aio`."""
         import grpc
 
+        target = f"dns:///[{host}]:{port}" if ":" in host else f"dns:///{host}:{port}"
+        options: list[tuple[str, object]] = list(_CHANNEL_OPTIONS)
         if not tls:
-            return api.insecure_channel(f"dns:///{authority}", options)
+            return api.insecure_channel(target, options)
         if self.server_name:
-            options = [*options, ("grpc.ssl_target_name_override", self.server_name)]
+            options.append(("grpc.ssl_target_name_override", self.server_name))
         trusted = read_credential(self.ca_file) if self.ca_file else None
         credentials = grpc.ssl_channel_credentials(trusted)
-        return api.secure_channel(f"dns:///{authority}", credentials, options)
+        return api.secure_channel(target, credentials, options)

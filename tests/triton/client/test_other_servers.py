@@ -4,7 +4,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
 
@@ -87,6 +89,36 @@ def test_nothing_listening(protocol):
         pytest.raises(errors.UnavailableError, match=f"server answers at {url} .*refused"),
     ):
         client.metadata("echo")
+
+
+@pytest.mark.parametrize(
+    ("code", "details", "message"),
+    [
+        ("UNAVAILABLE", "failed to connect to the database", "^failed to connect to the database$"),
+        ("DEADLINE_EXCEEDED", "upstream: Deadline Exceeded", "^upstream: Deadline Exceeded$"),
+        (None, "", r"did not answer within 0\.2 s"),
+    ],
+)
+def test_a_grpc_failure_is_not_judged_by_its_words(code, details, message):
+    release = threading.Event()
+
+    def answer(request, context):
+        return context.abort(grpc.StatusCode[code], details) if code else release.wait()
+
+    methods = {"ModelMetadata": grpc.unary_unary_rpc_method_handler(answer)}
+    service = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", methods)
+    other = grpc.server(ThreadPoolExecutor(2), [service])
+    endpoint = Endpoint(grpc_url=f"127.0.0.1:{other.add_insecure_port('127.0.0.1:0')}")
+    other.start()
+    try:
+        with (
+            Client(endpoint, timeout=None if code else 0.2) as client,
+            pytest.raises(errors.UnavailableError, match=message),
+        ):
+            client.metadata("echo")
+    finally:
+        release.set()
+        other.stop(0).wait()
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,7 @@ def build_requests(
     shapes: Mapping[str, Sequence[int]] | None = None,
     batch_size: int | None = None,
 ) -> list[Tensors]:
+    """Turn a load's `inputs`, `shapes` and `batch_size` options into its requests."""
     if not isinstance(shapes, Mapping | None):
         raise RequestError(f"shapes must be a dict such as {{'INPUT': [3, 224]}}, not {shapes!r}")
     chosen = {name: _parse_shape(model, name, shape) for name, shape in (shapes or {}).items()}
@@ -202,7 +203,7 @@ def _read(path: Path) -> bytes:
 
 
 def _lines(content: bytes) -> list[bytes]:
-    """As UTF-8 if the file is text, and otherwise as they are."""
+    """The file's lines, converted to UTF-8 if it starts with a byte order mark."""
     with suppress(UnicodeError):
         if content.startswith((BOM_UTF8, BOM_UTF16_LE, BOM_UTF16_BE)):
             content = decode_text(content).encode()

@@ -90,7 +90,7 @@ class Load(ShownAsTable, Job[Run]):
 
     @property
     def windows(self) -> list[dict[str, Any]]:
-        """The last ten minutes as the client saw them, about four dicts a second.
+        """The last ten minutes as the client saw them, as a list of about four dicts a second.
 
         Each has time (epoch seconds), throughput, errors, and p50_ms, p95_ms and p99_ms, which are
         None if nothing succeeded.
@@ -165,12 +165,12 @@ class Benchmark(ShownAsTable, Job[Runs]):
 
     @property
     def runs(self) -> Runs:
-        """The runs so far. They stay here even if a later one fails."""
+        """The runs that have finished so far. They stay here even if a later one fails."""
         return self._runs
 
     @property
     def progress(self) -> float:
-        """From 0 to 1."""
+        """How much of the benchmark is done, from 0 to 1."""
         return self._progress
 
     @property
@@ -180,19 +180,16 @@ class Benchmark(ShownAsTable, Job[Runs]):
 
     def _work(self) -> Runs:
         try:
-            return self._sweep()
+            for level, traffic in enumerate(self._levels):
+                if self._stopping.is_set():
+                    break
+                self._level, self._stage = level, "starting"
+                run = self._runner.measure(traffic, self._stopping, self._on_report)
+                if run.requests:
+                    self._runs = Runs((*self._runs, run))
         finally:
             if self._keep:
                 self._keep(self._runs)
-
-    def _sweep(self) -> Runs:
-        for level, traffic in enumerate(self._levels):
-            if self._stopping.is_set():
-                break
-            self._level, self._stage = level, "starting"
-            run = self._runner.measure(traffic, self._stopping, self._on_report)
-            if run.requests:
-                self._runs = Runs((*self._runs, run))
         if not self._stopping.is_set():
             self._progress = 1.0
         return self._runs

@@ -20,11 +20,12 @@ Failure: TypeAlias = tuple[int | str | None, bytes]
 
 @dataclass(frozen=True)
 class LoadSpec:
+    """Everything that the generator needs to send one load."""
+
     protocol: str
     host: str
     port: int
     tls: bool
-    channel_options: tuple[tuple[str, int], ...]  # for gRPC
     payloads: list[bytes]  # whole encoded requests, sent in turn
     traffic: Traffic
     timing: LoadTiming
@@ -43,7 +44,7 @@ class Report:
     # Three numbers for each request: when it was due, when it finished, and 1 if it succeeded.
     requests: "array[float]" = field(default_factory=lambda: array("d"))
     first_failure: Failure | None = None
-    late_seconds: float = 0.0  # in all, through the generator's own fault
+    late_seconds: float = 0.0  # the total by which the generator sent requests late
     held: int = 0  # requests that waited because too many were unanswered
     cpu_seconds: float = 0.0
     warming: bool = False
@@ -51,9 +52,9 @@ class Report:
 
 
 class Event(Enum):
-    OPENED = auto()  # the measured window; any earlier one was only warm-up
-    CLEARED = auto()  # the requests from before it took a while, and are now answered
-    CLOSED = auto()
+    OPENED = auto()  # the measured window began; any earlier one was only warm-up
+    CLEARED = auto()  # slow requests from before the window are now answered
+    CLOSED = auto()  # the window ended
     COMPLETED = auto()  # every request that was due in it is answered
 
 
@@ -68,12 +69,12 @@ class WindowEdge:
 
 @dataclass(frozen=True)
 class FinalReport:
-    """The last message."""
+    """The generator's last message."""
 
     failure: Failure | None = None  # what every request met, if the generator gave up
     timed_out: bool = False
-    seconds: float = 0.0  # that the window's answers took
-    marks: dict[str, str] = field(default_factory=dict)  # sentences by their marks
+    seconds: float = 0.0  # the time that the window's answers took
+    marks: dict[str, str] = field(default_factory=dict)  # each mark, with a sentence on why
     unanswered: int = 0
     longest_wait: float = 0.0  # of a request that was due in the window and never answered
 

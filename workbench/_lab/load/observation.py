@@ -41,7 +41,7 @@ def _latencies_ms(columns: Array) -> Array:
 
 
 def chart_point(report: Report) -> dict[str, Any]:
-    """One point of a live chart."""
+    """The figures of one report, as a point of a live chart."""
     columns = _columns(report)
     latencies = _latencies_ms(columns)
     p50, p95, p99 = (
@@ -58,7 +58,10 @@ def chart_point(report: Report) -> dict[str, Any]:
 
 
 class WindowTotals:
-    """One window. Call `close` at its end, go on adding reports, and then call `finish`."""
+    """Adds up one measured window in bounded memory.
+
+    Call `close` at the window's end, go on adding reports, and then call `finish`.
+    """
 
     def __init__(self, start: float = 0.0, kept_requests: int = KEPT_REQUESTS) -> None:
         self.start, self.end = start, math.inf
@@ -139,8 +142,8 @@ class WindowTotals:
         due, finished, succeeded = columns[:, columns[0].argsort(kind="stable")]
         return due - self.start, np.where(succeeded == 1, finished - self.start, np.nan)
 
-    def against_littles_law(self, clients: int, seconds: float) -> str:
-        """A sentence, unless throughput times latency is the number of clients."""
+    def littles_law_warning(self, clients: int, seconds: float) -> str:
+        """Return a warning unless throughput times latency equals the number of clients."""
         if not (counted := self._timed + self.errors) or not seconds:
             return ""
         each_seconds = (self._total_ms / 1000 + self._failing_seconds) / counted
@@ -152,8 +155,8 @@ class WindowTotals:
             "they are not those of a steady state. Give it a longer warm-up or more seconds."
         )
 
-    def generator_limits(self, most_unanswered: int) -> list[str]:
-        """The ways in which the generator did not send what it was asked to."""
+    def generator_warnings(self, most_unanswered: int) -> list[str]:
+        """Return a warning for each way in which the generator did not send as asked."""
         if not self._timed:
             return []
         found = []
@@ -177,6 +180,7 @@ class WindowTotals:
 
 
 def batching_from_json(config: dict[str, Any]) -> dict[str, Any]:
+    """The batching settings in a config's JSON form, or {} if there is no config."""
     if not config:
         return {}
     dynamic = config.get("dynamic_batching")
@@ -194,7 +198,7 @@ def batching_from_json(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def gains(before: dict[str, Any], after: dict[str, Any]) -> Counter[str | int] | None:
-    """What the counters gained, or None if a reload set them back in between."""
+    """How much each counter grew, or None if a reload reset the counters in between."""
     earlier = {entry.get("version"): _counters(entry) for entry in before.get("model_stats", [])}
     gained: Counter[str | int] = Counter()
     for entry in after.get("model_stats", []):
@@ -207,7 +211,7 @@ def gains(before: dict[str, Any], after: dict[str, Any]) -> Counter[str | int] |
 
 
 def server_side(before: dict[str, Any], after: dict[str, Any]) -> ServerSide | None:
-    """None if nothing ran, or if a reload set the statistics back in between."""
+    """The server's figures between two readings, or None if nothing ran or they were reset."""
     gained = gains(before, after)
     if not (gained and gained["batches"] and gained["requests"]):
         return None
@@ -222,7 +226,7 @@ def server_side(before: dict[str, Any], after: dict[str, Any]) -> ServerSide | N
 
 
 def others_share(before: dict[str, Any], after: dict[str, Any], sent: int, rows: int) -> float:
-    """What the model served beyond `sent` requests of at most `rows` rows, as a share of those."""
+    """How much more the model served than our `sent` requests of at most `rows`, as a share."""
     gained = gains(before, after) if before and sent else None
     if not gained:
         return 0.0
@@ -247,7 +251,10 @@ def _counters(entry: dict[str, Any]) -> Counter[str | int]:
 
 
 class LoadObserver:
-    """Make it before the generator starts, give it the messages in order, then call `finish`."""
+    """Follows one load, and reads the server's statistics at the edges of its window.
+
+    Make it before the generator starts, give it the messages in order, then call `finish`.
+    """
 
     def __init__(self, spec: LoadSpec, most_rows: int, read: Callable[[], Statistics]) -> None:
         self._traffic, self._most_rows, self._read = spec.traffic, most_rows, read
@@ -270,7 +277,7 @@ class LoadObserver:
         if Event.OPENED in self._edges:
             self.totals.add(report)
 
-    def note(self, edge: WindowEdge) -> None:
+    def add_edge(self, edge: WindowEdge) -> None:
         if edge.event is Event.OPENED:
             self.totals, self.opened_epoch, self._edges = WindowTotals(edge.at), edge.epoch, {}
         elif Event.OPENED not in self._edges:
@@ -294,7 +301,7 @@ class LoadObserver:
         return server_side(first[1], last[1]) if first and first[1] and last else None
 
     def marks(self) -> dict[str, str]:
-        """The marks that the run earns, each with a sentence."""
+        """The run's marks, each with a sentence on why."""
         marks, totals = dict(self._final.marks), self.totals
         if self._traffic.rate and self._refuses():
             share = totals.errors / (totals.errors + totals.requests)
@@ -322,10 +329,10 @@ class LoadObserver:
                 "and the latencies leave it out. Give it more seconds."
             )
         clients = self._traffic.concurrency
-        return self.totals.against_littles_law(clients, self.seconds) if clients else ""
+        return self.totals.littles_law_warning(clients, self.seconds) if clients else ""
 
     def _others_share(self) -> float:
-        """A lower bound: whatever this run may have sent counts as its own."""
+        """A lower bound on other clients' traffic, as a share of this run's."""
         if not (opened := self._edges.get(Event.OPENED)):
             return 0.0
         unanswered, rows = self._final.unanswered, self._most_rows

@@ -38,7 +38,6 @@ from workbench._triton.client import (
     version_number,
     version_text,
 )
-from workbench._triton.client.endpoint import CHANNEL_OPTIONS
 from workbench._triton.tensors import Tensors
 
 _TIMEOUT_SECONDS = 600  # the server gives a batch 300, and a request may wait behind another
@@ -48,7 +47,7 @@ _SHORT_SECONDS = 60
 
 @dataclass(frozen=True)
 class LocalServer:
-    """What a load can do only for a server that was started from here."""
+    """A server that was started from here, whose trace and garbage collector a load can reach."""
 
     core: ServerCore
     model: str
@@ -87,6 +86,8 @@ def checked_seconds(seconds: float | None) -> float | None:
 
 
 class LoadRunner:
+    """Holds a model's encoded requests, and measures them under any traffic."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -131,7 +132,7 @@ class LoadRunner:
         self._payloads = [self._encode(request) for request in requests]
 
     def check(self, traffic: Traffic) -> None:
-        """Over HTTP each client needs a connection, which is an open file."""
+        """Refuse more HTTP clients than the limit on open files allows."""
         clients = traffic.concurrency or 0
         if self._address.protocol == "http" and clients > (most := most_connections()):
             raise RequestError(
@@ -143,6 +144,7 @@ class LoadRunner:
     def measure(
         self, traffic: Traffic, stopping: threading.Event, on_report: Callable[[Report], None]
     ) -> Run:
+        """Run the generator until it ends or `stopping` is set, and return the figures."""
         spec, local = self._spec(traffic), self._local
         is_short = (self.timing.seconds or 0) <= _SHORT_SECONDS
         held = local.hold_collections() if local and is_short else nullcontext()
@@ -158,7 +160,7 @@ class LoadRunner:
                         on_report(message)
                         observer.add(message)
                     elif isinstance(message, WindowEdge):
-                        observer.note(message)
+                        observer.add_edge(message)
                     else:
                         self._check(final := message)
             observer.finish(final)
@@ -171,8 +173,8 @@ class LoadRunner:
         marks = observer.marks()
         if changed:
             marks[UNSETTLED] = "The model's batching changed during this run; the figures mix both."
-        generator_limits = totals.generator_limits(spec.most_unanswered)
-        notices = [*marks.values(), *generator_limits]
+        generator_warnings = totals.generator_warnings(spec.most_unanswered)
+        notices = [*marks.values(), *generator_warnings]
         if totals.errors and totals.first_failure:
             first = self._error(totals.first_failure)
             notices.append(f"{totals.errors:,} requests failed. The first error: {first}")
@@ -187,7 +189,7 @@ class LoadRunner:
             totals.errors,
             totals.latency_ms(),
             *totals.times(),
-            kept_up=not generator_limits,
+            kept_up=not generator_warnings,
             notices=tuple(notices),
             _server=observer.server_side(),
             name=self.name,
@@ -199,7 +201,7 @@ class LoadRunner:
         return Client(self._endpoint, timeout=min(self._timeout, _LOOKUP_SECONDS))
 
     def _optional(self, fetch: Callable[[str, Version], dict[str, Any]]) -> dict[str, Any]:
-        """Configs and statistics are extensions, and a load does not depend on them."""
+        """Return {} on an error, since configs and statistics are extensions of the protocol."""
         try:
             return fetch(self.model, self._version)
         except WorkbenchError:
@@ -231,7 +233,6 @@ class LoadRunner:
             host=address.host,
             port=address.port,
             tls=address.tls,
-            channel_options=CHANNEL_OPTIONS,
             payloads=self._payloads,
             traffic=traffic,
             timing=timing,

@@ -141,13 +141,10 @@ class GrpcSender(Sender):
         import grpc
 
         super().__init__(spec, answered)
-        host = f"[{spec.host}]" if ":" in spec.host else spec.host
-        self._channel = spec.access.grpc_channel(
-            grpc.aio, f"{host}:{spec.port}", spec.tls, spec.channel_options
-        )
+        self._channel = spec.access.grpc_channel(grpc.aio, spec.host, spec.port, spec.tls)
         self._metadata = tuple(spec.access.headers.items())
         self._infer: Any = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
-        self._refusal = grpc.aio.AioRpcError
+        self._rpc_error = grpc.aio.AioRpcError
 
     async def connect(self, connections: int) -> None:
         while (state := self._channel.get_state(try_to_connect=True)).name in (
@@ -162,7 +159,12 @@ class GrpcSender(Sender):
     async def _call(self, ticket: int, payload: bytes) -> None:
         try:
             await self._infer(payload, metadata=self._metadata)
-        except self._refusal as error:
-            self.answered(ticket, (error.code().name, (error.details() or "").encode()))
+        except self._rpc_error as error:
+            code, details = error.code().name, error.details() or ""
+            # A busy server and an absent one give the same code, but only one has a connection.
+            if code == "UNAVAILABLE" and self._channel.get_state().name != "READY":
+                self.answered(ticket, (None, details.rpartition(": ")[2].encode()))
+            else:
+                self.answered(ticket, (code, details.encode()))
         else:
             self.answered(ticket, None)

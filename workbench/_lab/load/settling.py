@@ -18,7 +18,7 @@ from statistics import fmean, stdev, variance
 from workbench._lab.figures import OVERLOADED, UNSETTLED
 from workbench._lab.traffic import BURST_SIZE, Traffic
 
-PAUSE_AFTER_FAILURE = 0.01  # a client's, so that one which is refused at once does not spin
+PAUSE_AFTER_FAILURE = 0.01  # seconds, so that a client which is refused at once does not spin
 LITTLE_TOLERANCE = 0.1
 REFUSED_SHARE = 0.01  # a server that turns away more of a rate does not keep up with it
 _WARMUP_SECONDS = 0.25  # at least
@@ -26,15 +26,16 @@ _SLICE_SECONDS = 0.25
 _FEWEST_SLICES, _PARTS, _KEPT_SLICES = 4, 8, 256
 _TOLERANCE = 0.1
 _LOOSE_TOLERANCE = 0.25  # where the time is fixed, so that a busy host's noise marks few runs
-_FEW_ANSWERS, _MANY_ANSWERS = 10, 200  # wanted; many once an open loop's requests meet in a queue
-_PATIENT_SECONDS = 8.0  # by then, the loose tolerance will do for noise that is no drift
+# A window needs few answers, or many once an open loop's requests wait for each other.
+_FEW_ANSWERS, _MANY_ANSWERS = 10, 200
+_PATIENT_SECONDS = 8.0  # after this, noise without drift need only meet the loose tolerance
 _OVERLOAD_SECONDS = 3.0  # how long an overload must last to end a run
 _LEAST_GROWTH = 0.02  # of the latency in an overload, in seconds a second
 
 
 @dataclass(frozen=True)
 class LoadTiming:
-    """How long to warm up and to measure. None leaves that to the figures."""
+    """How long to warm up and to measure. With None, the figures decide when they are steady."""
 
     warmup: float | None = None
     seconds: float | None = None  # infinite for a load that runs until it is stopped
@@ -53,7 +54,7 @@ class _Slice:
 
 
 def _merged(slices: Sequence[_Slice], parts: int) -> list[_Slice]:
-    """Neighbours joined, so that there are at most that many."""
+    """Join neighbouring slices so that there are at most `parts`."""
     parts = min(parts, len(slices))
     cuts = [len(slices) * part // parts for part in range(parts + 1)]
     return [
@@ -70,10 +71,10 @@ def _merged(slices: Sequence[_Slice], parts: int) -> list[_Slice]:
 
 
 def drift_and_error(logarithms: Sequence[float]) -> tuple[float, float]:
-    """Of a figure's values over time, as shares of it.
+    """How much a figure drifted and how uncertain its mean is, both as shares of it.
 
     The drift is how far the second half is from the first, or 0 if noise would explain that. The
-    error is twice the standard error of their mean.
+    error is twice the standard error of the mean.
     """
     half = len(logarithms) // 2
     first, second = logarithms[:half], logarithms[half:]
@@ -84,7 +85,7 @@ def drift_and_error(logarithms: Sequence[float]) -> tuple[float, float]:
 
 
 class SteadyStateDetector:
-    """Give it each answer, and call `advance` when `due`. Times are seconds from the first send."""
+    """Give it each answer, and call `advance` when `due`. Times are seconds from the start."""
 
     def __init__(self, traffic: Traffic, timing: LoadTiming) -> None:
         self._traffic, self._timing = traffic, timing
@@ -149,7 +150,7 @@ class SteadyStateDetector:
         return 0.0 if self.warming else min(1 - (self._given_end - now) / self._timing.seconds, 1)
 
     def marks(self) -> dict[str, str]:
-        """The mark that the window earns, if any, with a sentence on it."""
+        """The window's mark, if it has one, with a sentence on why."""
         if self._traffic._replayed:  # it has no steady state, and all of it is measured
             return {}
         if growth := self._growth():
@@ -163,7 +164,7 @@ class SteadyStateDetector:
                 UNSETTLED: "The run ended before its first round of requests was answered, so its "
                 "latencies may be far too low. Give it a longer warmup."
             }
-        if len(self._useful()) < _FEWEST_SLICES:
+        if len(self._nonempty()) < _FEWEST_SLICES:
             return {
                 UNSETTLED: "Too few requests were answered to tell whether the figures had "
                 "settled. Give it more seconds."
@@ -217,7 +218,7 @@ class SteadyStateDetector:
         length = now - self.start
         if now >= self.limit and (self._slices or self._slice.answers):
             self.close(now)
-        elif length < self._least or len(self._useful()) < _FEWEST_SLICES:
+        elif length < self._least or len(self._nonempty()) < _FEWEST_SLICES:
             return
         elif self._growth():
             self._overloaded_since = min(self._overloaded_since, now)
@@ -237,28 +238,32 @@ class SteadyStateDetector:
         if rate and abs(whole.answers / whole.seconds / rate - 1) > _TOLERANCE:
             return  # by chance, the arrivals so far are not like the rate
         drift, error = self._drift_and_error()
-        lawful = not clients or abs(in_flight / clients - 1) <= LITTLE_TOLERANCE / 2
+        fits_littles_law = not clients or abs(in_flight / clients - 1) <= LITTLE_TOLERANCE / 2
         may_reopen = self._timing.warmup is None and now + 1.5 * length <= self.limit
         # What still varies over many answers is the host, and waiting seldom makes that better.
         patience = min(now / _PATIENT_SECONDS, 1) if whole.answers >= _MANY_ANSWERS else 0
-        if drift <= _TOLERANCE and error <= max(_TOLERANCE, patience * _LOOSE_TOLERANCE) and lawful:
+        if (
+            drift <= _TOLERANCE
+            and error <= max(_TOLERANCE, patience * _LOOSE_TOLERANCE)
+            and fits_littles_law
+        ):
             self.close(now)
         elif may_reopen and (drift > _TOLERANCE or length >= 2 * self._least):
             self._least = 1.5 * length
             self._open(now)
 
-    def _useful(self) -> list[_Slice]:
+    def _nonempty(self) -> list[_Slice]:
         return [each for each in self._slices if each.successes and each.seconds]
 
     def _drift_and_error(self) -> tuple[float, float]:
-        parts = _merged(self._useful(), _PARTS)
+        parts = _merged(self._nonempty(), _PARTS)
         if self._traffic.concurrency:
             return drift_and_error([math.log(part.successes / part.seconds) for part in parts])
         return drift_and_error([part.log_latency / part.successes for part in parts])
 
     def _growth(self) -> float:
-        """Seconds a second by which even the quickest answers fall behind, in an overload."""
-        traffic, slices = self._traffic, self._useful()
+        """In an overload, the seconds by which the quickest answers fall behind each second."""
+        traffic, slices = self._traffic, self._nonempty()
         if not traffic.rate or len(slices) < _FEWEST_SLICES:
             return 0.0
         quarters = _merged(slices, 4)

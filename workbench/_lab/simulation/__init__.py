@@ -1,1 +1,6 @@
-"""Predicts what a config would do, by driving the server's own batcher on a virtual clock."""
+"""Predicts what a config would do, by driving the server's own batcher on a virtual clock.
+
+`profiling` times the model and `calibration` the server around it. `engine` simulates with those
+costs, `outcome` turns its events into figures, and `simulator`, `tuning` and `stepping` are what
+the user holds.
+"""

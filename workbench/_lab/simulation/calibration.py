@@ -1,8 +1,8 @@
 """Learns the server's own overheads from a few seconds of real load on a private server.
 
-The probes are always the same, whatever is predicted afterwards. Their traces show most overheads
-directly. The rest are hidden in waits for a core or for the interpreter, so a fit then scales the
-overheads until simulating the probes gives the latencies that were measured.
+It sends a fixed set of short loads, called probes. Their traces show most overheads directly. The
+rest are hidden in waits for a core or for the interpreter, so `fit` then scales the overheads until
+simulating the probes gives the latencies that were measured.
 """
 
 import math
@@ -57,6 +57,8 @@ _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the ba
 
 @dataclass(frozen=True)
 class CalibrationRun:
+    """One probe: its config, its workload and what was measured."""
+
     variant: ConfigVariant
     workload: Workload
     run: Run
@@ -65,7 +67,10 @@ class CalibrationRun:
 def fit(
     costs: ModelCosts, overheads: Overheads, probes: Sequence[CalibrationRun]
 ) -> tuple[ModelCosts, Overheads]:
-    """Gauss-Newton on the logarithms. What no probe can tell stays at its first estimate."""
+    """Scale the estimates to fit the probes, by Gauss-Newton on their logarithms.
+
+    A value that no probe depends on keeps its first estimate.
+    """
 
     def misfit(point: Array) -> Array:
         scaled = _scaled(costs, overheads, point)
@@ -140,10 +145,10 @@ def calibrate(
     on_progress: Callable[[float], None],
 ) -> tuple[ModelCosts, Overheads]:
     wanted, probes = _probes(model, costs), {}
-    with model.open_private_server() as private_server:
+    with model.open_private_server() as server:
         for done, (name, (traffic, settings)) in enumerate(wanted.items(), 1):
             variant = model.base_config.changed(settings)
-            run = private_server.measure(variant, traffic, _TIMING, stopping)
+            run = server.measure(variant, traffic, _TIMING, stopping)
             if stopping.is_set():
                 raise CancelledError("the calibration was stopped")
             if OVERLOADED not in run.marks:  # or its latency would tell only how long it ran
@@ -205,7 +210,7 @@ def _probes(model: MeasuredModel, costs: ModelCosts) -> dict[str, tuple[Traffic,
 
 
 def _live_costs(costs: ModelCosts, lone: Recording) -> ModelCosts:
-    """Between real requests, caches cool and cores sleep, which a tight loop does not show."""
+    """Add what a live server costs a batch: between requests, caches cool and cores sleep."""
     batches = lone._batches
     took = batches.splitting - batches.executing
     expected = np.array([interpolate(costs.timing(1).ns, rows) for rows in batches.rows])
@@ -250,7 +255,7 @@ def _overheads(lone: Recording, crowd: Recording) -> Overheads:
 
 
 def _stalls(lone: Recording) -> tuple[tuple[int, int], ...]:
-    """When the time from one of a lone client's batches to the next was unusually long."""
+    """The length of each unusually long gap between a lone client's batches, and when it came."""
     ends, between = lone._batches.splitting[:-1], lone._batches.executing[1:]
     if len(ends) < 10:
         return ()
@@ -259,7 +264,7 @@ def _stalls(lone: Recording) -> tuple[tuple[int, int], ...]:
     times, lengths = ends[held], excess[held].astype(np.int64)
     if not len(times):
         return ()
-    # The stretch is taken as a circle, so the first one follows the last.
+    # The recording is taken as a circle, so the first one follows the last.
     gaps = np.diff(times, prepend=times[-1] - (between[-1] - ends[0])) - np.roll(lengths, 1)
     return tuple(zip(lengths.tolist(), np.maximum(gaps, 0).tolist(), strict=True))
 
@@ -288,6 +293,6 @@ def _reply_gaps(recording: Recording) -> Array:
 
 
 def _factors(samples: Array) -> tuple[float, ...]:
-    """In the order that they came, since slow moments come in runs. Their mean is 1."""
+    """The samples over their mean. They keep their order, since slow moments come in runs."""
     kept = samples[-_JITTER_SAMPLES:]
     return tuple((kept / kept.mean()).tolist()) if len(kept) and kept.mean() > 0 else (1.0,)

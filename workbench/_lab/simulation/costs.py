@@ -20,7 +20,7 @@ _WORTH_BATCHING = 1.2
 
 
 def interpolate(points: Mapping[int, float], size: float) -> float:
-    """Straight lines between the points; past the last, the slope of the curve's second half."""
+    """Interpolate between the points. Past the last, extend the slope of the second half."""
     sizes, times = list(points), list(points.values())
     if size <= sizes[-1]:
         return float(np.interp(size, sizes, times))
@@ -32,11 +32,12 @@ def interpolate(points: Mapping[int, float], size: float) -> float:
 
 
 class CostCurve(ShownAsTable):
-    """Milliseconds for one batch, by batch size: `CostCurve({1: 2.0, 32: 3.5})`.
+    """How long a model takes for one batch, by batch size: `CostCurve({1: 2.0, 32: 3.5})`.
 
-    Sizes between those given lie on straight lines. `slowdown` is how many times longer a batch
-    takes while a second instance is running too: 1 if instances are independent, as on separate
-    GPUs, and 2 if they take turns on one device.
+    `ms` maps batch sizes to milliseconds. Sizes between them lie on straight lines, and
+    `curve(size)` gives the time for any size. `slowdown` is how many times longer a batch takes
+    while a second instance is running too: 1 if instances are independent, as on separate GPUs, and
+    2 if they take turns on one device.
     """
 
     def __init__(self, ms: Mapping[int, float], *, slowdown: float = 1) -> None:
@@ -66,15 +67,17 @@ class CostCurve(ShownAsTable):
 
     @property
     def ms(self) -> dict[int, float]:
+        """The milliseconds for each batch size that was given or measured."""
         return dict(self._ms)
 
     @property
     def slowdown(self) -> float:
+        """How many times longer a batch takes while a second instance is running too."""
         return self._slowdown
 
     @property
     def measured(self) -> bool:
-        """False if it was typed in."""
+        """True if it was measured on a model, and False if it was typed in."""
         return bool(self._model)
 
     @property
@@ -94,13 +97,17 @@ class CostCurve(ShownAsTable):
     def simulate(
         self, concurrency: int | Iterable[int] | None = None, **options: Any
     ) -> "Prediction | Predictions":
-        """As `Model.simulate`, on an ideal server that spends no time of its own."""
+        """Predict the figures on an ideal server, which spends no time of its own.
+
+        `concurrency` is the number of clients, and `options` are the traffic and batching settings
+        of `Model.simulate`. It returns a Prediction, or Predictions if any argument is a list.
+        """
         from workbench._lab.simulation.simulator import Simulator
 
         return Simulator.ideal(self).simulate(concurrency, **options)
 
     def stepper(self, **settings: Any) -> "Stepper":
-        """As `Model.stepper`."""
+        """Return a Stepper with this cost. `settings` are the batching settings of `configure`."""
         from workbench._lab.simulation.stepping import Stepper
 
         base_config = BaseConfig.plain(max(self._ms), variable_shapes=True)

@@ -1,7 +1,8 @@
-"""A server on a virtual clock, around the real `Batcher`.
+"""A server on a virtual clock, around the real `Batcher`. Times are nanoseconds.
 
-The event loop and the instance threads run Python one at a time, so `now` is the time on that one
-line. Two things happen beside it: batches compute, and the client reads answers and sends.
+The real event loop and instance threads run Python one at a time, so `now` is the time on that
+single timeline. Two things happen beside it: batches compute, and the client reads answers and
+sends requests.
 """
 
 import heapq
@@ -35,17 +36,17 @@ class Overheads:
     wire: int = 0  # from a write until the other process has woken to read it
     decode: int = 0  # the event loop's work to read a request
     enqueue: int = 0  # to queue it, once it has read all that came together
-    reply: int = 0  # and to answer it
-    turn: int = 0  # its extra work each time that it wakes
-    chill: int = 0  # and up to this much more, the longer it has been idle
+    reply: int = 0  # to answer it
+    turn: int = 0  # the event loop's extra work each time that it wakes
+    chill: int = 0  # the most that a long idle time adds to that
     wake: int = 0  # for a sleeping thread to start running
-    handover: int = 0  # and for one that had to wait for another to stop
-    lag: int = 0  # of the load generator's timer
-    late: int = 0  # of the delay's timer
-    gather: tuple[int, int] = (0, 0)  # for a batch, and for each request in it
-    finish: tuple[int, int] = (0, 0)  # splitting, recording and handing back, likewise
+    handover: int = 0  # for a thread that had to wait for another to stop
+    lag: int = 0  # how late the load generator's timer fires
+    late: int = 0  # how late the queue delay's timer fires
+    gather: tuple[int, int] = (0, 0)  # gathering inputs: for a batch, and for each request in it
+    finish: tuple[int, int] = (0, 0)  # splitting and recording outputs, in the same two parts
     wake_jitter: Sequence[float] = (1.0,)  # factors on `wake` and `wire`, taken in turn
-    work_jitter: Sequence[float] = (1.0,)  # and on the work of each turn of the loop
+    work_jitter: Sequence[float] = (1.0,)  # factors on the work of each turn of the loop
     # Pauses of the whole server, each with the time since the one before, taken in turn.
     stalls: Sequence[tuple[int, int]] = ()
 
@@ -76,10 +77,12 @@ class BatchTiming:
 
 @dataclass(frozen=True)
 class ModelCosts:
+    """What a model's batches cost, from which `speed` derives it for any instance count."""
+
     timings: Mapping[int, BatchTiming]  # by the instance count that they were measured under
     slowdown: float = 1  # of two batches that run at once
     jitter: Sequence[float] = (0.0,)
-    extra: float = 0  # that a batch takes in a live server
+    extra: float = 0  # the further time that a batch takes in a live server
     cooling: float = 0  # as in `BatchSpeed`
     sharing: float = 1  # a factor on the slowdowns
     crowding: float = 1  # a factor on what other threads' work costs a running batch
@@ -152,7 +155,7 @@ class Execution:
 
 
 class Device:
-    """The batches that are computing. They share its speed, so it counts time in work done."""
+    """The batches that are computing. They share its speed, so it tracks the work left in each."""
 
     def __init__(self, speed: BatchSpeed) -> None:
         self._cost, self._slowdowns, self._crowdings = speed.cost, speed.slowdowns, speed.crowding
@@ -189,7 +192,7 @@ class Device:
         return execution
 
     def crowd(self, cpu_ns: int) -> None:
-        """Other threads needed a core for this long."""
+        """Slow the running batches, because other threads needed a core for this long."""
         lost = cpu_ns * self.crowding
         self._work -= lost / self._slowdowns[len(self.running)]
         self.due += int(lost)
@@ -202,6 +205,8 @@ class Device:
 
 
 class Engine:
+    """Plays out the event loop, the instance threads and the client, one event at a time."""
+
     def __init__(
         self, settings: BatchSettings, instances: int, speed: BatchSpeed, overheads: Overheads
     ) -> None:
@@ -245,7 +250,7 @@ class Engine:
         self._inbox += map(SimulatedRequest, sent.tolist(), arrivals.tolist(), self._request_specs)
 
     def run(self, requests: int) -> None:
-        """Until that many are answered or refused, or nothing is left to happen."""
+        """Run until that many requests are answered or refused, or nothing is left to happen."""
         policy, device, inbox, threads = self._policy, self._device, self._inbox, self._threads
         late, handover = self._overheads.late, self._overheads.handover
         expires = _has_timeouts(policy.settings)

@@ -18,7 +18,7 @@ from workbench._lab.simulation.scenarios import BaseConfig, ConfigVariant, Reque
 from workbench._lab.traffic import Traffic
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Endpoint
-from workbench._triton.config import ModelConfig
+from workbench._triton.config.proto import copy_of
 from workbench._triton.tensors import Tensors, to_raw
 
 DISTURBING_REQUESTS = 20  # to the real server, while a private copy is measured
@@ -61,8 +61,7 @@ class MeasuredModel:
     @cached_property
     def identity(self) -> Hashable:
         """Stays the same while only the batching changes, so measurements remain good."""
-        config = ModelConfig()
-        config.CopyFrom(self.config)
+        config = copy_of(self.config)
         config.max_batch_size = min(config.max_batch_size, 1)
         for field in ("dynamic_batching", "instance_group", "version_policy"):
             config.ClearField(field)
@@ -78,11 +77,11 @@ class MeasuredModel:
 
     @property
     def threads(self) -> int:
-        """That each served instance may use."""
+        """How many threads each served instance may use."""
         return self._served.placements[0].threads
 
     def without_full_gc(self) -> AbstractContextManager[None]:
-        """For a simulation. If the server is in another process, this one is left alone."""
+        """Hold off full garbage collections during a simulation, if they would pause the server."""
         return no_full_collections() if isinstance(self.core, ServerCore) else nullcontext()
 
     def plan(self, text: str) -> ServedModel:
@@ -102,7 +101,7 @@ class MeasuredModel:
 
 
 class PrivateServer:
-    """A private server. It reads the model's files and keeps its configs in memory."""
+    """A server for measurements. It reads the model's files and keeps its configs in memory."""
 
     def __init__(self, model: MeasuredModel, handle: int, endpoint: Endpoint) -> None:
         self._model, self._handle, self._endpoint = model, handle, endpoint
@@ -128,7 +127,7 @@ class PrivateServer:
 
 
 def _digest(requests: Sequence[Tensors]) -> bytes:
-    """Of the values too, since a model's time can depend on them."""
+    """A hash of the shapes and the values, since a model's time can depend on both."""
     digest = hashlib.sha256()
     for request in requests:
         for name, array in request.items():

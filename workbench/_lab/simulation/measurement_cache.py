@@ -40,6 +40,8 @@ class _Measurements:
 
 
 class MeasurementCache:
+    """One model's cost curve and its server's overheads, each measured when first needed."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()  # two measurements at once would spoil each other
         self._measured: _Measurements | None = None
@@ -138,14 +140,14 @@ class Preparation(Job[Simulator]):
 
 
 class OtherPrograms:
-    """Watches their use of the CPU from now on."""
+    """Measures how much of the CPU other programs use from now on."""
 
     def __init__(self) -> None:
         self._began, self._used = time.monotonic(), self._seconds()
 
     def share(self) -> float:
-        """Of all cores, from 0 to 1."""
-        # The use is that of the whole host, so here its cores count and a container's quota not.
+        """Their share of all cores so far, from 0 to 1."""
+        # The use is that of the whole host, so its cores count, and not a container's quota.
         available = (time.monotonic() - self._began) * (os.cpu_count() or 1)
         return max(0, self._seconds() - self._used) / available
 

@@ -1,4 +1,4 @@
-"""One run of the engine, and what it comes to."""
+"""Runs the engine once, and turns its events into figures."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ _LONGER = (1, 4, 16)
 
 
 class Outcome:
-    """The figures leave out a warm-up, as a measurement's do. A replay has none."""
+    """The figures of one simulation. Like a measurement's, they leave out a warm-up."""
 
     def __init__(
         self, variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
@@ -73,7 +73,7 @@ class Outcome:
     def _is_past_capacity(
         self, variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
     ) -> bool:
-        """Just past it the backlog grows too slowly to see, so compare with a saturated server."""
+        """Compare with a saturated server, since a slight overload grows too slowly to see."""
         rate, room = (
             workload.traffic.rate or 0,
             variant.instances * max(1, variant.config.max_batch_size),
@@ -114,7 +114,7 @@ def _column(things: Iterable[object], name: str) -> Array:
 
 
 def _after_warmup(sizes: Array, answered: int, traffic: Traffic) -> int:
-    """The first batch that counts."""
+    """The index of the first batch after the warm-up."""
     warmup = max(answered * _WARMUP_SHARE, 2 * (traffic.concurrency or 0))
     first = int(np.searchsorted(np.cumsum(sizes), warmup)) + 1
     return first if first < len(sizes) else 0

@@ -87,7 +87,7 @@ class Profiler:
             model.core.close(handle)
 
     def _sweep(self, instances: int) -> tuple[dict[int, float], BatchTiming]:
-        """Round after round over the sizes, so that a passing disturbance spoils none of them."""
+        """Time each size in several rounds, so that a passing disturbance spoils none of them."""
         self._time(instances, [1])
         runs = self._first_pass(instances)
         samples = {size: times for run in runs for size, times in run.samples.items()}

@@ -35,6 +35,8 @@ MOST_PREDICTIONS = 256
 
 @dataclass(frozen=True)
 class ConfigVariant:
+    """The base config with some batching settings changed."""
+
     text: str  # as config.pbtxt would read
     config: ModelConfig  # as it would be served
     instances: int
@@ -45,7 +47,7 @@ class ConfigVariant:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """As `configure` takes them. The delay is None if there is no dynamic batching."""
+        """The settings as `configure` takes them. The delay is None without dynamic batching."""
         settings = batching_of(self.config)
         if not self.config.HasField("dynamic_batching"):
             settings["max_queue_delay_microseconds"] = settings["preferred_batch_size"] = None
@@ -54,7 +56,7 @@ class ConfigVariant:
 
 @dataclass(frozen=True)
 class BaseConfig:
-    """A config, and what `configure` would make of it."""
+    """The config that predictions start from. `complete` finishes a text as a load would."""
 
     text: str
     complete: Callable[[str], ConfigVariant]
@@ -73,6 +75,7 @@ class BaseConfig:
         return cls(_PLAIN_CONFIG % (max_batch_size, -1 if variable_shapes else 1), complete)
 
     def changed(self, settings: Mapping[str, Any]) -> ConfigVariant:
+        """The variant that `configure(**settings)` would serve."""
         if unknown := settings.keys() - SETTINGS:
             raise RequestError(
                 f"there is no setting {min(unknown)!r}; the settings are {', '.join(SETTINGS)}"
@@ -110,7 +113,7 @@ def cases_of(
     requests: int | None = None,
     **settings: Any,
 ) -> Case | list[Case]:
-    """A list if any argument holds several values, with each combination of them."""
+    """Check the arguments of `simulate`. If any holds several values, list each combination."""
     if unknown := settings.keys() - SETTINGS:
         raise RequestError(
             f"simulate has no option {min(unknown)!r}; it takes concurrency, rate, arrivals, "

@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -16,7 +16,7 @@ from workbench._lab.figures import OVERLOADED, UNSETTLED, figure, with_marks
 from workbench._lab.load.runner import checked_seconds
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording
-from workbench._lab.run import Run, describe_batching
+from workbench._lab.run import Run, describe_batching, figure_rows
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.outcome import Outcome, recording_of, settled_outcome
@@ -39,12 +39,19 @@ _NOTICES = {
     "how long it lasts.",
     UNSETTLED: "The simulated latency had not settled by the end. Simulate more requests.",
 }
+SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
 _COMPARED = ("mean", "p50", "p99")
 _ONE_ROW: Sequence[RequestSpec] = ((1, (), 0),)
 
 
 class Prediction(ShownAsTable):
-    """One config under one kind of traffic, simulated. Its figures are named as a Run's are."""
+    """The simulated figures of one config under one kind of traffic.
+
+    `settings` holds the config's batching settings, and `traffic` what was sent. `throughput`,
+    `latency_ms`, `requests`, `errors`, `seconds`, `batch_sizes`, `queue_ms`, `compute_ms` and
+    `marks` mean what they do in a Run. `overloaded` is True if requests came faster than they were
+    answered.
+    """
 
     def __init__(self, simulator: "Simulator", variant: ConfigVariant, workload: Workload) -> None:
         self._simulator, self._variant = simulator, variant
@@ -65,48 +72,40 @@ class Prediction(ShownAsTable):
 
     @property
     def mean_batch_size(self) -> float:
-        sizes = self.batch_sizes
-        return sum(size * count for size, count in sizes.items()) / (
-            sum(sizes.values()) or math.nan
-        )
+        """The mean number of rows in a batch."""
+        rows = sum(size * count for size, count in self.batch_sizes.items())
+        return rows / (sum(self.batch_sizes.values()) or math.nan)
 
     @property
     def notices(self) -> tuple[str, ...]:
+        """Sentences on how far the prediction can be trusted."""
         notices = self._simulator.notices(max(self.batch_sizes, default=1))
         return (*notices, *(_NOTICES[mark] for mark in self.marks))
 
     @cached_property
     def recording(self) -> Recording:
-        """Each simulated request and batch."""
+        """A Recording of each simulated request and batch."""
         with self._simulator.without_full_gc():
             return recording_of(self._simulator.name, self._variant, self._executions)
 
     def measure(self, seconds: float | None = None) -> "Measurement":
-        """Run this config and traffic for real, on a private server, and compare.
+        """Run this config and traffic for real on a private server, and return a Measurement job.
 
-        It runs until the figures settle, or for the length of a replay, unless `seconds` is given.
+        It measures for `seconds`. Left out, it runs until the figures settle, or to the end of a
+        replay. The job's result is a Comparison.
         """
-        return self._simulator.measure(self, checked_seconds(seconds))
+        measurement = Measurement(self, checked_seconds(seconds))
+        self._simulator.register_job(measurement)
+        return measurement
 
     def _table(self) -> Table:
-        latency = ", ".join(f"{key} {figure(ms)}" for key, ms in self.latency_ms.items())
-        rows = [
-            ("Throughput", f"{figure(self.throughput)} requests/s"),
-            ("Latency, ms", latency),
-            ("Requests", f"{self.requests:,} in {self.seconds:.1f} s, {self.errors:,} errors"),
-            (
-                "In the server, ms",
-                f"queue {figure(self.queue_ms)}, compute {figure(self.compute_ms)}",
-            ),
-            ("Batches", f"mean size {figure(self.mean_batch_size)}"),
-            ("Config", describe_batching(self.settings)),
-        ]
+        rows = [*figure_rows(self), ("Config", describe_batching(self.settings))]
         title = f"Simulated: {self._simulator.name}, {with_marks(self.traffic, self.marks)}"
         return Table(("Figure", "Value"), rows, title, self.notices)
 
 
 class Predictions(TableOf[Prediction]):
-    """Several predictions, shown side by side."""
+    """A sequence of predictions, shown side by side in one table."""
 
     def _table(self) -> Table:
         header = ["Traffic", *SETTING_HEADER, "Requests/s", "Mean ms", "p50 ms", "p99 ms"]
@@ -127,9 +126,6 @@ class Predictions(TableOf[Prediction]):
         return Table(header, rows, title, list(notes))
 
 
-SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
-
-
 def setting_cells(settings: dict[str, Any]) -> tuple[object, ...]:
     delay, preferred = settings["max_queue_delay_microseconds"], settings["preferred_batch_size"]
     return (
@@ -142,14 +138,14 @@ def setting_cells(settings: dict[str, Any]) -> tuple[object, ...]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(ShownAsTable):
-    """A prediction beside what really happened."""
+    """The `predicted` figures beside the `measured` Run."""
 
     predicted: Prediction
     measured: Run
 
     @property
     def error(self) -> dict[str, float]:
-        """Of throughput, mean, p50 and p99: 0.1 means that the prediction was 10% too high."""
+        """The relative error of throughput, mean, p50 and p99. 0.1 means predicted 10% too high."""
         return {
             key: predicted / measured - 1 if measured else math.nan
             for key, (predicted, measured) in self._pairs().items()
@@ -185,10 +181,11 @@ class Comparison(ShownAsTable):
 
 
 class Measurement(ShownAsTable, Job[Comparison]):
-    """A prediction that is being checked. The result is a Comparison."""
+    """A job that checks a prediction against a real load. Its result is a Comparison."""
 
     def __init__(self, prediction: Prediction, seconds: float | None) -> None:
         self._prediction, self._timing = prediction, LoadTiming(seconds=seconds)
+        self._model = prediction._simulator.model_to_measure()
         usual = prediction.seconds if prediction.traffic._replayed else self._timing.least
         self._expected_seconds = 1 + (seconds or usual)
         self._began = monotonic()
@@ -196,15 +193,15 @@ class Measurement(ShownAsTable, Job[Comparison]):
 
     @property
     def progress(self) -> float:
-        """From 0 to 1."""
+        """An estimate of how much is done, from 0 to 1."""
         share = (monotonic() - self._began) / self._expected_seconds
         # Past its expected end it slows down, as the figures may take longer to settle.
         return 1.0 if self.done else 0.8 * share if share < 1 else 1 - 0.2 / share
 
     def _work(self) -> Comparison:
         predicted = self._prediction
-        with predicted._simulator.model_to_measure().open_private_server() as private_server:
-            run = private_server.measure(
+        with self._model.open_private_server() as server:
+            run = server.measure(
                 predicted._variant, predicted.traffic, self._timing, self._stopping
             )
         if not run.requests:
@@ -214,27 +211,27 @@ class Measurement(ShownAsTable, Job[Comparison]):
     def _table(self) -> Table:
         if self.done and not self.error:
             return self.result()._table()
-        table = self._prediction._table()
         state = f"Failed: {self.error}" if self.error else f"Measuring, {self.progress:.0%} done."
-        return Table(table.header, table.rows, table.title, [state])
+        return replace(self._prediction._table(), notes=[state])
 
 
 @dataclass(frozen=True)
 class Simulator:
+    """A config, a model's costs and a server's overheads, from which predictions are made."""
+
     base_config: BaseConfig
     curve: CostCurve
     costs: ModelCosts
     overheads: Overheads
     model: "MeasuredModel | None" = None
-    from_given_cost: bool = True  # the cost is not the subject's own
+    from_given_cost: bool = True  # the user gave the curve, so no model here has that cost
     warnings: Sequence[str] = ()  # about the measurements behind it
     register_job: Callable[[Job[Any]], None] = lambda job: None  # so that jobs end with the server
 
     @classmethod
     def ideal(cls, curve: CostCurve) -> "Simulator":
-        return cls(
-            BaseConfig.plain(max(curve.ms)), curve, ModelCosts.from_curve(curve), Overheads()
-        )
+        config = BaseConfig.plain(max(curve.ms))
+        return cls(config, curve, ModelCosts.from_curve(curve), Overheads())
 
     @property
     def name(self) -> str:
@@ -277,12 +274,6 @@ class Simulator:
                 "to measure, call simulate on a model and leave out cost"
             )
         return self.model
-
-    def measure(self, prediction: Prediction, seconds: float | None) -> Measurement:
-        self.model_to_measure()
-        measurement = Measurement(prediction, seconds)
-        self.register_job(measurement)
-        return measurement
 
 
 # Makes a simulator, unless the event is set first, and reports its progress from 0 to 1.

@@ -27,7 +27,11 @@ _BECAUSE = {
 
 
 class Stepper(ShownAsTable):
-    """An ideal server whose clock moves only when it is told to. Each action returns it."""
+    """An ideal server whose clock moves only when you tell it to.
+
+    Call `send`, `step` and `wait`, and read `story` to see what the batcher did and why. Each of
+    the three returns the stepper, so calls can be chained. `settings` holds its batching settings.
+    """
 
     def __init__(self, name: str, variant: ConfigVariant, curve: CostCurve) -> None:
         self.settings: dict[str, Any] = variant.settings
@@ -45,11 +49,12 @@ class Stepper(ShownAsTable):
 
     @property
     def now_ms(self) -> float:
+        """The time on the clock, in milliseconds from the start."""
         return self._now / 1e6
 
     @property
     def next_ms(self) -> float | None:
-        """When the next event is due, if one is."""
+        """The time of the next event in milliseconds, or None if nothing is due."""
         return None if self._due() == NEVER else self._due() / 1e6
 
     @property
@@ -77,7 +82,7 @@ class Stepper(ShownAsTable):
 
     @property
     def instances(self) -> list[dict[str, Any] | None]:
-        """Each one's batch, with requests, rows, reason and started_ms, or None if it is idle."""
+        """Each instance's batch, with requests, rows, reason and started_ms, or None if idle."""
         running = {
             batch.instance: self._batch(batch)
             | {"reason": str(batch.reason), "started_ms": batch.started_ns / 1e6}
@@ -88,7 +93,7 @@ class Stepper(ShownAsTable):
 
     @property
     def latencies_ms(self) -> dict[int, float]:
-        """Of each request that has been answered, by its number."""
+        """The latency of each answered request in milliseconds, by the request's number."""
         return {
             self._numbers[request]: (each.ended - request.sent) / 1e6
             for each in self._finished
@@ -97,11 +102,15 @@ class Stepper(ShownAsTable):
 
     @property
     def recording(self) -> Recording:
-        """The batches that have finished."""
+        """A Recording of the batches that have finished."""
         return recording_of(self._name, self._variant, self._finished)
 
     def send(self, count: int = 1, *, rows: int = 1, shape: int = 1, priority: int = 0) -> Self:
-        """Requests arrive now, one after another. Only equal `shape`s can share a batch."""
+        """Make `count` requests arrive now, one after another, and return the stepper.
+
+        Each has `rows` rows. `shape` is a number that stands for its input's shape; only requests
+        of equal shape can share a batch. `priority` is its level, where 0 is the config's default.
+        """
         count = whole_number("count", count, 1, _MOST_AT_ONCE)
         rows = whole_number("rows", rows, 1, max(1, self._variant.config.max_batch_size))
         shape = whole_number("shape", shape, 1, 2**31)
@@ -139,7 +148,7 @@ class Stepper(ShownAsTable):
         return self._record([opening], self._policy.release(batch.instance, due))
 
     def wait(self, ms: float) -> Self:
-        """Let that much time pass, with whatever falls due in it."""
+        """Let `ms` milliseconds pass, with every event due in them, and return the stepper."""
         passing = round(number("ms", ms, 0, 3_600_000) * 1e6)
         end = self._now + passing
         while self._due() <= end:

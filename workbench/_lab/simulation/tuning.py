@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import CancelledError, RequestError, WorkbenchError
@@ -15,7 +15,7 @@ from workbench._base.ranges import MAX_REPLICAS
 from workbench._lab.figures import OVERLOADED, figure, with_marks
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run, describe_batching
-from workbench._lab.simulation.outcome import settled_outcome
+from workbench._lab.simulation.outcome import Outcome, settled_outcome
 from workbench._lab.simulation.scenarios import BaseConfig, ConfigVariant, Workload
 from workbench._lab.simulation.simulator import SETTING_HEADER, Prepare, Simulator, setting_cells
 from workbench._lab.traffic import Traffic
@@ -33,34 +33,42 @@ _ALIKE = 0.02  # a config that is listed later has to be this much better
 _REPLICA_REQUESTS = 2000
 
 
-class Figures(Protocol):
-    @property
-    def throughput(self) -> float: ...
-    @property
-    def latency_ms(self) -> dict[str, float]: ...
-    @property
-    def errors(self) -> int: ...
-    @property
-    def marks(self) -> tuple[str, ...]: ...
+@dataclass(frozen=True)
+class _KeptFigures:
+    """An Outcome without its batches, since hundreds of whole ones would fill the memory."""
+
+    throughput: float
+    latency_ms: dict[str, float]
+    errors: int
+    marks: tuple[str, ...]
+
+
+Figures: TypeAlias = Run | Outcome | _KeptFigures
 
 
 @dataclass(eq=False)
 class Point:
-    """One config that the tuner tried. `throughput` and `p99_ms` are simulated."""
+    """One config that the tuner tried.
+
+    `settings` are its batching settings, and `throughput`, `p99_ms` and `marks` are simulated.
+    `measured` is its real Run, if it had one. `meets_budget` goes by that run if there is one, and
+    is False for marked figures. `current` is True for the config being served, and `on_frontier` if
+    no other point has both more throughput and a lower p99.
+    """
 
     settings: dict[str, Any]
     throughput: float
     p99_ms: float
-    meets_budget: bool  # as measured, if it was; never with a mark
+    meets_budget: bool
     current: bool = False
     on_frontier: bool = False
     measured: Run | None = None
-    marks: tuple[str, ...] = ()  # of the simulation
+    marks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Goal:
-    """Within the budget: the most throughput or, at a fixed rate, the lowest p99."""
+    """The most throughput within the p99 budget or, at a fixed rate, the lowest p99."""
 
     p99_ms: float
     closed_loop: bool
@@ -68,18 +76,18 @@ class Goal:
     def met(self, figures: Figures) -> bool:
         return figures.latency_ms["p99"] <= self.p99_ms and not (figures.errors or figures.marks)
 
-    def merit(self, figures: Figures) -> float:
+    def score(self, figures: Figures) -> float:
         if self.closed_loop and self.met(figures):
             return figures.throughput
         return 1 / figures.latency_ms["p99"] if figures.throughput else 0
 
     def rank(self, figures: Figures) -> tuple[bool, bool, float]:
-        """Higher is better."""
-        return self.met(figures), not figures.errors, self.merit(figures)
+        """A key to sort figures by. Higher is better."""
+        return self.met(figures), not figures.errors, self.score(figures)
 
     def beats(self, challenger: Figures, current: Figures, margin: float) -> bool:
-        *standing, merit = self.rank(current)
-        return self.rank(challenger) > (*standing, merit * (1 + margin))
+        *tier, score = self.rank(current)
+        return self.rank(challenger) > (*tier, score * (1 + margin))
 
 
 def candidates(
@@ -128,7 +136,7 @@ def _batchings(
 
 
 def mark_frontier(points: Sequence[Point]) -> None:
-    """Those that no other beats in both throughput and p99. Marked ones are a last resort."""
+    """Flag the points that no other beats in both figures. Marked ones count only if all are."""
     best = 0.0
     for point in sorted(
         [point for point in points if not point.marks] or points,
@@ -140,7 +148,7 @@ def mark_frontier(points: Sequence[Point]) -> None:
 
 @dataclass(frozen=True)
 class ConfigEditor:
-    """How a config is shown and applied."""
+    """The model's functions that show a change of config and apply it."""
 
     diff: Callable[[str, str], str]
     apply: Callable[[str, str], Any]  # the new text, and the text that it was made from
@@ -148,10 +156,14 @@ class ConfigEditor:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tuning(ShownAsTable):
-    """Every config that was tried. `winner` is None if there is nothing worth applying.
+    """The result of `tune`: every config that was tried, and the best one.
 
-    At a fixed rate, `replicas` is how many servers like this one keep it within the budget, under
-    the winner or else the current config. It is None if no number of them would.
+    `traffic`, `p99_ms`: what it tuned for.
+    `points`: each config that was tried.
+    `winner`: the best point, or None if there is nothing worth applying. `diff` shows its change.
+    `verdict`, `notices`: the conclusion in words, and warnings about it.
+    `replicas`: at a fixed rate, how many such servers keep within the budget, under the winner or
+        else the current config. It is None if no number of them would.
     """
 
     traffic: Traffic
@@ -167,6 +179,7 @@ class Tuning(ShownAsTable):
 
     @property
     def current(self) -> Point:
+        """The point of the config that was being served."""
         return self.points[0]
 
     @property
@@ -175,7 +188,7 @@ class Tuning(ShownAsTable):
         return sorted((each for each in self.points if each.on_frontier), key=lambda p: p.p99_ms)
 
     def apply(self) -> Any:
-        """Serve the winner and save it to config.pbtxt, as `Model.apply` does."""
+        """Serve the winner, save it to config.pbtxt and return the Change, like `Model.apply`."""
         if self._apply is None:
             raise RequestError(f"there is no config to apply. {self.verdict}")
         return self._apply()
@@ -208,18 +221,12 @@ class _Trial:
         return self.point.measured if measured and self.point.measured else self.simulated
 
 
-@dataclass(frozen=True)
-class _Summary:
-    """An outcome without its batches, of which hundreds would fill the memory."""
-
-    throughput: float
-    latency_ms: dict[str, float]
-    errors: int
-    marks: tuple[str, ...]
-
-
 class Tuner(ShownAsTable, Job[Tuning]):
-    """A search that is under way. After `stop()`, the result has what was found so far."""
+    """A job that searches for the best config. Its result is a Tuning.
+
+    `progress` runs from 0 to 1, and `stage` says what it is doing. After `stop()`, the result has
+    what was found so far.
+    """
 
     def __init__(
         self,
@@ -239,7 +246,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
 
     @property
     def points(self) -> list[Point]:
-        """Those tried so far."""
+        """The configs that have been tried so far."""
         return [trial.point for trial in list(self._trials)]
 
     def _work(self) -> Tuning:
@@ -272,7 +279,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
             ):
                 continue
             run = settled_outcome(variant, workload, simulator.costs, simulator.overheads)
-            figures = _Summary(run.throughput, run.latency_ms, run.errors, run.marks)
+            figures = _KeptFigures(run.throughput, run.latency_ms, run.errors, run.marks)
             point = Point(
                 variant.settings,
                 run.throughput,
@@ -286,12 +293,12 @@ class Tuner(ShownAsTable, Job[Tuning]):
         mark_frontier(self.points)
 
     def _finalists(self) -> list[_Trial]:
-        """The current config and the best others. Of those that do alike, the simplest."""
+        """The current config and the best others, taking the simplest of those that do alike."""
         goal, (current, *others) = self._goal, self._trials
         chosen = [current]
         while others and len(chosen) <= _FINALISTS:
-            *standing, merit = max(goal.rank(trial.simulated) for trial in others)
-            bar = (*standing, merit * (1 - _ALIKE))
+            *tier, score = max(goal.rank(trial.simulated) for trial in others)
+            bar = (*tier, score * (1 - _ALIKE))
             alike = [trial for trial in others if goal.rank(trial.simulated) >= bar]
             chosen.append(alike[0])
             # Measuring its twins would tell nothing new, unless their instances differ.
@@ -301,7 +308,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
 
     def _measure(self, simulator: Simulator, finalists: list[_Trial]) -> None:
         least, most = _MEASURE_SECONDS
-        with simulator.model_to_measure().open_private_server() as private_server:
+        with simulator.model_to_measure().open_private_server() as server:
             for index, trial in enumerate(finalists):
                 wanted = _MEASURED_REQUESTS / max(trial.point.throughput, 1)
                 seconds = min(max(wanted, least), most)
@@ -317,7 +324,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
                     max(needed, left / min(2, len(finalists) - index)) - 2, LoadTiming.limit
                 )
                 timing = LoadTiming(least=seconds, limit=limit)
-                run = private_server.measure(trial.variant, self._traffic, timing, self._stopping)
+                run = server.measure(trial.variant, self._traffic, timing, self._stopping)
                 if run.requests and not self._stopping.is_set():
                     trial.point.measured = replace(
                         run, name=describe_batching(trial.point.settings)
@@ -332,7 +339,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
         judged, before = measured if real else finalists, current.figures(real)
         # One short measurement can favour a config by luck, so the simulation has to agree,
         # unless it is the only way into the budget. A disturbed run does not show that.
-        unmarked = _Summary(before.throughput, before.latency_ms, before.errors, ())
+        unmarked = _KeptFigures(before.throughput, before.latency_ms, before.errors, ())
         misses = OVERLOADED in before.marks or not goal.met(unmarked)
         winners = [
             trial
@@ -401,7 +408,10 @@ def _verdict(goal: Goal, current: Figures, best: Figures, settings: str, wins: b
 def count_replicas(
     simulator: Simulator, variants: Sequence[ConfigVariant], traffic: Traffic, goal: Goal
 ) -> tuple[int | None, str]:
-    """The count under the first setup, which is the current one, and sentences on all of them."""
+    """How many servers would keep a rate within the budget, and sentences that say so.
+
+    The number is for the first variant, which is the current config.
+    """
     assert traffic.rate
     counts = [_fewest(simulator, variant, traffic, goal) for variant in variants]
     current = counts[0]

@@ -29,7 +29,7 @@ def _check_size(size: int, what: str) -> None:
 
 
 def unanswered(source: ModelSource, inputs: Tensors) -> InferRequest:
-    """A request that the server makes for its own ends."""
+    """A request that the server makes itself, whose response goes nowhere."""
     request = InferRequest(source.config.name, source.version, inputs)
     request.respond = lambda response: None
     return request

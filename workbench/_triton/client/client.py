@@ -37,7 +37,7 @@ def model_name(model: object) -> str:
 
 
 def version_number(version: Version) -> int | None:
-    """Text will do, since a model's metadata lists its versions so. None is the newest."""
+    """Check a version, which may be text as in a model's metadata. None means the newest."""
     if version is None:
         return None
     if not re.fullmatch(r"[0-9]+", str(version)):
@@ -51,14 +51,18 @@ def version_text(version: Version) -> str:
 
 
 class InferResult(ShownAsTable, Mapping[str, Array]):
-    """The outputs by name, with the `model` and `version` that gave them and the `latency_ms`."""
+    """The answer to one request: a mapping from each output's name to its array.
+
+    `model` and `version` say what answered; `version` is None if the server does not number its
+    versions. `latency_ms` is the round trip as the client saw it.
+    """
 
     def __init__(
         self, outputs: Tensors, model: str, version: int | None, latency_ms: float
     ) -> None:
         self._outputs = outputs
         self.model = model
-        self.version = version  # None if the server does not number its versions
+        self.version = version
         self.latency_ms = latency_ms
 
     def __getitem__(self, name: str) -> Array:
@@ -195,6 +199,8 @@ forks.after_fork(_drop_connections)
 
 @dataclass(frozen=True)
 class Description:
+    """A server's metadata and config for one model, as JSON."""
+
     metadata: dict[str, Any] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)  # empty without Triton's extension for it
     problem: str = ""  # why there is no metadata
@@ -210,6 +216,7 @@ class Description:
 
 
 def describe(client: Client, model: str, version: Version) -> Description:
+    """Fetch a model's metadata, and its config if the server shows configs."""
     metadata = client.metadata(model, version)
     try:
         return Description(metadata, client.config(model, version))

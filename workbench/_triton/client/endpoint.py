@@ -16,13 +16,6 @@ _SCHEMES = {
 }
 _TRITON_PORTS = {"http": 8000, "grpc": 8001}
 PROTOCOL_NAMES = {"http": "HTTP", "grpc": "gRPC"}
-CHANNEL_OPTIONS = (
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.max_send_message_length", -1),
-    # Otherwise channels share connections, and with them the wait after a failed attempt.
-    ("grpc.use_local_subchannel_pool", 1),
-)
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,6 @@ _KINDS: dict[int | str, type[WorkbenchError]] = {
     **dict.fromkeys((501, "UNIMPLEMENTED"), UnsupportedError),
     **dict.fromkeys((429, 502, 503, 504, "UNAVAILABLE", "DEADLINE_EXCEEDED"), UnavailableError),
 }
-# gRPC gives one code to a busy server and to an absent one; only the words differ.
-_GRPC_UNREACHABLE = ("failed to connect", "errors resolving", "DNS resolution failed")
 
 
 def http_error(address: Address, status: int, body: bytes) -> WorkbenchError:
@@ -37,8 +35,6 @@ def http_error(address: Address, status: int, body: bytes) -> WorkbenchError:
 
 
 def grpc_error(address: Address, code: str, details: str) -> WorkbenchError:
-    if is_unreachable(code, details):
-        return unreachable(address, details.rpartition(": ")[2])
     return _refused(address, code, details or f"{address} answered {code}")
 
 
@@ -47,10 +43,6 @@ def _refused(address: Address, status: int | str, message: str) -> WorkbenchErro
         fix = "the token given is not it" if address.access.token else "pass token= or --token-file"
         return RequestError(f"{message}; {fix}")
     return _KINDS.get(status, WorkbenchError)(message)
-
-
-def is_unreachable(code: str, details: str) -> bool:
-    return code == "UNAVAILABLE" and details.startswith(_GRPC_UNREACHABLE)
 
 
 def unreachable(address: Address, cause: object) -> UnavailableError:

@@ -12,8 +12,10 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from workbench._base import forks
 from workbench._base.errors import RequestError
 from workbench._triton.client import failures
-from workbench._triton.client.endpoint import CHANNEL_OPTIONS, Address
+from workbench._triton.client.endpoint import Address
 from workbench._triton.tensors import Array, Tensors, datatype_of, dtype_of, from_raw, to_raw
+
+_LIVE_SECONDS = 1.0
 
 
 def encode_request(model: str, version: str, inputs: Tensors) -> Any:
@@ -110,7 +112,7 @@ class GrpcTransport:
             raise failures.closed(self._address)
         if self._connection is None:
             at = self._address
-            channel = at.access.grpc_channel(grpc, at.authority, at.tls, CHANNEL_OPTIONS)
+            channel = at.access.grpc_channel(grpc, at.host, at.port, at.tls)
             self._connection = channel, service_pb2_grpc.GRPCInferenceServiceStub(channel)
         return self._connection
 
@@ -120,18 +122,31 @@ class GrpcTransport:
     def _send(self, method: str, request: Message, timeout: float | None) -> Any:
         with self._lock:
             connection = self._connect()
+        began = time.monotonic()
         try:
             return getattr(connection[1], method)(request, timeout, self._metadata)
         except ValueError:  # another thread closed the channel just now
             raise failures.unreachable(self._address, "the connection was closed") from None
         except grpc.RpcError as error:
             code, details = error.code().name, error.details() or ""
-        if code == "DEADLINE_EXCEEDED" and details.endswith("Deadline Exceeded"):
-            raise failures.timed_out(self._address, self._timeout)
-        if failures.is_unreachable(code, details):
+        # A server may send this code too, for a deadline of its own. gRPC rounds ours a little.
+        if code == "DEADLINE_EXCEEDED" and timeout and time.monotonic() - began > 0.95 * timeout:
+            raise failures.timed_out(self._address, timeout)
+        if code == "UNAVAILABLE" and not self._server_answers(connection[1]):
             # This channel would go on failing until its back-off ends, even with the server back.
             with self._lock:
                 if self._connection is connection:
                     self._connection = None
             connection[0].close()
+            raise failures.unreachable(self._address, details.rpartition(": ")[2])
         raise failures.grpc_error(self._address, code, details)
+
+    def _server_answers(self, stub: Any) -> bool:
+        """A busy server and an absent one both give UNAVAILABLE, so ask whether it is live."""
+        try:
+            stub.ServerLive(service_pb2.ServerLiveRequest(), _LIVE_SECONDS, self._metadata)
+        except ValueError:  # another thread closed the channel
+            return False
+        except grpc.RpcError as error:
+            return bool(error.code() != grpc.StatusCode.UNAVAILABLE)
+        return True
