@@ -482,7 +482,9 @@ class Model(BaseModel):
         """
         self._wait_until_loaded()
         folder = self._core.folder(self.name)
-        return Report(self._core, [folder], self._depth_to_check, self._reload_after_fix)._run()
+        return Report(
+            self._core.examine, [folder], self._depth_to_check, self._reload_after_fix
+        )._run()
 
     def logs(self) -> "LiveLog":
         """Return the model's `Log`: its output `lines`, `requests`, `failures` and `load_error`.
@@ -587,8 +589,8 @@ class Model(BaseModel):
             self._server._wait_until_started()
 
     def _depth_to_check(self) -> Depth:
-        """Files that are being served are known to load, so the doctor need not load them."""
-        return Depth.PLAN if self._core.serves_stored_files(self.name) else Depth.LOAD
+        """Files that are being served are known to load, so they need only trial requests."""
+        return Depth.SERVED if self._core.serves_stored_files(self.name) else Depth.LOAD
 
     def _reload_after_fix(self) -> None:
         if self._server.running and ((status := self._status()).configs or status.error):

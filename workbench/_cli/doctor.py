@@ -1,4 +1,4 @@
-"""`workbench doctor`: why a model does not load, and how to mend it."""
+"""`workbench doctor`: why a model does not load, and how to fix it."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("path", type=Path, metavar="PATH", help="a repository, a model's folder or a config file")
     add("--json", action="store_true", help="print the report as one JSON object")
-    add("--fix", action="store_true", help="apply the fixes that are beyond doubt")
+    add("--fix", action="store_true", help="apply the fixes that are certain")
     add("--load", action="store_true", help="also run each Python model's initialize and warm-up")
     parser.epilog = "Checking a Python model's folder imports its model.py, and so runs its code."
 
@@ -22,16 +22,16 @@ def run(args: argparse.Namespace) -> int:
     from workbench._models.doctor.layout import deeper_repositories, targets_in
 
     depth = Depth.LOAD if args.load else Depth.IMPORT
-    examiner = standalone_examiner()
+    examine = standalone_examiner().examine
     try:
         targets = targets_in(args.path)
-        report = Report(examiner, targets, lambda: depth)
+        report = Report(examine, targets, lambda: depth)
         report = report.fix() if args.fix else report._run()
         report.findings[:0] = deeper_repositories(args.path, targets)
     except WorkbenchError as error:
         if not args.json:
             raise
-        report = Report(examiner, [], lambda: depth)
+        report = Report(examine, [], lambda: depth)
         report.findings.append(Problem("error", str(error), args.path))
     if args.json:
         print(json.dumps(report._as_json(), indent=2))

@@ -32,12 +32,14 @@ from workbench._triton.tensors import (
     shape_fits,
 )
 
-_ROWS_AT_ONCE = 64
+_MAX_BATCH_SIZE = 64
 Shapes = Mapping[str, Sequence[int] | None]  # of one row
 
 
 @dataclass
-class Side:
+class Adapter:
+    """One of the two models in a comparison."""
+
     name: str
     inputs: Sequence[TensorSpec] | None  # None if it takes the data as it comes
     run: Callable[[Tensors], Mapping[str, Array]]
@@ -46,13 +48,13 @@ class Side:
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
-    def rows_at_once(self) -> int:
-        return min(self.max_batch_size or _ROWS_AT_ONCE, _ROWS_AT_ONCE)
+    def batch_size(self) -> int:
+        return min(self.max_batch_size or _MAX_BATCH_SIZE, _MAX_BATCH_SIZE)
 
 
-def served_side(client: Client, model: str, version: int | None, where: str = "") -> Side:
+def for_served(client: Client, model: str, version: int | None, where: str = "") -> Adapter:
     contract = describe(client, model, version).contract
-    return Side(
+    return Adapter(
         model + ("" if version is None else f" v{version}") + where,
         list(contract.inputs.values()),
         lambda inputs: client.infer(model, inputs, version=version),
@@ -60,16 +62,16 @@ def served_side(client: Client, model: str, version: int | None, where: str = ""
     )
 
 
-def stored_side(core: ServerCore, plan: ServedModel, text: str, cleanup: ExitStack) -> Side:
-    """A version that is not being served, loaded for this comparison alone."""
+def for_stored(core: ServerCore, plan: ServedModel, text: str, cleanup: ExitStack) -> Adapter:
+    """Load a version that is not being served, for this comparison alone."""
     config = plan.config
     instances = core.open_instances(config.name, plan.version, text, 1)
     cleanup.callback(core.close, instances)
     name, run = f"{config.name} v{plan.version}", partial(core.run_once, instances)
-    return Side(name, signature_of(config).inputs, run, config.max_batch_size)
+    return Adapter(name, signature_of(config).inputs, run, config.max_batch_size)
 
 
-def onnx_side(path: Path) -> Side:
+def for_onnx(path: Path) -> Adapter:
     if not path.is_file():
         raise LoadError(f"there is no ONNX file at {path}; a served model is given as server[name]")
     backend = onnx.OnnxBackend()
@@ -81,10 +83,10 @@ def onnx_side(path: Path) -> Side:
     for tensor in signature.outputs:
         config.output.add(name=tensor.name)
     instance = backend.load(source, Placement(path.name, None, 1))
-    return Side(path.name, signature.inputs, instance.execute, graph=path)
+    return Adapter(path.name, signature.inputs, instance.execute, graph=path)
 
 
-def keras_side(model: Any, keras: Any) -> Side:
+def for_keras(model: Any, keras: Any) -> Adapter:
     declared = getattr(model, "inputs", None)  # a subclassed model has none
     inputs = declared and [
         TensorSpec(
@@ -105,14 +107,14 @@ def keras_side(model: Any, keras: Any) -> Side:
         arguments = keras.tree.map_structure(keras.ops.convert_to_tensor, arguments)
         return _named(model(arguments, training=False), names)
 
-    return Side(f"Keras model {model.name}", inputs, run)
+    return Adapter(f"Keras model {model.name}", inputs, run)
 
 
-def function_side(call: Callable[..., Any]) -> Side:
+def for_function(call: Callable[..., Any]) -> Adapter:
     def run(tensors: Tensors) -> Tensors:
         return _named(call(**tensors) if len(tensors) > 1 else call(*tensors.values()), ())
 
-    return Side(getattr(call, "__name__", type(call).__name__), None, run)
+    return Adapter(getattr(call, "__name__", type(call).__name__), None, run)
 
 
 def _named(results: Any, names: Sequence[str]) -> Tensors:
@@ -126,7 +128,7 @@ def _named(results: Any, names: Sequence[str]) -> Tensors:
 
 
 def pair_names(ours: Shapes, theirs: Shapes) -> dict[str, tuple[str, str]]:
-    """For each of our names that has a partner: that partner, and how it was chosen."""
+    """Match our tensors to theirs. Each matched name maps to its partner and how it was chosen."""
     pairs = {name: (name, "") for name in ours if name in theirs}
     left = {name: _size(shape) for name, shape in ours.items() if name not in pairs}
     right = {name: _size(shape) for name, shape in theirs.items() if name not in pairs}
@@ -147,7 +149,7 @@ def _size(shape: Sequence[int] | None) -> int | None:
 
 
 def fit_rows(rows: Array, dims: Sequence[int]) -> tuple[Array, str] | None:
-    """The rows in the shape `dims`, if that keeps their meaning, and what was done to them."""
+    """Give the rows the shape `dims` and say how, or return None if they would lose meaning."""
     shape = rows.shape[1:]
     if shape_fits(shape, dims):
         return rows, ""
@@ -166,15 +168,15 @@ def fit_rows(rows: Array, dims: Sequence[int]) -> tuple[Array, str] | None:
     return None
 
 
-class Feed:
-    """A data set as one side takes it."""
+class Runner:
+    """Runs one model on a data set, in the batches and the layout that the model takes."""
 
-    def __init__(self, side: Side, data: Tensors) -> None:
-        self.side = side
+    def __init__(self, model: Adapter, data: Tensors) -> None:
+        self.model = model
         self.notes: list[str] = []
         self.count = len(next(iter(data.values())))
-        self._step, self._padded, self._batch_axis = side.rows_at_once, False, True
-        self._tensors = data if side.inputs is None else self._fitted(side.inputs, data)
+        self._step, self._padded, self._batch_axis = model.batch_size, False, True
+        self._tensors = data if model.inputs is None else self._fitted(model.inputs, data)
 
     def request(self, start: int, count: int = 1) -> Tensors:
         if not self._batch_axis:
@@ -190,24 +192,24 @@ class Feed:
             return {n: np.concatenate([part[n] for part in parts])[: self.count] for n in parts[0]}
         except (ValueError, KeyError):
             raise ModelError(
-                f"the outputs of {self.side.name} change shape from one input to the next, "
+                f"the outputs of {self.model.name} change shape from one input to the next, "
                 "so they cannot be compared row by row"
             ) from None
 
     def _answer(self, start: int) -> Tensors:
         request = self.request(start, self._step)
         try:
-            outputs = dict(self.side.run(request))
+            outputs = dict(self.model.run(request))
         except WorkbenchError as error:
             rows = f"{start} to {min(start + self._step, self.count) - 1}"
-            raise type(error)(f"{self.side.name} failed on inputs {rows}: {error}") from None
+            raise type(error)(f"{self.model.name} failed on inputs {rows}: {error}") from None
         if not self._batch_axis:
             return {name: array[None] for name, array in outputs.items()}
         sent = len(next(iter(request.values())))
         for name, array in outputs.items():
             if array.shape[:1] != (sent,):
                 raise ModelError(
-                    f"output '{name}' of {self.side.name} has the shape "
+                    f"output '{name}' of {self.model.name} has the shape "
                     f"{format_shape(array.shape)} for {sent} inputs; it needs a row for each"
                 )
         return outputs
@@ -218,7 +220,7 @@ class Feed:
         pairs = pair_names(wanted, {name: rows.shape[1:] for name, rows in data.items()})
         if missing := [name for name in specs if name not in pairs]:
             raise RequestError(
-                f"{self.side.name} has the inputs {list(specs)}, and nothing in the data is "
+                f"{self.model.name} has the inputs {list(specs)}, and nothing in the data is "
                 f"clearly '{missing[0]}'; give the data as a dict of arrays under those names"
             )
         return {name: self._fit(specs[name], *pairs[name], data) for name in specs}
@@ -234,11 +236,11 @@ class Feed:
             changes.insert(0, f"from '{source}', paired {why}")
         if any(changes):
             how = ", ".join(filter(None, changes))
-            self.notes.append(f"{self.side.name} got its input '{spec.name}' {how}.")
+            self.notes.append(f"{self.model.name} got its input '{spec.name}' {how}.")
         return rows
 
     def _fit_shape(self, name: str, shape: Sequence[int], rows: Array) -> tuple[Array, str]:
-        may_lack_axis = not self.side.max_batch_size
+        may_lack_axis = not self.model.max_batch_size
         if may_lack_axis and shape_fits(rows.shape[1:], shape):
             self._step, self._batch_axis = 1, False
             return rows, ""
@@ -250,6 +252,7 @@ class Feed:
             self._step, self._batch_axis = 1, False
             return fitted
         raise RequestError(
-            f"input '{name}' of {self.side.name} has the shape {format_shape(shape)}, and the data "
-            f"is {format_shape(rows.shape)}; the data's first axis must count its inputs"
+            f"input '{name}' of {self.model.name} has the shape {format_shape(shape)}, and the "
+            f"data is {format_shape(rows.shape)}; the data's first axis must count its "
+            "inputs"
         )

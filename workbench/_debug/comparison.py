@@ -9,12 +9,12 @@ import numpy as np
 
 from workbench._base.display import Table, count_of, note, stat, table, tag, to_html
 from workbench._base.errors import ModelError, RequestError
-from workbench._debug.adapters import Feed, Side, fit_rows, pair_names
+from workbench._debug.adapters import Adapter, Runner, fit_rows, pair_names
 from workbench._debug.onnx_nodes import (
     Graph,
     NodeFinding,
+    abs_differences,
     first_bad_node,
-    gaps,
     largest,
     pair_nodes,
 )
@@ -29,18 +29,23 @@ _HEADER = ("Output", "Largest error", "Mean error", "Largest value", "NaN (A, B)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OutputPair:
-    """One output of both sides. Each pair of values is the first side's, then the second's."""
+    """One output of both models. In each pair, the first model's entry comes first.
+
+    `names` and `values` are the output's names and arrays. `errors` has the largest absolute
+    difference for each input, and `mean_error` is the mean where both values are finite. `nans` and
+    `infinities` count those values.
+    """
 
     names: tuple[str, str]
     values: tuple[Array, Array]
-    errors: Array  # the largest absolute difference for each input
-    mean_error: float  # where both are finite
+    errors: Array
+    mean_error: float
     nans: tuple[int, int]
     infinities: tuple[int, int]
 
     @classmethod
     def _of(cls, names: tuple[str, str], first: Array, second: Array) -> "OutputPair":
-        differences = gaps(first, second).reshape(len(first), -1)
+        differences = abs_differences(first, second).reshape(len(first), -1)
         finite = differences[np.isfinite(differences)]
 
         def count(test: Any) -> tuple[int, int]:
@@ -53,6 +58,7 @@ class OutputPair:
 
     @property
     def max_error(self) -> float:
+        """The largest absolute difference in this output, over all inputs."""
         return float(self.errors.max())
 
     def _cells(self) -> list[str]:
@@ -68,37 +74,44 @@ class OutputPair:
 
 
 class Comparison:
-    """Made by `compare_answers`. Each pair of values is the first side's, then the second's."""
+    """How two models' answers differ, from `compare_answers`. In each pair, A comes before B.
+
+    `names` are the two models. `outputs` has an `OutputPair` for each output, and `errors` the
+    largest difference for each input. `predictions` are each model's classes, if an output holds
+    them. `node` is the first ONNX node that overflows or diverges, if any does. `notes` say how the
+    tensors were matched and converted.
+    """
 
     def __init__(
-        self, first: Side, second: Side, data: object, labels: object, node_inputs: int
+        self, first: Adapter, second: Adapter, data: object, labels: object, node_inputs: int
     ) -> None:
         self._data = _as_data(data)
-        feeds = Feed(first, self._data), Feed(second, self._data)
-        self._count = feeds[0].count
+        runners = Runner(first, self._data), Runner(second, self._data)
+        self._count = runners[0].count
         self._labels = None if labels is None else _as_labels(labels, self._count)
         self._class_names: Sequence[str] = ()
         self.names = first.name, second.name
-        self.notes = [*feeds[0].notes, *feeds[1].notes]
-        self.outputs = self._pair_outputs(feeds[0].answers(), feeds[1].answers())
+        self.notes = [*runners[0].notes, *runners[1].notes]
+        self.outputs = self._pair_outputs(runners[0].answers(), runners[1].answers())
         self.errors: Array = np.max([pair.errors for pair in self.outputs.values()], axis=0)
         self.predictions = self._predict(first, second)
-        self.node = self._find_node(feeds, node_inputs)
+        self.node = self._find_node(runners, node_inputs)
 
     @property
     def max_error(self) -> float:
-        """The largest absolute difference in any output; infinite where one side alone has NaN."""
+        """The largest absolute difference in any output. Infinite if only one model gives NaN."""
         return float(self.errors.max())
 
     @property
     def changed(self) -> Array | None:
-        """The indices of the inputs whose prediction changed; None if no output is one."""
+        """The indices of the inputs whose prediction changed, or None if there are no classes."""
         if self.predictions is None:
             return None
         return np.flatnonzero(self.predictions[0] != self.predictions[1])
 
     @property
     def accuracy(self) -> tuple[float, float] | None:
+        """The share of the labels that each model got right, or None without labels."""
         if self.predictions is None or self._labels is None:
             return None
         a, b = (float(np.mean(each == self._labels)) for each in self.predictions)
@@ -133,13 +146,13 @@ class Comparison:
             raise RequestError(" ".join(["the two have no output to compare.", *self.notes]))
         return pairs
 
-    def _predict(self, *sides: Side) -> tuple[Array, Array] | None:
+    def _predict(self, *models: Adapter) -> tuple[Array, Array] | None:
         for name, pair in self.outputs.items():
             first, second = (np.squeeze(rows, _unit_axes(rows)) for rows in pair.values)
             if first.ndim == 2 and is_float(first) and first.size:
                 meaning = f"the index of the highest value in '{name}'"
                 predictions = _highest(first), _highest(second)
-                known = (side.labels.get(n) for side, n in zip(sides, pair.names, strict=True))
+                known = (each.labels.get(n) for each, n in zip(models, pair.names, strict=True))
                 self._class_names = next(filter(None, known), ())
                 if are_probabilities(first) != are_probabilities(second) and not any(pair.nans):
                     self.notes.append(
@@ -160,14 +173,14 @@ class Comparison:
             self.notes.append("No output holds scores or a class, so the labels were not used.")
         return None
 
-    def _find_node(self, feeds: Sequence[Feed], count: int) -> NodeFinding | None:
-        if not (count and any(feed.side.graph for feed in feeds)):
+    def _find_node(self, runners: Sequence[Runner], count: int) -> NodeFinding | None:
+        if not (count and any(runner.model.graph for runner in runners)):
             return None
         # A hidden overflow leaves the answers alike, so the largest inputs are tried as well.
         rows = [*self.worst[: (count + 1) // 2].tolist(), *_largest_first(self._data)]
         rows = list(dict.fromkeys(rows))[:count]
         try:
-            graphs = [Graph(feed) for feed in feeds if feed.side.graph]
+            graphs = [Graph(runner) for runner in runners if runner.model.graph]
             pairs = pair_nodes(*graphs) if len(graphs) == 2 else {}
             node = first_bad_node(graphs, pairs, rows)
         except ModelError as error:

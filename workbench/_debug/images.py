@@ -1,4 +1,4 @@
-"""Pictures into tensors and tensors into pictures."""
+"""Convert images to input tensors, and tensors to images for display."""
 
 import base64
 from collections.abc import Sequence

@@ -34,23 +34,34 @@ _CHANNEL_MOVES: dict[tuple[int, ...], str] = {
 }
 _SAMPLE_ROWS = 1000
 _FAR = 10  # times the reference's spread, for data in none of the usual ranges
-FEWEST_ROWS = 20
+_FEWEST_ROWS = 20
 _FOLDS = 4
 _GRID = 14
 _SHRINKAGE = 1.0  # of the mean variance, added to each feature's
-_BAR = 0.995  # of right batches score below it
+_THRESHOLD_QUANTILE = 0.995  # of the scores of correct batches
 _DRAWS = 2000
 
 
 @dataclass(frozen=True)
 class InputFinding:
-    kind: str  # "shape", "transposed", "nan", "constant", "range" or "inverted"
+    """One mistake in the inputs.
+
+    `kind` is "shape", "transposed", "nan", "constant", "range" or "inverted", and `message`
+    describes it. `fix` is a line of Python that corrects `x`, the inputs, or is empty if no line
+    can.
+    """
+
+    kind: str
     message: str
-    fix: str  # a line of Python about `x`, the inputs; empty if no line can mend them
+    fix: str
 
 
 class InputCheck:
-    """Made by `check_inputs`. `mended` is the inputs after each finding's `fix`."""
+    """What `check_inputs` found.
+
+    `findings` are the mistakes, and `mended` is the inputs after each finding's `fix`. `unsure`
+    says which checks could not decide, and why.
+    """
 
     def __init__(self, inputs: Any, reference: Any) -> None:
         if isinstance(inputs, Mapping) and len(inputs) == 1 and not isinstance(reference, Mapping):
@@ -87,9 +98,11 @@ class InputCheck:
 
 
 def check_inputs(inputs: Mapping[str, Any] | Any, reference: Mapping[str, Any] | Any) -> InputCheck:
-    """Look for the usual mistakes in one input or a batch, given a sample of good ones.
+    """Look for the usual preprocessing mistakes in `inputs`, and return an `InputCheck`.
 
-    Both are arrays, or dicts of arrays by name. The reference's first axis counts its inputs.
+    `inputs` is one input or a batch. `reference` is a sample of correct inputs, such as the
+    training data, whose first axis counts them. Both are arrays, or dicts of arrays by name. It
+    checks the shape, the order of axes, NaN, constant inputs, the range of values, and inversion.
     """
     return InputCheck(inputs, reference)
 
@@ -137,11 +150,15 @@ class _Check:
         self._low, self._high = float(self._reference.min()), float(self._reference.max())
         self._range = _range_of(self._low, self._high)
         self._layout = Layout.of(reference.shape[1:])
-        gaps_are_usual = len(self._reference) < len(sample)
-        if self._check_shape() and self._check_finite(gaps_are_usual) and self._check_constant():
+        reference_has_gaps = len(self._reference) < len(sample)
+        if (
+            self._check_shape()
+            and self._check_finite(reference_has_gaps)
+            and self._check_constant()
+        ):
             self._check_range()
             self._check_scrambled()
-            self._check_likeness()
+            self._check_inverted_or_transposed()
 
     def cards(self) -> list[Any]:
         stages = {"Reference": self._reference, "Inputs": self._given}
@@ -193,9 +210,9 @@ class _Check:
         self._found("shape", f"{message}, so nothing else could be checked.")
         return False
 
-    def _check_finite(self, gaps_are_usual: bool) -> bool:
+    def _check_finite(self, reference_has_gaps: bool) -> bool:
         if trouble := non_finite(self.mended):
-            if gaps_are_usual:
+            if reference_has_gaps:
                 self.unsure.append(
                     f"{self._prefix}The inputs have {trouble} values, but so has the reference. "
                     "Only their shape was checked."
@@ -251,15 +268,15 @@ class _Check:
         else:
             stored, order = (-1, *sides, channels), (0, 3, 1, 2)
 
-        def smoother_mended(rows: Array) -> bool:
+        def fix_smooths(rows: Array) -> bool:
             mended = rows.reshape(stored).transpose(order)
             return _roughness(mended, layout) < 0.75 * _roughness(rows, layout)
 
-        if smoother_mended(self.mended[:32]) and not smoother_mended(self._reference[:32]):
+        if fix_smooths(self.mended[:32]) and not fix_smooths(self._reference[:32]):
             message = "The channels were moved with reshape, which scrambles the picture."
             self._found("transposed", message, f"{{x}}.reshape{stored}.transpose{order}")
 
-    def _check_likeness(self) -> None:
+    def _check_inverted_or_transposed(self) -> None:
         if any(finding.kind == "range" and not finding.fix for finding in self.findings):
             return
         mistakes: dict[str, tuple[str, Callable[[Array], Array]]] = {}
@@ -270,16 +287,18 @@ class _Check:
             axis = 1 + layout.axes.index("H")
             swap = f"{{x}}.swapaxes({axis}, {axis + 1})"
             mistakes["transposed"] = swap, lambda rows: rows.swapaxes(axis, axis + 1)
-        if mistakes and len(self._reference) < FEWEST_ROWS:
+        if mistakes and len(self._reference) < _FEWEST_ROWS:
             self.unsure.append(
                 f"{self._prefix}A reference of {count_of(len(self._reference), 'input')} is too "
-                f"small to tell whether these are {' or '.join(mistakes)}; give {FEWEST_ROWS}, or "
+                f"small to tell whether these are {' or '.join(mistakes)}; give {_FEWEST_ROWS}, or "
                 "better a few hundred."
             )
         elif mistakes:
-            likeness = Likeness(self._reference, layout)
+            distance = _ReferenceDistance(self._reference, layout)
             for kind, (expression, undo) in mistakes.items():
-                verdict = likeness.is_better(self.mended[:_SAMPLE_ROWS].astype(np.float32), undo)
+                verdict = distance.is_closer_after(
+                    self.mended[:_SAMPLE_ROWS].astype(np.float32), undo
+                )
                 if verdict:
                     message = f"They look {kind}: undoing that makes them more like the reference."
                     self._found(kind, message, expression)
@@ -301,14 +320,21 @@ def _roughness(rows: Array, layout: Layout) -> float:
     return sum(float(np.abs(np.diff(pictures, axis=axis)).mean()) for axis in (1, 2))
 
 
-class Likeness:
+class _ReferenceDistance:
+    """Tests whether undoing a mistake brings inputs closer to the reference sample.
+
+    The distance is Mahalanobis, on a downsampled copy of each input. The sample also sets the
+    threshold by cross-validation: each of its rows is scored by a fit that left the row out, which
+    shows how much the undoing can seem to help an input that was correct all along.
+    """
+
     def __init__(self, reference: Array, layout: Layout | None) -> None:
         self._reference, self._layout = reference, layout
         features = self._features(reference)
         self._fold = np.random.default_rng(0).permutation(len(reference)) % _FOLDS
-        self._fits = [_Fit(features[self._fold != fold]) for fold in range(_FOLDS)]
+        self._fits = [_GaussianFit(features[self._fold != fold]) for fold in range(_FOLDS)]
 
-    def is_better(self, rows: Array, undo: Callable[[Array], Array]) -> bool | None:
+    def is_closer_after(self, rows: Array, undo: Callable[[Array], Array]) -> bool | None:
         """None if the sample cannot tell. `undo` must be its own inverse."""
         usual = np.concatenate(
             [
@@ -318,15 +344,15 @@ class Likeness:
         )
         # The scores are skewed, so batches are drawn from them rather than taken as normal.
         batches = np.random.default_rng(0).choice(usual, (_DRAWS, min(len(rows), len(usual))))
-        doubt = 2 * usual.std(ddof=1) / np.sqrt(len(usual))  # about the sample itself
-        bar = max(0.0, float(np.quantile(batches.mean(axis=1), _BAR) + doubt))
-        if usual.mean() + 2 * doubt >= 0:  # the sample looks much the same either way
+        margin = 2 * usual.std(ddof=1) / np.sqrt(len(usual))  # about the sample itself
+        threshold = max(0.0, float(np.quantile(batches.mean(axis=1), _THRESHOLD_QUANTILE) + margin))
+        if usual.mean() + 2 * margin >= 0:  # the sample looks much the same either way
             return None
         gain = np.mean([self._gain(fit, rows, undo) for fit in self._fits])
         # Inputs with the mistake score the opposite of right ones.
-        return bool(gain > 0) if abs(gain) > bar else None
+        return bool(gain > 0) if abs(gain) > threshold else None
 
-    def _gain(self, fit: "_Fit", rows: Array, undo: Callable[[Array], Array]) -> Array:
+    def _gain(self, fit: "_GaussianFit", rows: Array, undo: Callable[[Array], Array]) -> Array:
         before, after = (fit.distance(self._features(each)) for each in (rows, undo(rows)))
         return np.asarray(np.log(before / after))
 
@@ -342,7 +368,7 @@ class Likeness:
         return np.asarray(grey.reshape(len(rows), -1))
 
 
-class _Fit:
+class _GaussianFit:
     def __init__(self, features: Array) -> None:
         self._mean = features.mean(axis=0)
         centred = features - self._mean

@@ -14,12 +14,13 @@ from typing import Any
 from workbench._base.display import ShownAsTable, Table, note, table, tag, to_html
 from workbench._base.errors import NotFoundError, RequestError, WorkbenchError
 from workbench._base.files import as_path, write_file
+from workbench._debug.tensor_display import type_and_shape
 from workbench._models.backends.python.backend import LogLine
 from workbench._server import KEPT_BATCHES, KEPT_BYTES, KeptBatch, ServerCore
 from workbench._triton.client import Endpoint, InferResult, curl_start, http, version_number
 from workbench._triton.config.contract import Contract, reshaped
 from workbench._triton.messages import InferRequest, Parameters, read_scheduling_parameters
-from workbench._triton.tensors import Array, Tensors, datatype_of, format_shape, to_raw
+from workbench._triton.tensors import Array, Tensors, datatype_of, to_raw
 
 _BINARY_ONLY = ("FP16", "BF16")
 _SHOWN_LINES = 20
@@ -29,6 +30,8 @@ _SHOWN_REQUESTS = 5
 
 @dataclass(frozen=True, repr=False)
 class SavedRequest(ShownAsTable):
+    """A request that was written to the file `path`. `curl` is the command that sends it."""
+
     path: Path
     curl: str  # the command that sends it
 
@@ -37,7 +40,11 @@ class SavedRequest(ShownAsTable):
 
 
 class Capture(ShownAsTable):
-    """`batch` numbers the batch that it ran in. `error` and `traceback` are empty if it passed."""
+    """One recent request, to inspect, `send` again or `save`.
+
+    `inputs`, `id` and `parameters` are as the client sent them. `time`, `version` and `batch` say
+    when and where it ran. `error` and `traceback` are empty if it succeeded.
+    """
 
     def __init__(
         self, core: ServerCore, endpoint: Endpoint, model: str, kept: KeptBatch, index: int
@@ -61,7 +68,10 @@ class Capture(ShownAsTable):
         return {name: array.copy() for name, array in self._as_sent().items()}
 
     def send(self, *, version: int | None = None) -> InferResult | list[InferResult]:
-        """Send it again, by default to the newest version. A decoupled model gives a list."""
+        """Send the request again and return the result, or a list of them from a decoupled model.
+
+        `version` defaults to the newest.
+        """
         version = version_number(version)
         request = self._request(version)
         decoupled = request.streaming = self._core.served(self._model, version).decoupled
@@ -76,9 +86,10 @@ class Capture(ShownAsTable):
         return results if decoupled else results[0]
 
     def save(self, path: str | os.PathLike[str] | None = None) -> SavedRequest:
-        """Write it as a body for the infer route: to `path`, or to a new `input.json`.
+        """Write the request as a body for the infer route, and return the `SavedRequest`.
 
-        JSON cannot hold FP16, BF16 or bytes that are not UTF-8, so those make an `input.bin`.
+        `path` defaults to a new input.json in the current folder. JSON cannot hold FP16, BF16 or
+        bytes that are not UTF-8, so a request with those is saved as input.bin.
         """
         header, binary = self._body()
         if path is None:
@@ -107,7 +118,7 @@ class Capture(ShownAsTable):
             if (port := ports.get(name))
         }
 
-    def _asked(self) -> dict[str, Parameters]:
+    def _requested_outputs(self) -> dict[str, Parameters]:
         """The outputs that it named, without how they were to travel."""
         return {
             name: {key: value for key, value in asked.items() if key == "classification"}
@@ -116,7 +127,12 @@ class Capture(ShownAsTable):
 
     def _request(self, version: int | None) -> InferRequest:
         return InferRequest(
-            self._model, version, self.inputs, self.id, self._asked(), dict(self.parameters)
+            self._model,
+            version,
+            self.inputs,
+            self.id,
+            self._requested_outputs(),
+            dict(self.parameters),
         )
 
     def _for_model(self, contract: Contract, version: int) -> InferRequest:
@@ -126,12 +142,12 @@ class Capture(ShownAsTable):
         read_scheduling_parameters(request)
         contract.accept(request)
         request.inputs |= added
-        request.queued_ns = int(self._is_real)
+        request.queued_ns = int(self._is_from_client)
         return request
 
     @property
-    def _is_real(self) -> bool:
-        """False for a filler of an empty sequence slot. A refused request was never queued."""
+    def _is_from_client(self) -> bool:
+        """False for the padding of an empty sequence slot. A refused request was never queued."""
         return len(self._kept.requests) == 1 or bool(self._kept.requests[self._index][-1])
 
     def _body(self) -> tuple[bytes, bytes]:
@@ -148,7 +164,7 @@ class Capture(ShownAsTable):
             document["inputs"].append(http.describe(name, array) | data)
         ports = self._kept.contract.outputs if self._kept.contract else {}
         halves = [name for name, port in ports.items() if port.datatype in _BINARY_ONLY]
-        outputs = self._asked() or {name: {} for name in (ports if halves else ())}
+        outputs = self._requested_outputs() or {name: {} for name in (ports if halves else ())}
         for name, asked in outputs.items():
             asked |= {"binary_data": True} if name in halves and not asked else {}
             described = {"name": name, "parameters": asked} if asked else {"name": name}
@@ -159,8 +175,7 @@ class Capture(ShownAsTable):
         if self._kept.too_large:
             return "too large to keep"
         return ", ".join(
-            f"{name} {datatype_of(array.dtype)} {format_shape(array.shape)}"
-            for name, array in self._as_sent().items()
+            f"{name} {type_and_shape(array)}" for name, array in self._as_sent().items()
         )
 
     def _table(self) -> Table:
@@ -186,7 +201,7 @@ def _json_values(array: Array) -> list[Any] | None:
 
 
 class Log:
-    """Made by `model.logs()`. Each property reads the present state."""
+    """A model's output and recent requests, from `model.logs()`. It is always up to date."""
 
     def __init__(self, core: ServerCore, endpoint: Endpoint, name: str) -> None:
         self._core, self._endpoint, self._name = core, endpoint, name
@@ -198,16 +213,18 @@ class Log:
 
     @property
     def requests(self) -> list[Capture]:
-        """Those of the last batches, newest first."""
+        """The requests of the most recent batches, newest first, each as a `Capture`."""
         return [
-            each for batch in self._core.recent_batches(self._name) for each in self._real(batch)
+            each
+            for batch in self._core.recent_batches(self._name)
+            for each in self._client_requests(batch)
         ]
 
     @property
     def failures(self) -> list[Capture]:
-        """Requests that failed or were refused, newest first. Of equal failures, the last."""
+        """Requests that failed or were refused, newest first. A repeated failure appears once."""
         batches = self._core.failed_batches(self._name)
-        return [each for batch in batches for each in self._real(batch) if each.error]
+        return [each for batch in batches for each in self._client_requests(batch) if each.error]
 
     @property
     def load_error(self) -> str:
@@ -218,17 +235,17 @@ class Log:
         status = self._core.status(self._name)
         return status.error, status.traceback
 
-    def _all(self, batch: KeptBatch) -> list[Capture]:
+    def _captures(self, batch: KeptBatch) -> list[Capture]:
         return [
             Capture(self._core, self._endpoint, self._name, batch, index)
             for index in range(len(batch.requests))
         ]
 
-    def _real(self, batch: KeptBatch) -> list[Capture]:
-        return [each for each in reversed(self._all(batch)) if each._is_real]
+    def _client_requests(self, batch: KeptBatch) -> list[Capture]:
+        return [each for each in reversed(self._captures(batch)) if each._is_from_client]
 
     def _problems(self) -> list[tuple[str, str]]:
-        """The words and the traceback of each."""
+        """The message and the traceback of the load's failure and of the latest failed batches."""
         message, traceback = self._load_failure()
         problems = [(f"The last load failed: {message}", traceback)] if message else []
         for batch in self._core.failed_batches(self._name)[:_SHOWN_FAILURES]:

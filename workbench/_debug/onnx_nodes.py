@@ -13,25 +13,32 @@ from typing import Any
 import numpy as np
 
 from workbench._base.errors import ModelError
-from workbench._debug.adapters import Feed
+from workbench._debug.adapters import Runner
 from workbench._debug.tensor_display import is_float, non_finite
 from workbench._triton.tensors import Array, Tensors, datatype_of
 
 # As a fraction of the tensor's largest value, by the narrowest type in either graph.
 _TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2}
 _FULL_PRECISION_TOLERANCE = 1e-3
-_PLUMBING = ("Cast", "Constant", "Identity")
+_PASS_THROUGH_OPS = ("Cast", "Constant", "Identity")
 
 
 @dataclass(frozen=True)
 class NodeFinding:
-    kind: str  # "overflow" or "divergence"
+    """The first ONNX node that goes wrong.
+
+    `kind` is "overflow" or "divergence", and `side` names the model. `name`, `op_type`, `output`
+    and `position` in the running order identify the node. `row` is the index of an input that shows
+    the fault, and `cause` describes it.
+    """
+
+    kind: str
     side: str
     name: str
     op_type: str
     output: str
-    position: int  # in the order that the nodes run
-    row: int  # the input that shows it
+    position: int
+    row: int
     cause: str
 
     def __str__(self) -> str:
@@ -44,12 +51,12 @@ class NodeFinding:
 
 
 class Graph:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, runner: Runner) -> None:
         import onnx
         from onnx.reference import ReferenceEvaluator
 
-        self.feed = feed
-        model = onnx.load(str(feed.side.graph))
+        self.runner = runner
+        model = onnx.load(str(runner.model.graph))
         self.nodes = _in_running_order(model.graph.node)
         del model.graph.node[:]
         model.graph.node.extend(self.nodes)
@@ -65,7 +72,7 @@ class Graph:
 
     def values(self, row: int) -> Tensors:
         """Every tensor in the graph, for one input."""
-        request = {n: self._as_declared(n, a) for n, a in self.feed.request(row).items()}
+        request = {n: self._as_declared(n, a) for n, a in self.runner.request(row).items()}
         try:
             with np.errstate(all="ignore"):
                 results: Any = self._evaluator.run(None, request, intermediate=True)
@@ -81,11 +88,13 @@ class Graph:
 
     def _cannot_run(self, error: Exception) -> ModelError:
         cause = str(error).strip().partition("\n")[0][:200]
-        return ModelError(f"ONNX's reference evaluator cannot run {self.feed.side.name} ({cause})")
+        return ModelError(
+            f"ONNX's reference evaluator cannot run {self.runner.model.name} ({cause})"
+        )
 
 
 def _in_running_order(written: Any) -> list[Any]:
-    """FP16 converters append their casts, and the evaluator runs the nodes as they are listed."""
+    """Sort the nodes, which the evaluator runs as listed. FP16 converters append their casts."""
     nodes = [deepcopy(node) for node in written]
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     needs = {at: [makers[n] for n in _reads(node) if n in makers] for at, node in enumerate(nodes)}
@@ -103,8 +112,10 @@ def _reads(node: Any) -> Iterator[str]:
 
 def pair_nodes(first: Graph, second: Graph) -> dict[int, Any]:
     """The first graph's node for each position in the second: by output name, or else by order."""
-    ours = [node for node in first.nodes if node.op_type not in _PLUMBING]
-    theirs = {at: node for at, node in enumerate(second.nodes) if node.op_type not in _PLUMBING}
+    ours = [node for node in first.nodes if node.op_type not in _PASS_THROUGH_OPS]
+    theirs = {
+        at: node for at, node in enumerate(second.nodes) if node.op_type not in _PASS_THROUGH_OPS
+    }
     by_output = {(node.op_type, node.output[0]): node for node in ours}
     keys = {at: (node.op_type, node.output[0]) for at, node in theirs.items()}
     named = {at: by_output[key] for at, key in keys.items() if key in by_output}
@@ -129,7 +140,7 @@ def first_bad_node(
 def _overflows(graph: Graph, values: Tensors, row: int) -> Iterator[NodeFinding]:
     for position, node in enumerate(graph.nodes):
         for output in filter(values.__contains__, node.output):
-            if not (trouble := non_finite(values[output])):
+            if not (bad_values := non_finite(values[output])):
                 continue
             inputs = [values[name] for name in node.input if name in values]
             # A mask may hold infinities on purpose; only a node that makes new ones is to blame.
@@ -138,7 +149,7 @@ def _overflows(graph: Graph, values: Tensors, row: int) -> Iterator[NodeFinding]
                 most = max(map(largest, inputs))
                 noun = "value" if np.count_nonzero(~np.isfinite(array)) == 1 else "values"
                 cause = (
-                    f"its {datatype_of(array.dtype)} output has {trouble} {noun} from finite "
+                    f"its {datatype_of(array.dtype)} output has {bad_values} {noun} from finite "
                     f"inputs of up to {most:.4g}"
                     + " (FP16 ends at 65504)"
                     * (array.dtype == np.float16)
@@ -154,28 +165,28 @@ def _divergences(
     for position, partner in sorted(pairs.items()):
         node = graph.nodes[position]
         for ours, theirs in zip(partner.output, node.output, strict=False):
-            if gap := _gap(expected.get(ours), actual.get(theirs), tolerance):
+            if gap := _max_difference(expected.get(ours), actual.get(theirs), tolerance):
                 cause = f"its output differs by {gap:.3g}, in values of up to "
                 cause += f"{largest(expected[ours]):.3g}"
                 for old, new in zip(partner.input, node.input, strict=False):
-                    change = _gap(expected.get(old), actual.get(new), tolerance / 10)
+                    change = _max_difference(expected.get(old), actual.get(new), tolerance / 10)
                     if change and new in graph.weights:
                         cause += f"; its weight '{new}' differs by {change:.3g}"
                 yield _finding("divergence", graph, position, theirs, row, cause)
 
 
-def _gap(expected: Array | None, actual: Array | None, tolerance: float) -> float:
+def _max_difference(expected: Array | None, actual: Array | None, tolerance: float) -> float:
     """The largest difference, or 0 if it is within the tolerance or there is none to take."""
     if expected is None or actual is None or expected.shape != actual.shape:
         return 0.0
     if expected.dtype.kind in "OSU" or actual.dtype.kind in "OSU":
         return 0.0
-    gap = float(gaps(expected, actual).max(initial=0))
+    gap = float(abs_differences(expected, actual).max(initial=0))
     return gap if gap > tolerance * largest(expected) * is_float(expected) + 1e-6 else 0.0
 
 
-def gaps(first: Array, second: Array) -> Array:
-    """The absolute differences. NaN beside NaN is none, and beside a number it is infinite."""
+def abs_differences(first: Array, second: Array) -> Array:
+    """Absolute differences, where two NaNs differ by 0, and a NaN and a number by infinity."""
     if object in (first.dtype, second.dtype):
         return np.asarray(first != second, np.float64)
     a, b = first.astype(np.float64), second.astype(np.float64)
@@ -194,4 +205,6 @@ def largest(array: Array) -> float:
 
 def _finding(kind: str, graph: Graph, at: int, output: str, row: int, cause: str) -> NodeFinding:
     node = graph.nodes[at]
-    return NodeFinding(kind, graph.feed.side.name, node.name, node.op_type, output, at, row, cause)
+    return NodeFinding(
+        kind, graph.runner.model.name, node.name, node.op_type, output, at, row, cause
+    )

@@ -11,13 +11,13 @@ from workbench._base.display import Child, Table, note, stat, tag, to_html
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._debug.images import tensor_picture
 from workbench._debug.tensor_display import (
-    Class,
-    declared,
+    ClassScore,
     first_row,
     non_finite,
     summary,
     tensor_card,
     top_classes,
+    type_and_shape,
 )
 from workbench._models.loading.ensemble_steps import Step
 from workbench._server import Visit
@@ -32,15 +32,21 @@ _TRACK = 160  # the whole request's time, on which each step's share is drawn
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StepReport:
-    """One step of an ensemble. Its tensors go by the ensemble's names for them."""
+    """What one step of an ensemble did with a request.
+
+    `model` and `version` ran the step, and `state` is "done", "failed" or "not run". `start_ms`
+    counts from when the ensemble took the request, and `duration_ms` includes the wait in the
+    queue. `inputs` and `outputs` go by the ensemble's names for the tensors. A failed step has an
+    `error`.
+    """
 
     model: str
-    _takes: Sequence[str]
-    _gives: Sequence[str]
-    state: str = "not run"  # or "done" or "failed"
+    _input_names: Sequence[str]
+    _output_names: Sequence[str]
+    state: str = "not run"
     version: int | None = None
-    start_ms: float | None = None  # after the ensemble took the request
-    duration_ms: float | None = None  # the wait in the member's queue included
+    start_ms: float | None = None
+    duration_ms: float | None = None
     inputs: Tensors = field(default_factory=dict)
     outputs: Tensors = field(default_factory=dict)
     error: WorkbenchError | None = None
@@ -65,13 +71,18 @@ class StepReport:
 
     def __repr__(self) -> str:
         took = "" if self.duration_ms is None else f" after {self.duration_ms:.2f} ms"
-        wiring = f"{', '.join(self._takes)} -> {', '.join(self._gives)}"
+        wiring = f"{', '.join(self._input_names)} -> {', '.join(self._output_names)}"
         return f"step {self.model} ({wiring}): {self.state}{took}"
 
 
 @dataclass(eq=False, repr=False)
 class Probe:
-    """Made by `model.probe`. A request that failed has an `error` and no `outputs`."""
+    """One request and its answer, from `model.probe`. `probe[name]` is an output array.
+
+    `inputs` and `outputs` are arrays by name, and `notes` say how the inputs were made. `model`,
+    `version` and `latency_ms` say who answered and how fast. A request that failed has an `error`
+    and no outputs. For an ensemble, `steps` has a `StepReport` for each step.
+    """
 
     model: str
     version: int | None  # None on a server that has no versions
@@ -92,11 +103,16 @@ class Probe:
             raise KeyError(f"no output {name!r}; the outputs are {list(self.outputs)}")
         return self.outputs[name]
 
-    def top(self, output: str | None = None, count: int = 5) -> list[Class]:
-        """The highest scores in an output's first row, each as (number, label, score)."""
+    def top(self, output: str | None = None, count: int = 5) -> list[ClassScore]:
+        """Return the `count` highest scores in the first row, each as (number, label, score).
+
+        `output` names the output to read. The default is the model's first.
+        """
         name = output or next(iter(self._output_names), "")
         if (row := first_row(self[name])) is None:
-            raise RequestError(f"output '{name}' is {declared(self[name])}, not a row of scores")
+            raise RequestError(
+                f"output '{name}' is {type_and_shape(self[name])}, not a row of scores"
+            )
         return top_classes(row, self._labels.get(name, ()), count)
 
     @property
@@ -112,7 +128,7 @@ class Probe:
     def __repr__(self) -> str:
         outcome = "failed" if self.error else f"answered in {self.latency_ms:.1f} ms"
         rows = [
-            (kind, name, declared(array), summary(array))
+            (kind, name, type_and_shape(array), summary(array))
             for kind, tensors in (("input", self.inputs), ("output", self.outputs))
             for name, array in tensors.items()
         ]
@@ -168,6 +184,7 @@ class _Node:
 
 
 def draw_graph(steps: Sequence[StepReport], outputs: Sequence[str], sent: Tensors) -> Element:
+    """Draw an ensemble from top to bottom as SVG, with each step's tensors and time."""
     nodes = _connect(steps)
     width = _place(nodes)
     height = max(node.y for node in nodes) + _HEIGHT + 1
@@ -190,21 +207,21 @@ def draw_graph(steps: Sequence[StepReport], outputs: Sequence[str], sent: Tensor
 
 
 def _connect(steps: Sequence[StepReport]) -> list[_Node]:
-    made = {name for step in steps for name in step._gives}
-    given = [name for step in steps for name in step._takes if name not in made]
+    made = {name for step in steps for name in step._output_names}
+    given = [name for step in steps for name in step._input_names if name not in made]
     tensors = {name: _Node(0, [], tensor=name) for name in given}
     nodes, waiting = list(tensors.values()), list(steps)
-    while ready := [step for step in waiting if tensors.keys() >= set(step._takes)]:
+    while ready := [step for step in waiting if tensors.keys() >= set(step._input_names)]:
         for step in ready:
             waiting.remove(step)
-            row = 1 + max((tensors[name].row for name in step._takes), default=0)
+            row = 1 + max((tensors[name].row for name in step._input_names), default=0)
             node = _Node(row, [], step=step)
-            for name in dict.fromkeys(step._takes):
+            for name in dict.fromkeys(step._input_names):
                 source = tensors[name]
                 while source.row < row - 1:
                     nodes.append(source := _Node(source.row + 1, [source]))
                 node.sources.append(source)
-            gives = {name: _Node(row + 1, [node], tensor=name) for name in step._gives}
+            gives = {name: _Node(row + 1, [node], tensor=name) for name in step._output_names}
             tensors |= gives
             nodes += [node, *gives.values()]
     return nodes
@@ -270,17 +287,19 @@ def _tensor(node: _Node, name: str, role: str, array: Array | None) -> Element:
         title = tag("text.name", _cut(name, 26), x=12, y=26)
         side = tag("text.outcome", role, x=_WIDTH - 12, y=26, text_anchor="end")
         return _frame(node, "tensor.not-run", name, 4, title, side)
-    url, trouble, values = tensor_picture(array), non_finite(array), summary(array, listed=4)
+    url, bad_values, values = tensor_picture(array), non_finite(array), summary(array, listed=4)
     room = 31 if url else 37
-    kind = tag("tspan.outcome", declared(array), dx=6)
+    kind = tag("tspan.outcome", type_and_shape(array), dx=6)
     thumbnail = {"x": _WIDTH - _THUMBNAIL - 5, "y": 5, "width": _THUMBNAIL, "height": _THUMBNAIL}
     return _frame(
         node,
-        "tensor.failed" if trouble else "tensor",
-        f"{role} {name} {declared(array)}\n{summary(array)}".strip(),
+        "tensor.failed" if bad_values else "tensor",
+        f"{role} {name} {type_and_shape(array)}\n{summary(array)}".strip(),
         4,
-        tag("text.name", _cut(name, max(8, room - 6 - len(declared(array)))), kind, x=12, y=18),
-        tag("text.outcome", _cut(trouble or values, room), x=12, y=34),
+        tag(
+            "text.name", _cut(name, max(8, room - 6 - len(type_and_shape(array)))), kind, x=12, y=18
+        ),
+        tag("text.outcome", _cut(bad_values or values, room), x=12, y=34),
         tag("image.thumbnail", href=url, **thumbnail) if url else None,
     )
 

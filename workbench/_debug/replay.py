@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from types import CodeType, FrameType, TracebackType
 from typing import Any, Protocol
 
+from workbench._base.display import count_of
 from workbench._base.errors import OUR_FILES, RequestError, WorkbenchError, traceback_of
 from workbench._debug.log import Capture, Log
 from workbench._models.backends.base import ModelSource, NoHost, Placement
@@ -33,7 +34,7 @@ _LIBRARIES = (OUR_FILES, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib
 _HELP = "Type an expression to see its value; l lists, n steps, c continues and q leaves."
 
 
-class Subject(Protocol):
+class ModelCode(Protocol):
     """A model's code, run on the calling thread."""
 
     @property
@@ -98,27 +99,27 @@ def debug(core: ServerCore, log: Log, capture: Capture | int | None, step: bool)
     status = core.status(name)
     if capture is None and status.traceback:
         source, placement = core.stored_source(name)
-        subject = _subject(source, core)
+        model = _model_code(source, core)
         print(f"Loading version {source.version} of '{name}' again.")
-        return _replay(subject, placement, [], step=False)
+        return _replay(model, placement, [], step=False)
     served = core.served(name)
-    subject = _subject(served.source, core)
+    model = _model_code(served.source, core)
     batch = log._batch(capture)
-    # A function is mended by adding a new version, so there the newest is replayed.
+    # A function is fixed by adding a new version, so there the newest is replayed.
     if served.config.backend == "python" and batch.version in status.configs:
         served = core.served(name, batch.version)
-        subject = _subject(served.source, core)
-    kept = log._all(batch)
+        model = _model_code(served.source, core)
+    kept = log._captures(batch)
     try:
         requests = [each._for_model(served.contract, served.version) for each in kept]
     except RequestError as error:
         raise RequestError(f"this request is refused before the model runs: {error}") from None
-    count = sum(each._is_real for each in kept)
-    print(f"Replaying batch {batch.number} of '{name}': {count} request{'s' * (count > 1)}.")
-    _replay(subject, served.placements[0], requests, step)
+    count = sum(each._is_from_client for each in kept)
+    print(f"Replaying batch {batch.number} of '{name}': {count_of(count, 'request')}.")
+    _replay(model, served.placements[0], requests, step)
 
 
-def _subject(source: ModelSource, core: ServerCore) -> Subject:
+def _model_code(source: ModelSource, core: ServerCore) -> ModelCode:
     name, backend = source.config.name, source.config.backend
     if backend == FunctionBackend.name:
         return _LocalFunction(core, source)
@@ -137,21 +138,21 @@ def _subject(source: ModelSource, core: ServerCore) -> Subject:
 
 
 def _replay(
-    subject: Subject, placement: Placement | None, requests: Sequence[InferRequest], step: bool
+    model: ModelCode, placement: Placement | None, requests: Sequence[InferRequest], step: bool
 ) -> None:
     """With no requests, only load the model. All that happens is printed."""
     debugger = Debugger()
     answers: list[InferResponse] = []
     for request in requests:
         request.respond = answers.append if request.queued_ns else lambda response: None
-    with subject.isolated(), debugger.attached():
+    with model.isolated(), debugger.attached():
         try:
-            subject.start(placement)
+            model.start(placement)
             if requests:
-                debugger.call(lambda: subject.run(requests), subject.entry_point, step)
+                debugger.call(lambda: model.run(requests), model.entry_point, step)
         except (Exception, SystemExit, KeyboardInterrupt) as error:
             raised = error.__cause__ if isinstance(error, FailureError) else error
-            if not is_quit(raised):
+            if not _is_quit(raised):
                 print(_explain(error))
                 debugger.post_mortem(raised)
             return
@@ -229,7 +230,7 @@ class Debugger:
         """Stop in the model's last line that `error` passed; with none, where it returned."""
         sys.settrace(None)
         frames = list(traceback.walk_tb(error.__traceback__)) if error else []
-        own = [i for i, (frame, _) in enumerate(frames) if _is_own(frame)]
+        own = [i for i, (frame, _) in enumerate(frames) if _is_users(frame)]
         if own:
             frames = frames[own[0] : own[-1] + 1]
         elif self._entry:
@@ -253,7 +254,7 @@ class Debugger:
         self.stopped = True
 
 
-def is_quit(error: BaseException | None) -> bool:
+def _is_quit(error: BaseException | None) -> bool:
     return isinstance(error, bdb.BdbQuit | KeyboardInterrupt)
 
 
@@ -270,20 +271,20 @@ def _new_pdb() -> pdb.Pdb:
         def user_return(self, frame: FrameType, return_value: Any) -> None:
             super().user_return(frame, return_value)
             caller = frame.f_back
-            while caller and not (_is_own(caller) or _is_ours(caller)):
+            while caller and not (_is_users(caller) or _is_workbench(caller)):
                 caller = caller.f_back
             suspends = frame.f_code.co_flags & (inspect.CO_COROUTINE | inspect.CO_GENERATOR)
-            if caller and _is_ours(caller) and not (suspends or self.quitting):
+            if caller and _is_workbench(caller) and not (suspends or self.quitting):
                 self.set_continue()  # a step off the model's end would land in the server
 
     return ModelPdb(skip=["workbench.*", "asyncio.*"], nosigint=True)
 
 
-def _is_own(frame: FrameType) -> bool:
+def _is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_LIBRARIES)
 
 
-def _is_ours(frame: FrameType) -> bool:
+def _is_workbench(frame: FrameType) -> bool:
     return frame.f_code.co_filename.startswith(OUR_FILES)
 
 

@@ -17,7 +17,7 @@ _SHOWN_CHARACTERS = 2000
 _SHOWN_CLASSES = 5
 
 
-class Class(NamedTuple):
+class ClassScore(NamedTuple):
     number: int
     label: str
     score: float
@@ -33,10 +33,12 @@ def are_probabilities(scores: Array) -> bool:
     return bool((values >= 0).all() and np.allclose(values.sum(axis=-1), 1, atol=0.01))
 
 
-def top_classes(scores: Array, labels: Sequence[str], count: int) -> list[Class]:
+def top_classes(scores: Array, labels: Sequence[str], count: int) -> list[ClassScore]:
     values = scores.astype(np.float64)
     return [
-        Class(number, labels[number] if number < len(labels) else str(number), values.item(number))
+        ClassScore(
+            number, labels[number] if number < len(labels) else str(number), values.item(number)
+        )
         for number in np.argsort(-values, kind="stable")[:count].tolist()
     ]
 
@@ -49,7 +51,7 @@ def first_row(array: Array) -> Array | None:
     return row if row.ndim == 1 else None
 
 
-def declared(array: Array) -> str:
+def type_and_shape(array: Array) -> str:
     return f"{datatype_of(array.dtype)} {format_shape(array.shape)}"
 
 
@@ -82,12 +84,12 @@ def picture(array: Array, name: str) -> Element | None:
 
 def tensor_card(name: str, array: Array, *, scores: Sequence[str] | None = None) -> Element:
     """`scores` holds the labels, if any, of a tensor that may be scores: an output."""
-    trouble = non_finite(array)
+    bad_values = non_finite(array)
     heading = tag(
         ".heading",
         tag("b", name),
-        tag("code.muted", declared(array)),
-        tag("span.badge.error", trouble) if trouble else None,
+        tag("code.muted", type_and_shape(array)),
+        tag("span.badge.error", bad_values) if bad_values else None,
     )
     return tag(".card", heading, _body(name, array, scores), data_tensor=name)
 

@@ -77,7 +77,7 @@ def contents(folder):
 
 
 def diagnose(path, depth=Depth.IMPORT):
-    return Report(standalone_examiner(), targets_in(path), lambda: depth)._run()
+    return Report(standalone_examiner().examine, targets_in(path), lambda: depth)._run()
 
 
 def errors(report):

@@ -3,7 +3,7 @@
 import pytest
 
 from workbench._base.jobs import Job
-from workbench._notebook.panels.panel_load import PanelLoad, loads_paused, undisturbed
+from workbench._notebook.panels.panel_load import PanelLoad, loads_paused, with_loads_paused
 
 
 class Waiting(Job):
@@ -30,10 +30,10 @@ def test_measure_pauses_the_dashboards_load_and_resumes_it(server, call, eventua
 
 def test_a_load_waits_for_the_last_measurement_even_one_that_fails(server, eventually):
     load = PanelLoad.of(server["echo"])
-    job = undisturbed(server, Waiting)
+    job = with_loads_paused(server, Waiting)
     load.start(server["echo"], 2)
     with pytest.raises(ZeroDivisionError):
-        undisturbed(server, lambda: 1 / 0)
+        with_loads_paused(server, lambda: 1 / 0)
     assert (load.job, load.describe()["running"]) == (None, True)
     job.stop()
     eventually(lambda: load.job)

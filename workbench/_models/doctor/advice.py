@@ -9,7 +9,7 @@ from pathlib import Path
 
 from workbench._base.files import encoding_of
 from workbench._models.backends.base import Backend
-from workbench._models.doctor.problems import Problem, Recode, Remedy
+from workbench._models.doctor.problems import Problem, Remedy, SaveAsUtf8
 from workbench._models.loading.devices import use_present_devices
 from workbench._models.loading.planning import Plan
 from workbench._triton.config import Finding, ModelConfig
@@ -19,14 +19,14 @@ from workbench._triton.config.proto import copy_of
 from workbench._triton.config.syntax import COMMENT, STRING, position
 
 # Strings and comments are passed over, and so is the rest of a line whose quote is never closed.
-_ODD_SPACE = re.compile(rf"""{STRING}|{COMMENT}|["'][^\r\n]*|([^\S \t\r\n\f\v]+)""")
+_UNUSUAL_SPACE = re.compile(rf"""{STRING}|{COMMENT}|["'][^\r\n]*|([^\S \t\r\n\f\v]+)""")
 _MERGING_FIELDS = {"preferred_batch_size", "max_queue_delay_microseconds"}
 _MAX_AXES = 64  # NumPy's limit
 _MARK_BYTES = 4
 
 
-def odd_spaces(text: str) -> Iterator[Finding]:
-    runs = [match for match in _ODD_SPACE.finditer(text) if match[1]]
+def unusual_spaces(text: str) -> Iterator[Finding]:
+    runs = [match for match in _UNUSUAL_SPACE.finditer(text) if match[1]]
     if not runs:
         return
     first = runs[0][1][0]
@@ -76,15 +76,15 @@ def missing_scheduler(
     )
 
 
-def only_merges(config: ModelConfig) -> bool:
+def has_plain_batcher(config: ModelConfig) -> bool:
     """Whether it has a dynamic_batching block that sets no priorities, order or queue policy."""
     names = {field.name for field, _ in config.dynamic_batching.ListFields()}
     return bool(config.HasField("dynamic_batching")) and names <= _MERGING_FIELDS
 
 
-def idle_batcher(served: ModelConfig) -> Iterator[Finding]:
+def ineffective_batcher(served: ModelConfig) -> Iterator[Finding]:
     may_batch = served.backend == "python" or can_batch(signature_of(served))
-    if may_batch and served.max_batch_size == 0 and only_merges(served):
+    if may_batch and served.max_batch_size == 0 and has_plain_batcher(served):
         yield warning(
             "dynamic_batching merges nothing while max_batch_size is 0; to batch, raise that and "
             "leave the batch axis out of dims",
@@ -93,7 +93,7 @@ def idle_batcher(served: ModelConfig) -> Iterator[Finding]:
 
 
 def scalars(written: ModelConfig, served: ModelConfig) -> Iterator[Finding]:
-    """The scalars that completion has reshaped. `validate` speaks of those that were written so."""
+    """Warn of scalars that completion reshaped. `validate` covers those that were written so."""
     if served.max_batch_size > 0 or served.backend == "onnxruntime":  # which takes dims [ 1 ]
         return
     for side in ("input", "output"):
@@ -107,7 +107,7 @@ def scalars(written: ModelConfig, served: ModelConfig) -> Iterator[Finding]:
                 )
 
 
-def split_state(written: ModelConfig, plan: Plan) -> Iterator[Finding]:
+def stateful_instances(written: ModelConfig, plan: Plan) -> Iterator[Finding]:
     if not plan.keeps_state:
         return
     cause, count = "the model changes its own variables or tables", len(plan.placements)
@@ -126,7 +126,7 @@ def split_state(written: ModelConfig, plan: Plan) -> Iterator[Finding]:
 
 
 def absent_gpu(written: ModelConfig, backend: Backend | None) -> Sequence[Finding]:
-    """For a model that cannot be planned: asking a framework about GPUs would take seconds."""
+    """Warn of a missing GPU without asking a framework, for a model that cannot be planned."""
     if shutil.which("nvidia-smi") or Path("/dev/nvidiactl").exists() or backend is None:
         return ()
     config = copy_of(written)
@@ -148,19 +148,19 @@ def label_count(config: ModelConfig, index: int, count: int) -> Iterator[Finding
 
 
 def config_encoding(file: Path) -> Iterator[Problem]:
-    """For a config that has been read."""
+    """Warn of an encoding that Triton, which takes a file's bytes as they are, would refuse."""
     if not file.is_file():
         return
     with file.open("rb") as opened:
         fault = _encoding_fault(opened.read(_MARK_BYTES))
     if fault:
         message = f"the file {fault}; the workbench reads it, but Triton would refuse it"
-        fix = Remedy("save it as plain UTF-8", True, [Recode(file, file.read_bytes())])
+        fix = Remedy("save it as plain UTF-8", True, [SaveAsUtf8(file, file.read_bytes())])
         yield Problem("warning", message, file, fixes=[fix])
 
 
 def label_encoding(file: Path, is_shared: bool) -> Iterator[Problem]:
-    """`is_shared` says that the model's own code may read the file too."""
+    """Warn of labels that Triton would garble. With `is_shared`, a model.py may read them too."""
     with suppress(OSError):  # it is gone since it was read
         content = file.read_bytes()
         if fault := _encoding_fault(content):
@@ -171,8 +171,8 @@ def label_encoding(file: Path, is_shared: bool) -> Iterator[Problem]:
         else:
             return
         message = f"the file {fault}; the workbench reads it, but Triton would {outcome}"
-        step = Recode(file, content, unix_lines=True)
-        fix = Remedy("save it as plain UTF-8 with Unix line ends", not is_shared, [step])
+        operation = SaveAsUtf8(file, content, unix_lines=True)
+        fix = Remedy("save it as plain UTF-8 with Unix line ends", not is_shared, [operation])
         yield Problem("warning", message, file, fixes=[fix])
 
 

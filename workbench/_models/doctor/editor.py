@@ -8,8 +8,8 @@ from typing import Any
 
 from workbench._base.errors import ConflictError, WorkbenchError
 from workbench._models.backends.registry import Backends
-from workbench._models.doctor.examination import Examination, Examines
-from workbench._models.doctor.problems import Edit, Problem, Remedy
+from workbench._models.doctor.examination import MODEL_FILE_FIELDS, Examination, Examine
+from workbench._models.doctor.problems import EditConfig, Problem, Remedy
 from workbench._models.doctor.report import certain_remedies, most_fixes
 from workbench._models.doctor.trial import Depth
 from workbench._models.loading import planning
@@ -21,26 +21,27 @@ from workbench._triton.config.proto import is_map, is_repeated
 from workbench._triton.config.syntax import Lines, Value, outline
 
 _MAX_FIXES = 100  # for one click
-_FROM_THE_MODEL = ("input", "output", "max_batch_size")
-_CHOOSE_THE_GRAPH = ("backend", "platform", "default_model_filename")
+_SIGNATURE_FIELDS = ("input", "output", "max_batch_size")
 
 
 @dataclass(frozen=True)
 class DraftDoctor:
-    examiner: Examines
+    """Checks a config that is being edited. Its edits change the draft, not the file."""
+
+    examine: Examine
     folder: ModelFolder
 
     def check(self, text: str) -> dict[str, Any]:
-        case = self._examine(text)
-        is_complete = case.written is not None and case.newest is not None and not case.errors
+        exam = self._examine(text)
+        is_complete = exam.written is not None and exam.newest is not None and not exam.errors
         return {
-            "findings": [self._shown(problem) for problem in case.problems],
-            "completed": completed_lines(case.written, case.newest) if is_complete else None,
+            "findings": [self._shown(problem) for problem in exam.problems],
+            "completed": completed_lines(exam.written, exam.newest) if is_complete else None,
         }
 
     def fix(self, text: str, message: str, line: int | None, title: str) -> str:
-        """The draft after a fix that `check` offered. One for other files is made at once."""
-        # The draft may have been edited since, so the finding is known by its words.
+        """Return the draft after a fix that `check` offered. File moves are made at once."""
+        # The draft may have been edited since, so find the same problem again.
         problems = [each for each in self._examine(text).problems if each.message == message]
         problems.sort(key=lambda each: abs((each.line or 0) - (line or 0)))
         remedy = next((r for each in problems for r in each.fixes if r.title == title), None)
@@ -62,7 +63,7 @@ class DraftDoctor:
         return text
 
     def _examine(self, text: str) -> Examination:
-        return self.examiner.examine(self.folder, Depth.PLAN, text)
+        return self.examine(self.folder, Depth.PLAN, text)
 
     def _shown(self, problem: Problem) -> dict[str, Any]:
         """`line` is a line of the draft, and `place` names any other file."""
@@ -77,24 +78,29 @@ class DraftDoctor:
             "fixes": [
                 {"title": fix.title, "certain": fix.certain, "moves": _edit_of(fix) is None}
                 for fix in problem.fixes
-                if fix._steps
+                if fix._operations
             ],
         }
 
 
-def _edit_of(remedy: Remedy) -> Edit | None:
-    return next((step for step in remedy._steps if isinstance(step, Edit)), None)
+def _edit_of(remedy: Remedy) -> EditConfig | None:
+    return next(
+        (operation for operation in remedy._operations if isinstance(operation, EditConfig)), None
+    )
 
 
 def completed_lines(written: ModelConfig, served: ModelConfig) -> list[tuple[str, str]]:
-    """Each line with its origin: "model", "default", "changed", or "" where it is as written."""
+    """Each line of the served config, with where it came from.
+
+    The origin is "model", "default", "changed", or "" for a line that is as its author wrote it.
+    """
     before, text = to_text(written), to_text(served)
     known = {path: value for path, value, _ in _parts(before, outline(before), "")}
     origins: dict[int, str] = {}
     lines = Lines(text)
     for path, value, offsets in _parts(text, outline(text), ""):
         if path not in known:
-            origin = "model" if path.split("/")[1] in _FROM_THE_MODEL else "default"
+            origin = "model" if path.split("/")[1] in _SIGNATURE_FIELDS else "default"
         else:
             origin = "" if known[path] == value else "changed"
         origins |= {lines.position(offset)[0]: origin for offset in offsets}
@@ -121,7 +127,7 @@ def vocabulary(
     options: RuntimeOptions,
     others: Mapping[str, ModelConfig | None],
 ) -> dict[str, Any]:
-    """`others` has the served config of each other model."""
+    """The words that the editor can complete. `others` has each other model's served config."""
     stored = [backend for backend in backends if backend.filename]
     return {
         "blocks": _blocks(),
@@ -161,11 +167,11 @@ def _described(field: Any) -> dict[str, Any]:
 def _model_tensors(
     folder: ModelFolder, text: str, backends: Backends, options: RuntimeOptions
 ) -> dict[str, list[str]]:
-    """What the model file has: the config that lists no tensors is completed with all of them."""
+    """The model file's tensor names, found by completing a config that lists no tensors."""
     written = ModelConfig()
     with contextlib.suppress(ConfigError):
         written = parse(text)
-    bare = ModelConfig(**{key: getattr(written, key) for key in _CHOOSE_THE_GRAPH})
+    bare = ModelConfig(**{key: getattr(written, key) for key in MODEL_FILE_FIELDS})
     bare.parameters.MergeFrom(written.parameters)
     for config in (bare, ModelConfig()):
         with contextlib.suppress(WorkbenchError):

@@ -8,14 +8,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 from workbench._base.errors import LoadError, NotFoundError, WorkbenchError
-from workbench._models.backends.base import Backend, NoHost
+from workbench._models.backends.base import Backend
 from workbench._models.backends.registry import Backends
 from workbench._models.doctor import advice, layout
 from workbench._models.doctor.problems import Problem
-from workbench._models.doctor.trial import Depth, InconclusiveError, judged, try_loading
+from workbench._models.doctor.trial import (
+    Depth,
+    InconclusiveError,
+    TrialHost,
+    guarded_trial,
+    try_loading,
+)
 from workbench._models.loading import planning
 from workbench._models.loading.ensemble_steps import Step, member_findings
 from workbench._models.loading.options import RuntimeOptions
@@ -48,22 +53,25 @@ from workbench._triton.config.syntax import LINE_END
 from workbench._triton.config.validation import MAX_FINDINGS
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_CHOOSE_THE_FILE = ("backend", "platform", "default_model_filename")
+MODEL_FILE_FIELDS = ("backend", "platform", "default_model_filename")
 _MAX_PASSES = 8
 _MAX_CHARACTERS = 50_000  # a longer text is read once
+
+# `Examiner.examine` or `ServerCore.examine`.
+Examine = Callable[[ModelFolder | Path, Depth, str | None], "Examination"]
 
 
 @dataclass
 class Examination:
-    """What is known of one config."""
+    """What has been found about one config, as the stages of a load add to it."""
 
     file: Path
     text: str
-    mended: str = ""  # the text without its plain slips of syntax
+    repaired: str = ""  # the text after the certain fixes of its syntax errors
     written: ModelConfig | None = None
     backend: Backend | None = None
     served: dict[int, ModelConfig] = field(default_factory=dict)  # by version, where it is known
-    findings: list[Finding] = field(default_factory=list)  # in `mended`, yet to be placed
+    findings: list[Finding] = field(default_factory=list)  # in `repaired`, yet to be placed
     problems: list[Problem] = field(default_factory=list)
 
     @property
@@ -77,7 +85,7 @@ class Examination:
 
     @contextmanager
     def stage(self, place: Path, explain: Callable[[Problem], Problem] = replace) -> Iterator[None]:
-        """A failure in the block is kept and ends only that block."""
+        """Record a failure in the block as a problem at `place`, and carry on after the block."""
         try:
             yield
         except ConfigError as failure:
@@ -88,11 +96,12 @@ class Examination:
             self.problems.append(explain(_problem_of(failure, place, self.file.parent)))
 
     def keep(self, failure: ConfigError) -> None:
-        """What only the workbench refuses is a warning."""
+        """Record a config's errors. What only the workbench refuses becomes a warning."""
         is_ours = isinstance(failure, UnservedError)
         self.findings += map(_as_warning, failure.findings) if is_ours else failure.findings
 
     def finish(self) -> None:
+        """Give the findings their lines in the original text, and turn them into problems."""
         failed = {each.field for each in self.findings if each.severity == "error"}
         unfinished = set(unfinished_tensors(self.written or ModelConfig(), "warning"))
         findings = [
@@ -101,7 +110,7 @@ class Examination:
             if finding.severity == "error"
             or not (finding in unfinished and (self.served or finding.field in failed))
         ]
-        placed = as_found_in(self.text, self.mended, locate(findings, self.mended))
+        placed = map_to_original(self.text, self.repaired, locate(findings, self.repaired))
         self.problems += [Problem._of(finding, self.file, self.text) for finding in placed]
         self.problems.sort(key=lambda each: (each.severity, each.file == self.file, each.line or 0))
         self.findings = []
@@ -113,7 +122,7 @@ def _as_warning(finding: Finding) -> Finding:
 
 
 def _problem_of(failure: Exception, place: Path, folder: Path) -> Problem:
-    """At the innermost line of the model's own code, if it has a traceback."""
+    """A problem for an exception, placed at the innermost line of the model's own code."""
     is_ours = isinstance(failure, WorkbenchError)
     message = str(failure) if is_ours else f"{type(failure).__name__}: {failure}"
     frames = _FRAME.findall(getattr(failure, "traceback", ""))
@@ -122,16 +131,8 @@ def _problem_of(failure: Exception, place: Path, folder: Path) -> Problem:
     return Problem("error", message.replace(f"{folder}/", ""), file, line)
 
 
-class Examines(Protocol):
-    """An `Examiner`, or the server that has one."""
-
-    def examine(
-        self, target: ModelFolder | Path, depth: Depth, text: str | None
-    ) -> Examination: ...
-
-
 class Examiner:
-    """`find` gives the folder of an ensemble's member. By default that is beside the ensemble."""
+    """Examines models. `find` locates an ensemble's members, by default beside the ensemble."""
 
     def __init__(
         self,
@@ -151,93 +152,93 @@ class Examiner:
         """`text` stands in for the stored config. `within` names the ensembles that led here."""
         folder = target if isinstance(target, ModelFolder) else None
         file = target.config_path if isinstance(target, ModelFolder) else target
-        case, is_stored = Examination(file, ""), text is None
-        with case.stage(file):
+        exam, is_stored = Examination(file, ""), text is None
+        with exam.stage(file):
             if text is None:
                 text = folder.read_config() if folder else read_text(file)
             if text is None and folder:
-                case.problems += layout.stray_config(folder)
-            case.text = text or ""
-            slips, case.mended, case.written = read_past_slips(case.text)
-            slips += advice.odd_spaces(case.text)
-            case.problems += [Problem._of(finding, file, case.text) for finding in slips]
+                exam.problems += layout.misnamed_configs(folder)
+            exam.text = text or ""
+            syntax_errors, exam.repaired, exam.written = parse_with_recovery(exam.text)
+            syntax_errors += advice.unusual_spaces(exam.text)
+            exam.problems += [Problem._of(finding, file, exam.text) for finding in syntax_errors]
             if is_stored:
-                case.problems += advice.config_encoding(file)
-        written = case.written or ModelConfig()
-        case.findings += validate(written, folder.name if folder else None)
+                exam.problems += advice.config_encoding(file)
+        written = exam.written or ModelConfig()
+        exam.findings += validate(written, folder.name if folder else None)
         if folder:
-            self._examine_folder(case, folder, written, depth, within)
-        if case.written is not None:
-            self._advise(case, written)
-        case.finish()
-        return case
+            self._examine_folder(exam, folder, written, depth, within)
+        if exam.written is not None:
+            self._advise(exam, written)
+        exam.finish()
+        return exam
 
-    def _advise(self, case: Examination, written: ModelConfig) -> None:
+    def _advise(self, exam: Examination, written: ModelConfig) -> None:
         is_ensemble = written.HasField("ensemble_scheduling") or written.platform == "ensemble"
         is_named = (written.backend or written.platform) and not is_ensemble
-        if is_named and case.backend is None and not _fails_at(case, *_CHOOSE_THE_FILE):
-            with case.stage(case.file):
-                case.backend = planning.choose_backend(written, case.file.parent, self._backends)
-            self._suggest_backend(case, written)
-        backend = case.backend
+        if is_named and exam.backend is None and not _fails_at(exam, *MODEL_FILE_FIELDS):
+            with exam.stage(exam.file):
+                exam.backend = planning.choose_backend(written, exam.file.parent, self._backends)
+            self._suggest_backend(exam, written)
+        backend = exam.backend
         if backend or is_ensemble:  # what another backend honours is not for us to say
-            case.findings += without_effect(written, backend.parameters if backend else frozenset())
-        case.findings += advice.retired_backend(written, backend)
-        case.findings += advice.missing_scheduler(written, backend, case.newest)
-        if served := case.newest:
-            if all(each.field != "max_batch_size" for each in case.findings):  # which says why
-                case.findings += advice.idle_batcher(served)
-            case.findings += advice.scalars(written, served)
+            exam.findings += without_effect(written, backend.parameters if backend else frozenset())
+        exam.findings += advice.retired_backend(written, backend)
+        exam.findings += advice.missing_scheduler(written, backend, exam.newest)
+        if served := exam.newest:
+            if all(each.field != "max_batch_size" for each in exam.findings):  # which says why
+                exam.findings += advice.ineffective_batcher(served)
+            exam.findings += advice.scalars(written, served)
         else:
-            case.findings += advice.absent_gpu(written, backend)
+            exam.findings += advice.absent_gpu(written, backend)
 
-    def _suggest_backend(self, case: Examination, written: ModelConfig) -> None:
+    def _suggest_backend(self, exam: Examination, written: ModelConfig) -> None:
         names = [backend.name for backend in self._backends if backend.filename]
         typed = written.backend.lower()
         close = [name for name in names if typed and (name.startswith(typed) or name in typed)]
         guess = close[0] if close else nearest(typed, names)
-        if case.backend or not guess or not (close or is_typo(typed, guess, names)):
+        if exam.backend or not guess or not (close or is_typo(typed, guess, names)):
             return
         # Triton takes any name as that of a custom backend, so this stays a suggestion.
         fix = setting(f'write backend: "{guess}"', "backend", guess, certain=typed == guess)
-        case.findings = [
+        exam.findings = [
             replace(each, _fixes=[fix]) if each.field == "backend" else each
-            for each in case.findings
+            for each in exam.findings
         ]
 
     def _examine_folder(
         self,
-        case: Examination,
+        exam: Examination,
         folder: ModelFolder,
         written: ModelConfig,
         depth: Depth,
         within: tuple[str, ...],
     ) -> None:
         versions: list[int] = []
-        with case.stage(folder.path, partial(layout.without_versions, folder, case.written)):
+        with exam.stage(folder.path, partial(layout.explain_no_versions, folder, exam.written)):
             versions, warnings = planning.versions_to_serve(folder, written)
-            case.findings += warnings
-        if case.written is None:
+            exam.findings += warnings
+        if exam.written is None:
             return
         if written.HasField("ensemble_scheduling"):
             chain = (*within, folder.name)
             inner = Depth.PLAN if depth is Depth.SERVED else depth  # only errors matter here
             examine = partial(self.examine, depth=inner, within=chain)
-            case.findings += Members(folder, chain, self._find, examine).findings(written)
+            exam.findings += EnsembleChecker(folder, chain, self._find, examine).findings(written)
         elif versions:
-            case.problems += layout.stray_versions(folder, versions)
-        before, by_version = case.findings, {}
-        for version in () if _fails_at(case, *_CHOOSE_THE_FILE) else versions:
-            case.findings = list(before)
-            self._examine_version(case, folder, version, written, depth)
-            by_version[version] = case.findings[len(before) :]
-        case.findings = [*before, *_merged(by_version)]
-        case.findings += planning.unused_cache(written, self._options)
-        _examine_labels(case, folder, case.newest or written)
+            exam.problems += layout.ignored_versions(folder, versions)
+        before, by_version = exam.findings, {}
+        for version in () if _fails_at(exam, *MODEL_FILE_FIELDS) else versions:
+            exam.findings = list(before)
+            self._examine_version(exam, folder, version, written, depth)
+            by_version[version] = exam.findings[len(before) :]
+        exam.findings = [*before, *_merged(by_version)]
+        exam.findings += planning.unused_cache(written, self._options)
+        _examine_labels(exam, folder, exam.newest or written)
 
     def _examine_version(
         self,
-        case: Examination,
+        exam: Examination,
         folder: ModelFolder,
         version: int,
         written: ModelConfig,
@@ -249,36 +250,36 @@ class Examiner:
         def explain(problem: Problem) -> Problem:
             if wanted and (path / wanted).exists():
                 return problem
-            return layout.without_model_file(folder, path, wanted, case.text, problem)
+            return layout.explain_no_model_file(folder, path, wanted, exam.text, problem)
 
-        with case.stage(path, explain):
-            source, case.backend = planning.choose_source(folder, version, written, self._backends)
+        with exam.stage(path, explain):
+            source, exam.backend = planning.choose_source(folder, version, written, self._backends)
             wanted = source.config.default_model_filename
             if source.file == path:
-                case.problems += layout.in_version_folder(folder, path)
-            with judged(source, case.backend):
+                exam.problems += layout.in_version_folder(folder, path)
+            with guarded_trial(source, exam.backend):
                 try:
-                    plan = planning.plan_version(source, case.backend, self._options)
-                    case.served[version] = plan.source.config
+                    plan = planning.plan_version(source, exam.backend, self._options)
+                    exam.served[version] = plan.source.config
                     # Why batching was not inferred is beside the point if the model does not load.
                     if_loaded = [w for w in plan.warnings if w.field == "max_batch_size"]
-                    case.findings += [w for w in plan.warnings if w not in if_loaded]
-                    case.findings += advice.split_state(written, plan)
+                    exam.findings += [w for w in plan.warnings if w not in if_loaded]
+                    exam.findings += advice.stateful_instances(written, plan)
                 except ConfigError as failure:
                     if isinstance(failure, UnservedError) and not source.file.exists():
                         raise LoadError(f"{source.file} is missing") from None  # on any machine
-                    case.keep(failure)
+                    exam.keep(failure)
                     plan, if_loaded = None, []
-                sound = None if case.errors else plan
-                case.findings += try_loading(source, case.backend, sound, depth) + if_loaded
+                sound = None if exam.errors else plan
+                exam.findings += try_loading(source, exam.backend, sound, depth) + if_loaded
 
 
 def standalone_examiner() -> Examiner:
-    return Examiner(Backends(NoHost()), RuntimeOptions())
+    return Examiner(Backends(TrialHost()), RuntimeOptions())
 
 
 def _merged(by_version: dict[int, list[Finding]]) -> Iterator[Finding]:
-    """Where the versions differ, a fix that suits one may break another."""
+    """Merge each version's findings. A fix that only some versions need is never certain."""
     counts = Counter(finding for findings in by_version.values() for finding in set(findings))
     for version, findings in by_version.items():
         for finding in findings:
@@ -291,8 +292,8 @@ def _merged(by_version: dict[int, list[Finding]]) -> Iterator[Finding]:
                 )
 
 
-def _examine_labels(case: Examination, folder: ModelFolder, config: ModelConfig) -> None:
-    failed = {each.field for each in case.errors}
+def _examine_labels(exam: Examination, folder: ModelFolder, config: ModelConfig) -> None:
+    failed = {each.field for each in exam.errors}
     counts: dict[str, int] = {}  # by file, since many outputs may share one
     unread: list[Finding] = []
     names: list[str] = []
@@ -307,25 +308,30 @@ def _examine_labels(case: Examination, folder: ModelFolder, config: ModelConfig)
                     (n for n, each in enumerate(labels, 1) if each.strip()), default=0
                 )
                 is_shared = config.backend == "python"
-                case.problems += advice.label_encoding(folder.path / name, is_shared)
-            case.findings += advice.label_count(config, index, counts[name])
+                exam.problems += advice.label_encoding(folder.path / name, is_shared)
+            exam.findings += advice.label_count(config, index, counts[name])
         except UnservedError as failure:
-            case.keep(failure)
+            exam.keep(failure)
         except ConfigError as failure:
             unread += failure.findings
             names.append(name)
-    placed = as_found_in(case.text, case.mended, locate(unread, case.mended)) if unread else []
+    placed = (
+        map_to_original(exam.text, exam.repaired, locate(unread, exam.repaired)) if unread else []
+    )
     for finding, name in zip(placed, names, strict=True):
-        fixes = layout.label_fixes(folder, name, finding.field, case.text)
-        case.problems.append(replace(Problem._of(finding, case.file, case.text), fixes=fixes))
+        fixes = layout.label_fixes(folder, name, finding.field, exam.text)
+        exam.problems.append(replace(Problem._of(finding, exam.file, exam.text), fixes=fixes))
 
 
-def _fails_at(case: Examination, *fields: str) -> bool:
-    return any(each.field in fields for each in case.errors)
+def _fails_at(exam: Examination, *fields: str) -> bool:
+    return any(each.field in fields for each in exam.errors)
 
 
-class Members:
-    """`chain` names the ensembles that led here, ending with this one."""
+class EnsembleChecker:
+    """Checks an ensemble's steps against its members as they are stored.
+
+    `chain` names the ensembles that led here, ending with this one.
+    """
 
     def __init__(
         self,
@@ -337,7 +343,7 @@ class Members:
         self._folder, self._chain, self._examine = folder, chain, examine
         self._find = find or self._beside
         self._neighbours = [n for n in disk.subfolders(folder.path.parent) if n != folder.name]
-        self._cases: dict[str, Examination] = {}
+        self._results: dict[str, Examination] = {}
 
     def findings(self, written: ModelConfig) -> Iterator[Finding]:
         config = copy_of(written)
@@ -347,10 +353,10 @@ class Members:
             f"ensemble_scheduling.step[{index}].model_name": step.model_name
             for index, step in enumerate(config.ensemble_scheduling.step)
         }
-        broken = {name: case.errors[0] for name, case in self._cases.items() if case.errors}
+        broken = {name: exam.errors[0] for name, exam in self._results.items() if exam.errors}
         for finding in found:
-            if finding.field in named and named[finding.field] not in self._cases:
-                fixes = self._renamings(named[finding.field], finding.field)
+            if finding.field in named and named[finding.field] not in self._results:
+                fixes = self._rename_fixes(named[finding.field], finding.field)
             else:  # a member that does not load is no safe guide
                 fixes = [replace(f, certain=f.certain and not broken) for f in finding._fixes]
             yield replace(finding, _fixes=fixes)
@@ -373,11 +379,11 @@ class Members:
             others = f"it holds {quoted(self._neighbours[:20])} besides"
             hint = f"did you mean '{guess}'?" if guess else others
             raise NotFoundError(f"the repository has no such model; {hint}")
-        if step.model not in self._cases:
-            self._cases[step.model] = self._examine(folder)
-        return _contract_in(self._cases[step.model], step)
+        if step.model not in self._results:
+            self._results[step.model] = self._examine(folder)
+        return _contract_in(self._results[step.model], step)
 
-    def _renamings(self, name: str, path: str) -> list[Fix]:
+    def _rename_fixes(self, name: str, path: str) -> list[Fix]:
         if name in self._neighbours or not (guess := nearest(name, self._neighbours)):
             return []
         # A model that is yet to be copied in may well differ from another in one letter.
@@ -400,33 +406,38 @@ def _contract_in(member: Examination, step: Step) -> Contract | None:
     return Contract(config) if is_whole and not (is_wrong or is_unsure) else None
 
 
-def read_past_slips(text: str) -> tuple[list[Finding], str, ModelConfig | None]:
-    """The syntax errors, the text as mended in memory, and its config if it can then be read."""
+def parse_with_recovery(text: str) -> tuple[list[Finding], str, ModelConfig | None]:
+    """Parse past the syntax errors whose fix is certain, so that one run shows later errors too.
+
+    Returns the syntax errors, the text as repaired in memory, and its config if it can be read.
+    """
     findings: list[Finding] = []
-    mended = text
+    repaired = text
     for _ in range(_MAX_PASSES if len(text) <= _MAX_CHARACTERS else 1):
         try:
-            return findings, mended, parse(mended)
+            return findings, repaired, parse(repaired)
         except ConfigError as failure:
             known = {(each.message, each.line) for each in findings}
-            found = as_found_in(text, mended, failure.findings)
+            found = map_to_original(text, repaired, failure.findings)
             findings += [each for each in found if (each.message, each.line) not in known]
             fixes = [fix for each in failure.findings for fix in each._fixes[:1] if fix.certain]
         if not fixes:
             break
         splices = [splice for fix in fixes for splice in fix.splices]
         try:
-            mended = apply_fix(mended, Fix("", splices, [s for fix in fixes for s in fix.settings]))
+            repaired = apply_fix(
+                repaired, Fix("", splices, [s for fix in fixes for s in fix.settings])
+            )
         except ConfigError:
             break
-    return findings, mended, None
+    return findings, repaired, None
 
 
-def as_found_in(text: str, mended: str, findings: list[Finding]) -> list[Finding]:
-    """Findings in `mended` at their places in `text`. Their fixes keep only the title."""
-    if mended == text or not findings:
+def map_to_original(text: str, repaired: str, findings: list[Finding]) -> list[Finding]:
+    """Move findings in `repaired` to their lines in `text`. Their fixes keep only the title."""
+    if repaired == text or not findings:
         return findings
-    old, new = LINE_END.split(text), LINE_END.split(mended)
+    old, new = LINE_END.split(text), LINE_END.split(repaired)
     lines = {}
     for _, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes():
         for index in range(first, last):

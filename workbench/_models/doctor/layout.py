@@ -18,7 +18,7 @@ from workbench._models.backends.formats import WEIGHTS, format_of, holds, why_un
 from workbench._models.backends.onnx import external_data
 from workbench._models.backends.registry import Backends
 from workbench._models.backends.tensorflow.savedmodel_files import PROTO_FILES, is_savedmodel
-from workbench._models.doctor.problems import Edit, Move, Problem, Remedy
+from workbench._models.doctor.problems import EditConfig, Move, Problem, Remedy
 from workbench._models.repository import ModelFolder, disk
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.findings import Fix, nearest, setting
@@ -28,20 +28,20 @@ SAVED_MODEL = "model.savedmodel"
 _COMMON_SUFFIXES = (".json", ".xml", ".zip", ".py", ".pb", ".pbtxt", ".savedmodel")
 _MAX_DEPTH = 2  # of the search below a folder that is no repository
 _MODEL_SUFFIXES = (".pb", ".py", ".keras", ".h5")  # beside those that a backend reads
-_NEAR_VERSION = re.compile(r"(?:v|ver|version)?[ _.-]?0*([0-9]{1,9})(?:\.0)*", re.IGNORECASE)
-_NEAR_CONFIG = re.compile(r".*\.pbtxt(\.txt)?|config\.(txt|pbtx|pbtext|prototxt)", re.IGNORECASE)
+_VERSION_LIKE = re.compile(r"(?:v|ver|version)?[ _.-]?0*([0-9]{1,9})(?:\.0)*", re.IGNORECASE)
+_CONFIG_LIKE = re.compile(r".*\.pbtxt(\.txt)?|config\.(txt|pbtx|pbtext|prototxt)", re.IGNORECASE)
 _SAVED_MODEL_PARTS = (*PROTO_FILES, "variables", "assets", "fingerprint.pb", "keras_metadata.pb")
 
 
 @functools.cache
 def backend_names() -> dict[str, str]:
-    """The backend for each kind."""
+    """The name of the backend that reads each kind of file."""
     files = Backends(NoHost()).files()
     return {kind: each.name for kind, each in files.items() if kind not in PROTO_FILES}
 
 
 def kind_of(file: Path) -> str:
-    """Empty if it does not look like a model that a backend reads."""
+    """The file's kind, whatever it is called. Empty if no backend seems to read it."""
     if file.name in PROTO_FILES:
         return SAVED_MODEL
     suffix = file.suffix.lower()
@@ -55,7 +55,7 @@ def kind_of(file: Path) -> str:
 
 
 def targets_in(given: Path) -> list[ModelFolder | Path]:
-    """Model folders, and configs that are to be checked alone."""
+    """What to examine under a path: model folders, and configs that are checked alone."""
     path = _absolute(given)
     if not path.exists():
         raise NotFoundError(f"there is no {given}; name a repository, a model's folder or a config")
@@ -79,7 +79,7 @@ def targets_in(given: Path) -> list[ModelFolder | Path]:
 
 
 def deeper_repositories(given: Path, targets: Sequence[ModelFolder | Path]) -> Iterator[Problem]:
-    """The doctor searches below the folder that it is given, and a server does not."""
+    """Warn of repositories below the given folder, which the doctor finds but a server won't."""
     path = _absolute(given)
     for root in dict.fromkeys(t.path.parent for t in targets if isinstance(t, ModelFolder)):
         if path in root.parents:
@@ -96,7 +96,7 @@ def _search(path: Path, depth: int) -> Iterator[ModelFolder | Path]:
     children = [each for each in entries(path) if each.is_dir()]
     # A model may be called v2, so a folder with a name like a version's is judged by its content.
     holds_models = any(
-        _has_versions(child) or (_is_model(child) and not is_near_version(child))
+        _has_versions(child) or (_is_model(child) and not looks_like_version(child))
         for child in children
         if child not in model_files(path)
     )
@@ -105,13 +105,13 @@ def _search(path: Path, depth: int) -> Iterator[ModelFolder | Path]:
     elif holds_models:
         yield from map(ModelFolder, children)  # Triton tries each, model or not
     else:
-        yield from near_configs(path)
+        yield from config_lookalikes(path)
         for child in children if depth else ():
             yield from _search(child, depth - 1)
 
 
 def _has_versions(path: Path) -> bool:
-    return any(map(is_near_version, entries(path)))
+    return any(map(looks_like_version, entries(path)))
 
 
 def _is_model(path: Path) -> bool:
@@ -131,55 +131,57 @@ def model_files(folder: Path) -> dict[Path, str]:
     for path in entries(folder):
         if not path.is_dir():
             found[path] = kind_of(path)
-        elif is_savedmodel(path) and not is_near_version(path):
+        elif is_savedmodel(path) and not looks_like_version(path):
             found[path] = SAVED_MODEL
     return {path: kind for path, kind in found.items() if kind}
 
 
-def is_near_version(path: Path) -> bool:
-    return path.is_dir() and bool(_NEAR_VERSION.fullmatch(path.name))
+def looks_like_version(path: Path) -> bool:
+    return path.is_dir() and bool(_VERSION_LIKE.fullmatch(path.name))
 
 
-def near_configs(folder: Path) -> list[Path]:
+def config_lookalikes(folder: Path) -> list[Path]:
     files = [path for path in entries(folder) if path.is_file() and path.name not in PROTO_FILES]
-    return [path for path in files if _NEAR_CONFIG.fullmatch(path.name)]
+    return [path for path in files if _CONFIG_LIKE.fullmatch(path.name)]
 
 
-def stray_config(folder: ModelFolder) -> Iterator[Problem]:
-    """For a model with no config.pbtxt."""
+def misnamed_configs(folder: ModelFolder) -> Iterator[Problem]:
+    """Find files that were meant as the config of a model that has no config.pbtxt."""
     places = [folder.path, *(folder.path / str(version) for version in folder.versions())]
-    found = [path for place in places for path in near_configs(place)]
+    found = [path for place in places for path in config_lookalikes(place)]
     for path in found:
         certain = len(found) == 1 and path.name.lower().startswith("config.")
         message = "this file is not read: a config is called config.pbtxt, beside the versions"
-        fixes = _moving(folder, path, folder.config_path, certain)
+        fixes = _move_fixes(folder, path, folder.config_path, certain)
         yield Problem("warning", message, path, fixes=fixes)
 
 
-def stray_versions(folder: ModelFolder, served: Sequence[int]) -> Iterator[Problem]:
-    """Folders that look like versions and do not act as such."""
+def ignored_versions(folder: ModelFolder, served: Sequence[int]) -> Iterator[Problem]:
+    """Warn of folders that look like versions but are skipped, or are empty."""
     versions = [str(version) for version in folder.versions()]
-    for path in filter(is_near_version, entries(folder.path)):
+    for path in filter(looks_like_version, entries(folder.path)):
         if path.name not in versions:
             message = "this folder is skipped: a version's name is a plain number, such as 1"
             # Beside real versions, renaming it could change what is served.
-            fixes = _moving(folder, path, _as_version(path), certain=False)
+            fixes = _move_fixes(folder, path, _as_version(path), certain=False)
             yield Problem("warning", message, path, fixes=fixes)
         elif int(path.name) not in served and not entries(path):
             yield Problem("warning", "this version is empty, and would fail if served", path)
 
 
 def _as_version(path: Path) -> Path:
-    return path.with_name(_NEAR_VERSION.sub(r"\1", path.name, count=1))
+    return path.with_name(_VERSION_LIKE.sub(r"\1", path.name, count=1))
 
 
-def without_versions(folder: ModelFolder, config: ModelConfig | None, problem: Problem) -> Problem:
-    """The loader's "no version folder", with its likely cause. None is an unreadable config."""
+def explain_no_versions(
+    folder: ModelFolder, config: ModelConfig | None, problem: Problem
+) -> Problem:
+    """Add the likely cause to "no version folder". `config` is None if it cannot be read."""
     written = config or ModelConfig()
     first = folder.path / "1"
-    if near := list(filter(is_near_version, entries(folder.path))):
+    if near := list(filter(looks_like_version, entries(folder.path))):
         message = f"'{near[0].name}' is not a version folder: that is a plain number, such as 1"
-        fixes = _moving(folder, near[0], _as_version(near[0]), certain=len(near) == 1)
+        fixes = _move_fixes(folder, near[0], _as_version(near[0]), certain=len(near) == 1)
         return Problem("error", message, near[0], fixes=fixes)
     if written.HasField("ensemble_scheduling"):
         return replace(
@@ -193,17 +195,17 @@ def without_versions(folder: ModelFolder, config: ModelConfig | None, problem: P
         for path, kind in loose.items()
         for name in [written.default_model_filename or kind]
         for certain in [config is not None and len(loose) == 1 and _is_like(name, kind)]
-        for remedy in _moving_model(folder, path, first / name, certain)
+        for remedy in _move_model_fixes(folder, path, first / name, certain)
     ]
     path = next(iter(loose))
     message = f"{path.name} is outside a version folder; a model file goes in one, such as 1/"
     return Problem("error", message, path, fixes=fixes)
 
 
-def without_model_file(
+def explain_no_model_file(
     folder: ModelFolder, version: Path, wanted: str, text: str, problem: Problem
 ) -> Problem:
-    """The loader's failure to find a model file, with its likely cause. `wanted` may be empty."""
+    """Add the likely cause to a missing model file. `wanted` is its name, if the config says."""
     inner = [path for path in entries(version) if path.is_dir()]
     found = model_files(version) | model_files(folder.path)
     found = found or {path: kind for each in inner for path, kind in model_files(each).items()}
@@ -212,11 +214,11 @@ def without_model_file(
     if fitting:
         fixes, path = [], next(iter(fitting))
         for each, name in fitting.items():
-            fixes += _moving_model(folder, each, version / name, certain=len(fitting) == 1)
+            fixes += _move_model_fixes(folder, each, version / name, certain=len(fitting) == 1)
         if path.parent == version and wanted and path.name not in PROTO_FILES:
             title = f'write default_model_filename: "{path.name}"'
             fix = setting(title, "default_model_filename", path.name)
-            fixes.append(Remedy(title, False, [Edit(folder.config_path, text, fix)]))
+            fixes.append(Remedy(title, False, [EditConfig(folder.config_path, text, fix)]))
         name = fitting[path]
         fault = "has the wrong name" if path.parent == version else "is in the wrong place"
         message = f"{_shown(folder, path)} {fault}: Triton looks for {version.name}/{name}"
@@ -229,19 +231,19 @@ def without_model_file(
         is_sibling = backend_names().get(wanted) == backend
         found_instead = f"a {kind}" if is_sibling else f"for the backend {backend}"
         message = f"the config calls for {wanted}, but {path.name} is {found_instead}"
-        remedy = Remedy(fix.title, False, [Edit(folder.config_path, text, fix)])
+        remedy = Remedy(fix.title, False, [EditConfig(folder.config_path, text, fix)])
         return Problem("error", message, path, fixes=[remedy])
     return problem if entries(version) else _empty_version(folder, version, wanted)
 
 
 def in_version_folder(folder: ModelFolder, version: Path) -> Iterator[Problem]:
-    """For a SavedModel that is its version's folder."""
+    """Warn of a SavedModel whose files lie directly in the version folder."""
     for file in filter(Path.is_file, (version / name for name in PROTO_FILES)):
         message = (
             "this is TensorFlow Serving's layout, which loads here; Triton looks for "
             f"{version.name}/{SAVED_MODEL}"
         )
-        fixes = _moving_model(folder, file, version / SAVED_MODEL, certain=False)
+        fixes = _move_model_fixes(folder, file, version / SAVED_MODEL, certain=False)
         yield Problem("warning", message, file, fixes=fixes)
 
 
@@ -277,17 +279,17 @@ def label_fixes(folder: ModelFolder, name: str, field: str, text: str) -> list[R
     if found := [path for path in inside if path.is_file()]:
         # A model.py may read the file from beside itself too.
         is_shared = "model.py" in model_files(found[-1].parent).values()
-        return _moving(folder, found[-1], folder.path / name, len(found) == 1 and not is_shared)
+        return _move_fixes(folder, found[-1], folder.path / name, len(found) == 1 and not is_shared)
     files = [path.name for path in entries(folder.path) if path.is_file()]
     if name not in files and (guess := nearest(name, set(files) - {folder.config_path.name})):
         fix = setting(f'write label_filename: "{guess}"', field, guess)
         certain = Path(guess).stem.lower().rstrip("s") == Path(name).stem.lower().rstrip("s")
-        return [Remedy(fix.title, certain, [Edit(folder.config_path, text, fix)])]
+        return [Remedy(fix.title, certain, [EditConfig(folder.config_path, text, fix)])]
     return []
 
 
-def _moving_model(folder: ModelFolder, path: Path, target: Path, certain: bool) -> list[Remedy]:
-    """With the files that must stay beside it."""
+def _move_model_fixes(folder: ModelFolder, path: Path, target: Path, certain: bool) -> list[Remedy]:
+    """Offer to move a model, together with the files that must stay beside it."""
     beside = [each for each in entries(path.parent) if each != path]
     if path.name in PROTO_FILES:
         parts = [each for each in (path, *beside) if each.name in _SAVED_MODEL_PARTS]
@@ -303,7 +305,7 @@ def _moving_model(folder: ModelFolder, path: Path, target: Path, certain: bool) 
         others = [each for each in beside if each != folder.config_path and each != target.parent]
         certain = certain and not others
     moves = [Move(old, new) for old, new in companions.items() if old != new]
-    return _moving(folder, path, target, certain, moves)
+    return _move_fixes(folder, path, target, certain, moves)
 
 
 def _external_data(file: Path) -> list[Path]:
@@ -314,7 +316,7 @@ def _external_data(file: Path) -> list[Path]:
     return [path for path in entries(file.parent) if path.name in firsts]
 
 
-def _moving(
+def _move_fixes(
     folder: ModelFolder, path: Path, target: Path, certain: bool, companions: Sequence[Move] = ()
 ) -> list[Remedy]:
     verb = "rename" if path.parent == target.parent else "move"
@@ -324,7 +326,7 @@ def _moving(
 
 
 def _remedy(title: str, certain: bool, moves: list[Move]) -> list[Remedy]:
-    """None if it would replace a file, or break a link by taking it to another folder."""
+    """The remedy, unless it would replace a file or break a link by moving it elsewhere."""
     for move in moves:
         assert move.source and move.target
         breaks_link = move.source.is_symlink() and move.source.parent != move.target.parent

@@ -1,4 +1,7 @@
-"""A finding with its file, and the remedies that can be carried out on disk."""
+"""The doctor's problems and remedies, and the file operations that a remedy is made of.
+
+Each operation has `check`, which raises if the files changed since they were examined, and `run`.
+"""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +18,7 @@ from workbench._triton.config.syntax import LINE_END
 
 
 @dataclass(frozen=True)
-class Edit:
+class EditConfig:
     file: Path
     before: str  # the text in which the mistake was found
     fix: Fix
@@ -32,7 +35,7 @@ class Edit:
 
 
 @dataclass(frozen=True)
-class Recode:
+class SaveAsUtf8:
     """Saves a file's text as UTF-8, with no byte-order mark."""
 
     file: Path
@@ -55,10 +58,14 @@ def _changed(file: Path) -> ConflictError:
 
 @dataclass(frozen=True)
 class Move:
-    """With no source it makes the folder `target`; with no target it removes an empty folder."""
+    """Moves a file or folder. With no source it makes a folder; with no target it removes one."""
 
     source: Path | None
     target: Path | None
+
+    @property
+    def file(self) -> Path:
+        return self.target or self.source or Path()
 
     def check(self) -> None:
         if self.source and not os.path.lexists(self.source):
@@ -79,25 +86,34 @@ class Move:
 
 @dataclass(frozen=True)
 class Remedy:
-    """One way to mend a problem. Only one that is `certain` is applied without being chosen."""
+    """One way to fix a problem. Pass it to `report.fix` to apply it.
+
+    `title` says what it does. `report.fix()` with no argument applies only those that are
+    `certain`.
+    """
 
     title: str
     certain: bool
-    # With none, it waits for another remedy.
-    _steps: Sequence[Edit | Recode | Move] = field(default=(), repr=False)
+    # Empty while a syntax error has to be fixed first.
+    _operations: Sequence[EditConfig | SaveAsUtf8 | Move] = field(default=(), repr=False)
 
     def _apply(self) -> None:
-        if not self._steps:
-            raise ConflictError("mend the syntax errors before this one")
-        for step in self._steps:
-            step.check()
-        for step in self._steps:
-            step.run()
+        if not self._operations:
+            raise ConflictError("fix the syntax errors before this one")
+        for operation in self._operations:
+            operation.check()
+        for operation in self._operations:
+            operation.run()
 
 
 @dataclass(frozen=True)
 class Problem:
-    """An error stops the load. Lines and columns count from 1, and are None for a whole file."""
+    """Something that the doctor found.
+
+    `severity` is "error", which stops the load, or "warning". `message` says what is wrong. `file`,
+    `line`, `column` and the config `field` say where; lines and columns count from 1, and are None
+    for a whole file. `fixes` are alternative remedies, the likeliest first.
+    """
 
     severity: Literal["error", "warning"]
     message: str
@@ -105,7 +121,7 @@ class Problem:
     line: int | None = None
     column: int | None = None
     field: str = ""
-    fixes: Sequence[Remedy] = ()  # alternatives, the likeliest first
+    fixes: Sequence[Remedy] = ()
 
     @classmethod
     def _of(cls, finding: Finding, file: Path, text: str) -> "Problem":
@@ -113,7 +129,7 @@ class Problem:
             Remedy(
                 fix.title,
                 fix.certain,
-                [Edit(file, text, fix)] if fix.splices or fix.settings else [],
+                [EditConfig(file, text, fix)] if fix.splices or fix.settings else [],
             )
             for fix in finding._fixes
         ]

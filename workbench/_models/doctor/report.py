@@ -10,8 +10,8 @@ from typing import Any
 
 from workbench._base.display import Child, diff_view, note, tag, to_html
 from workbench._base.errors import RequestError, WorkbenchError
-from workbench._models.doctor.examination import Examines
-from workbench._models.doctor.problems import Edit, Problem, Recode, Remedy
+from workbench._models.doctor.examination import Examine
+from workbench._models.doctor.problems import EditConfig, Problem, Remedy
 from workbench._models.doctor.trial import Depth
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ConfigError
@@ -25,7 +25,7 @@ _MAX_ALIGNED_LINES = 1000  # aligning a diff takes time in the square of its lin
 
 @dataclass(frozen=True)
 class Applied:
-    """A fix that was carried out. `diff` has the changed lines, and is empty if none did."""
+    """A fix that was applied: its `file`, its `title`, and a `diff` of any changed lines."""
 
     file: Path
     title: str
@@ -33,20 +33,24 @@ class Applied:
 
 
 class Report:
-    """What the doctor found. `findings` lists it, and `fix()` mends what is beyond doubt."""
+    """What the doctor found.
+
+    `findings` lists the problems, and `ok` says whether none is an error. `fix()` applies the fixes
+    that are certain and returns a new report, whose `changes` lists them.
+    """
 
     def __init__(
         self,
-        examiner: Examines,
+        examine: Examine,
         targets: Sequence[ModelFolder | Path],
         depth: Callable[[], Depth],
         after_fixing: Callable[[], None] = lambda: None,
     ) -> None:
-        self._examiner, self._targets, self._depth = examiner, targets, depth
+        self._examine, self._targets, self._depth = examine, targets, depth
         self._after_fixing = after_fixing
         self.findings: list[Problem] = []
         self.changes: list[Applied] = []
-        self._refusals: list[str] = []  # why a fix could not be carried out
+        self._fix_failures: list[str] = []  # why a fix could not be carried out
         self._notes: list[str] = []
         # Each config's texts so far, so that no fix undoes another.
         self._seen: dict[Path, set[str]] = {}
@@ -58,14 +62,17 @@ class Report:
         return not any(each.severity == "error" for each in self.findings)
 
     def fix(self, remedy: Remedy | None = None) -> "Report":
-        """Apply one of the findings' `fixes`, or else every certain one. Gives the new report."""
+        """Apply fixes, examine the model again, and return the new report.
+
+        `remedy` is one of a finding's `fixes`. Without it, every certain fix is applied.
+        """
         if remedy is not None and not isinstance(remedy, Remedy):
             raise RequestError("pass one of a finding's fixes, as in report.findings[0].fixes[0]")
-        report = Report(self._examiner, self._targets, self._depth, self._after_fixing)
+        report = Report(self._examine, self._targets, self._depth, self._after_fixing)
         if remedy is not None:
             report._apply(remedy)
-        # A mended member may uncover a fault of an ensemble that came before it.
-        while remedy is None and sum(map(report._mend, self._targets)) > 0:
+        # A repaired member may uncover a fault of an ensemble that came before it.
+        while remedy is None and sum(map(report._fix_certain, self._targets)) > 0:
             pass
         if report.changes:
             self._after_fixing()
@@ -73,24 +80,26 @@ class Report:
 
     def _run(self) -> "Report":
         depth = self._depth()
-        cases = [self._examiner.examine(target, depth, None) for target in self._targets]
-        self.findings = [problem for case in cases for problem in case.problems]
-        sound = [case.backend for case in cases if case.backend and not case.errors]
+        results = [self._examine(target, depth, None) for target in self._targets]
+        self.findings = [problem for exam in results for problem in exam.problems]
+        sound = [exam.backend for exam in results if exam.backend and not exam.errors]
         is_python = any(backend.reads_config for backend in sound)
         if is_python and depth is Depth.IMPORT:
             self._notes = ["Each model.py was imported but not initialized; --load does that too."]
         return self
 
-    def _mend(self, target: ModelFolder | Path) -> int:
-        """One fix at a time, since each may move or settle the others. Gives their number."""
+    def _fix_certain(self, target: ModelFolder | Path) -> int:
+        """Apply the certain fixes one by one, as each may affect the rest. Return how many."""
         before = len(self.changes)
         while True:
-            case = self._examiner.examine(target, Depth.PLAN, None)
-            seen = self._seen.setdefault(case.file, set())
-            seen.add(case.text)
-            remedies = certain_remedies(case.problems, seen)
-            if (count := self._counts[target]) >= most_fixes(case.text) and any(remedies):
-                self._refusals.append(f"Stopped after {count} fixes of {case.file}; fix it again.")
+            exam = self._examine(target, Depth.PLAN, None)
+            seen = self._seen.setdefault(exam.file, set())
+            seen.add(exam.text)
+            remedies = certain_remedies(exam.problems, seen)
+            if (count := self._counts[target]) >= most_fixes(exam.text) and any(remedies):
+                self._fix_failures.append(
+                    f"Stopped after {count} fixes of {exam.file}; fix it again."
+                )
                 break
             if not any(map(self._attempt, remedies)):
                 break
@@ -101,19 +110,15 @@ class Report:
         try:
             self._apply(remedy)
         except WorkbenchError as failure:
-            self._refusals.append(f"Could not {remedy.title}: {failure}")
+            self._fix_failures.append(f"Could not {remedy.title}: {failure}")
             return False
         return True
 
     def _apply(self, remedy: Remedy) -> None:
         remedy._apply()
-        step = remedy._steps[0]
-        if isinstance(step, Edit):
-            self.changes.append(Applied(step.file, remedy.title, _diff(step)))
-        elif isinstance(step, Recode):
-            self.changes.append(Applied(step.file, remedy.title, ""))
-        else:
-            self.changes.append(Applied(step.target or step.source or Path(), remedy.title, ""))
+        first = remedy._operations[0]
+        diff = _diff(first) if isinstance(first, EditConfig) else ""
+        self.changes.append(Applied(first.file, remedy.title, diff))
 
     def _summary(self) -> str:
         def counted(count: int, noun: str) -> str:
@@ -128,8 +133,8 @@ class Report:
 
     def _closing(self, how_to_fix: str) -> list[str]:
         count = sum(any(fix.certain for fix in each.fixes) for each in self.findings)
-        offer = f" {how_to_fix} mends {count} of them." if count and not self._refusals else ""
-        return [*dict.fromkeys(self._refusals), *self._notes, self._summary() + offer]
+        offer = f" {how_to_fix} mends {count} of them." if count and not self._fix_failures else ""
+        return [*dict.fromkeys(self._fix_failures), *self._notes, self._summary() + offer]
 
     def _text(self, how_to_fix: str) -> str:
         lines = []
@@ -169,7 +174,7 @@ class Report:
             "ok": self.ok,
             "findings": [as_json(problem) for problem in self.findings],
             "changes": [vars(change) | {"file": str(change.file)} for change in self.changes],
-            "notes": [*dict.fromkeys(self._refusals), *self._notes],
+            "notes": [*dict.fromkeys(self._fix_failures), *self._notes],
         }
 
 
@@ -178,12 +183,12 @@ def most_fixes(text: str) -> int:
 
 
 def certain_remedies(problems: Sequence[Problem], seen: Container[str]) -> Iterator[Remedy]:
-    """Those that can be applied now, and that lead to no text that has been `seen`."""
+    """The certain remedies that can be applied now, and do not lead back to a `seen` text."""
     for remedy in (fix for problem in problems for fix in problem.fixes):
-        if remedy.certain and remedy._steps:
+        if remedy.certain and remedy._operations:
             with contextlib.suppress(ConfigError):  # the text is too broken for it as yet
-                step = remedy._steps[0]
-                if not isinstance(step, Edit) or step.after() not in seen:
+                operation = remedy._operations[0]
+                if not isinstance(operation, EditConfig) or operation.after() not in seen:
                     yield remedy
 
 
@@ -202,7 +207,7 @@ def _place(file: Path, line: int | None = None, root: Path | None = None) -> str
     return f"{shown}:{line}" if line else str(shown)
 
 
-def _diff(edit: Edit) -> str:
+def _diff(edit: EditConfig) -> str:
     old, new = (LINE_END.split(text) for text in (edit.before, edit.after()))
     if len(old) > _MAX_ALIGNED_LINES:
         gone, added = Counter(old) - Counter(new), Counter(new) - Counter(old)

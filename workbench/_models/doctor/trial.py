@@ -1,15 +1,16 @@
-"""Finds the faults that show only when a model is run."""
+"""Load and run a private copy of a model, to find the faults that its files do not show."""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import Any, NoReturn
 
 from workbench._base.errors import LoadError
 from workbench._base.frameworks import MissingExtraError
 from workbench._models.backends.base import Backend, ModelSource, NoHost
 from workbench._models.backends.python.backend import PythonBackend
-from workbench._models.doctor.advice import only_merges
+from workbench._models.doctor.advice import has_plain_batcher
 from workbench._models.loading.instances import blank_call, build_instances, close_instances
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.row_check import Rows, check_rows
@@ -29,6 +30,18 @@ class Depth(IntEnum):
 
 class InconclusiveError(LoadError):
     """The trial failed, but the model may not be to blame."""
+
+
+class TrialHost(NoHost):
+    """Refuses a model's calls to other models, as there is no server, and counts them."""
+
+    calls = 0
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        self.calls += 1
+        super()._refuse()
+
+    submit = route = load = unload = _refuse
 
 
 def try_loading(
@@ -77,15 +90,15 @@ def _row_findings(written: ModelConfig, plan: Plan, backend: Backend) -> Iterato
     fixes = [Fix("write max_batch_size: 1, for requests of one row", (), settings, False)]
     if verdict.rows is Rows.DEPENDENT and not served.HasField("sequence_batching"):
         title = "turn batching off, for requests of any length"
-        idle = [("dynamic_batching", None)] if only_merges(written) else []
+        idle = [("dynamic_batching", None)] if has_plain_batcher(written) else []
         fixes.insert(0, Fix(title, (), [*unbatching(written), *idle], False))
     message = f"max_batch_size is {written.max_batch_size}, but {verdict.reason}. {outcome}"
     yield warning(message, "max_batch_size", *fixes)
 
 
 @contextmanager
-def judged(source: ModelSource, backend: Backend | None) -> Iterator[None]:
-    """Limits the time, and tells the model's failures from those of the trial."""
+def guarded_trial(source: ModelSource, backend: Backend | None) -> Iterator[None]:
+    """Limit the time, and raise `InconclusiveError` for a failure that is not the model's fault."""
     late = threading.Event()
 
     def stop() -> None:
@@ -95,8 +108,9 @@ def judged(source: ModelSource, backend: Backend | None) -> Iterator[None]:
 
     timer = threading.Timer(_SECONDS, stop)
     timer.daemon = True
-    # On a server, stopping would end the loads of other models too.
-    if isinstance(backend, PythonBackend) and isinstance(backend.host, NoHost):
+    host = backend.host if isinstance(backend, PythonBackend) else None
+    if isinstance(host, TrialHost):  # on a server, stopping would end other models' loads too
+        host.calls = 0
         timer.start()
     try:
         yield
@@ -105,10 +119,10 @@ def judged(source: ModelSource, backend: Backend | None) -> Iterator[None]:
     except LoadError as failure:
         if late.is_set():
             cause = f"the model was still loading after {_SECONDS} s, so it was not checked further"
-        elif NoHost.refusal in str(failure):
+        elif isinstance(host, TrialHost) and host.calls:
             cause = (
                 "the doctor runs no server, so a model cannot call other models; this one does so "
-                "while it loads, and was not checked further"
+                f"while it loads, and was not checked further. It ended with: {failure}"
             )
         elif isinstance(failure, MissingExtraError) and source.file.exists():
             cause = f"the model file was not checked: {failure}"

@@ -53,6 +53,7 @@ class App(Panel):
         super().__init__(server)
 
     def close(self) -> None:
+        """Close the app and its panels. The server keeps running."""
         for panel in self._panels.values():
             panel.close()
         super().close()

@@ -50,7 +50,7 @@ class ConfigPanel(ModelPanel):
 
     def _doctor(self) -> DraftDoctor:
         core = self._model._core
-        return DraftDoctor(core, core.folder(self._model.name))
+        return DraftDoctor(core.examine, core.folder(self._model.name))
 
     def _on_tune(self, text: str, settings: State) -> str:
         return edit_served_batching(text, self._model._status().newest, **settings)

@@ -30,7 +30,7 @@ class DrawPanel(AnyModelPanel["BaseModel"]):
 
     @property
     def tensor(self) -> Array | None:
-        """The last tensor sent."""
+        """The tensor that was last sent to the model, or None."""
         return self._tensor
 
     def _describe(self) -> State:

@@ -14,9 +14,12 @@ and export `definePanel(...)` from the script. To make it a tab, add a row to `a
 """
 
 import logging
+import re
 import threading
 import time
 import weakref
+from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
 import anywidget
@@ -110,7 +113,7 @@ class Panel(anywidget.AnyWidget):
         return self._fallback().text()
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[State, State] | None:
-        # The page's word that it sees us would wait behind running cells, so assume it.
+        # The page's message that the panel is visible would wait behind running cells.
         self._watched = True
         self._refresh()
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
@@ -132,7 +135,7 @@ class AnyModelPanel(Panel, Generic[AnyModel]):
         super().__init__(model._server)
 
     def _status(self) -> State:
-        """What `notReady` in the page takes. `address` is given for a remote model."""
+        """The state that the page's `notReady` shows. Only a remote model has an `address`."""
         model = self._model
         status = {"name": model.name, "state": model.state, "reason": model.reason}
         if model._is_remote:
@@ -154,6 +157,14 @@ def explain(error: BaseException) -> str:
         return str(error)
     _log.debug("A panel met an unexpected error", exc_info=error)
     return f"{type(error).__name__}: {error}"
+
+
+def free_path(subject: str, suffix: str) -> Path:
+    """An unused, timestamped path in the kernel's folder, for a file that a panel saves."""
+    stem = re.sub(r"[^\w.-]+", "-", subject)[:60].strip("-.") or "workbench"
+    stem += time.strftime("-%Y%m%d-%H%M%S")
+    paths = (Path.cwd() / f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _as_json(value: object) -> Any:

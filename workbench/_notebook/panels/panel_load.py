@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 _LOAD_SECONDS = 600  # A load whose panel was closed or forgotten must not run for ever.
 
-Measuring = TypeVar("Measuring", bound=Job[Any])
+AnyJob = TypeVar("AnyJob", bound=Job[Any])
 
 _by_server: "weakref.WeakKeyDictionary[Server | Connection, _Loads]" = weakref.WeakKeyDictionary()
 
 
 class _Loads:
-    """Those of one server. A load on any of its models would disturb a measurement."""
+    """The panel loads on one server. A load on any of its models would disturb a measurement."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -33,6 +33,8 @@ class _Loads:
 
 
 class PanelLoad:
+    """The load that panels send to one model."""
+
     def __init__(self, loads: _Loads) -> None:
         self.job: Load | None = None
         self._loads = loads
@@ -47,7 +49,7 @@ class PanelLoad:
             return loads.by_model.setdefault(model.name, cls(loads))
 
     def start(self, model: "BaseModel", concurrency: int, protocol: str = "http") -> None:
-        """During a measurement it begins paused."""
+        """Replace the current load. During a measurement the new one starts paused."""
         with self._loads.lock:
             self.stop()
             self._paused = self._loads.measurements > 0
@@ -104,7 +106,7 @@ def loads_paused(server: "Server | Connection") -> Iterator[None]:
                     load._resume(server, name)
 
 
-def undisturbed(server: "Server | Connection", start: Callable[[], Measuring]) -> Measuring:
+def with_loads_paused(server: "Server | Connection", start: Callable[[], AnyJob]) -> AnyJob:
     """Start a job, with the panels' loads paused until it is done."""
     with ExitStack() as pause:
         pause.enter_context(loads_paused(server))

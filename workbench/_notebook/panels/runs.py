@@ -13,9 +13,8 @@ from workbench._base.errors import RequestError
 from workbench._lab.run import Run, RunHistory, Runs, describe_batching
 from workbench._lab.run_file import SUFFIX, read
 from workbench._notebook.panels import assets
-from workbench._notebook.panels.panel import Panel, State, explain
-from workbench._notebook.panels.panel_load import undisturbed
-from workbench._notebook.panels.saving import free_path
+from workbench._notebook.panels.panel import Panel, State, explain, free_path
+from workbench._notebook.panels.panel_load import with_loads_paused
 
 if TYPE_CHECKING:
     from workbench._api import Model
@@ -78,7 +77,7 @@ class RunsPanel(Panel):
         assert self._model
         self._on_stop()
         start = partial(self._model.benchmark, _LEVELS, name=name.strip())
-        self._benchmark = undisturbed(self._model._server, start)
+        self._benchmark = with_loads_paused(self._model._server, start)
 
     def _on_stop(self) -> None:
         if self._benchmark:

@@ -1,26 +1,30 @@
 """The simulator panel: predict, measure, step through or tune a config, then apply it."""
 
+import base64
 import contextlib
 from functools import partial
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from workbench._base.display import Table
-from workbench._base.errors import RequestError, WorkbenchError
-from workbench._lab.recording import Recording, recording_from_trace
+from workbench._base.errors import CancelledError, RequestError, WorkbenchError
+from workbench._lab.recording import Batches, Recording, Requests, recording_from_trace
+from workbench._lab.run import Run
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.measurement_cache import Preparation
-from workbench._lab.simulation.simulator import Prediction, Simulator
+from workbench._lab.simulation.simulator import Measurement, Prediction, Simulator
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.cost import describe_cost, parse_cost
-from workbench._notebook.panels.forecast import Forecast
 from workbench._notebook.panels.panel import ModelPanel, State, explain
-from workbench._notebook.panels.panel_load import loads_paused, undisturbed
-from workbench._notebook.panels.stepper import Lesson, edited
-from workbench._notebook.panels.tuner import Search
+from workbench._notebook.panels.panel_load import loads_paused, with_loads_paused
+from workbench._notebook.panels.stepper import UndoableStepper, edited
+from workbench._notebook.panels.timeline import pack
+from workbench._notebook.panels.tuner import TuningView
 
 if TYPE_CHECKING:
-    from workbench._api import Model
+    from workbench._api import Model, Server
     from workbench._api.model import Cost, Shapes
     from workbench._lab.load.inputs import Inputs
 
@@ -28,9 +32,56 @@ if TYPE_CHECKING:
 _REPLAYED_SECONDS = 10
 _REPLAYED_REQUESTS = 5000
 
+_DRAWN_REQUESTS = 600
+
+
+class PredictionView:
+    """What the page shows of one prediction, and of the measurement that checks it."""
+
+    def __init__(self, prediction: Prediction, simulator: Simulator) -> None:
+        self.prediction = prediction
+        self._key = prediction.settings, prediction.traffic, simulator.curve
+        self._predicted = _figures(prediction, prediction.overloaded)
+        self._measurement: Measurement | None = None
+        self._measured: State | None = None
+
+    def measure(self, server: "Server") -> None:
+        if not self._measurement or self._measurement.done:
+            self._measurement, self._measured = (
+                with_loads_paused(server, self.prediction.measure),
+                None,
+            )
+
+    def hand_over_to(self, other: "PredictionView | None") -> None:
+        """Pass the measurement on if `other` predicts the same case, and otherwise stop it."""
+        if other and other._key == self._key:
+            other._measurement = self._measurement
+        elif self._measurement:
+            self._measurement.stop()
+
+    def describe(self) -> State:
+        state: State = {
+            "predicted": self._predicted,
+            "traffic": str(self.prediction.traffic),
+            "overloaded": self.prediction.overloaded,
+        }
+        if not (measurement := self._measurement):
+            return state
+        if not measurement.done:
+            return state | {"progress": measurement.progress}
+        if error := measurement.error:
+            return (
+                state if isinstance(error, CancelledError) else state | {"failure": explain(error)}
+            )
+        if self._measured is None:
+            comparison = measurement.result()
+            figures = _figures(comparison.measured, self.prediction.overloaded)
+            self._measured = figures | {"error": comparison.error}
+        return state | {"measured": self._measured}
+
 
 class SimulatorPanel(ModelPanel):
-    """Measures the model when it is first seen. Only Apply changes what is served."""
+    """Sliders for predictions. It measures the model when first seen; only Apply changes it."""
 
     _refresh_seconds = 0.25
 
@@ -47,15 +98,15 @@ class SimulatorPanel(ModelPanel):
         self._simulator: Simulator | None = None
         self._served: State = {}
         self._failure: str | None = None  # of the preparation
-        self._forecast: Forecast | None = None
-        self._refusal: str | None = None  # why there is no forecast
-        self._lesson: Lesson | None = None
-        self._search: Search | None = None
+        self._forecast: PredictionView | None = None
+        self._prediction_error: str | None = None  # why there is no forecast
+        self._undoable: UndoableStepper | None = None
+        self._search: TuningView | None = None
         super().__init__(model)
 
     @property
     def prediction(self) -> Prediction | None:
-        """The one for the sliders as they stand."""
+        """The `Prediction` for the sliders as they stand, or None if there is none yet."""
         return self._forecast.prediction if self._forecast else None
 
     def _describe(self) -> State:
@@ -67,9 +118,9 @@ class SimulatorPanel(ModelPanel):
             "progress": self._preparation and self._preparation.progress,
             "failure": self._failure,
         }
-        if not (self._simulator and self._lesson):
+        if not (self._simulator and self._undoable):
             return state
-        settings = self._lesson.stepper.settings
+        settings = self._undoable.stepper.settings
         return state | {
             "choices": self._choices,
             "settings": settings,
@@ -77,8 +128,8 @@ class SimulatorPanel(ModelPanel):
             "typed": self._simulator.from_given_cost,
             "cost": describe_cost(self._simulator.curve),
             "forecast": self._forecast and self._forecast.describe(),
-            "refusal": self._refusal,
-            "lesson": self._lesson.describe(),
+            "refusal": self._prediction_error,
+            "lesson": self._undoable.describe(),
             "search": self._search and self._search.describe(),
             "plotly": assets.plotly_reference(),
         }
@@ -103,7 +154,9 @@ class SimulatorPanel(ModelPanel):
         try:
             start = partial(self._model._simulator, self._cost, **self._samples)
             calibrated = self._model._is_calibrated(**self._samples)
-            self._preparation = start() if calibrated else undisturbed(self._model._server, start)
+            self._preparation = (
+                start() if calibrated else with_loads_paused(self._model._server, start)
+            )
         except WorkbenchError as error:
             self._preparation, self._simulator, self._failure = None, None, explain(error)
 
@@ -120,20 +173,20 @@ class SimulatorPanel(ModelPanel):
         if served != self._served:
             self._edits = {}
         self._simulator, self._served = simulator, served
-        self._lesson = Lesson(partial(simulator.stepper, **self._edits))
+        self._undoable = UndoableStepper(partial(simulator.stepper, **self._edits))
         self._predict()
 
     def _predict(self) -> None:
         assert self._simulator
-        before, self._forecast, self._refusal = self._forecast, None, None
+        before, self._forecast, self._prediction_error = self._forecast, None, None
         try:
             prediction = self._simulator.simulate(**self._traffic(), **self._edits)
             assert isinstance(prediction, Prediction)
-            self._forecast = Forecast(prediction, self._simulator)
+            self._forecast = PredictionView(prediction, self._simulator)
         except WorkbenchError as error:
-            self._refusal = explain(error)
+            self._prediction_error = explain(error)
         if before:
-            before.give_way_to(self._forecast)
+            before.hand_over_to(self._forecast)
 
     def _traffic(self) -> State:
         kind = self._choices["kind"]
@@ -155,14 +208,14 @@ class SimulatorPanel(ModelPanel):
 
     def _on_choose(self, choices: State, settings: State) -> None:
         with self._lock:
-            if not (self._simulator and self._lesson):
+            if not (self._simulator and self._undoable):
                 return
             self._choices = self._choices | choices
             if choices.get("kind") == "recorded":
                 self._replay = self._latest_traffic()
             if settings:
-                edits = edited(self._edits, settings, self._lesson.stepper.settings)
-                self._lesson = Lesson(partial(self._simulator.stepper, **edits))
+                edits = edited(self._edits, settings, self._undoable.stepper.settings)
+                self._undoable = UndoableStepper(partial(self._simulator.stepper, **edits))
                 self._edits = edits
             if settings or choices.keys() - {"mode"}:
                 self._predict()
@@ -194,8 +247,8 @@ class SimulatorPanel(ModelPanel):
 
     def _on_move(self, name: str, arguments: State) -> None:
         with self._lock:
-            if self._lesson:
-                self._lesson.move(name, arguments)
+            if self._undoable:
+                self._undoable.move(name, arguments)
 
     def _on_tune(self, p99_ms: float) -> None:
         if self._choices["kind"] == "recorded":
@@ -204,7 +257,7 @@ class SimulatorPanel(ModelPanel):
             self._on_stop_tuning()
             options = self._traffic() | self._samples
             start = partial(self._model.tune, p99_ms=p99_ms, cost=self._cost, **options)
-            self._search = Search(undisturbed(self._model._server, start))
+            self._search = TuningView(with_loads_paused(self._model._server, start))
 
     def _on_stop_tuning(self) -> None:
         if self._search:
@@ -219,3 +272,35 @@ class SimulatorPanel(ModelPanel):
             return self.prediction._table()
         hint = self._failure or "model.simulate() gives its predictions as tables."
         return Table([], [], f"Simulator of {self._model.name}", [hint])
+
+
+def _figures(source: Prediction | Run, overloaded: bool) -> State:
+    # In an overload the middle's requests wait behind batches that are not drawn with them.
+    drawn = source.recording and _excerpt(source.recording, from_start=overloaded)
+    return {
+        "throughput": source.throughput,
+        **source.latency_ms,
+        "mean_batch_size": source.mean_batch_size,
+        "errors": source.errors,
+        "marks": source.marks,
+        "notices": source.notices,
+        "timeline": base64.b64encode(pack(drawn)).decode() if drawn else None,
+    }
+
+
+def _excerpt(recording: Recording, from_start: bool) -> Recording:
+    """Whole batches, usually from the middle, few enough to send at each move of a slider."""
+    requests, batches = recording._requests, recording._batches
+    count = len(batches.rows)
+    wanted = min(count, max(12, count * _DRAWN_REQUESTS // len(recording)))
+    first = 0 if from_start else (count - wanted) // 2
+    kept = np.flatnonzero((requests.batch >= first) & (requests.batch < first + wanted))
+    return Recording(
+        recording.model,
+        Requests(*(column[kept] for column in requests._replace(batch=requests.batch - first))),
+        Batches(*(column[first : first + wanted] for column in batches)),
+        recording._periods,
+        recording._instances,
+        shapes=recording._shapes,
+        simulated=recording.simulated,
+    )

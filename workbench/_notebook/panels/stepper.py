@@ -12,8 +12,8 @@ _STORIES_SHOWN = 30
 _MOVES = {"send": Stepper.send, "step": Stepper.step, "wait": Stepper.wait}
 
 
-class Lesson:
-    """A stepper whose moves can be taken back. It is deterministic, so the rest are made again."""
+class UndoableStepper:
+    """A stepper with undo. A stepper is deterministic, so undo replays all but the last move."""
 
     def __init__(self, make: Callable[[], Stepper]) -> None:
         self._make = make
@@ -51,27 +51,28 @@ class Lesson:
 
 
 class StepperPanel(Panel):
-    """`make(**settings)` gives a new stepper."""
+    """Draws the batcher, with buttons that move it one event at a time."""
 
     def __init__(self, make: Callable[..., Stepper], settings: State) -> None:
+        """`make(**settings)` returns a new stepper."""
         self._make = make
         self._begin(settings)
         super().__init__()
 
     @property
     def stepper(self) -> Stepper:
-        """The batcher as the clicks have left it."""
-        return self._lesson.stepper
+        """The `Stepper` in the state that the clicks have left it."""
+        return self._undoable.stepper
 
     def _wants_refresh(self) -> bool:
         return False
 
     def _begin(self, edits: State) -> None:
-        self._lesson = Lesson(lambda: self._make(**edits))
+        self._undoable = UndoableStepper(lambda: self._make(**edits))
         self._edits = edits
 
     def _describe(self) -> State:
-        return self._lesson.describe()
+        return self._undoable.describe()
 
     def _on_configure(self, **change: Any) -> None:
         with self._lock:
@@ -80,7 +81,7 @@ class StepperPanel(Panel):
 
     def _on_move(self, name: str, arguments: State) -> None:
         with self._lock:
-            self._lesson.move(name, arguments)
+            self._undoable.move(name, arguments)
 
     def _table(self) -> Table:
         return self.stepper._table()

@@ -32,7 +32,7 @@ class TrainPanel(Panel):
 
     @property
     def training(self) -> mnist.Training | None:
-        """The run on show; its `result()` is the Keras model."""
+        """The `Training` that the panel shows, or None. Its `result()` is the Keras model."""
         return self._training
 
     def _wants_refresh(self) -> bool:

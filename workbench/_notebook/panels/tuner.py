@@ -8,7 +8,7 @@ from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import Panel, State, explain
 
 
-class Search:
+class TuningView:
     """A tuning job or its result, and whether the page has applied the winner."""
 
     def __init__(self, subject: Tuner | Tuning) -> None:
@@ -64,7 +64,7 @@ class TunerPanel(Panel):
     """Follows a tuning job until it ends."""
 
     def __init__(self, subject: Tuner | Tuning) -> None:
-        self._search = Search(subject)
+        self._search = TuningView(subject)
         super().__init__()
 
     def _wants_refresh(self) -> bool:
