@@ -16,7 +16,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import workbench as wb
 from tests.server.protocol.rig import call, eventually, store_doubler, tensor
-from workbench._cli import main, serve_flags, serve_options
+from workbench._cli import main, serve_flags
 from workbench._triton.network import Listen
 
 FREE_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
@@ -28,8 +28,8 @@ def parse(line):
     serve_flags.add_arguments(parser)
     args = parser.parse_args(line.split())
     ignored = serve_flags.ignored_flags(args)
-    options = serve_options.runtime_options(args, ignored)
-    return args, options, serve_options.network_options(args), ignored
+    options = serve_flags.runtime_options(args, ignored)
+    return args, options, serve_flags.network_options(args), ignored
 
 
 @pytest.mark.parametrize("between", ["=", " "])

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from workbench._base.display import Table
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._base.files import as_path
-from workbench._cli import base_path_flags, serve_flags
+from workbench._cli import serve_flags
 
 if TYPE_CHECKING:
     from workbench._api import Server
@@ -28,20 +28,18 @@ _log = logging.getLogger("workbench")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve_flags.add_arguments(parser)
-    base_path_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from workbench._api import Server
-    from workbench._cli import serve_options
     from workbench._server import LogSettings
 
     ignored = serve_flags.ignored_flags(args)
-    models = base_path_flags.models(args, ignored)
-    base_path_flags.translate(args, bool(models))
-    options = serve_options.runtime_options(args, ignored)
-    network = serve_options.network_options(args)
-    network = base_path_flags.with_spare_ports(network) if models else network
+    models = serve_flags.base_paths(args, ignored)
+    serve_flags.translate_tf_serving_flags(args, bool(models))
+    options = serve_flags.runtime_options(args, ignored)
+    network = serve_flags.network_options(args)
+    network = serve_flags.with_spare_ports(network) if models else network
     log_settings = LogSettings()
     _start_log(args, log_settings)
     for setting in ignored:

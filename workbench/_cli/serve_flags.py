@@ -1,13 +1,22 @@
-"""tritonserver's flags."""
+"""The flags of `workbench serve`, and the server options that they stand for.
+
+The server is imported only once a command needs it, so that `workbench --help` is quick.
+"""
 
 import argparse
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from workbench._base.errors import WorkbenchError
 from workbench._base.files import as_path
 from workbench._cli.values import FALSE, add_switch, count, seconds, verbosity
 
-SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}
+if TYPE_CHECKING:
+    from workbench._models.repository.base_paths import BasePath
+    from workbench._server import RuntimeOptions
+    from workbench._triton.network import NetworkOptions, Tls
+
+_SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}
 # Accepted, so that a command line written for Triton runs; each is reported when it is given.
 _WITHOUT_EFFECT = """
     allow-sagemaker allow-vertex-ai backend-directory
@@ -39,6 +48,15 @@ _LIMITS = {
     "execution-timeout-secs": ("S", "one batch; 0 is no limit (default 300)"),
     "stall-timeout-secs": ("S", "an HTTP client that stops sending or reading (default 60)"),
 }
+_TF_SERVING_PORT = 8500
+_TF_SERVING_BATCH_SIZE = 64
+_TF_SERVING_WITHOUT_EFFECT = """
+    batching_parameters_file model_config_file_poll_wait_seconds monitoring_config_file
+    rest_api_num_threads rest_api_timeout_in_ms session_config"""
+_TF_SERVING_IMPLIED = (
+    "model_platform",
+    "reload_models",
+)  # the files decide; reloading is always on
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     log.add_argument("--log-file", type=as_path, metavar="FILE", help="instead of standard error")
     for flag in " ".join([_WITHOUT_EFFECT, *_UNSUPPORTED]).split():
         parser.add_argument(f"--{flag}", dest=flag, help=argparse.SUPPRESS)
+    _add_tf_serving_flags(parser)
 
 
 def ignored_flags(args: argparse.Namespace) -> list[str]:
@@ -116,7 +135,7 @@ def _add_model_flags(group: Any) -> None:
 
 def _add_network_flags(group: Any) -> None:
     add = group.add_argument
-    for service, port in SERVICES.items():
+    for service, port in _SERVICES.items():
         add_switch(group, f"--allow-{service}", True, f"listen for {service}")
         add(f"--{service}-port", type=count, default=port, metavar="P", help=f"default {port}")
         add(f"--{service}-address", metavar="ADDRESS", help="default 127.0.0.1")
@@ -155,3 +174,186 @@ def _add_security_flags(group: Any) -> None:
         add(f"--{service}-server-key", type=as_path, metavar="FILE", help="its private key, as PEM")
     add_switch(group, "--grpc-use-ssl-mutual", False, "gRPC clients need a certificate too")
     add("--grpc-root-cert", type=as_path, metavar="FILE", help="what signed those")
+
+
+class _DefaultPort(int):
+    """A default, told apart from the same number given as a flag."""
+
+
+def _add_tf_serving_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags of tensorflow_model_server and simple_tensorflow_serving."""
+    group = parser.add_argument_group("as for TensorFlow Serving")
+    add, add_model = group.add_argument, group.add_mutually_exclusive_group().add_argument
+    add_model("--model_base_path", metavar="DIR", help="one model's versions; new ones are loaded")
+    add_model("--model_config_file", type=as_path, metavar="FILE", help="lists several such models")
+    add("--model_name", metavar="NAME", help='default "default"')
+    add("--port", type=count, metavar="P", help=f"for HTTP; default {_TF_SERVING_PORT} with those")
+    add("--rest_api_port", type=count, metavar="P", help="for HTTP, and then --port is for gRPC")
+    add("--host", dest="http_address", metavar="ADDRESS", help="the same as --http-address")
+    add("--file_system_poll_wait_seconds", type=seconds, default=1, metavar="S", help="default 1")
+    meaning = f"up to {_TF_SERVING_BATCH_SIZE} rows, for models with no config"
+    add_switch(group, "--enable_batching", False, meaning)
+    parser.set_defaults(enable_batching=None)  # with a repository alone, Triton's default holds
+    for flag in (*_TF_SERVING_WITHOUT_EFFECT.split(), *_TF_SERVING_IMPLIED):
+        parser.add_argument(f"--{flag}", help=argparse.SUPPRESS)
+    ports = ("http_port", "grpc_port", "metrics_port")
+    parser.set_defaults(**{port: _DefaultPort(parser.get_default(port)) for port in ports})
+
+
+def base_paths(args: argparse.Namespace, ignored: list[str]) -> list["BasePath"]:
+    """The models that TensorFlow Serving's flags name.
+
+    `ignored` gains each setting that has no effect.
+    """
+    from workbench._models.repository.base_paths import base_path, read_model_list
+
+    ignored += [
+        f"--{flag}" for flag in _TF_SERVING_WITHOUT_EFFECT.split() if vars(args)[flag] is not None
+    ]
+    if args.model_base_path:
+        found = [base_path(args.model_name or "default", args.model_base_path, {"all": {}})]
+    elif args.model_name:
+        raise WorkbenchError("--model_name names the model in --model_base_path; give that too")
+    elif args.model_config_file:
+        found, settings = read_model_list(args.model_config_file)
+        ignored += settings
+    elif args.model_repository:
+        found = []
+    else:
+        raise WorkbenchError(
+            "say what to serve: --model-repository, --model_base_path or --model_config_file"
+        )
+    for model in found:
+        model.check()
+    return found
+
+
+def translate_tf_serving_flags(args: argparse.Namespace, has_base_paths: bool) -> None:
+    """Set the flags of tritonserver that mean the same."""
+    if args.rest_api_port is not None:
+        args.http_port = args.rest_api_port
+        args.grpc_port = args.grpc_port if args.port is None else args.port
+    elif args.port is not None:
+        args.http_port = args.port
+    elif has_base_paths and isinstance(args.http_port, _DefaultPort):
+        args.http_port = _TF_SERVING_PORT
+    if has_base_paths and args.model_control_mode == "none":
+        args.model_control_mode = "poll"
+        args.repository_poll_secs = args.file_system_poll_wait_seconds
+    if has_base_paths or args.enable_batching is not None:
+        size = _TF_SERVING_BATCH_SIZE if args.enable_batching else 0
+        args.backend_config = [f"default-max-batch-size={size}", *args.backend_config]
+
+
+def with_spare_ports(network: "NetworkOptions") -> "NetworkOptions":
+    """Let default gRPC and metrics ports move, so a second server needs only another --port."""
+    grpc, metrics = (
+        listen
+        and replace(listen, port=int(listen.port), or_any_free=type(listen.port) is _DefaultPort)
+        for listen in (network.grpc, network.metrics)
+    )
+    return replace(network, grpc=grpc, metrics=metrics)
+
+
+def runtime_options(args: argparse.Namespace, ignored: list[str]) -> "RuntimeOptions":
+    """`ignored` gains each setting that has no effect."""
+    from workbench._api.serving import with_limits
+    from workbench._server import RuntimeOptions
+
+    if args.load_model and args.model_control_mode != "explicit":
+        raise WorkbenchError("--load-model needs --model-control-mode=explicit")
+    if "*" in args.load_model and len(args.load_model) > 1:
+        raise WorkbenchError("--load-model=* loads every model; name no other beside it")
+    sizes = {}
+    for setting in args.backend_config:
+        scoped_key, equals, value = setting.partition("=")
+        backend, _, key = scoped_key.rpartition(",")
+        if not (key and equals) or (key == "default-max-batch-size" and not value.isdecimal()):
+            raise WorkbenchError(
+                f"cannot read --backend-config {setting}; write it like "
+                "tensorflow,default-max-batch-size=8"
+            )
+        if key == "default-max-batch-size":
+            sizes[backend] = int(value)
+        else:
+            ignored.append(f"--backend-config {setting}")
+    polls = args.model_control_mode == "poll" and args.repository_poll_secs > 0
+    options = RuntimeOptions(
+        control_mode=args.model_control_mode,
+        startup_models=tuple(args.load_model),
+        poll_seconds=args.repository_poll_secs if polls else None,
+        strict_config=args.strict_model_config or args.disable_auto_complete_config,
+        strict_readiness=args.strict_readiness,
+        strict_devices=args.strict_devices,
+        pin_cpus=args.pin_cpus,
+        cache_bytes=_cache_bytes(args.cache_config) or args.response_cache_byte_size,
+        default_max_batch_sizes=sizes,
+        drain_seconds=args.exit_timeout_secs,
+    )
+    return with_limits(options, vars(args))
+
+
+def network_options(args: argparse.Namespace) -> "NetworkOptions":
+    from workbench._api.serving import with_limits
+    from workbench._triton.access import read_token
+    from workbench._triton.network import Listen, NetworkOptions
+
+    if not (args.allow_http or args.allow_grpc):
+        raise WorkbenchError("no client could reach the server; allow HTTP or gRPC")
+    given = vars(args)
+    # As in Triton, metrics follow the HTTP address.
+    given["metrics_address"] = args.metrics_address or args.http_address
+    tls = {service: _tls(given, service) for service in ("http", "grpc")}
+    tls["metrics"] = tls["http"]
+    http, grpc, metrics = [
+        Listen(
+            given[f"{service}_port"],
+            given[f"{service}_address"] or Listen.address,
+            tls=tls[service],
+        )
+        if given[f"allow_{service}"]
+        else None
+        for service in _SERVICES
+    ]
+    options = NetworkOptions(
+        http,
+        grpc,
+        metrics,
+        token=args.token_file and read_token(args.token_file),
+        cpu_metrics=args.allow_cpu_metrics,
+        gpu_metrics=args.allow_gpu_metrics,
+        allow_client_shm=args.allow_client_shm,
+        allow_model_upload=args.allow_model_upload,
+        allow_other_accounts=args.allow_other_accounts,
+        open_inference=True,  # as in Triton
+        allowed_origins=tuple(args.allow_origin),
+        allowed_hosts=tuple(args.allow_host),
+    )
+    return with_limits(options, given)
+
+
+def _tls(given: dict[str, Any], service: str) -> "Tls | None":
+    from workbench._triton.network import Tls
+
+    cert, key = given[f"{service}_server_cert"], given[f"{service}_server_key"]
+    mutual = given.get(f"{service}_use_ssl_mutual")
+    if not (mutual or given[f"{service}_use_ssl"]):
+        if cert or key:  # whoever names a certificate expects it to be used
+            raise WorkbenchError(f"a certificate needs --{service}-use-ssl=true")
+        return None
+    if not (cert and key):
+        raise WorkbenchError(f"TLS needs --{service}-server-cert and --{service}-server-key")
+    if mutual and not given["grpc_root_cert"]:
+        raise WorkbenchError("--grpc-use-ssl-mutual needs --grpc-root-cert")
+    return Tls(cert, key, given["grpc_root_cert"] if mutual else None)
+
+
+def _cache_bytes(setting: str | None) -> int:
+    if setting is None:
+        return 0
+    size = setting.removeprefix("local,size=")
+    if size == setting or not size.isdecimal():
+        raise WorkbenchError(
+            f"cannot use --cache-config {setting}; the only cache is local,size=BYTES"
+        )
+    return int(size)

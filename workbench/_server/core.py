@@ -25,16 +25,17 @@ from workbench._models.backends.python.backend import LogLine
 from workbench._models.doctor import Depth, Examiner
 from workbench._models.doctor.editor import vocabulary
 from workbench._models.doctor.examination import Examination
+from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan, choose_source, plan_version, versions_to_serve
 from workbench._models.repository import ModelFolder
 from workbench._models.repository.catalog import stamp
-from workbench._server.frontends import Listeners
+from workbench._server.frontends.listeners import Listeners
 from workbench._server.frontends.operations import LogSettings
 from workbench._server.private_copies import PrivateInstances, PrivateServer
 from workbench._server.results import Applied, BatchTimes, ModelStatus, Reply, ServedModel
-from workbench._server.runtime import Runtime, RuntimeOptions
 from workbench._server.runtime.ensemble import FollowedRequest
 from workbench._server.runtime.loader import Loader, explained
+from workbench._server.runtime.runtime import Runtime
 from workbench._server.telemetry import Activity, KeptBatch, TraceColumns
 from workbench._triton.config import Finding, locate, parse
 from workbench._triton.config.batching import edit_served_batching
@@ -105,7 +106,7 @@ class ServerCore:
             str(state),
             reason,
             {number: version.config for number, version in entry.served.items()},
-            {number: (str(each), why) for number, (each, why) in entry.version_states().items()},
+            {n: (str(each.state), each.reason) for n, each in entry.version_states().items()},
             entry.error,
             entry.traceback if entry.error else "",
             self._runtime.notes(name),
@@ -119,7 +120,7 @@ class ServerCore:
     def served(self, name: str, version: int | None = None) -> ServedModel:
         """The version that a request would reach. Raises as that request would."""
         served = self._runtime.route(name, version)
-        return replace(_described(served.plan, served.contract), columns=served.columns())
+        return _described(served.plan, served.contract)
 
     def served_with_text(self, name: str) -> tuple[ServedModel, str]:
         """The newest version and the text of its config, once any change to them is over."""

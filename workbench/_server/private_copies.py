@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from workbench._base.cpus import own_seconds
 from workbench._base.errors import ModelError
 from workbench._models.loading.instances import build_instances, close_instances, execute
+from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.warmup import unanswered
-from workbench._server.frontends import Listeners
+from workbench._server.frontends.listeners import Listeners
 from workbench._server.frontends.operations import LogSettings
 from workbench._server.results import BatchTimes
-from workbench._server.runtime import Runtime, RuntimeOptions
 from workbench._server.runtime.loader import Loader
+from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest
 from workbench._triton.network import Listen, NetworkOptions

@@ -1,4 +1,8 @@
-"""What a trace is made of. Times are on `time.perf_counter_ns`."""
+"""What the server records of a model's work. Serving appends once per batch; views only read.
+
+`Statistics` holds the counters behind Triton's statistics and metrics. `Trace` holds the times of
+recent batches, on `time.perf_counter_ns`. `Captures` holds recent inputs, for replay.
+"""
 
 import copy
 import threading
@@ -20,6 +24,27 @@ from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest, InferResponse, Parameters, RequestTrace
 from workbench._triton.tensors import Tensors
+
+STEPS = ("compute_input", "compute_infer", "compute_output")
+LATENCY_BOUNDS_NS = [step * 10**power for power in range(5, 10) for step in (1, 2, 5)] + [10**10]
+
+KEPT_REQUESTS = 20_000
+KEPT_SECONDS = 600
+_KEPT_CHANGES = 200
+_KEPT_SNAPSHOTS = 4
+_WINDOW_NS = 250_000_000
+_PER_SECOND = 10**9 // _WINDOW_NS
+_FIGURES = ("p50_ms", "p95_ms", "p99_ms", "queue_ms", "compute_ms", "mean_batch_size")
+
+KEPT_BATCHES = 20
+KEPT_BYTES = 32 << 20  # for the last batches, and as much again for the failures
+_OBJECT_BYTES = 40  # what Python adds to each element of a BYTES tensor
+_MESSAGE_CHARACTERS = 4000
+_TRACEBACK_CHARACTERS = 20_000
+
+# Inputs, id, outputs, parameters, and 0 if the server made it up to fill a sequence slot.
+# The request itself is not kept, since it holds its connection and its answer.
+Sent: TypeAlias = tuple[Tensors, str, dict[str, Parameters], Parameters, int]
 
 
 @dataclass(slots=True)
@@ -49,10 +74,6 @@ class ConfigRecord:
     reloaded: bool  # whether the model itself was loaded anew, and so may be another
 
 
-STEPS = ("compute_input", "compute_infer", "compute_output")
-LATENCY_BOUNDS_NS = [step * 10**power for power in range(5, 10) for step in (1, 2, 5)] + [10**10]
-
-
 @dataclass(slots=True)
 class Totals:
     rows: int = 0
@@ -77,6 +98,8 @@ class Totals:
 
 
 class Statistics:
+    """Exact counters for one version of a model."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._totals = Totals()
@@ -179,18 +202,15 @@ def _durations(totals: Totals) -> dict[str, tuple[int, int]]:
     }
 
 
-KEPT_REQUESTS = 20_000
-KEPT_SECONDS = 600
-_KEPT_CHANGES = 200
-_KEPT_SNAPSHOTS = 4
-_WINDOW_NS = 250_000_000
-_PER_SECOND = 10**9 // _WINDOW_NS
-_FIGURES = ("p50_ms", "p95_ms", "p99_ms", "queue_ms", "compute_ms", "mean_batch_size")
-
-
 @dataclass(frozen=True, repr=False)
 class Activity(ShownAsTable):
-    """A model's traffic as the server saw it, from a request's arrival to the end of its batch."""
+    """A model's traffic as the server saw it, from a request's arrival to the end of its batch.
+
+    `windows` has a dict for each quarter second: its end as `time`, `throughput` in requests per
+    second, `p50_ms`, `p95_ms`, `p99_ms`, `queue_ms`, `compute_ms` and `mean_batch_size`. The last
+    six are None in a window with no requests. `batch_sizes` counts the batches of each size.
+    `changes` has the `time` and `summary` of each config change. Times are seconds since the epoch.
+    """
 
     windows: list[dict[str, Any]]
     batch_sizes: dict[int, int]
@@ -242,6 +262,8 @@ class _Window:
 
 
 class Trace:
+    """A model's recent batches, across reloads and versions, and a summary per quarter second."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._batches: deque[BatchRecord] = deque()
@@ -251,7 +273,7 @@ class Trace:
             maxlen=KEPT_SECONDS * _PER_SECOND
         )
         self._changes: deque[ConfigRecord] = deque(maxlen=_KEPT_CHANGES)
-        # By their end. A timeline may pause on one after the ring has moved on.
+        # By end time. A paused timeline may ask for batches that have since been dropped.
         self._snapshots: dict[int, list[BatchRecord]] = {}
 
     def record(self, batch: BatchRecord) -> None:
@@ -324,8 +346,10 @@ class Trace:
 
 
 def _as_columns(records: list[BatchRecord], configs: list[ConfigRecord]) -> TraceColumns:
-    lanes = sorted({(record.version, record.instance) for record in records}, key=_lane_order)
-    lane_numbers = {lane: number for number, lane in enumerate(lanes)}
+    instances = sorted(
+        {(record.version, record.instance) for record in records}, key=_instance_order
+    )
+    instance_numbers = {instance: number for number, instance in enumerate(instances)}
     reasons: dict[str, int] = {}
     shapes: dict[Hashable, int] = {}
     # Flat lists of numbers, since thousands of tuples would set off the garbage collector.
@@ -333,7 +357,7 @@ def _as_columns(records: list[BatchRecord], configs: list[ConfigRecord]) -> Trac
     batches: list[int] = []
     for number, b in enumerate(records):
         reason = reasons.setdefault(b.reason, len(reasons))
-        batches += (lane_numbers[b.version, b.instance], reason, b.rows, b.merged)
+        batches += (instance_numbers[b.version, b.instance], reason, b.rows, b.merged)
         batches += (b.formed_ns, b.assigned_ns, b.started_ns, b.executing_ns, b.splitting_ns)
         batches += (b.ended_ns, b.released_ns or b.ended_ns)
         for r in b.requests:
@@ -345,7 +369,7 @@ def _as_columns(records: list[BatchRecord], configs: list[ConfigRecord]) -> Trac
         np.array(requests, np.int64).reshape(-1, 7),
         np.array(batches, np.int64).reshape(-1, 11),
     )
-    return TraceColumns(*tables, lanes, list(reasons), list(shapes), configs)
+    return TraceColumns(*tables, instances, list(reasons), list(shapes), configs)
 
 
 def _latest(records: list[BatchRecord], since_ns: int, most: int | None) -> list[BatchRecord]:
@@ -356,8 +380,8 @@ def _latest(records: list[BatchRecord], since_ns: int, most: int | None) -> list
     return records[first:]
 
 
-def _lane_order(lane: tuple[int, str]) -> tuple[int, int, str]:
-    version, name = lane
+def _instance_order(instance: tuple[int, str]) -> tuple[int, int, str]:
+    version, name = instance
     return version, len(name), name  # so that instance 10 follows instance 9
 
 
@@ -370,17 +394,6 @@ def _in_force(configs: list[ConfigRecord], records: list[BatchRecord]) -> list[C
     earlier = [config for config in configs if config.at_ns <= first]
     later = [config for config in configs if first < config.at_ns <= last]
     return earlier[-1:] + later or configs[:1]
-
-
-KEPT_BATCHES = 20
-KEPT_BYTES = 32 << 20  # for the last batches, and as much again for the failures
-_OBJECT_BYTES = 40  # what Python adds to each element of a BYTES tensor
-_MESSAGE_CHARACTERS = 4000
-_TRACEBACK_CHARACTERS = 20_000
-
-# Inputs, id, outputs, parameters, and 0 if the server made it up to fill a sequence slot.
-# The request itself is not kept, since it holds its connection and its answer.
-Sent: TypeAlias = tuple[Tensors, str, dict[str, Parameters], Parameters, int]
 
 
 @dataclass(slots=True, eq=False)
@@ -399,6 +412,12 @@ class KeptBatch:
 
 
 class Captures:
+    """A model's last batches and last failures.
+
+    Nothing is copied: a batch refers to the arrays that the model was given. What the client sent,
+    before any reshape or sequence input, is worked out from them on request.
+    """
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._numbers = count(1)
@@ -422,7 +441,7 @@ class Captures:
     def keep_and_watch(
         self, version: int, contract: Contract, requests: Sequence[InferRequest]
     ) -> KeptBatch:
-        """For requests whose errors come later than the end of a batch."""
+        """As `keep`, for requests whose errors may come after the end of their batch."""
         batch = self.keep(version, contract, requests)
         for index, request in enumerate(requests):
             request.respond = partial(self._watch, batch, index, request.respond)
@@ -436,8 +455,8 @@ class Captures:
         response: InferResponse,
     ) -> None:
         error = response.error
-        is_news = error and not (batch.errors and batch.errors[index])
-        if is_news and not isinstance(error, CancelledError):
+        is_new = error and not (batch.errors and batch.errors[index])
+        if is_new and not isinstance(error, CancelledError):
             self.fail(batch, [error if i == index else None for i in range(len(batch.requests))])
         respond(response)
 
@@ -504,3 +523,12 @@ class Captures:
         """Newest first."""
         with self._lock:
             return list(reversed(self._failed.values()))
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """Where one version's work is recorded. It outlives each loaded copy of that version."""
+
+    statistics: Statistics
+    trace: Trace
+    captures: Captures

@@ -48,7 +48,6 @@ class InferRequest:
     # inputs, and has set `rows` and `shape_key`.
     signature: str = ""
     received_ns: int = 0  # on `time.perf_counter_ns`, like every time in the server
-    layout: Hashable = None  # if set, it is equal only where the inputs' types and shapes are
 
     # Filled in when a model accepts the request.
     queued_ns: int = 0
@@ -64,6 +63,7 @@ class InferRequest:
 
 
 def read_scheduling_parameters(request: InferRequest) -> None:
+    """Check the parameters that the schedulers read, and set the request's fields from them."""
     for name, value in request.parameters.items():
         match name:
             case "priority":

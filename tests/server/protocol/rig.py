@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from workbench._api import Server
-from workbench._server.runtime import RuntimeOptions
+from workbench._models.loading.options import RuntimeOptions
 from workbench._triton.network import Listen, NetworkOptions
 from workbench._triton.tensors import DTYPES
 

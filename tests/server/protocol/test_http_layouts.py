@@ -1,6 +1,5 @@
 """A remembered request must decode exactly as it would the first time."""
 
-import itertools
 import json
 
 import numpy as np
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 
 from workbench._base.errors import RequestError
 from workbench._triton.protocol import http_infer
-from workbench._triton.protocol.http_layouts import Layouts
+from workbench._triton.protocol.http_infer import LayoutCache
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
 
@@ -60,20 +59,20 @@ def means():
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(requests, min_size=10, max_size=30))
 def test_any_series_of_requests_decodes_as_each_would_alone(means, series):
-    layouts = Layouts(*means)
+    layouts = LayoutCache(*means)
     for request in series:
         sent = message(*request)
         assert outcome(layouts.decode, *sent) == outcome(http_infer.decode, *sent, *means)
 
 
 def test_an_id_in_utf_16_is_not_forgotten(means):
-    layouts, text = Layouts(*means), json.dumps(FIELDS[3]).encode("utf-16")
+    layouts, text = LayoutCache(*means), json.dumps(FIELDS[3]).encode("utf-16")
     ids = [layouts.decode("model", 3, text + bytes(8), len(text)).request.id for _ in range(2)]
     assert ids == ["last", "last"]
 
 
 def test_a_new_id_and_new_tensors_need_no_parsing(means, monkeypatch):
-    layouts = Layouts(*means)
+    layouts = LayoutCache(*means)
     first = layouts.decode(*message('{"id":"1",', FIELDS[1], bytes(8))).request
     first.parameters.clear()
     monkeypatch.delattr(http_infer, "decode")
@@ -81,28 +80,3 @@ def test_a_new_id_and_new_tensors_need_no_parsing(means, monkeypatch):
     assert (second.id, second.parameters) == ("22", {"priority": 2})
     np.testing.assert_array_equal(second.inputs["a"], [[0x100, 0x302]])
     np.testing.assert_array_equal(second.inputs["b"], [[4, 5], [6, 7]])
-
-
-HEADS = [
-    '"inputs":[{"name":"a","datatype":"INT8","shape":[2],"data":',
-    '"inputs": [{"name": "a", "datatype": "FP32", "shape": [1, 2], "data": ',
-    '"data":[5,6],"inputs":[{"name":"a","datatype":"INT8","shape":[2],"data":',
-]
-LISTS = ["[1,2]", "[3, 4]", "[1]", "[300,1]", "[NaN,1]", "[[1],[2]]", "[1,2],[2]]", '["]",1]', "[1"]
-TAILS = ["}]}", '}],"id":"last"}', ',"data":[8,9]}]}', '}],"outputs":[{"name":"y"}]}']
-
-
-@pytest.mark.parametrize("head", HEADS)
-def test_requests_that_are_all_json_decode_as_each_would_alone(means, head):
-    layouts = Layouts(*means)
-    for tail, opening, numbers in itertools.product(TAILS, OPENINGS, LISTS):
-        sent = "model", 3, (opening + head + numbers + tail).encode(), None
-        assert outcome(layouts.decode, *sent) == outcome(http_infer.decode, *sent, *means)
-
-
-def test_new_numbers_need_no_checking_of_the_rest(means, monkeypatch):
-    layouts = Layouts(*means)
-    layouts.decode("model", 3, f"{{{HEADS[1]}[1, 2]{TAILS[0]}".encode(), None)
-    monkeypatch.delattr(http_infer, "decode")
-    decoded = layouts.decode("model", 3, f"{{{HEADS[1]}[0.5, 7]{TAILS[0]}".encode(), None)
-    assert decoded.request.inputs["a"].tolist() == [[0.5, 7]]

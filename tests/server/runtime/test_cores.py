@@ -32,11 +32,11 @@ def on_thread(monkeypatch):
 def run_batch(monkeypatch, on_thread):
     used = [0]
     monkeypatch.setattr(cpu_affinity, "thread_time_ns", lambda: used[0])
-    seat = cpu_affinity.Seat()
+    affinity = cpu_affinity.CpuAffinity()
 
     def run(at_ms, cpu_ms):
         used[0] += cpu_ms * MS
-        return len(on_thread(seat.ran, 1, LATER + at_ms * MS))
+        return len(on_thread(affinity.after_batch, 1, LATER + at_ms * MS))
 
     return run
 
@@ -47,7 +47,7 @@ def test_an_instance_is_pinned_only_while_its_batches_are_cheap(run_batch):
     assert [run_batch(100 * n, ms) for n, ms in enumerate(costs)] == [every, 1, 1, every, 1]
 
 
-def test_it_roams_between_leases(run_batch):
+def test_it_is_unpinned_between_leases(run_batch):
     every = core_count()
     assert [run_batch(at, 0.1) for at in (0, 999, 1001, 1005, 1020)] == [1, 1, every, every, 1]
 
@@ -59,12 +59,12 @@ def test_it_stays_unpinned_where_the_system_hides_its_core(monkeypatch, run_batc
     assert run_batch(0, 0.1) == core_count()
 
 
-def test_a_follower_keeps_to_the_lease(monkeypatch, on_thread):
+def test_a_front_end_thread_keeps_to_the_lease(monkeypatch, on_thread):
     every = os.sched_getaffinity(0)
     monkeypatch.setattr(cpu_affinity, "_core", max(every))
     monkeypatch.setattr(cpu_affinity, "_until_ns", LATER)
-    assert on_thread(cpu_affinity.follow, LATER - 1) == {max(every)}
-    assert on_thread(cpu_affinity.follow, LATER) == every
+    assert on_thread(cpu_affinity.pin_to_shared_core, LATER - 1) == {max(every)}
+    assert on_thread(cpu_affinity.pin_to_shared_core, LATER) == every
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

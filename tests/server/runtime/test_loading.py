@@ -195,11 +195,11 @@ def test_a_busy_instance_finishes_its_batch_before_it_is_retired(server):
 def test_polling_follows_the_repository(server, scale):
     write_onnx(server.repository, "scale", scaling(3), config=None, version=2)
     write_onnx(server.repository, "other", scaling(5))
-    server._core._runtime._keeper.poll()
+    server._core._runtime._watcher.poll()
     assert (factor(scale), factor(server["other"])) == (3, 5)
     shutil.rmtree(server.repository / "scale/2")
     shutil.rmtree(server.repository / "other")
-    server._core._runtime._keeper.poll()
+    server._core._runtime._watcher.poll()
     assert (factor(scale), list(server)) == (2, ["scale"])
 
 
@@ -238,16 +238,16 @@ def test_label_files_as_people_save_them(server, scale, saved):
 
 
 def test_a_replaced_copy_has_no_time_limit_but_an_unloaded_one_has(server):
-    drains = server._core._runtime._loader._drains
-    drains.limit_seconds = 0
+    loader = server._core._runtime._loader
+    loader._drain_seconds = 0
     gate = Gate(server)
     held = submit(server, "gate", row(1))
     gate.wait_until_entered()
     gate.model.apply(gate.model.config_text + 'metric_tags { key: "a" value: "b" }')
-    (drain,) = drains._of(server._core._runtime.entry("gate"))
-    assert not drain._out_of_time()
+    (drain,) = loader._drains_of(server._core._runtime.entry("gate"))
+    assert not loader._out_of_time(drain)
     server.unload("gate")
-    assert drain._out_of_time()
+    assert loader._out_of_time(drain)
     assert "still busy when it had to be unloaded" in str(held.exception(20))
     gate.opened.set()
 

@@ -90,7 +90,7 @@ def test_retuning_a_live_queue_loses_nothing(data):
     for request in requests:
         actions += policy.arrive(request, request.queued_ns)
     now = requests[-1].queued_ns
-    actions += policy.retune(after, now)
+    actions += policy.reconfigure(after, now)
     finished = 0
     while policy.waiting:
         now += 1000 * MS

@@ -10,7 +10,7 @@ import pytest
 from tests.server.protocol.rig import eventually, onnx_doubler
 from tests.server.v1.command import serving
 from workbench._base.errors import WorkbenchError
-from workbench._cli import base_path_flags, main, serve, serve_options
+from workbench._cli import main, serve, serve_flags
 from workbench._models.repository.base_paths import BasePath, LinkedRepository, read_model_list
 from workbench._triton.config import parse
 
@@ -110,9 +110,9 @@ def test_the_flags_become_tritonservers(flags, ports, size):
     parser = argparse.ArgumentParser()
     serve.add_arguments(parser)
     args = parser.parse_args(flags.split())
-    base_path_flags.translate(args, has_base_paths=True)
-    network = base_path_flags.with_spare_ports(serve_options.network_options(args))
-    options = serve_options.runtime_options(args, [])
+    serve_flags.translate_tf_serving_flags(args, has_base_paths=True)
+    network = serve_flags.with_spare_ports(serve_flags.network_options(args))
+    options = serve_flags.runtime_options(args, [])
     assert (network.http.port, network.grpc.port) == ports
     assert (network.http.or_any_free, network.grpc.or_any_free) == (False, ports[1] == 8001)
     assert (options.poll_seconds, options.autofill("tensorflow").max_batch_size) == (1, size)

@@ -1,4 +1,4 @@
-"""The bearer token and the certificates with which a server may be closed to strangers."""
+"""The bearer token and the TLS certificates that a server may require."""
 
 import hmac
 import ssl
@@ -12,8 +12,7 @@ from workbench._triton.access import read_credential
 from workbench._triton.network import Tls
 
 NO_TOKEN = "this server needs its token, in the header 'Authorization: Bearer TOKEN'"
-# Probes cannot carry a secret, and these calls tell them nothing else.
-
+# Health probes cannot carry a token, so these calls need none.
 OPEN_CALLS = frozenset(
     {
         "/inference.GRPCInferenceService/ServerLive",
@@ -23,7 +22,7 @@ OPEN_CALLS = frozenset(
 )
 
 
-def bears(token: bytes, authorization: bytes) -> bool:
+def has_token(token: bytes, authorization: bytes) -> bool:
     scheme, _, given = authorization.partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
 
@@ -40,13 +39,13 @@ class TokenCheck(grpc.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Any], call: grpc.HandlerCallDetails
     ) -> Any:
         given = str(dict(call.invocation_metadata).get("authorization", ""))
-        if call.method in OPEN_CALLS or bears(self._token, given.encode(errors="replace")):
+        if call.method in OPEN_CALLS or has_token(self._token, given.encode(errors="replace")):
             return continuation(call)
         return self._refusal
 
 
 def http_context(tls: Tls) -> ssl.SSLContext:
-    """Also checks gRPC's files, whose faults it would report only as a failure to bind."""
+    """Raises for unusable files. gRPC's are checked here too, as it would only fail to bind."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     for file in (tls.cert, tls.key):
         read_credential(file)  # OpenSSL's error would not say which

@@ -1,4 +1,4 @@
-"""Which gRPC call does what."""
+"""Which gRPC call does what, and the calls that run a model. Each runs on a thread of a pool."""
 
 import logging
 import threading
@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import partial
 from queue import SimpleQueue
 from time import perf_counter_ns
 from typing import Any
@@ -23,9 +23,13 @@ from workbench._server.frontends.credentials import OPEN_CALLS
 from workbench._server.frontends.operations import Json, Operations
 from workbench._server.runtime import cpu_affinity
 from workbench._triton.messages import InferRequest, InferResponse
-from workbench._triton.protocol import grpc_infer
-from workbench._triton.protocol.grpc_infer import parse, read_parameters, read_version
-from workbench._triton.protocol.grpc_layouts import Layouts
+from workbench._triton.protocol.grpc_infer import (
+    decode,
+    encode,
+    parse,
+    read_parameters,
+    read_version,
+)
 
 _MAX_DETAILS = 2400  # bytes, each escaped as up to three; clients drop trailers past 8 KB
 _CONTROL_CALLS = ("RepositoryModelLoad", "RepositoryModelUnload")
@@ -34,31 +38,33 @@ _MAX_UNSENT = 1024  # replies on a stream; past this, a client that reads none i
 _log = logging.getLogger("workbench")
 
 
-class _Follower(grpc.GenericRpcHandler):
-    """Handles nothing. It is our one way onto the thread on which gRPC accepts each call."""
+class _AffinityHook(grpc.GenericRpcHandler):
+    """grpcio calls this on its polling thread, which lets us set that thread's CPU affinity."""
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> None:
-        cpu_affinity.follow(perf_counter_ns())
+        cpu_affinity.pin_to_shared_core(perf_counter_ns())
 
 
 def handlers(
     operations: Operations, owner_check: OwnerCheck | None
 ) -> list[grpc.GenericRpcHandler]:
-    inference, make = GrpcInference(operations), _Handlers(operations, owner_check)
+    make = _Handlers(operations, owner_check)
     service = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
     calls = {
         name: make.answering_with_json(service.methods_by_name[name], operation)
         for name, operation in _table(operations).items()
     }
-    calls["ModelInfer"] = make.unary(service.methods_by_name["ModelInfer"], inference.infer)
-    calls["ModelStreamInfer"] = make.stream(inference.stream)
+    calls["ModelInfer"] = make.unary(
+        service.methods_by_name["ModelInfer"], partial(_infer, operations)
+    )
+    calls["ModelStreamInfer"] = make.stream()
     health = health_pb2.DESCRIPTOR.services_by_name["Health"]
     check = make.answering_with_json(
         health.methods_by_name["Check"],
         lambda _: {"status": "SERVING" if operations.runtime.ready else "NOT_SERVING"},
     )
     return [
-        *([_Follower()] if operations.runtime.options.pin_cpus else []),
+        *([_AffinityHook()] if operations.runtime.options.pin_cpus else []),
         grpc.method_handlers_generic_handler(service.full_name, calls),
         grpc.method_handlers_generic_handler(health.full_name, {"Check": check}),
     ]
@@ -117,14 +123,14 @@ def _log_settings(ops: Operations, message: Any) -> Json:
 
 
 class _Handlers:
-    """Wraps what answers a call in the check of its caller, its log line and its errors.
+    """Makes the handlers, which check the caller, log the call and turn errors into statuses.
 
     grpcio does not say when a connection opens or closes, and another account can take over the
     port of one that has closed. So no verdict is kept, and Linux is asked again for each call.
     """
 
     def __init__(self, operations: Operations, owner_check: OwnerCheck | None) -> None:
-        self._log_settings, self._owner_check = operations.log_settings, owner_check
+        self._operations, self._owner_check = operations, owner_check
         self._private = bool(owner_check and owner_check.private)
 
     def answering_with_json(
@@ -133,7 +139,7 @@ class _Handlers:
         reply = message_factory.GetMessageClass(method.output_type)
 
         def answer(asked: Any, context: grpc.ServicerContext) -> Any:
-            cpu_affinity.roam()  # a load starts threads and processes
+            cpu_affinity.unpin()  # a load starts threads and processes
             controls = method.name in _CONTROL_CALLS or (
                 method.name in _SETTINGS_CALLS and asked.settings
             )
@@ -146,7 +152,10 @@ class _Handlers:
     def unary(
         self, method: Any, answer: Callable[[Any, grpc.ServicerContext], Any]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        kind, log = message_factory.GetMessageClass(method.input_type), self._log_settings
+        kind, log = (
+            message_factory.GetMessageClass(method.input_type),
+            self._operations.log_settings,
+        )
 
         def call(wire: bytes, context: grpc.ServicerContext) -> Any:
             verbose_since_ns = log.values["log_verbose_level"] and perf_counter_ns()
@@ -163,7 +172,7 @@ class _Handlers:
             finally:
                 if verbose_since_ns:
                     model = getattr(message, "model_name", "") or getattr(message, "name", "")
-                    log_call(method.name, model, verbose_since_ns, code.name, details)
+                    _log_call(method.name, model, verbose_since_ns, code.name, details)
             cut = details.encode(errors="replace")[:_MAX_DETAILS]
             context.abort(code, cut.decode(errors="ignore"))
 
@@ -178,17 +187,16 @@ class _Handlers:
             self._private
             and f"/{method.containing_service.full_name}/{method.name}" not in OPEN_CALLS
         ):
-            # As a stream, it can refuse a stranger before it takes in the message.
+            # As a stream, it can refuse another account before it takes in the message.
             return grpc.stream_unary_rpc_method_handler(checked_call, None, serialize)
         return grpc.unary_unary_rpc_method_handler(call, None, serialize)
 
-    def stream(
-        self, answer: Callable[[Iterator[bytes], grpc.ServicerContext], Iterator[Any]]
-    ) -> "grpc.RpcMethodHandler[Any, Any]":
+    def stream(self) -> "grpc.RpcMethodHandler[Any, Any]":
         def call(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[Any]:
             if self._private:
                 self._admit(context)
-            return answer(messages, context)
+            cpu_affinity.unpin()  # a stream may outlast the core's lease
+            return _Stream(self._operations, messages, context).replies()
 
         serialize = service_pb2.ModelStreamInferResponse.SerializeToString
         return grpc.stream_stream_rpc_method_handler(call, None, serialize)
@@ -205,49 +213,37 @@ class _Handlers:
         return caller if caller and context.is_active() else self._owner_check.other
 
 
-@lru_cache(4096)
 def _address(peer: str) -> Address | None:
-    """From "ipv4:127.0.0.1:50000" or "ipv6:%5B::1%5D:50000"."""
+    """Parse "ipv4:127.0.0.1:50000" or "ipv6:%5B::1%5D:50000"."""
     scheme, _, authority = unquote(peer).partition(":")
     host, _, port = authority.rpartition(":")
     return (host.strip("[]"), int(port)) if scheme in ("ipv4", "ipv6") else None
 
 
-class GrpcInference:
-    def __init__(self, operations: Operations) -> None:
-        self._operations = operations
-        self._runtime = operations.runtime
-        self._pins = operations.runtime.options.pin_cpus
-        self._shared = operations.shared_memory
-        self._layouts = Layouts(self._shared, operations.options)
+def _infer(operations: Operations, message: Any, context: grpc.ServicerContext) -> Any:
+    """ModelInfer. The calling thread waits for the response."""
+    runtime, shared, received_ns = operations.runtime, operations.shared_memory, perf_counter_ns()
+    if runtime.options.pin_cpus:
+        cpu_affinity.pin_to_shared_core(received_ns)
+    request = decode(message, shared, operations.options)
+    request.received_ns = received_ns
+    inbox: SimpleQueue[InferResponse] = SimpleQueue()
+    request.respond = inbox.put
 
-    def infer(self, message: Any, context: grpc.ServicerContext) -> Any:
-        received_ns = perf_counter_ns()
-        if self._pins:
-            cpu_affinity.follow(received_ns)
-        request = self._layouts.decode(message)
-        request.received_ns = received_ns
-        inbox: SimpleQueue[InferResponse] = SimpleQueue()
-        request.respond = inbox.put
+    def on_end() -> None:
+        request.cancelled = True
+        inbox.put(InferResponse())  # frees this thread if the client has left
 
-        def on_end() -> None:
-            request.cancelled = True
-            inbox.put(InferResponse())  # frees this thread if the client has left
-
-        if not context.add_callback(on_end):
-            on_end()
-        self._runtime.submit(request)
-        response = inbox.get()
-        if response.error:
-            raise response.error
-        reply = grpc_infer.encode(request, response, self._shared)
-        if request.trace:
-            request.trace.replied_ns = perf_counter_ns()
-        return reply
-
-    def stream(self, messages: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:
-        cpu_affinity.roam()  # a stream may outlast the core's lease
-        return _Stream(self._operations, self._layouts, messages, context).replies()
+    if not context.add_callback(on_end):
+        on_end()
+    runtime.submit(request)
+    response = inbox.get()
+    if response.error:
+        raise response.error
+    reply = encode(request, response, shared)
+    if request.trace:
+        request.trace.replied_ns = perf_counter_ns()
+    return reply
 
 
 @dataclass(slots=True, eq=False)
@@ -260,20 +256,15 @@ class _Call:
 
 
 class _Stream:
-    """An error travels as a message, and the stream goes on.
+    """ModelStreamInfer. An error travels as a message, and the stream goes on.
 
     Replies keep the order of their requests, except those of decoupled models.
     """
 
     def __init__(
-        self,
-        operations: Operations,
-        layouts: Layouts,
-        messages: Iterator[Any],
-        context: grpc.ServicerContext,
+        self, operations: Operations, messages: Iterator[Any], context: grpc.ServicerContext
     ) -> None:
         self._operations, self._messages, self._context = operations, messages, context
-        self._layouts = layouts
         self._events: SimpleQueue[tuple[_Call, InferResponse] | None] = SimpleQueue()
         self._unanswered: set[_Call] = set()
         self._in_order: deque[_Call] = deque()
@@ -315,13 +306,14 @@ class _Stream:
             time.sleep(0.01)
 
     def _accept(self, wire: bytes) -> None:
-        runtime, received_ns = self._operations.runtime, perf_counter_ns()
+        operations, received_ns = self._operations, perf_counter_ns()
+        runtime = operations.runtime
         call = _Call(InferRequest("", None, {}))
         refusal = None
         try:
-            message = grpc_infer.parse(service_pb2.ModelInferRequest, wire)
+            message = parse(service_pb2.ModelInferRequest, wire)
             call.request.model, call.request.id = message.model_name, message.id
-            call.request = self._layouts.decode(message)
+            call.request = decode(message, operations.shared_memory, operations.options)
             call.decoupled = runtime.route(call.request.model, call.request.version).decoupled
         except WorkbenchError as error:
             refusal = error
@@ -343,7 +335,7 @@ class _Stream:
         try:
             if response.error:
                 raise response.error
-            reply = grpc_infer.encode(request, response, self._operations.shared_memory)
+            reply = encode(request, response, self._operations.shared_memory)
             message.infer_response.CopyFrom(reply)
         except WorkbenchError as error:
             message.error_message = str(error)
@@ -355,7 +347,7 @@ class _Stream:
             if self._operations.log_settings.values["log_verbose_level"]:
                 failure = message.error_message
                 outcome = "failed" if failure else "OK"
-                log_call("ModelStreamInfer", request.model, request.received_ns, outcome, failure)
+                _log_call("ModelStreamInfer", request.model, request.received_ns, outcome, failure)
         only_a_flag = call.decoupled and response.final and not (response.outputs or response.error)
         if not only_a_flag or request.parameters.get("triton_enable_empty_final_response"):
             if request.trace:
@@ -363,7 +355,7 @@ class _Stream:
             yield message
 
 
-def log_call(method: str, model: str, started_ns: int, outcome: str, details: str) -> None:
+def _log_call(method: str, model: str, started_ns: int, outcome: str, details: str) -> None:
     took_ms = (perf_counter_ns() - started_ns) / 1e6
     what = f"{method} {model!r}" if model else method
     _log.debug("gRPC %s (%.1f ms): %s%s", what, took_ms, outcome, details and f" {details!r}")

@@ -21,7 +21,7 @@ import orjson
 
 from workbench._base.accounts import NOT_OWNER, TRUSTED, Caller
 from workbench._base.errors import WorkbenchError, statuses
-from workbench._server.frontends.credentials import NO_TOKEN, bears
+from workbench._server.frontends.credentials import NO_TOKEN, has_token
 from workbench._triton.messages import InferRequest
 from workbench._triton.network import (
     OPEN_PATHS,
@@ -40,6 +40,7 @@ _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in
 JSON_TYPE = b"Content-Type: application/json\r\n"
 _log = logging.getLogger("workbench")
 _T = TypeVar("_T")
+Handler = Callable[["Exchange", str, int | None], None]  # takes the name and version in the path
 Reply = tuple[list[bytes], bytes]  # the parts of a body, and its headers
 
 
@@ -255,7 +256,9 @@ class Connection(asyncio.Protocol):
             self._refuse_head()
             raise _RefusedError
         if self._token:
-            exchange.authorized = bears(self._token, exchange.headers.get(b"authorization", b""))
+            exchange.authorized = has_token(
+                self._token, exchange.headers.get(b"authorization", b"")
+            )
         else:
             exchange.authorized = self.caller.admitted
         if int(exchange.headers.get(b"content-length", 0)) > self._max_body:

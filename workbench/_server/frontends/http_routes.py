@@ -20,6 +20,7 @@ from workbench._server.frontends.http_connection import (
     JSON_TYPE,
     AccessCheck,
     Exchange,
+    Handler,
     LoopBridge,
     Reply,
     error_body,
@@ -29,7 +30,6 @@ from workbench._server.frontends.v1.routes import V1Routes
 from workbench._server.runtime import cpu_affinity
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.protocol import compression, generate, http_infer, json_values
-from workbench._triton.protocol.http_layouts import Layouts
 
 _NAME = "(?P<name>[^/]+)"
 _MODEL = f"/v2/models/{_NAME}(?:/versions/(?P<version>[0-9]{{1,19}}))?"
@@ -37,8 +37,6 @@ _REGION = f"(?:/region/{_NAME})?"
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\n"
 _LONGEST_HOLD_NS = 2_000_000  # of a decoded request, before it is submitted
-
-Handler = Callable[[Exchange, str, int | None], None]
 
 
 @dataclass(frozen=True)
@@ -213,7 +211,7 @@ class _Inference:
     def __init__(self, operations: Operations, bridge: LoopBridge) -> None:
         self._runtime, self._bridge = operations.runtime, bridge
         self._shared, self._limits = operations.shared_memory, operations.options
-        self._layouts = Layouts(self._shared, self._limits)
+        self._layouts = http_infer.LayoutCache(self._shared, self._limits)
         self._held: list[tuple[Exchange, InferRequest]] = []
         self._held_until_ns = 0
 
@@ -248,7 +246,7 @@ class _Inference:
         if not self._held:
             self._held_until_ns = now + _LONGEST_HOLD_NS
             if self._runtime.options.pin_cpus:
-                cpu_affinity.follow(now)
+                cpu_affinity.pin_to_shared_core(now)
             asyncio.get_running_loop().call_soon(self._submit)
         self._held.append((exchange, request))
         if now > self._held_until_ns:  # large bodies make a long turn, with the instances idle

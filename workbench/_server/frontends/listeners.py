@@ -30,9 +30,9 @@ from workbench._server.frontends.http_connection import (
 from workbench._server.frontends.http_routes import HttpRoutes
 from workbench._server.frontends.metrics import Metrics
 from workbench._server.frontends.operations import LogSettings, Operations
-from workbench._server.runtime import Runtime
-from workbench._server.runtime.cpu_affinity import roam
-from workbench._server.runtime.dispatcher import sharpen_timers
+from workbench._server.runtime.cpu_affinity import unpin
+from workbench._server.runtime.dispatcher import reduce_timer_slack
+from workbench._server.runtime.runtime import Runtime
 from workbench._triton.network import (
     Listen,
     NetworkOptions,
@@ -75,8 +75,8 @@ class Listeners:
         self._owner_checks: dict[str, OwnerCheck] = {}
         self._grpc: grpc.Server | None = None
         self._grpc_watch: asyncio.Task[None] | None = None
-        self._grpc_pool = ThreadPoolExecutor(_GRPC_CALLS_AT_ONCE, "workbench-grpc", roam)
-        self._slow_pool = ThreadPoolExecutor(32, "workbench-http-slow", roam)
+        self._grpc_pool = ThreadPoolExecutor(_GRPC_CALLS_AT_ONCE, "workbench-grpc", unpin)
+        self._slow_pool = ThreadPoolExecutor(32, "workbench-http-slow", unpin)
         wanted = {"HTTP": options.http, "gRPC": options.grpc, "metrics": options.metrics}
         self._tls = {
             service: credentials.http_context(listen.tls)
@@ -107,7 +107,7 @@ class Listeners:
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="workbench-http", daemon=True
         )
-        self._loop.call_soon(sharpen_timers)
+        self._loop.call_soon(reduce_timer_slack)
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start_http(sockets), self._loop).result()
 

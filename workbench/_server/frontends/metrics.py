@@ -8,7 +8,8 @@ import psutil
 from prometheus_client import Metric, generate_latest
 
 from workbench._base import gpus
-from workbench._server.runtime import Runtime, ServedVersion
+from workbench._server.runtime.model_version import ServedVersion
+from workbench._server.runtime.runtime import Runtime
 from workbench._server.telemetry import LATENCY_BOUNDS_NS, STEPS, Totals
 
 _FAILURE_REASONS = ("REJECTED", "CANCELED", "BACKEND", "OTHER")

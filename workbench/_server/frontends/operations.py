@@ -14,12 +14,28 @@ from workbench._base.errors import (
     WorkbenchError,
 )
 from workbench._server.frontends.overrides import HOW_TO_ALLOW, check_override
-from workbench._server.runtime import Runtime, State
+from workbench._server.runtime.entry import State
+from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config import from_json, to_json
 from workbench._triton.config.contract import TensorConfig
 from workbench._triton.network import NetworkOptions
 from workbench._triton.protocol.shared_memory import SharedMemory
 
+Json = dict[str, Any]
+_EXTENSIONS = [
+    "classification",
+    "sequence",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "system_shared_memory",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+    "trace",
+    "logging",
+]
 _LOG_LEVELS = {"log_info": logging.INFO, "log_warning": logging.WARNING, "log_error": logging.ERROR}
 _TRACE_DEFAULTS: dict[str, Any] = {
     "trace_level": ["OFF"],
@@ -32,7 +48,7 @@ _TRACE_DEFAULTS: dict[str, Any] = {
 
 
 class LogSettings(logging.Filter):
-    """As a filter, it lets through the records that the settings ask for."""
+    """The protocol's log settings. As a filter, it passes the records that they ask for."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,7 +83,7 @@ class LogSettings(logging.Filter):
         return all(self.values[name] for name, n in _LOG_LEVELS.items() if n == record.levelno)
 
 
-class TraceSettings:
+class _TraceSettings:
     """Kept and reported for clients that set them. Every batch is traced in memory regardless."""
 
     def __init__(self) -> None:
@@ -98,23 +114,6 @@ def _trace_value(name: str, value: Any) -> Any:
     return str(value)
 
 
-Json = dict[str, Any]
-_EXTENSIONS = [
-    "classification",
-    "sequence",
-    "model_repository",
-    "model_repository(unload_dependents)",
-    "schedule_policy",
-    "model_configuration",
-    "system_shared_memory",
-    "binary_tensor_data",
-    "parameters",
-    "statistics",
-    "trace",
-    "logging",
-]
-
-
 class Operations:
     def __init__(
         self, runtime: Runtime, options: NetworkOptions, log_settings: LogSettings
@@ -123,7 +122,7 @@ class Operations:
         self.options = options
         self.shared_memory = SharedMemory(options.allow_client_shm)
         self.log_settings = log_settings
-        self._trace_settings = TraceSettings()
+        self._trace_settings = _TraceSettings()
 
     def server_metadata(self) -> Json:
         # Clients such as perf_analyzer go by this name.
@@ -143,8 +142,8 @@ class Operations:
             "name": name,
             "versions": [str(number) for number in versions],
             "platform": served.config.platform or served.config.backend,
-            "inputs": [_tensor_metadata(port) for port in served.contract.inputs.values()],
-            "outputs": [_tensor_metadata(port) for port in served.contract.outputs.values()],
+            "inputs": [_tensor_metadata(tensor) for tensor in served.contract.inputs.values()],
+            "outputs": [_tensor_metadata(tensor) for tensor in served.contract.outputs.values()],
         }
 
     def model_config(self, name: str, version: int | None) -> Json:
@@ -167,7 +166,7 @@ class Operations:
         rows: list[Json] = []
         for entry in self.runtime.entries():
             states = entry.version_states()
-            for number, (state, reason) in states.items():
+            for number, (state, reason, _) in states.items():
                 row = {"name": entry.name, "version": str(number), "state": str(state)}
                 rows.append(row | ({"reason": reason} if reason else {}))
             if not states:
@@ -235,5 +234,5 @@ class Operations:
             )
 
 
-def _tensor_metadata(port: TensorConfig) -> Json:
-    return {"name": port.name, "datatype": port.datatype, "shape": list(port.shape)}
+def _tensor_metadata(tensor: TensorConfig) -> Json:
+    return {"name": tensor.name, "datatype": tensor.datatype, "shape": list(tensor.shape)}

@@ -14,7 +14,7 @@ from workbench._base.errors import RequestError, WorkbenchError
 from workbench._models.backends.tensorflow.savedmodel import is_frozen
 from workbench._models.loading.planning import choose_source
 from workbench._models.repository import ModelFolder, select_versions
-from workbench._server.runtime import Runtime
+from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config import ModelConfig, parse, validate
 from workbench._triton.config.findings import raise_errors
 from workbench._triton.config.proto import is_map, is_repeated

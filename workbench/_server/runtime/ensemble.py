@@ -10,9 +10,9 @@ from time import perf_counter_ns
 from workbench._base.errors import CancelledError, ModelError, RequestError, WorkbenchError
 from workbench._models.loading.ensemble_steps import Step, member_findings
 from workbench._models.loading.planning import Plan
-from workbench._server.runtime.model_version import Ledger, ServedVersion
+from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.response_cache import ResponseCache
-from workbench._server.telemetry import BatchRecord
+from workbench._server.telemetry import BatchRecord, Telemetry
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import raise_errors
@@ -24,7 +24,7 @@ Route = Callable[[str, int | None], ServedVersion]
 
 @dataclass
 class Visit:
-    """What a step did with a followed request. If it ran many times: the first in, the last out."""
+    """One step's part in a followed request: the inputs of its first run, and its last outputs."""
 
     began_ns: int
     ended_ns: int
@@ -36,7 +36,7 @@ class Visit:
 
 @dataclass(slots=True, eq=False)
 class FollowedRequest(InferRequest):
-    """Asks that its steps be recorded. No other request pays for that."""
+    """A request for which the ensemble records what each step was given and returned."""
 
     steps: list[Step] = field(default_factory=list)
     visits: dict[Step, Visit] = field(default_factory=dict)
@@ -46,12 +46,14 @@ class FollowedRequest(InferRequest):
 
 
 class EnsembleVersion(ServedVersion):
-    def __init__(self, plan: Plan, ledger: Ledger, route: Route) -> None:
-        super().__init__(plan, ledger)
+    def __init__(
+        self, plan: Plan, telemetry: Telemetry, cache: ResponseCache | None, route: Route
+    ) -> None:
+        super().__init__(plan, telemetry, cache)
         self.steps = [Step.of(step) for step in self.config.ensemble_scheduling.step]
         self.route = route
         self._runs: set[_Run] = set()
-        self._settled = threading.Condition()
+        self._run_ended = threading.Condition()
 
     def why_unavailable(self) -> str:
         for step in self.steps:
@@ -75,19 +77,21 @@ class EnsembleVersion(ServedVersion):
         return not followed and super()._answer_from_cache(cache, request)
 
     def _schedule(self, request: InferRequest) -> None:
+        # An ensemble has no batches, so each request is captured by itself.
+        self._captures.keep_and_watch(self.version, self.contract, [request])
         request.queued_ns = perf_counter_ns()
         if isinstance(request, FollowedRequest):
             run: _Run = _FollowedRun(self, request)
         else:
             run = _Run(self, request)
-        with self._settled:
+        with self._run_ended:
             self._runs.add(run)
         run.start()
 
     def _drain(self, out_of_time: Callable[[], bool]) -> None:
-        with self._settled:
+        with self._run_ended:
             while self._runs and not out_of_time():
-                self._settled.wait(0.2)
+                self._run_ended.wait(0.2)
 
     def finish(self, run: "_Run", request: InferRequest, last: InferResponse) -> None:
         if last.error:
@@ -101,13 +105,13 @@ class EnsembleVersion(ServedVersion):
                 BatchRecord(self.version, name, "ensemble", request.rows, 0, *times, [trace])
             )
             request.respond(last)
-        with self._settled:
+        with self._run_ended:
             self._runs.discard(run)
-            self._settled.notify_all()
+            self._run_ended.notify_all()
 
 
 def check_members(config: ModelConfig, route: Route) -> None:
-    """Raise ConfigError unless they fit. Marks the ensemble as decoupled if a member is."""
+    """Raise ConfigError unless the members fit the steps. A decoupled member marks `config`."""
 
     def contract_of(step: Step) -> Contract:
         member = route(step.model, step.version)
@@ -118,7 +122,7 @@ def check_members(config: ModelConfig, route: Route) -> None:
     raise_errors(list(member_findings(config, contract_of)))
 
 
-class _Inlet:
+class _TensorQueues:
     """Tensors on their way into a step, or out of the ensemble.
 
     They queue, because a decoupled step produces each of its outputs many times.
@@ -128,8 +132,8 @@ class _Inlet:
         self._names = names
         self._queues: dict[str, deque[Array]] = {name: deque() for name in names}
 
-    def offer(self, tensors: Tensors) -> Tensors | None:
-        """Take what is meant for it, and give a full set if it now has one."""
+    def put(self, tensors: Tensors) -> Tensors | None:
+        """Queue the tensors that belong here. Returns one of each, once none is missing."""
         for name, source in self._names.items():
             if source in tensors:
                 self._queues[name].append(tensors[source])
@@ -146,31 +150,33 @@ class _Run:
         self._lock = threading.Lock()
         self._wanted = list(request.outputs or ensemble.contract.outputs)
         absent = ensemble.contract.inputs.keys() - request.inputs.keys()
-        self._inlets = {
-            step: _Inlet({name: src for name, src in step.inputs.items() if src not in absent})
+        self._step_inputs = {
+            step: _TensorQueues(
+                {name: src for name, src in step.inputs.items() if src not in absent}
+            )
             for step in _steps_needed(ensemble.steps, self._wanted)
         }
-        self._outlet = _Inlet({name: name for name in self._wanted})
+        self._outputs = _TensorQueues({name: name for name in self._wanted})
         self._answer: Tensors | None = None
         self._error: WorkbenchError | None = None
         self._unfinished = 1  # steps under way, and `start` itself
         # A step whose inputs are all optional and absent runs once, at the start.
-        self._once = {step for step in self._inlets if absent.issuperset(step.inputs.values())}
+        self._once = {step for step in self._step_inputs if absent.issuperset(step.inputs.values())}
 
     def start(self) -> None:
-        self._spread(self._request.inputs)
+        self._forward(self._request.inputs)
         self._step_ended()
 
-    def _spread(self, tensors: Tensors) -> None:
+    def _forward(self, tensors: Tensors) -> None:
         with self._lock:
             if self._error:
                 return
-            offers = [(step, inlet.offer(tensors)) for step, inlet in self._inlets.items()]
-            ready = [(step, inputs) for step, inputs in offers if inputs is not None]
+            filled = [(step, queues.put(tensors)) for step, queues in self._step_inputs.items()]
+            ready = [(step, inputs) for step, inputs in filled if inputs is not None]
             while self._once:
-                del self._inlets[self._once.pop()]
+                del self._step_inputs[self._once.pop()]
             self._unfinished += len(ready)
-            answer = self._outlet.offer(tensors)
+            answer = self._outputs.put(tensors)
         if answer is not None:
             self._answer_with(answer)
         for step, inputs in ready:
@@ -184,13 +190,16 @@ class _Run:
             raise CancelledError("the client left")
         while True:
             member = self._ensemble.route(step.model, step.version)
-            ports = member.contract.inputs
+            expected = member.contract.inputs
             if not member.contract.max_batch_size:
-                _refuse_batches(inputs, ports)
+                _refuse_batches(inputs, expected)
             request = InferRequest(
                 step.model,
                 step.version,
-                {name: _fit_batch_axis(array, ports.get(name)) for name, array in inputs.items()},
+                {
+                    name: _fit_batch_axis(array, expected.get(name))
+                    for name, array in inputs.items()
+                },
                 self._request.id,
                 {name: {} for name in step.outputs},
                 self._request.parameters,
@@ -206,7 +215,7 @@ class _Run:
             where = f"in ensemble '{self._request.model}', step '{step.model}': "
             self._error = self._error or type(error)(where + str(error))
         elif outputs := response.outputs:
-            self._spread(
+            self._forward(
                 {step.outputs[name]: outputs[name] for name in outputs & step.outputs.keys()}
             )
         if response.final:
@@ -278,10 +287,10 @@ def _steps_needed(steps: list[Step], outputs: list[str]) -> list[Step]:
     return [step for step in steps if step in needed]
 
 
-def _refuse_batches(inputs: Tensors, ports: Mapping[str, TensorConfig]) -> None:
-    """Or the member would advise its client, which is the ensemble, to send another shape."""
+def _refuse_batches(inputs: Tensors, expected: Mapping[str, TensorConfig]) -> None:
+    """Refuse several rows for an unbatched member, whose own error would blame the client."""
     for name, array in inputs.items():
-        if name in ports and array.ndim - 1 == len(ports[name].shape) and len(array) > 1:
+        if name in expected and array.ndim - 1 == len(expected[name].shape) and len(array) > 1:
             raise RequestError(
                 f"the model is not batched, so '{name}' takes one row at a time, not {len(array)}; "
                 "see its notices. Write max_batch_size in its config.pbtxt, or give the ensemble "
@@ -289,12 +298,12 @@ def _refuse_batches(inputs: Tensors, ports: Mapping[str, TensorConfig]) -> None:
             )
 
 
-def _fit_batch_axis(array: Array, port: TensorConfig | None) -> Array:
+def _fit_batch_axis(array: Array, tensor: TensorConfig | None) -> Array:
     """Add or drop a leading 1 between a model that batches and one that does not."""
-    if port is None:
+    if tensor is None:
         return array
-    if array.ndim + 1 == len(port.shape):
+    if array.ndim + 1 == len(tensor.shape):
         return array[None]
-    if array.ndim - 1 == len(port.shape) and len(array) == 1:
+    if array.ndim - 1 == len(tensor.shape) and len(array) == 1:
         return array.reshape(array.shape[1:])
     return array

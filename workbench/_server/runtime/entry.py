@@ -2,11 +2,12 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from enum import StrEnum
 from pathlib import Path
+from typing import NamedTuple
 
-from workbench._base.errors import NotFoundError, UnavailableError
+from workbench._base.errors import NotFoundError, UnavailableError, WorkbenchError
 from workbench._models.backends.python.backend import SavedCode
 from workbench._models.repository import ModelFolder
 from workbench._server.runtime.model_version import ServedVersion
@@ -21,6 +22,12 @@ class State(StrEnum):
     UNAVAILABLE = "UNAVAILABLE"
 
 
+class VersionState(NamedTuple):
+    state: State
+    reason: str = ""
+    unloaded: bool = False  # it is unavailable because it was unloaded, not because it failed
+
+
 class ModelEntry:
     def __init__(self, name: str) -> None:
         self.name = name
@@ -30,11 +37,12 @@ class ModelEntry:
         self.statistics: defaultdict[int, Statistics] = defaultdict(Statistics)
         # Oldest first. Replaced whole and never changed, so routing needs no lock.
         self.served: dict[int, ServedVersion] = {}
-        self.retired: dict[int, tuple[State, str]] = {}  # each other version ever tried
+        self.inactive: dict[int, VersionState] = {}  # each other version ever tried
         self.loading = False
         self.asked_for = False  # loaded for its own sake, not only as an ensemble's member
         self.error = ""  # why the last load failed, if it did
         self.traceback = ""  # of that error, if a Python model's own code raised it
+        self.lacks_member = False  # whether that error was the failure of an ensemble's member
         self.warnings: list[Finding] = []
         self.config_text: str | None = None  # the file as it was last read or written
         self.stamp: Hashable = None  # the state of its files at the last attempt to load
@@ -56,43 +64,39 @@ class ModelEntry:
             return State.LOADING, ""
         if self.error:
             return State.UNAVAILABLE, self.error
-        states = [state for state, _ in list(self.retired.values())]
+        states = [each.state for each in list(self.inactive.values())]
         if State.UNLOADING in states:
             return State.UNLOADING, ""
         return State.UNAVAILABLE, "unloaded" if states else "not loaded"
-
-    @property
-    def lacks_member(self) -> bool:
-        """Whether it is an ensemble whose last load failed because a member's did."""
-        return self.error.startswith(f"ensemble '{self.name}' depends on")
 
     @property
     def broken(self) -> bool:
         """Whether a loaded version has lost all its instances for now."""
         return any(v.why_not_ready() and not v.why_unavailable() for v in self.served.values())
 
-    def version_states(self) -> dict[int, tuple[State, str]]:
-        states = dict(self.retired)
+    def version_states(self) -> dict[int, VersionState]:
+        states = dict(self.inactive)
         for number, version in self.served.items():
             why = version.why_not_ready()
-            states[number] = (State.UNAVAILABLE if why else State.READY, why)
+            states[number] = VersionState(State.UNAVAILABLE if why else State.READY, why)
         return dict(sorted(states.items()))
 
-    def route(self, version: int | None) -> ServedVersion:
-        served = self.served
-        chosen = served and served.get(max(served) if version is None else version)
-        if chosen and not chosen.why_unavailable():
-            return chosen
-        unknown = f"Request for unknown model: '{self.name}'"
-        if served and not chosen:
-            raise NotFoundError(
+    def mark(self, versions: Iterable[int], state: State, reason: str = "") -> None:
+        """Note the state of versions that are not serving."""
+        self.inactive |= dict.fromkeys(versions, VersionState(state, reason))
+
+    def why_not_routed(self, version: int | None) -> WorkbenchError:
+        """The error for a request that no version can take."""
+        unknown, served = f"Request for unknown model: '{self.name}'", self.served
+        if served and version is not None and version not in served:
+            return NotFoundError(
                 f"{unknown} version {version} is not found; the versions being served are "
                 f"{list(served)}. Ask for one of those or for none, or change version_policy "
                 "in config.pbtxt"
             )
         state, reason = self.state
         if state is State.LOADING or (state is State.UNLOADING and version is not None):
-            raise UnavailableError(f"model '{self.name}' is not in a ready state: it is {state}")
+            return UnavailableError(f"model '{self.name}' is not in a ready state: it is {state}")
         if not (served or self.error):
             reason = f"{reason or state.lower()}; load it, as with server.load({self.name!r})"
-        raise NotFoundError(f"{unknown} has no available versions: {reason}")
+        return NotFoundError(f"{unknown} has no available versions: {reason}")

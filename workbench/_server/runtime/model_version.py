@@ -1,4 +1,9 @@
-"""What every loaded version does around its scheduler: check, cache, select and count."""
+"""One loaded version of a model: where a request is validated, and where a batch is run.
+
+`ServedVersion.submit` checks a request against the config, tries the response cache and schedules
+it. `BackendVersion` schedules through a `Dispatcher`, which calls `_run` with each batch. The other
+kind of version is the ensemble, in ensemble.py.
+"""
 
 import logging
 import time
@@ -25,7 +30,11 @@ from workbench._server.runtime.response_cache import ResponseCache
 from workbench._server.runtime.sequence_inputs import SequenceInputs
 from workbench._server.runtime.watchdog import Running, Watchdog
 from workbench._server.scheduling import Batch, Batcher, BatchSettings, Policy, SequenceBatcher
-from workbench._server.telemetry import BatchRecord, Captures, KeptBatch, Statistics, Trace
+from workbench._server.telemetry import (
+    BatchRecord,
+    KeptBatch,
+    Telemetry,
+)
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import (
@@ -36,30 +45,22 @@ from workbench._triton.messages import (
 )
 from workbench._triton.tensors import Array, NamedSignature, Tensors
 
-
-@dataclass(frozen=True)
-class Ledger:
-    """Where a version's work is written down. It outlives each loaded copy."""
-
-    statistics: Statistics
-    trace: Trace
-    captures: Captures
-    cache: ResponseCache | None
+_log = logging.getLogger("workbench")
 
 
 class ServedVersion(ABC):
-    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+    def __init__(self, plan: Plan, telemetry: Telemetry, cache: ResponseCache | None) -> None:
         self.version = plan.source.version
-        self.statistics = ledger.statistics
-        self._trace, self._captures = ledger.trace, ledger.captures
-        self._cache = ledger.cache if plan.source.config.response_cache.enable else None
+        self.statistics = telemetry.statistics
+        self._trace, self._captures = telemetry.trace, telemetry.captures
+        self._cache = cache if plan.source.config.response_cache.enable else None
         self._cache_owner = object()  # a reloaded model never sees the old copy's answers
-        self._entering: list[None] = []  # one item for each `submit` under way
+        self._submitting: list[None] = []  # one item for each `submit` under way
         self._closed = False
         self.load_seconds = 0.0
-        self._adopt(plan)
+        self._use_plan(plan)
 
-    def _adopt(self, plan: Plan) -> None:
+    def _use_plan(self, plan: Plan) -> None:
         self.plan = plan
         self.config: ModelConfig = plan.source.config
         self.contract = Contract(self.config)
@@ -74,22 +75,19 @@ class ServedVersion(ABC):
         return self._cache is not None
 
     def signatures(self) -> Mapping[str, NamedSignature]:
-        """Those that a request may name."""
+        """The model file's own signatures, which a /v1 request may name."""
         return {}
-
-    def columns(self) -> tuple[str, ...]:
-        return self.plan.backend.columns(self.plan.source) if self.plan.backend else ()
 
     def why_unavailable(self) -> str:
         """Why this loaded version cannot serve at the moment, if it cannot."""
         return ""
 
     def notes(self) -> list[str]:
-        """What its instances say of their loading."""
+        """The instances' notes on how they were loaded."""
         return []
 
     def why_not_ready(self) -> str:
-        """Like `why_unavailable`, with what only a health check has the time to ask."""
+        """As `why_unavailable`, with the checks that are too slow to make for each request."""
         return self.why_unavailable()
 
     def go_live(self) -> None:
@@ -103,8 +101,11 @@ class ServedVersion(ABC):
     def _drain(self, out_of_time: Callable[[], bool]) -> None: ...
 
     def submit(self, request: InferRequest) -> bool:
-        """Accept or raise. False means that this copy was just replaced: route again."""
-        self._entering.append(None)
+        """Validate a request and queue it, or raise.
+
+        False means that this copy has just been replaced, and the caller must route again.
+        """
+        self._submitting.append(None)
         reshaped_by = None
         try:
             if self._closed:
@@ -121,18 +122,16 @@ class ServedVersion(ABC):
             self.contract.accept(request)
             reshaped_by = self.contract
             request.version = self.version
-            if request.outputs and (selection := OutputSelection.of(request, self.contract)):
+            if request.outputs and (selection := _OutputSelection.of(request, self.contract)):
                 request.respond = partial(selection.send, request.respond, self.plan.labels)
             if not (self._cache and self._answer_from_cache(self._cache, request)):
-                if self.plan.backend is None:  # an ensemble has no batches to keep
-                    self._captures.keep_and_watch(self.version, self.contract, [request])
                 self._schedule(request)
             return True
         except (RequestError, UnsupportedError) as error:
             self._captures.refuse(self.version, reshaped_by, request, error)
             raise
         finally:
-            self._entering.pop()
+            self._submitting.pop()
 
     def _submit_named(self, request: InferRequest) -> bool:
         if request.signature not in self.signatures():
@@ -144,7 +143,7 @@ class ServedVersion(ABC):
     def close(self, out_of_time: Callable[[], bool] = lambda: False) -> None:
         """Take no more requests, answer those accepted, and free everything."""
         self._closed = True
-        while self._entering:
+        while self._submitting:
             time.sleep(0.001)
         self._drain(out_of_time)
         if self._cache:
@@ -187,12 +186,13 @@ class ServedVersion(ABC):
         request.respond(InferResponse(error=error))
 
 
-_log = logging.getLogger("workbench")
-
-
 class BackendVersion(ServedVersion):
-    def __init__(self, plan: Plan, ledger: Ledger, options: RuntimeOptions) -> None:
-        super().__init__(plan, ledger)
+    """A version whose instances a backend runs."""
+
+    def __init__(
+        self, plan: Plan, telemetry: Telemetry, cache: ResponseCache | None, options: RuntimeOptions
+    ) -> None:
+        super().__init__(plan, telemetry, cache)
         policy: Policy[InferRequest]
         if self.config.HasField("sequence_batching"):
             self._sequences: SequenceInputs | None = SequenceInputs(plan.source)
@@ -230,8 +230,8 @@ class BackendVersion(ServedVersion):
         times = (began, began, *warmup.times_ns)
         return BatchRecord(self.version, built.placement.name, "warmup", rows, 0, *times, traces)
 
-    def _adopt(self, plan: Plan) -> None:
-        super()._adopt(plan)
+    def _use_plan(self, plan: Plan) -> None:
+        super()._use_plan(plan)
         config = self.config
         self._ordered = (
             config.dynamic_batching.preserve_ordering
@@ -243,8 +243,8 @@ class BackendVersion(ServedVersion):
         return self._dispatcher.waiting
 
     def signatures(self) -> Mapping[str, NamedSignature]:
-        offered = [worker.instance.signatures() for worker in self._dispatcher.workers]
-        return offered[0] if offered and all(offered) and not self._sequences else {}
+        named = [worker.instance.signatures() for worker in self._dispatcher.workers]
+        return named[0] if named and all(named) and not self._sequences else {}
 
     def notes(self) -> list[str]:
         by_device = {each.placement.gpu: each.instance.notes for each in self._dispatcher.workers}
@@ -255,21 +255,21 @@ class BackendVersion(ServedVersion):
         return reasons[0] if reasons and all(reasons) else self._watchdog.why_hung()
 
     def build_missing(self, plan: Plan) -> list[Built]:
-        """The instances that `retune` would need beyond those already running."""
+        """The instances that `reconfigure` would need beyond those already running."""
         running = [worker.placement for worker in self._dispatcher.workers]
         return build_instances(plan, [each for each in plan.placements if each not in running])
 
-    def retune(self, plan: Plan, built: list[Built]) -> None:
+    def reconfigure(self, plan: Plan, built: list[Built]) -> None:
         """Move the live queue to a plan that differs only in batching."""
         before = BatchSettings.of(self.config)
-        self._adopt(plan)
+        self._use_plan(plan)
         for each in built:
             self._dispatcher.add(each.placement, each.instance)
         for worker in self._dispatcher.workers:
             if worker.placement not in plan.placements:
                 self._dispatcher.retire(worker)
         if (settings := BatchSettings.of(self.config)) != before:
-            self._dispatcher.retune(settings)
+            self._dispatcher.reconfigure(settings)
         self._watchdog.review()
 
     def _schedule(self, request: InferRequest) -> None:
@@ -298,7 +298,7 @@ class BackendVersion(ServedVersion):
         started = perf_counter_ns()
         sequences = self._sequences
         # A sequence's later steps depend on this one, so even a cancelled step runs.
-        requests = batch.requests if sequences else self._still_wanted(batch.requests)
+        requests = batch.requests if sequences else self._drop_cancelled(batch.requests)
         if not requests:
             return None
         if sequences:
@@ -309,7 +309,7 @@ class BackendVersion(ServedVersion):
         running = Running(worker, requests, kept, started)
         self._watchdog.running[running] = True
         responses, executing, splitting = execute(instance, requests)
-        if not self._watchdog.running.pop(running, False):  # it has answered them meanwhile
+        if not self._watchdog.running.pop(running, False):  # the watchdog has answered them
             self._watchdog.review(returned=worker)
             return None
         if sequences:
@@ -380,7 +380,7 @@ class BackendVersion(ServedVersion):
             traces.append(trace)
         return traces
 
-    def _still_wanted(self, requests: list[InferRequest]) -> list[InferRequest]:
+    def _drop_cancelled(self, requests: list[InferRequest]) -> list[InferRequest]:
         wanted = []
         for request in requests:
             if request.cancelled:
@@ -401,12 +401,14 @@ def _read_only(tensors: Tensors) -> Tensors:
 
 
 @dataclass(frozen=True)
-class OutputSelection:
+class _OutputSelection:
+    """The outputs that a request named, as tensors or as ranked classes."""
+
     class_counts: dict[str, int]  # 0 asks for the tensor itself
     batched: bool
 
     @classmethod
-    def of(cls, request: InferRequest, contract: Contract) -> "OutputSelection | None":
+    def of(cls, request: InferRequest, contract: Contract) -> "_OutputSelection | None":
         """None if the request asks for just what the model gives."""
         counts = {}
         for name, parameters in request.outputs.items():
@@ -422,7 +424,7 @@ class OutputSelection:
             counts[name] = count
         if len(counts) == len(contract.outputs) and not any(counts.values()):
             return None
-        return cls(counts, contract.max_batch_size > 0)
+        return cls(counts, contract.batched)
 
     def send(
         self,

@@ -1,17 +1,16 @@
-"""The loads that nobody calls for: those at start, by polling, and when code is saved."""
+"""Loads models by itself: at start, when the repository changes, and when code is saved."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from workbench._base import progress
 from workbench._base.errors import WorkbenchError
-from workbench._models.backends.python.backend import PythonBackend, SavedCode, saved_code
+from workbench._models.backends.python.backend import SavedCode, saved_code
 from workbench._models.repository.catalog import stamp
 from workbench._server.runtime.entry import ModelEntry
 
@@ -19,15 +18,17 @@ if TYPE_CHECKING:
     from workbench._server.runtime.runtime import Runtime
 
 _LOADS_AT_ONCE = 4
+_SAVE_CHECK_SECONDS = 0.2
+_SHARE_OF_TIME = 0.02  # spent on checks, so a folder with very many files is checked less often
 
 
-class Keeper:
+class RepositoryWatcher:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         self._options = runtime.options
         self._wanted: list[str] = []
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._keep, name="workbench-models", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="workbench-models", daemon=True)
 
     def start(self) -> None:
         options = self._options
@@ -64,7 +65,7 @@ class Keeper:
             if runtime.entry(name).lacks_member:
                 self._try_load(name)
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         runtime = self._runtime
         try:
             with ThreadPoolExecutor(_LOADS_AT_ONCE, "workbench-start") as pool:
@@ -72,8 +73,7 @@ class Keeper:
         finally:
             runtime.started.set()
         if self._options.reload_on_save:
-            watcher = SaveWatcher(runtime.backends.python, runtime.reload_code)
-            watcher.run(runtime.tried, self._stopping)
+            _SaveWatcher(runtime).run(self._stopping)
         while self._options.poll_seconds and not self._stopping.wait(self._options.poll_seconds):
             with contextlib.suppress(OSError, WorkbenchError):  # the repository is away for now
                 self.poll()
@@ -88,30 +88,29 @@ class Keeper:
         entry.loading = False
 
 
-_LOOK_SECONDS = 0.2
-_SHARE_OF_TIME = 0.02  # a folder with very many files is looked at less often
+class _SaveWatcher:
+    """Reloads a Python model when one of its `.py` files is saved.
 
+    Each reload has a thread of its own, so that a slow model holds up no other.
+    """
 
-class SaveWatcher:
-    """Each reload has a thread of its own, so that a slow model holds up no other."""
-
-    def __init__(self, python: PythonBackend, reload: Callable[[ModelEntry], None]) -> None:
-        self._python, self._reload = python, reload
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime, self._python = runtime, runtime.backends.python
         self._seen: dict[str, SavedCode] = {}
         self._threads: dict[str, threading.Thread] = {}
         self._loading: set[str] = set()
 
-    def run(self, entries: Callable[[], Sequence[ModelEntry]], stopping: threading.Event) -> None:
-        pause = _LOOK_SECONDS
+    def run(self, stopping: threading.Event) -> None:
+        pause = _SAVE_CHECK_SECONDS
         while not stopping.wait(pause):
             began = perf_counter()
-            for entry in entries():
-                self._look(entry)
-            pause = min(max(_LOOK_SECONDS, (perf_counter() - began) / _SHARE_OF_TIME), 2)
+            for entry in self._runtime.tried():
+                self._check(entry)
+            pause = min(max(_SAVE_CHECK_SECONDS, (perf_counter() - began) / _SHARE_OF_TIME), 2)
         for thread in self._threads.values():
             thread.join()
 
-    def _look(self, entry: ModelEntry) -> None:
+    def _check(self, entry: ModelEntry) -> None:
         name, served = entry.name, entry.served.values()
         if entry.code_folder is None or any(each.config.backend != "python" for each in served):
             return
@@ -120,13 +119,13 @@ class SaveWatcher:
         if not (settled and code and _saved_files(entry, code)):
             return
         if name in self._loading:
-            self._python.stop_loading(name)  # that is the save before, which may never load
+            self._python.stop_loading(name)  # the previous save, which may never finish loading
         elif not ((thread := self._threads.get(name)) and thread.is_alive()):
-            thread = threading.Thread(None, self._take_in, "workbench-save", [entry], daemon=True)
+            thread = threading.Thread(None, self._reload, "workbench-save", [entry], daemon=True)
             self._threads[name] = thread
             thread.start()
 
-    def _take_in(self, entry: ModelEntry) -> None:
+    def _reload(self, entry: ModelEntry) -> None:
         log = self._python.log(entry.name)
         with entry.lock:  # meanwhile it may have been loaded or unloaded by hand
             if not (entry.code_folder and (entry.served or entry.error)):
@@ -137,7 +136,7 @@ class SaveWatcher:
             entry.code = code
             self._loading.add(entry.name)
             try:
-                self._reload(entry)
+                self._runtime.reload_code(entry)
             except WorkbenchError as error:
                 log.write("", logging.ERROR, f"{files} changed, but did not load: {error}")
             else:
@@ -147,7 +146,7 @@ class SaveWatcher:
 
 
 def _saved_files(entry: ModelEntry, code: SavedCode) -> list[str]:
-    """Those that changed since the last load. A version that nobody has loaded does not count."""
+    """The files that changed since the last load, except in versions that are not loaded."""
     served = set(map(str, entry.served))
     return sorted(
         {

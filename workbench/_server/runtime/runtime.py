@@ -22,11 +22,15 @@ from workbench._models.repository.catalog import Catalog, stamp
 from workbench._server.runtime.entry import ModelEntry, State
 from workbench._server.runtime.loader import Loader, explained
 from workbench._server.runtime.model_version import ServedVersion
-from workbench._server.runtime.repository_watcher import Keeper
+from workbench._server.runtime.repository_watcher import RepositoryWatcher
 from workbench._triton.config import ConfigError, Finding, ModelConfig, locate, parse, to_text
 from workbench._triton.messages import InferRequest
 
 _log = logging.getLogger("workbench")
+
+
+class _MissingMemberError(LoadError):
+    """An ensemble did not load because one of its members did not."""
 
 
 class Runtime:
@@ -37,12 +41,13 @@ class Runtime:
         self._loader = Loader(self.backends, options, self.route)
         self._entries: dict[str, ModelEntry] = {}
         self.started = threading.Event()  # set once the models wanted at start have been tried
-        self._keeper = Keeper(self)
+        self._watcher = RepositoryWatcher(self)
 
     def entry(self, name: str) -> ModelEntry:
         return self._entries.get(name) or self._entries.setdefault(name, ModelEntry(name))
 
     def tried(self) -> list[ModelEntry]:
+        """The models that serve or have failed to load."""
         return [entry for _, entry in sorted(self._entries.items()) if entry.served or entry.error]
 
     @property
@@ -53,7 +58,7 @@ class Runtime:
         return [entry for _, entry in sorted(self._entries.items()) if entry.served]
 
     def entries(self) -> list[ModelEntry]:
-        """Those that are stored or still serving, by name."""
+        """The models that are stored or still serving, by name."""
         serving = [entry.name for entry in self.serving()]
         return [self.entry(name) for name in sorted({*self.catalog.names(), *serving})]
 
@@ -74,11 +79,16 @@ class Runtime:
         raise NotFoundError(f"there is no model '{name}' in the repository; it holds {names}")
 
     def route(self, name: str, version: int | None) -> ServedVersion:
+        """The version that serves this request; None asks for the newest."""
         entry = self._entries.get(name)
-        if self._loader.stopped and not (entry and entry.served):
+        if entry and (served := entry.served):
+            chosen = served.get(max(served) if version is None else version)
+            if chosen and not chosen.why_unavailable():
+                return chosen
+        elif self._loader.stopped:
             raise UnavailableError("Server is stopping, and takes no new requests")
         if entry:
-            return entry.route(version)
+            raise entry.why_not_routed(version)
         serving = [entry.name for entry in self.serving()]
         raise NotFoundError(
             f"Request for unknown model: '{name}' is not found; "
@@ -100,7 +110,7 @@ class Runtime:
 
     def start(self) -> None:
         """Load the first models in the background, and go on polling if that is the mode."""
-        self._keeper.start()
+        self._watcher.start()
 
     def load(
         self,
@@ -109,7 +119,7 @@ class Runtime:
         files: Mapping[str, bytes] | None = None,
         as_member: bool = False,
     ) -> str:
-        """Serve the model as it is stored now. Gives a few words on what changed."""
+        """Serve the model as it is stored now. Returns a summary of what changed."""
         uploaded = self.catalog.store_upload(name, files) if files else None
         folder = uploaded or self.folder(name)
         entry = self.entry(name)
@@ -119,14 +129,10 @@ class Runtime:
             entry.asked_for |= not as_member
             return summary
 
-    def _load(
-        self,
-        entry: ModelEntry,
-        folder: ModelFolder,
-        override: ModelConfig | None,
-    ) -> str:
+    def _load(self, entry: ModelEntry, folder: ModelFolder, override: ModelConfig | None) -> str:
         with explained(folder, None):
-            self._note_code(entry, folder)
+            if self.options.reload_on_save:
+                entry.code_folder, entry.code = folder.path, saved_code(folder.path)
             previous, entry.stamp = entry.stamp, stamp(folder)
             if override is None and entry.stamp == previous:
                 override = entry.override
@@ -143,23 +149,18 @@ class Runtime:
     ) -> str:
         versions = select_versions(written, folder.versions())
         new = [version for version in versions if version not in entry.served]
-        entry.retired |= dict.fromkeys(new, (State.LOADING, ""))
+        entry.mark(new, State.LOADING)
         try:
             self._load_members(entry.name, written)
             summary = self._loader.swap(entry, self._loader.plan(folder, written))
         except BaseException as error:
-            why = self.options.as_given(str(error))
-            entry.retired |= dict.fromkeys(new, (State.UNAVAILABLE, why))
+            entry.mark(new, State.UNAVAILABLE, self.options.as_given(str(error)))
             raise
         entry.written, entry.written_text = written, text
         return summary
 
-    def _note_code(self, entry: ModelEntry, folder: ModelFolder) -> None:
-        if self.options.reload_on_save:
-            entry.code_folder, entry.code = folder.path, saved_code(folder.path)
-
     def reload_code(self, entry: ModelEntry) -> None:
-        """Take in saved Python files. A model that serves keeps the config that it has.
+        """Load saved Python files. A model that serves keeps the config that it has.
 
         Nobody asked for this load, so `config_text` stays as it was, and `apply` still sees a
         config.pbtxt that was changed on disk as a conflict.
@@ -179,7 +180,7 @@ class Runtime:
             self._retry_ensembles()
 
     def _retry_ensembles(self) -> None:
-        """Those that failed for want of a member, if all of theirs serve now."""
+        """Load the ensembles that failed for lack of a member, if all their members serve now."""
         for entry in self.tried() * 2:  # one may be the member of another
             if not entry.lacks_member:
                 continue
@@ -190,7 +191,7 @@ class Runtime:
                         self._loader.swap(entry, self._loader.plan(folder, parse(text)))
 
     def _load_members(self, name: str, config: ModelConfig, only_missing: bool = False) -> None:
-        self._refuse_circles((name,), config)
+        self._refuse_cycles((name,), config)
         for member in _members(config):
             if only_missing and member in self._entries and self._entries[member].served:
                 continue
@@ -198,10 +199,11 @@ class Runtime:
                 self.load(member, as_member=True)
             except WorkbenchError as error:
                 if not (member in self._entries and self._entries[member].served):
-                    raise LoadError(f"ensemble '{name}' depends on '{member}': {error}") from None
+                    message = f"ensemble '{name}' depends on '{member}': {error}"
+                    raise _MissingMemberError(message) from None
 
-    def _refuse_circles(self, path: tuple[str, ...], config: ModelConfig) -> None:
-        """Before any member is loaded: in a circle, each load would wait for the next."""
+    def _refuse_cycles(self, path: tuple[str, ...], config: ModelConfig) -> None:
+        """Check this before any member loads, since in a cycle each load waits for the next."""
         for member in _members(config):
             if member in path:
                 circle = " -> ".join((*path, member))
@@ -210,7 +212,7 @@ class Runtime:
                 stored = parse(self.folder(member).read_config() or "")
             except WorkbenchError:
                 continue  # loading the member will say what is wrong
-            self._refuse_circles((*path, member), stored)
+            self._refuse_cycles((*path, member), stored)
 
     def check(self, name: str, text: str) -> list[Finding]:
         """What applying this config would find, without building anything."""
@@ -266,7 +268,7 @@ class Runtime:
 
     def stop(self) -> None:
         self._loader.stop()
-        self._keeper.stop()
+        self._watcher.stop()
         # Ensembles go first, since the requests that they hold still need their members.
         while serving := {entry.name for entry in self.serving()}:
             for name in serving - self._members_in_use() or serving:
@@ -293,6 +295,7 @@ def _loading(entry: ModelEntry, options: RuntimeOptions) -> Iterator[None]:
         except WorkbenchError as error:
             entry.error = options.as_given(str(error))
             entry.traceback = getattr(error, "traceback", "")
+            entry.lacks_member = isinstance(error, _MissingMemberError)
             _log.error("failed to load '%s': %s", entry.name, error)
             raise
         finally:

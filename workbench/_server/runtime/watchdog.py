@@ -1,4 +1,4 @@
-"""Frees the callers of a batch that runs for too long, and those who wait behind it."""
+"""Answers the requests of a batch that runs for too long, and those queued behind it."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ class Running:
 
 @dataclass(eq=False)
 class Watchdog:
-    """A batch costs it no wake-up: it sleeps until the oldest could be overdue, then looks."""
+    """Sleeps until the oldest running batch could be overdue, so a batch costs no wake-up."""
 
     config: ModelConfig
     seconds: float  # 0 waits for ever
@@ -60,15 +60,15 @@ class Watchdog:
         return ""
 
     def review(self, returned: Worker | None = None) -> None:
-        """Bar the queue while no instance can serve it. Call this when the instances change."""
+        """Block the queue while no instance can serve it. Call this when the instances change."""
         with self._lock:
             self._stuck -= {returned}
             unloading = f"model '{self.config.name}' is being unloaded"
             because = unloading if self._abandoned else self.why_hung()
-            self._fail_all(self.dispatcher.bar(because), UnavailableError(because))
+            self._fail_all(self.dispatcher.block(because), UnavailableError(because))
 
     def abandon(self) -> None:
-        """The time to drain has run out, so everyone is answered now."""
+        """Answer every request now, because the time to drain has run out."""
         _log.warning("model '%s' was still running when its time ran out", self.config.name)
         self._abandoned = True
         self.review()

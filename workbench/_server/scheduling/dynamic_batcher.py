@@ -7,8 +7,8 @@ instances or, once priorities or queue limits are set, an idle instance.
 
 Triton runs this on a thread that sleeps between decisions, and when it sleeps shapes the batches.
 So this policy sleeps too: until the delay runs out, an instance takes or ends a batch, enough
-rows arrive for the next preferred size, or half a second passes. docs/concepts/batching.md has the
-rule in prose.
+rows arrive for the next preferred size, or half a second passes. `Batcher._decide` is where a batch
+closes, and docs/concepts/batching.md has the rule in prose.
 """
 
 import heapq
@@ -51,7 +51,7 @@ class Batcher(Generic[Request]):
         self._preferred = sorted(set(settings.preferred or (settings.max_batch_size,)))
         self._prefetches = settings.prefetches
         self._never_waits = settings.enabled and self._prefetches and not settings.delay_ns
-        self._queue: RequestQueue[Request] = RequestQueue(settings)
+        self._queue: _RequestQueue[Request] = _RequestQueue(settings)
         self._line: deque[Batch[Request]] = deque()
         self._open: Batch[Request] | None = None
         self._awake = True
@@ -108,7 +108,7 @@ class Batcher(Generic[Request]):
         self._catch_up(now)
         return self._emit()
 
-    def retune(self, settings: BatchSettings, now: int) -> Sequence[Action[Request]]:
+    def reconfigure(self, settings: BatchSettings, now: int) -> Sequence[Action[Request]]:
         """Go on under new settings. Requests that have not started keep their places."""
         self._catch_up(now)
         waiting = [request for batch in self._line for request in batch.requests]
@@ -119,7 +119,9 @@ class Batcher(Generic[Request]):
         return self._emit()
 
     def flush(self, now: int) -> Sequence[Action[Request]]:
-        return self.retune(replace(self.settings, delay_ns=min(self.settings.delay_ns, 1)), now)
+        return self.reconfigure(
+            replace(self.settings, delay_ns=min(self.settings.delay_ns, 1)), now
+        )
 
     def retire(self, instance: int) -> None:
         self._instances.discard(instance)
@@ -131,7 +133,7 @@ class Batcher(Generic[Request]):
         return actions
 
     def _join_at_once(self, request: Request, now: int) -> bool:
-        """A shorter way to what `_run` does with a lone request that completes no batch."""
+        """A fast path for what `_run` does with a lone request that completes no batch."""
         batch, line = self._open, self._line
         rows = batch.rows + request.rows if batch else request.rows
         if (
@@ -312,7 +314,9 @@ class _Level(Generic[Request]):
         self.lanes = (self.fresh, self.expired) if policy.keeps_expired else (self.fresh,)
 
 
-class RequestQueue(Generic[Request]):
+class _RequestQueue(Generic[Request]):
+    """The requests that wait for a batch, by priority, with their limits and timeouts."""
+
     def __init__(self, settings: BatchSettings) -> None:
         self._settings = settings
         self._levels: dict[int, _Level[Request]] = {}  # made on first use: there may be 2**64

@@ -1,4 +1,7 @@
-"""What every scheduling policy takes and gives. Times are integer nanoseconds on any clock."""
+"""What a scheduling policy takes and gives, and the settings of a config that it follows.
+
+Times are integer nanoseconds on any clock.
+"""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -92,7 +95,7 @@ class Policy(Protocol[Request]):
     def advance(self, now: int) -> Sequence[Action[Request]]: ...
 
     def flush(self, now: int) -> Sequence[Action[Request]]:
-        """No more requests will come, so stop waiting for company."""
+        """No more requests will come, so stop waiting for fuller batches."""
 
 
 @dataclass(frozen=True)

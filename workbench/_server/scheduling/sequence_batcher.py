@@ -1,6 +1,6 @@
 """Triton's sequence batcher: each sequence keeps one slot on one instance until it ends.
 
-A sequence offers one step at a time to its instance's own `Batcher`, so a batch never holds two
+A sequence hands one step at a time to its instance's own `Batcher`, so a batch never holds two
 steps of one sequence. The direct and oldest strategies differ in that batcher's settings.
 """
 
@@ -107,11 +107,11 @@ class SequenceBatcher(Generic[Request]):
             self._batchers[instance] = Batcher(self._settings)
             for slot in range(self._slots):
                 heapq.heappush(self._free, (slot, instance))
-            self._seat_backlog(now)
+            self._assign_slots(now)
         for request in self._running.pop(instance, ()):
             sequence = self._holders[request.slot, instance]
             sequence.busy = False
-            self._offer(sequence, now)
+            self._continue(sequence, now)
         self._collect(self._batchers[instance].release(instance, now))
         return self._emit()
 
@@ -136,12 +136,12 @@ class SequenceBatcher(Generic[Request]):
             sequence.ended = True
             del self._open[sequence.id]
         if sequence.place is None:
-            self._seat_backlog(now)
+            self._assign_slots(now)
         elif not sequence.busy:
-            self._offer(sequence, now)
+            self._continue(sequence, now)
 
-    def _offer(self, sequence: _Sequence[Request], now: int) -> None:
-        """Move a seated sequence on, now that it has no step under way."""
+    def _continue(self, sequence: _Sequence[Request], now: int) -> None:
+        """Start the next step of a sequence that holds a slot, or free the slot if it ended."""
         assert sequence.place
         self._idle_since.pop(sequence, None)
         if sequence.steps:
@@ -152,23 +152,23 @@ class SequenceBatcher(Generic[Request]):
         elif sequence.ended:
             del self._holders[sequence.place]
             heapq.heappush(self._free, sequence.place)
-            self._seat_backlog(now)
+            self._assign_slots(now)
         else:
             self._idle_since[sequence] = now
 
-    def _seat_backlog(self, now: int) -> None:
+    def _assign_slots(self, now: int) -> None:
         while self._backlog and self._free:
             sequence = self._backlog.popleft()
             sequence.place = heapq.heappop(self._free)
             self._holders[sequence.place] = sequence
-            self._offer(sequence, now)
+            self._continue(sequence, now)
 
     def _catch_up(self, now: int) -> None:
         while (due := self.expiry_ns) <= now:
             sequence = next(iter(self._idle_since))
             sequence.ended = True
             del self._open[sequence.id]
-            self._offer(sequence, due)
+            self._continue(sequence, due)
         for batcher in self._batchers.values():
             self._collect(batcher.advance(now))
 

@@ -20,8 +20,8 @@ def decode(contract: Contract, version: int | None, body: bytes, limits: Limits)
     if "parameters" not in contract.inputs and isinstance(fields.get("parameters"), dict):
         fields = fields.pop("parameters") | fields
     for name, value in fields.items():
-        if port := contract.inputs.get(name):
-            request.inputs[name] = _tensor(port, value, contract.max_batch_size > 0, limits)
+        if spec := contract.inputs.get(name):
+            request.inputs[name] = _tensor(spec, value, limits)
         elif isinstance(value, str | int | float):
             request.parameters[name] = value
         else:
@@ -46,19 +46,19 @@ def encode(request: InferRequest, response: InferResponse) -> bytes:
     return json_values.dumps(fields)
 
 
-def _tensor(port: TensorConfig, value: object, batched: bool, limits: Limits) -> Array:
+def _tensor(spec: TensorConfig, value: object, limits: Limits) -> Array:
     """The config gives the shape: one row, with the last free axis taking the elements."""
     data = value if isinstance(value, LISTS) else [value]
-    flat = json_values.read_flat(port.name, port.datatype, data)
-    shape = [1, *port.shape[1:]] if batched else list(port.shape)
+    flat = json_values.read_flat(spec.name, spec.datatype, data)
+    shape = [1, *spec.shape[1:]] if spec.batched else list(spec.shape)
     fixed = abs(math.prod(shape))
     if flat.size % fixed:
         raise RequestError(
-            f"'{port.name}' has {flat.size} elements, which do not fill {format_shape(port.shape)}"
+            f"'{spec.name}' has {flat.size} elements, which do not fill {format_shape(spec.shape)}"
         )
-    free = [axis for axis, size in enumerate(port.shape) if size == -1]
+    free = [axis for axis, size in enumerate(spec.shape) if size == -1]
     shape = [abs(size) for size in shape]
     if free:
         shape[free[-1]] = flat.size // fixed
-    limits.check_tensor(port.name, port.datatype, shape)
-    return with_shape(port.name, flat, shape)
+    limits.check_tensor(spec.name, spec.datatype, shape)
+    return with_shape(spec.name, flat, shape)

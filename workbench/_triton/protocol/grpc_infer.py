@@ -40,7 +40,7 @@ _CONTENTS = {
 
 
 def parse(kind: Any, wire: bytes) -> Any:
-    """Left to gRPC, a broken message would be answered as the server's own fault."""
+    """Parse a message. gRPC's own parsing would report a broken one as the server's fault."""
     try:
         return kind.FromString(wire)
     except DecodeError:
@@ -75,10 +75,10 @@ def write_parameters(messages: Any, parameters: Parameters) -> None:
             messages[name].uint64_param = value
 
 
-def decode(message: Any, raws: list[bytes], shared: SharedMemory, limits: Limits) -> InferRequest:
-    """`raws` is the message's `raw_input_contents`, each reading of which copies the tensors."""
+def decode(message: Any, shared: SharedMemory, limits: Limits) -> InferRequest:
     inputs: Tensors = {}
-    raws = raws[::-1]
+    raws = message.raw_input_contents[:]  # read once, since each reading copies the tensors
+    raws.reverse()
     uses_raw = bool(raws)
     for tensor in message.inputs:
         name, datatype, shape = tensor.name, tensor.datatype, tensor.shape[:]

@@ -1,10 +1,10 @@
 """The HTTP infer body: JSON, optionally followed by binary tensors."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -19,6 +19,10 @@ from workbench._triton.protocol.shared_memory import SharedMemory
 from workbench._triton.tensors import DTYPES, Array, Tensors, datatype_of, from_raw, to_raw
 
 _MOST_TENSORS = 50_000
+_MOST_LAYOUTS, _LONGEST_CACHED_JSON = 256, 4096
+_LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)",')
+# A later id, a tensor in the JSON, a region that may go away, or an escape or UTF-16 to hide one.
+_NOT_CACHED = re.compile(rb'"id"|"data"|shared_memory|\\|\0')
 
 
 @dataclass(slots=True)
@@ -68,7 +72,58 @@ def decode(
             json_values.read_flag(asked, "binary_data")
             shared.check_output(output["name"], asked)
     request = InferRequest(model, version, inputs, request_id, outputs, parameters)
-    return Decoded(request, binary and not outputs)  # in Triton, a named output speaks for itself
+    return Decoded(request, binary and not outputs)  # as in Triton, named outputs ignore it
+
+
+class _Layout(NamedTuple):
+    # Each input's name, shape and type, and where its bytes begin and end after the JSON.
+    inputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int, int]]
+    size: int  # of all those bytes
+    outputs: dict[str, Parameters]
+    parameters: Parameters
+    all_binary: bool
+
+
+class LayoutCache:
+    """Skips parsing and checking the JSON of a binary request, if it has been seen before.
+
+    A client sends the same JSON with each request, apart from the id that it puts first.
+    """
+
+    def __init__(self, shared: SharedMemory, limits: Limits) -> None:
+        self._shared, self._limits = shared, limits
+        self._known: dict[bytes, _Layout] = {}
+
+    def decode(self, model: str, version: int | None, body: bytes, length: int | None) -> Decoded:
+        """The same result or error as the function `decode`."""
+        if not length or length > _LONGEST_CACHED_JSON:
+            return decode(model, version, body, length, self._shared, self._limits)
+        text, request_id = body[:length], ""
+        if match := _LEADING_ID.match(text):
+            text, request_id = b"{" + text[match.end() :], match[1].decode()
+        layout = self._known.get(text)
+        if layout is None or layout.size != len(body) - length:
+            decoded = decode(model, version, body, length, self._shared, self._limits)
+            if not _NOT_CACHED.search(text):
+                self._remember(text, decoded)
+            return decoded
+        inputs = {}
+        for name, shape, dtype, start, end in layout.inputs:
+            inputs[name] = np.ndarray(shape, dtype, body[length + start : length + end])
+        outputs, parameters = layout.outputs.copy(), layout.parameters.copy()
+        request = InferRequest(model, version, inputs, request_id, outputs, parameters)
+        return Decoded(request, layout.all_binary)
+
+    def _remember(self, text: bytes, decoded: Decoded) -> None:
+        request, inputs, end = decoded.request, [], 0
+        for name, array in request.inputs.items():
+            if array.dtype.hasobject or not array.size:
+                return
+            inputs.append((name, array.shape, array.dtype, end, end := end + array.nbytes))
+        if len(self._known) >= _MOST_LAYOUTS:
+            self._known.clear()
+        outputs, parameters = request.outputs.copy(), request.parameters.copy()
+        self._known[text] = _Layout(inputs, end, outputs, parameters, decoded.all_binary)
 
 
 def decode_raw(contract: Contract, version: int | None, body: bytes, limits: Limits) -> Decoded:
@@ -78,16 +133,16 @@ def decode_raw(contract: Contract, version: int | None, body: bytes, limits: Lim
             f"a raw request needs a model with one input; '{contract.model}' has "
             f"{len(contract.inputs)}"
         )
-    (port,) = contract.inputs.values()
-    shape = [1, *port.shape[1:]] if contract.max_batch_size else list(port.shape)
-    if port.datatype == "BYTES":
+    (tensor,) = contract.inputs.values()
+    shape = [1, *tensor.shape[1:]] if contract.max_batch_size else list(tensor.shape)
+    if tensor.datatype == "BYTES":
         shape, body = [1] * len(shape), len(body).to_bytes(4, "little") + body
     elif shape.count(-1) > 1:
-        raise RequestError(f"the shape of raw input '{port.name}' has more than one free axis")
+        raise RequestError(f"the shape of raw input '{tensor.name}' has more than one free axis")
     elif -1 in shape:
-        shape[shape.index(-1)] = len(body) // (-math.prod(shape) * DTYPES[port.datatype].itemsize)
-    limits.check_tensor(port.name, port.datatype, shape)
-    inputs = {port.name: from_raw(port.name, port.datatype, shape, body)}
+        shape[shape.index(-1)] = len(body) // (-math.prod(shape) * DTYPES[tensor.datatype].itemsize)
+    limits.check_tensor(tensor.name, tensor.datatype, shape)
+    inputs = {tensor.name: from_raw(tensor.name, tensor.datatype, shape, body)}
     return Decoded(InferRequest(contract.model, version, inputs), all_binary=True)
 
 
@@ -97,36 +152,23 @@ def encode(
     """The JSON, and the binary tensors that follow it."""
     request, outputs, binaries = decoded.request, [], []
     for name, array in response.outputs.items():
-        asked = request.outputs.get(name) or _NO_PARAMETERS
+        output = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
+        asked = request.outputs.get(name, {})
         if "shared_memory_region" in asked:
             shared.write(name, asked, to_raw(array))
-            rest = b""
         elif asked.get("binary_data", decoded.all_binary):
             binaries.append(raw := to_raw(array))
-            rest = b',"parameters":{"binary_data_size":%d}' % len(raw)
+            output["parameters"] = {"binary_data_size": len(raw)}
         else:
-            rest = b',"data":' + json_values.dumps(json_values.write_tensor(name, array))
-        outputs.append(b"{%b%b}" % (_output_fields(name, array.dtype, array.shape), rest))
-    fields = _model_fields(request.model, request.version)
-    if request.id:
-        fields = b'"id":%b,%b' % (orjson.dumps(request.id), fields)
+            data = json_values.dumps(json_values.write_tensor(name, array))
+            output["data"] = orjson.Fragment(data)
+        outputs.append(output)
+    fields: dict[str, Any] = {"id": request.id} if request.id else {}
+    fields["model_name"], fields["model_version"] = request.model, str(request.version)
     if response.parameters:
-        fields += b',"parameters":' + json_values.dumps(response.parameters)
-    return b'{%b,"outputs":[%b]}' % (fields, b",".join(outputs)), binaries
-
-
-# Most of a reply's JSON is the same each time, so it is put together from remembered parts.
-@lru_cache(256)
-def _model_fields(model: str, version: int | None) -> bytes:
-    return orjson.dumps({"model_name": model, "model_version": str(version)})[1:-1]
-
-
-@lru_cache(1024)
-def _output_fields(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
-    return orjson.dumps({"name": name, "datatype": datatype_of(dtype), "shape": shape})[1:-1]
-
-
-_NO_PARAMETERS: Parameters = {}
+        fields["parameters"] = orjson.Fragment(json_values.dumps(response.parameters))
+    fields["outputs"] = outputs
+    return orjson.dumps(fields), binaries
 
 
 def _read_json(text: bytes, limits: Limits, whole_body: bool) -> dict[str, Any]:

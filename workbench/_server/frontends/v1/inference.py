@@ -1,6 +1,6 @@
-"""Runs one /v1 request. Its clients know no max_batch_size, so it is cut into pieces that fit.
+"""Runs one /v1 request. Its clients know no max_batch_size, so it is split into pieces that fit.
 
-That happens only where it cannot change the answer, which `row_checks` finds out.
+It is split only where that cannot change the answer, which `_row_checks` finds out.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,9 +16,9 @@ from workbench._base.errors import ModelError, RequestError
 from workbench._models.loading.ensemble_steps import Step
 from workbench._models.loading.row_check import BATCH_ROWS, Rows, RowVerdict, start_check
 from workbench._server.frontends.http_connection import JSON_TYPE, Exchange, LoopBridge, Reply
-from workbench._server.frontends.v1.signatures import Offer
-from workbench._server.runtime import Runtime
+from workbench._server.frontends.v1.signatures import ServedSignature
 from workbench._server.runtime.model_version import ServedVersion
+from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config.completion import can_batch
 from workbench._triton.config.contract import reshaped
 from workbench._triton.messages import InferRequest, InferResponse
@@ -27,33 +27,33 @@ from workbench._triton.tensors import Tensors, format_shape, shape_fits
 
 _INVALID_ARGUMENT = 3  # TensorFlow's code for an input that the graph refuses
 _MOST_PIECES = 50_000  # each takes over 1 KB until the last is answered
-_loners = count()
+_call_numbers = count()
 
 
-class Run:
-    """From `start` on, it lives on the event loop. `encode` makes the reply from the outputs."""
+class V1Inference:
+    """One request, on the event loop from `start` on. `encode` makes its reply's JSON."""
 
     def __init__(
         self,
         runtime: Runtime,
         bridge: LoopBridge,
         exchange: Exchange,
-        offer: Offer,
+        target: ServedSignature,
         version: int | None,
         inputs: Tensors,
         encode: Callable[[Tensors], object],
     ) -> None:
         self._runtime, self._bridge, self._exchange = runtime, bridge, exchange
-        self._offer, self._version, self._encode = offer, version, encode
-        self._contract = contract = offer.served.contract
+        self._target, self._version, self._encode = target, version, encode
+        self._contract = contract = target.served.contract
         self._unwrapped = False  # the client left out a last axis of size 1
         self._inputs = self._checked(inputs)
         firsts = {array.shape[:1] for array in self._inputs.values()}
-        batches = contract.max_batch_size and (offer.by_config or can_batch(offer.signature))
+        batches = contract.max_batch_size and (target.by_config or can_batch(target.signature))
         self._rows = next(iter(firsts))[0] if batches and len(firsts) == 1 else 0
         self._starts = range(0, self._rows, contract.max_batch_size) if self._rows else range(1)
         # Enough to keep the instances busy, and few enough that other clients get their turn.
-        self._window = max(2, len(offer.served.plan.placements) + 1)
+        self._window = max(2, len(target.served.plan.placements) + 1)
         self._sent: list[InferRequest] = []
         self._answers: dict[InferRequest, Tensors] = {}
         self._failed = False
@@ -63,18 +63,18 @@ class Run:
         self._guarded(self._check_rows)
 
     def _check_rows(self) -> None:
-        """Then send. A config vouches only for its own signature, and only up to a size."""
-        offer = self._offer
-        if len(self._starts) > 1 or (self._rows and not offer.by_config):
-            checks = row_checks(self._runtime, offer, self._inputs)
+        """Check that the rows are independent, where the config does not say so, and send."""
+        target = self._target
+        if len(self._starts) > 1 or (self._rows and not target.by_config):
+            checks = _row_checks(self._runtime, target, self._inputs)
             if pending := next((each for each in checks.values() if not each.done()), None):
                 pending.add_done_callback(
                     lambda _: self._bridge.post(self._guarded, self._check_rows)
                 )
                 return
             verdicts = {model: each.result() for model, each in checks.items()}
-            if offer.by_config:
-                refuse_harmful_cut(verdicts, self._rows, self._contract.max_batch_size)
+            if target.by_config:
+                _refuse_harmful_split(verdicts, self._rows, self._contract.max_batch_size)
             elif not all(verdict.independent for verdict in verdicts.values()):
                 self._rows, self._starts = 0, range(1)
         if len(self._starts) > _MOST_PIECES:
@@ -87,17 +87,17 @@ class Run:
     def _checked(self, inputs: Tensors) -> Tensors:
         """In the shapes that the runtime takes, which under `reshape` are not the model's own."""
         checked = {}
-        for spec in self._offer.signature.inputs:
+        for spec in self._target.signature.inputs:
             if (array := inputs.get(spec.name)) is None:
                 continue
-            port = self._contract.inputs[spec.name] if self._offer.by_config else None
+            tensor = self._contract.inputs[spec.name] if self._target.by_config else None
             # TensorFlow Serving checks no shape, and its own first example relies on that.
             if spec.shape and spec.shape[-1] == 1 and shape_fits(array.shape, spec.shape[:-1]):
                 array, self._unwrapped = array[..., None], True
             if spec.shape is None or shape_fits(array.shape, spec.shape):
-                if port and port.shape != port.model_shape:
-                    array = reshaped(array, port.model_shape, port.shape)
-            elif not (port and shape_fits(array.shape, port.shape)):
+                if tensor and tensor.shape != tensor.model_shape:
+                    array = reshaped(array, tensor.model_shape, tensor.shape)
+            elif not (tensor and shape_fits(array.shape, tensor.shape)):
                 lacks_rows = shape_fits((1, *array.shape), spec.shape)
                 raise RequestError(
                     f"input '{spec.name}' has the shape {format_shape(array.shape)}, but the model "
@@ -124,7 +124,7 @@ class Run:
         for start in self._starts[len(sent) : len(self._answers) + self._window]:
             request = self._piece(start)
             request.received_ns = perf_counter_ns() if sent else self._exchange.received_ns
-            request.respond = partial(self._bridge.post, self._guarded, self._take, request)
+            request.respond = partial(self._bridge.post, self._guarded, self._receive, request)
             if not sent:
                 self._exchange.inference = request  # it is marked if the client leaves
             request.cancelled = bool(sent) and sent[0].cancelled
@@ -136,17 +136,17 @@ class Run:
         if len(self._starts) > 1:
             inputs = {name: array[start:end] for name, array in inputs.items()}
         request = InferRequest(self._contract.model, self._version, inputs)
-        if not self._offer.by_config:
-            request.signature = name = self._offer.name
+        if not self._target.by_config:
+            request.signature = name = self._target.name
             if self._rows:
                 request.rows = min(end, self._rows) - start
                 shapes = [(key, array.shape[1:]) for key, array in inputs.items()]
                 request.shape_key = ((f"signature {name}", ()), *shapes)
             elif self._contract.max_batch_size:  # it must share its batch with nothing
-                request.shape_key = ((f"signature {name}, call {next(_loners)}", ()),)
+                request.shape_key = ((f"signature {name}, call {next(_call_numbers)}", ()),)
         return request
 
-    def _take(self, request: InferRequest, response: InferResponse) -> None:
+    def _receive(self, request: InferRequest, response: InferResponse) -> None:
         del request.respond  # it refers back to the request, which would then wait for the GC
         if response.error:
             raise response.error
@@ -154,10 +154,10 @@ class Run:
         if len(self._answers) < len(self._starts):
             self._send_more()
         elif len(self._sent) > 1 and any(
-            each.version != self._offer.served.version for each in self._sent
+            each.version != self._target.served.version for each in self._sent
         ):  # a new version went live meanwhile
             served = self._runtime.route(self._contract.model, self._version)
-            self._offer = replace(self._offer, served=served)
+            self._target = replace(self._target, served=served)
             self._sent, self._answers = [], {}
             self._check_rows()
         else:
@@ -184,21 +184,27 @@ class Run:
                         f"joined; send at most {self._contract.max_batch_size} rows, or raise "
                         "max_batch_size"
                     ) from None
-            port = self._contract.outputs.get(name) if self._offer.by_config else None
-            if port and port.shape != port.model_shape and shape_fits(array.shape, port.shape):
-                array = reshaped(array, port.shape, port.model_shape)
+            tensor = self._contract.outputs.get(name) if self._target.by_config else None
+            if (
+                tensor
+                and tensor.shape != tensor.model_shape
+                and shape_fits(array.shape, tensor.shape)
+            ):
+                array = reshaped(array, tensor.shape, tensor.model_shape)
             outputs[name] = array[:, 0] if self._unwrapped and array.shape[1:] == (1,) else array
         return outputs
 
 
-def row_checks(runtime: Runtime, offer: Offer, inputs: Tensors) -> dict[str, Future[RowVerdict]]:
-    """For each model that the rows pass through. Each is made once, off the event loop."""
-    served, example = offer.served, {name: array[:BATCH_ROWS] for name, array in inputs.items()}
-    if offer.by_config:
+def _row_checks(
+    runtime: Runtime, target: ServedSignature, inputs: Tensors
+) -> dict[str, Future[RowVerdict]]:
+    """A check for each model that the rows pass through. Each runs once, off the event loop."""
+    served, example = target.served, {name: array[:BATCH_ROWS] for name, array in inputs.items()}
+    if target.by_config:
         for name, array in example.items():
-            port = served.contract.inputs[name]
-            example[name] = reshaped(array, port.shape, port.model_shape)
-    return dict(_checks(runtime, served, example, "" if offer.by_config else offer.name))
+            tensor = served.contract.inputs[name]
+            example[name] = reshaped(array, tensor.shape, tensor.model_shape)
+    return dict(_checks(runtime, served, example, "" if target.by_config else target.name))
 
 
 def _checks(
@@ -210,7 +216,7 @@ def _checks(
         yield from _checks(runtime, runtime.route(step.model, step.version))
 
 
-def refuse_harmful_cut(verdicts: dict[str, RowVerdict], rows: int, most: int) -> None:
+def _refuse_harmful_split(verdicts: dict[str, RowVerdict], rows: int, most: int) -> None:
     """A config's max_batch_size says that rows are independent, and stands unless disproved."""
     for model, verdict in verdicts.items():
         if verdict.rows in (Rows.DEPENDENT, Rows.UNSTEADY):

@@ -7,11 +7,11 @@ from typing import Any
 from urllib.parse import parse_qsl
 
 from workbench._base.errors import NotFoundError, RequestError
-from workbench._server.frontends.http_connection import Exchange, LoopBridge
+from workbench._server.frontends.http_connection import Exchange, Handler, LoopBridge
 from workbench._server.frontends.operations import Operations
 from workbench._server.frontends.v1 import signatures
-from workbench._server.frontends.v1.inference import Run
-from workbench._server.frontends.v1.signatures import METHOD, Offer, choose
+from workbench._server.frontends.v1.inference import V1Inference
+from workbench._server.frontends.v1.signatures import METHOD, ServedSignature, choose_signature
 from workbench._triton.protocol import json_values
 from workbench._triton.protocol.v1 import clients, examples, images, predict, values
 
@@ -22,19 +22,19 @@ _HOST = re.compile(rb"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?")
 # Of a request to simple_tensorflow_serving's `POST /`.
 _FIELDS = {"model_name", "model_version", "signature_name", "data"}
 _CODE_FIELDS = ("preprocess", "postprocess")
-_Read = Callable[[Exchange, str, int | None], Run]
+_Read = Callable[[Exchange, str, int | None], V1Inference]
 
 
 class V1Routes:
     def __init__(self, operations: Operations, bridge: LoopBridge) -> None:
         self._runtime, self._options = operations.runtime, operations.options
         self._bridge = bridge
-        self._run = partial(Run, self._runtime, bridge)
+        self._run = partial(V1Inference, self._runtime, bridge)
 
-    def table(self) -> list[tuple[str, str, Callable[[Exchange, str, int | None], None]]]:
-        def running(read: _Read) -> Callable[[Exchange, str, int | None], None]:
+    def table(self) -> list[tuple[str, str, Handler]]:
+        def running(read: _Read) -> Handler:
             return lambda exchange, name, version: self._bridge.decode(
-                exchange, partial(read, exchange, name, version), Run.start
+                exchange, partial(read, exchange, name, version), V1Inference.start
             )
 
         return [
@@ -50,64 +50,66 @@ class V1Routes:
             ("POST", "/", self._simple),
         ]
 
-    def _predict(self, exchange: Exchange, name: str, version: int | None) -> Run:
+    def _predict(self, exchange: Exchange, name: str, version: int | None) -> V1Inference:
         served = self._runtime.route(name, version)
         fields = json_values.loads(exchange.body, self._options, tensors=True)
-        offer = choose(served, fields.get("signature_name"))
-        inputs = predict.decode(offer.signature.inputs, fields, self._options)
+        target = choose_signature(served, fields.get("signature_name"))
+        inputs = predict.decode(target.signature.inputs, fields, self._options)
         encode = predict.encode_rows if "instances" in fields else predict.encode_columns
-        return self._run(exchange, offer, version, inputs, encode)
+        return self._run(exchange, target, version, inputs, encode)
 
-    def _on_examples(self, verb: str, exchange: Exchange, name: str, version: int | None) -> Run:
+    def _on_examples(
+        self, verb: str, exchange: Exchange, name: str, version: int | None
+    ) -> V1Inference:
         served = self._runtime.route(name, version)
         fields = json_values.loads(exchange.body, self._options, tensors=True)
-        offer = choose(served, fields.get("signature_name"), verb)
-        (rows, context), specs = examples.read(fields), offer.signature.inputs
-        made_for_examples = offer.signature.method in (f"{METHOD}classify", f"{METHOD}regress")
+        target = choose_signature(served, fields.get("signature_name"), verb)
+        (rows, context), specs = examples.read(fields), target.signature.inputs
+        made_for_examples = target.signature.method in (f"{METHOD}classify", f"{METHOD}regress")
         if made_for_examples and [spec.datatype for spec in specs] == ["BYTES"]:
             inputs = examples.as_serialized(specs[0], rows, context, self._options)
         else:
             inputs = examples.as_inputs(specs, rows, context, self._options)
         encode = partial(examples.encode_regression, len(rows))
         if verb == "classify":
-            labels = served.plan.labels if offer.by_config else {}
+            labels = served.plan.labels if target.by_config else {}
             encode = partial(examples.encode_classes, len(rows), labels)
-        return self._run(exchange, offer, version, inputs, encode)
+        return self._run(exchange, target, version, inputs, encode)
 
     def _simple(self, exchange: Exchange, *_: object) -> None:
         content_type = exchange.headers.get(b"content-type", b"")
         if content_type.startswith(b"multipart/form-data"):
             read = partial(self._read_images, exchange, content_type)
-            self._bridge.run(exchange, read, Run.start)
+            self._bridge.run(exchange, read, V1Inference.start)
         else:
-            self._bridge.decode(exchange, partial(self._read_data, exchange), Run.start)
+            self._bridge.decode(exchange, partial(self._read_data, exchange), V1Inference.start)
 
-    def _read_data(self, exchange: Exchange) -> Run:
+    def _read_data(self, exchange: Exchange) -> V1Inference:
         fields = json_values.loads(exchange.body, self._options, tensors=True)
-        offer, version = self._named_in(fields)
+        target, version = self._named_in(fields)
         if "data" not in fields:
             raise RequestError("the request needs 'data': an object of the model's inputs by name")
-        inputs = values.read_inputs(offer.signature.inputs, fields["data"], self._options)
-        _check_none_ignored(offer, fields.keys() - _FIELDS - inputs.keys(), "inside 'data'")
-        return self._run(exchange, offer, version, inputs, values.write_all)
+        inputs = values.read_inputs(target.signature.inputs, fields["data"], self._options)
+        _check_none_ignored(target, fields.keys() - _FIELDS - inputs.keys(), "inside 'data'")
+        return self._run(exchange, target, version, inputs, values.write_all)
 
-    def _read_images(self, exchange: Exchange, content_type: bytes) -> Run:
+    def _read_images(self, exchange: Exchange, content_type: bytes) -> V1Inference:
         fields, files = images.read_form(content_type, exchange.body)
-        offer, version = self._named_in(fields)
+        target, version = self._named_in(fields)
         if "data" in fields:
             raise RequestError("a form takes only files; to send 'data', post JSON instead")
         inputs = images.decode(
-            offer.signature.inputs,
+            target.signature.inputs,
             files,
             fields.get("shape", ""),
             self._options,
             fields.get("channel_layout", "RGB"),
         )
         unread = fields.keys() - _FIELDS - {"shape", "channel_layout"}
-        _check_none_ignored(offer, unread, "as a file, or post JSON")
-        return self._run(exchange, offer, version, inputs, values.write_all)
+        _check_none_ignored(target, unread, "as a file, or post JSON")
+        return self._run(exchange, target, version, inputs, values.write_all)
 
-    def _named_in(self, fields: dict[str, Any]) -> tuple[Offer, int | None]:
+    def _named_in(self, fields: dict[str, Any]) -> tuple[ServedSignature, int | None]:
         for field in _CODE_FIELDS:
             if fields.get(field) not in (None, False, "", "false", "False"):
                 raise RequestError(
@@ -127,13 +129,13 @@ class V1Routes:
             served = self._runtime.route(name[:300], version)
         except NotFoundError as error:  # it is the body that is wrong, not the path
             raise RequestError(f"{error}. Choose with 'model_name' and 'model_version'") from None
-        return choose(served, fields.get("signature_name")), version
+        return choose_signature(served, fields.get("signature_name")), version
 
     def _status(self, exchange: Exchange, name: str, version: int | None) -> None:
         if not any(
-            each.name == name and (each.served or each.retired) for each in self._runtime.tried()
+            each.name == name and (each.served or each.inactive) for each in self._runtime.tried()
         ):
-            self._runtime.route(name, version)  # says why
+            self._runtime.route(name, version)  # raises with the reason
         _send_json(exchange, signatures.status(self._runtime.entry(name), version))
 
     def _models(self, exchange: Exchange, *_: object) -> None:
@@ -144,10 +146,10 @@ class V1Routes:
 
     def _sample(self, exchange: Exchange, name: str, version: int | None) -> dict[str, Any]:
         signature = _query(exchange).get("signature_name")
-        offer = choose(self._runtime.route(name, version), signature)
+        target = choose_signature(self._runtime.route(name, version), signature)
         request = {"model_name": name, "model_version": version, "signature_name": signature}
         given = {key: value for key, value in request.items() if value is not None}
-        return given | {"data": clients.sample(offer.signature.inputs)}
+        return given | {"data": clients.sample(target.signature.inputs)}
 
     def _sample_json(self, exchange: Exchange, name: str, version: int | None) -> None:
         _send_json(exchange, self._sample(exchange, name, version))
@@ -162,17 +164,19 @@ class V1Routes:
         )
 
     def _address(self, exchange: Exchange) -> str:
-        """The one that the client called, which may be a proxy's or a tunnel's."""
+        """The address that the client called, which may be a proxy's or a tunnel's."""
         if not _HOST.fullmatch(host := exchange.headers.get(b"host", b"")):
-            raise RequestError("the Host header must give the name and port that the client calls")
+            raise RequestError(
+                "the Host header must give the name and tensor that the client calls"
+            )
         listen = self._options.http
         secure = (listen and listen.tls) or exchange.headers.get(b"x-forwarded-proto") == b"https"
         return f"{'https' if secure else 'http'}://{host.decode()}/"
 
 
-def _check_none_ignored(offer: Offer, unread: set[str], where: str) -> None:
+def _check_none_ignored(target: ServedSignature, unread: set[str], where: str) -> None:
     """An optional input that is sent in the wrong place would be left out with no error."""
-    for spec in offer.signature.inputs:
+    for spec in target.signature.inputs:
         if spec.name in unread:
             raise RequestError(f"'{spec.name}' is an input of the model, so send it {where}")
 

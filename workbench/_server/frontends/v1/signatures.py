@@ -1,67 +1,16 @@
-"""A served version as TensorFlow Serving's clients see it: as signatures, chosen by name."""
+"""A model as TensorFlow Serving's clients see it: its signatures, status and metadata."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from workbench._base.errors import NotFoundError, RequestError
-from workbench._server.runtime import ModelEntry, State
+from workbench._server.runtime.entry import ModelEntry, State, VersionState
 from workbench._server.runtime.model_version import ServedVersion
-from workbench._triton.config.contract import TensorConfig
 from workbench._triton.config.findings import brief, quoted
 from workbench._triton.tensors import NamedSignature, TensorSpec
 
 METHOD = "tensorflow/serving/"
-
-
-@dataclass(frozen=True)
-class Offer:
-    served: ServedVersion
-    name: str
-    signature: NamedSignature  # in the model's own shapes, so without the config's `reshape`
-    by_config: bool  # requests are checked against the config, as those of /v2 are
-
-
-def offers(served: ServedVersion) -> dict[str, Offer]:
-    """The one that the config describes comes first."""
-    named = served.signatures()
-    key = next((key for key, each in named.items() if each.configured), "serving_default")
-    others = {name: Offer(served, name, each, by_config=False) for name, each in named.items()}
-    own, contract = named.get(key), served.contract
-    any_rank = own and any(spec.shape is None for spec in (*own.inputs, *own.outputs))
-    if any_rank and not contract.max_batch_size:  # which a config cannot say
-        return {key: others[key], **others}
-    signature = NamedSignature(
-        tuple(map(_spec, contract.inputs.values())),
-        tuple(map(_spec, contract.outputs.values())),
-        own.method if own else f"{METHOD}predict",
-        own.graph_inputs if own else {},
-        own.graph_outputs if own else {},
-        configured=True,
-    )
-    others.pop(key, None)
-    return {key: Offer(served, key, signature, by_config=True), **others}
-
-
-def _spec(port: TensorConfig) -> TensorSpec:
-    return TensorSpec(port.name, port.datatype, port.model_shape, port.optional)
-
-
-def choose(served: ServedVersion, name: object, verb: str = "predict") -> Offer:
-    """With no name, the configured one, unless just one was made to classify or regress."""
-    offered = offers(served)
-    if name is None or name == "":
-        made_for = [each for each in offered.values() if each.signature.method == METHOD + verb]
-        is_clear = len(made_for) == 1 and verb != "predict"
-        return made_for[0] if is_clear else next(iter(offered.values()))
-    if not isinstance(name, str) or name not in offered:
-        raise RequestError(
-            f"model '{served.contract.model}' has no signature '{brief(str(name))}'; "
-            f"signature_name may be {quoted(offered)}"
-        )
-    return offered[name]
-
-
 Json = dict[str, Any]
 _STATES = {State.READY: "AVAILABLE", State.UNAVAILABLE: "END"}
 # The name and number of each type in TensorFlow's DataType.
@@ -83,8 +32,54 @@ _TYPES = {
 }
 
 
+@dataclass(frozen=True)
+class ServedSignature:
+    served: ServedVersion
+    name: str
+    signature: NamedSignature  # in the model's own shapes, so without the config's `reshape`
+    by_config: bool  # requests are checked against the config, as those of /v2 are
+
+
+def signatures_of(served: ServedVersion) -> dict[str, ServedSignature]:
+    """By name. The signature that the config describes comes first."""
+    named = served.signatures()
+    key = next((key for key, each in named.items() if each.configured), "serving_default")
+    others = {
+        name: ServedSignature(served, name, each, by_config=False) for name, each in named.items()
+    }
+    own, contract = named.get(key), served.contract
+    any_rank = own and any(spec.shape is None for spec in (*own.inputs, *own.outputs))
+    if any_rank and not contract.max_batch_size:  # which a config cannot say
+        return {key: others[key], **others}
+    signature = NamedSignature(
+        tuple(tensor.model_spec for tensor in contract.inputs.values()),
+        tuple(tensor.model_spec for tensor in contract.outputs.values()),
+        own.method if own else f"{METHOD}predict",
+        own.graph_inputs if own else {},
+        own.graph_outputs if own else {},
+        configured=True,
+    )
+    others.pop(key, None)
+    return {key: ServedSignature(served, key, signature, by_config=True), **others}
+
+
+def choose_signature(served: ServedVersion, name: object, verb: str = "predict") -> ServedSignature:
+    """With no name, the config's signature, unless exactly one is made for this `verb`."""
+    available = signatures_of(served)
+    if name is None or name == "":
+        made_for = [each for each in available.values() if each.signature.method == METHOD + verb]
+        is_clear = len(made_for) == 1 and verb != "predict"
+        return made_for[0] if is_clear else next(iter(available.values()))
+    if not isinstance(name, str) or name not in available:
+        raise RequestError(
+            f"model '{served.contract.model}' has no signature '{brief(str(name))}'; "
+            f"signature_name may be {quoted(available)}"
+        )
+    return available[name]
+
+
 def status(entry: ModelEntry, version: int | None) -> Json:
-    """Both servers answer on one path, so this has the keys of both."""
+    """TensorFlow Serving and simple_tensorflow_serving share this path; this answers both."""
     states = entry.version_states()
     if version is not None:
         if version not in states:
@@ -92,23 +87,23 @@ def status(entry: ModelEntry, version: int | None) -> Json:
                 f"model '{entry.name}' has no version {version}; it has {list(states)}"
             )
         states = {version: states[version]}
-    rows = [_version_status(number, *state) for number, state in reversed(states.items())]
+    rows = [_version_status(number, state) for number, state in reversed(states.items())]
     versions = entry.served
     served = versions.get(max(versions, default=0) if version is None else version)
     return {"model_version_status": rows} | (_detail(served, list(versions)) if served else {})
 
 
-def _version_status(version: int, state: State, reason: str) -> Json:
-    fault = "" if reason == "unloaded" else reason
+def _version_status(version: int, status: VersionState) -> Json:
+    fault = "" if status.unloaded else status.reason
     return {
         "version": str(version),
-        "state": _STATES.get(state, str(state)),
+        "state": _STATES.get(status.state, str(status.state)),
         "status": {"error_code": "UNKNOWN" if fault else "OK", "error_message": fault},
     }
 
 
 def _detail(served: ServedVersion, versions: Sequence[int]) -> Json:
-    config, signature = served.config, choose(served, None).signature
+    config, signature = served.config, choose_signature(served, None).signature
     platform = config.backend or config.platform
     return {
         "model_name": config.name,
@@ -130,11 +125,11 @@ def _tensor_detail(spec: TensorSpec) -> Json:
 def metadata(served: ServedVersion) -> Json:
     signatures = {
         name: {
-            "inputs": _tensor_infos(offer.signature.inputs, offer.signature.graph_inputs),
-            "outputs": _tensor_infos(offer.signature.outputs, offer.signature.graph_outputs),
-            "method_name": offer.signature.method,
+            "inputs": _tensor_infos(target.signature.inputs, target.signature.graph_inputs),
+            "outputs": _tensor_infos(target.signature.outputs, target.signature.graph_outputs),
+            "method_name": target.signature.method,
         }
-        for name, offer in offers(served).items()
+        for name, target in signatures_of(served).items()
     }
     spec = {"name": served.config.name, "signature_name": "", "version": str(served.version)}
     return {"model_spec": spec, "metadata": {"signature_def": {"signature_def": signatures}}}

@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench._base.errors import RequestError
 from workbench._triton.access import TOKEN_VARIABLE as _TOKEN
+from workbench._triton.samples import sample_shape
 from workbench._triton.tensors import TensorSpec
 
 _FREE_SIZE = 32  # enough for most convolutions
@@ -29,8 +30,7 @@ def sample(specs: Sequence[TensorSpec]) -> dict[str, Any]:
     """One row of zeros for each input."""
     data = {}
     for spec in specs:
-        sizes = (-1,) if spec.shape is None else spec.shape
-        shape = [n if n >= 0 else _FREE_SIZE if axis else 1 for axis, n in enumerate(sizes)]
+        shape = sample_shape(spec, 1, _FREE_SIZE)
         if math.prod(shape) > _MAX_ELEMENTS:
             raise RequestError(f"input '{spec.name}' is too large to write out as a sample")
         value: Any = {"BYTES": "", "BOOL": False}.get(spec.datatype, 0)
