@@ -100,13 +100,14 @@ class ServerCore:
 
     def status(self, name: str) -> ModelStatus:
         entry = self._runtime.entry(name)
-        state, reason = entry.state
+        (state, reason), versions = entry.state, entry.version_states()
         return ModelStatus(
             name,
             str(state),
             reason,
             {number: version.config for number, version in entry.served.items()},
-            {n: (str(each.state), each.reason) for n, each in entry.version_states().items()},
+            {n: (str(each.state), each.reason) for n, each in versions.items()},
+            {number for number, each in versions.items() if each.unloaded},
             entry.error,
             entry.traceback if entry.error else "",
             self._runtime.notes(name),
@@ -148,10 +149,13 @@ class ServerCore:
 
     # Changes
 
-    def load(self, name: str) -> None:
-        """Serve the model as it is stored, without any config that a client has sent."""
+    def load(self, name: str, rebuild: bool = True) -> None:
+        """Serve the model as it is stored, without any config that a client has sent.
+
+        With `rebuild`, a Python model or a function is built anew even if no file has changed.
+        """
         self._runtime.entry(name).override = None
-        self._runtime.load(name)
+        self._runtime.load(name, rebuild=rebuild)
 
     def unload(self, name: str) -> None:
         """Returns once the model's queued requests are answered."""
@@ -187,7 +191,7 @@ class ServerCore:
         folder = self.destination(name)
         with runtime.entry(name).lock, importing_frameworks():
             notes = store_file(path, folder, runtime.backends, runtime.options)
-            self.load(name)
+            self.load(name, rebuild=False)
         return notes
 
     def add_function(
@@ -198,7 +202,7 @@ class ServerCore:
         folder = runtime.catalog.function_folder(name)
         with runtime.entry(name).lock:
             notes = store_function(function, signature, example, folder, functions)
-            self.load(name)
+            self.load(name, rebuild=False)
             forget_functions(folder, functions, keep=runtime.entry(name).served)
         return notes
 
@@ -348,7 +352,7 @@ class ServerCore:
             written = parse(text)
             written.version_policy.specific.versions[:] = [version]
             written.ClearField("response_cache")  # a measurement repeats its inputs
-            return self._loader().plan(folder, written)[0]
+            return self._loader().plan(folder, written, self._runtime.entry(name).serial)[0]
 
 
 def _described(plan: Plan, contract: Contract) -> ServedModel:

@@ -1,6 +1,5 @@
 """The plain data that `ServerCore` returns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from workbench._models.backends.base import ModelSource, Placement
@@ -20,6 +19,7 @@ class ModelStatus:
     reason: str
     configs: dict[int, ModelConfig]  # of the versions being served, oldest first
     version_states: dict[int, tuple[str, str]]  # the state and reason of each version ever tried
+    unloaded: set[int]  # those of them that were unloaded, as opposed to failing
     error: str  # why the last load failed, if it did
     traceback: str  # of that error, if a Python model's own code raised it
     notes: list[str]  # how far a build has come, and how the instances were loaded
@@ -38,7 +38,6 @@ class ServedModel:
     contract: Contract
     placements: tuple[Placement, ...]  # one for each instance; an ensemble has none
     labels: dict[str, list[str]]
-    columns: Sequence[str] = ()  # of a tabular model
 
     @property
     def config(self) -> ModelConfig:

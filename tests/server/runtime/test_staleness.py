@@ -10,6 +10,7 @@ import pytest
 
 from tests.models.python_backend.models import NUMBERS, ask, number, serve, write
 from tests.server.runtime.models import ROW, scaling, submit, write_onnx
+from workbench._base.errors import LoadError
 
 CACHED = "response_cache { enable: true }\n"
 
@@ -106,6 +107,38 @@ def test_load_reads_code_that_kept_its_size_and_time_beside_its_bytecode(server)
     keeping_size_and_time(file.with_name("helper.py"), b"1", b"2")
     server.load("code")
     assert number(ask(server, "code", 0)) == 22
+
+
+def test_load_runs_a_python_model_again_for_what_it_reads_from_elsewhere(server, tmp_path):
+    weights = tmp_path / "weights.txt"
+    code = f"""
+    K = int(open({str(weights)!r}).read())
+    class TritonPythonModel:
+        def execute(self, requests):
+            return [pb.InferenceResponse([pb.Tensor("Y", np.int32([K]))])]
+    """
+    weights.write_text("2")
+    serve(server, "code", code)
+    weights.write_text("70")
+    server.load("code")
+    assert number(ask(server, "code", 0)) == 70
+    weights.write_text("broken")
+    with pytest.raises(LoadError):
+        server.load("code")
+    server._core._runtime.load("code", rebuild=False)  # as polling does
+    assert number(ask(server, "code", 0)) == 70
+
+
+def test_load_forgets_the_cached_answers_of_a_function_but_a_batching_change_does_not(server):
+    factor = [2]
+    model = server.add("f", lambda x: x * factor[0], example=ROW)
+    model.apply(model.config_text + CACHED)
+    model.infer(ROW + 1)
+    factor[0], before = 5, server._core.served("f").source.fingerprint
+    assert server.load("f").infer(ROW + 1)["output"][0, 0] == 5
+    assert server._core.served("f").source.fingerprint != before  # the lab measures it again
+    model.configure(max_queue_delay_microseconds=10)
+    assert (model.infer(ROW + 1)["output"][0, 0], hits(model)) == (5, 1)
 
 
 @pytest.mark.parametrize("end", [lambda server: server.unload("f"), lambda server: server.stop()])

@@ -48,6 +48,7 @@ class ModelEntry:
         self.stamp: Hashable = None  # the state of its files at the last attempt to load
         self.written: ModelConfig | None = None  # what the served config was completed from
         self.written_text = ""  # the same as text, which a file that failed to load is not
+        self.serial = 0  # of the last load that built its Python code or function anew
         self.code_folder: Path | None = None
         self.code: SavedCode = frozenset()  # its Python files at the last attempt to load
         self.override: ModelConfig | None = None  # a config sent with a load call

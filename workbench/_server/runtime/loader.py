@@ -83,12 +83,13 @@ class Loader:
     def stopped(self) -> bool:
         return self._stopped_at < math.inf
 
-    def plan(self, folder: ModelFolder, written: ModelConfig) -> list[Plan]:
+    def plan(self, folder: ModelFolder, written: ModelConfig, serial: int) -> list[Plan]:
+        """What to serve. Under a new `serial`, a Python model or a function is built anew."""
         plans = plan_model(folder, written, self._backends, self._options)
         for plan in plans:
             if plan.backend is None:
                 check_members(plan.source.config, self._route)
-        return [_with_environment(plan) for plan in plans]
+        return [_with_code_identity(plan, serial) for plan in plans]
 
     def swap(
         self, entry: ModelEntry, plans: list[Plan], commit: Callable[[], None] = lambda: None
@@ -198,12 +199,13 @@ class Loader:
         return now - since > self._drain_seconds
 
 
-def _with_environment(plan: Plan) -> Plan:
-    """A Python model also changes with its environment."""
+def _with_code_identity(plan: Plan, serial: int) -> Plan:
+    """The user's code depends on more than the model's files, so its fingerprint holds more."""
     source = plan.source
-    if source.config.backend != "python":
+    if source.config.backend not in ("python", "function"):
         return plan
-    fingerprint = (source.fingerprint, environment_identity(source))
+    environment = environment_identity(source) if source.config.backend == "python" else None
+    fingerprint = (source.fingerprint, environment, serial)
     return replace(plan, source=replace(source, fingerprint=fingerprint))
 
 

@@ -82,7 +82,7 @@ class RepositoryWatcher:
         entry = self._runtime.entry(name)
         try:
             if not self._stopping.is_set():
-                self._runtime.load(name)
+                self._runtime.load(name, rebuild=False)
         except WorkbenchError as error:
             entry.error = self._options.as_given(str(error))
         entry.loading = False

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 from workbench._base import progress
@@ -40,6 +41,7 @@ class Runtime:
         self.backends = Backends(self)
         self._loader = Loader(self.backends, options, self.route)
         self._entries: dict[str, ModelEntry] = {}
+        self._serials = count(1)
         self.started = threading.Event()  # set once the models wanted at start have been tried
         self._watcher = RepositoryWatcher(self)
 
@@ -118,18 +120,27 @@ class Runtime:
         override: ModelConfig | None = None,
         files: Mapping[str, bytes] | None = None,
         as_member: bool = False,
+        rebuild: bool = True,
     ) -> str:
-        """Serve the model as it is stored now. Returns a summary of what changed."""
+        """Serve the model as it is stored now. Returns a summary of what changed.
+
+        Python code may read files and variables that we cannot watch. So a Python model or a
+        function is built anew even if its files are unchanged, unless there is an `override` or
+        `rebuild` is off.
+        """
         uploaded = self.catalog.store_upload(name, files) if files else None
         folder = uploaded or self.folder(name)
         entry = self.entry(name)
         with _loading(entry, self.options):
-            summary = self._load(entry, folder, override)
+            serial = next(self._serials) if rebuild and override is None else entry.serial
+            summary = self._load(entry, folder, override, serial)
             entry.uploaded = uploaded or entry.uploaded
             entry.asked_for |= not as_member
             return summary
 
-    def _load(self, entry: ModelEntry, folder: ModelFolder, override: ModelConfig | None) -> str:
+    def _load(
+        self, entry: ModelEntry, folder: ModelFolder, override: ModelConfig | None, serial: int
+    ) -> str:
         with explained(folder, None):
             if self.options.reload_on_save:
                 entry.code_folder, entry.code = folder.path, saved_code(folder.path)
@@ -140,23 +151,23 @@ class Runtime:
         with explained(folder, text if override is None else None):
             written = parse(text) if override is None else override
             as_text = text if override is None else to_text(override)
-            summary = self._serve(entry, folder, written, as_text)
+            summary = self._serve(entry, folder, written, as_text, serial)
         entry.override = override
         return summary
 
     def _serve(
-        self, entry: ModelEntry, folder: ModelFolder, written: ModelConfig, text: str
+        self, entry: ModelEntry, folder: ModelFolder, written: ModelConfig, text: str, serial: int
     ) -> str:
         versions = select_versions(written, folder.versions())
         new = [version for version in versions if version not in entry.served]
         entry.mark(new, State.LOADING)
         try:
             self._load_members(entry.name, written)
-            summary = self._loader.swap(entry, self._loader.plan(folder, written))
+            summary = self._loader.swap(entry, self._loader.plan(folder, written, serial))
         except BaseException as error:
             entry.mark(new, State.UNAVAILABLE, self.options.as_given(str(error)))
             raise
-        entry.written, entry.written_text = written, text
+        entry.written, entry.written_text, entry.serial = written, text, serial
         return summary
 
     def reload_code(self, entry: ModelEntry) -> None:
@@ -175,7 +186,8 @@ class Runtime:
                 if was_serving and text != entry.config_text:
                     advice = f"config.pbtxt changed too; server.load({entry.name!r}) takes that in"
                     self.backends.python.log(entry.name).write("", logging.WARNING, advice)
-                self._serve(entry, folder, written, entry.written_text if was_serving else text)
+                as_text = entry.written_text if was_serving else text
+                self._serve(entry, folder, written, as_text, entry.serial)
         if not was_serving:
             self._retry_ensembles()
 
@@ -188,7 +200,9 @@ class Runtime:
                 if entry.error and not entry.served:
                     folder, text = self.folder(entry.name), entry.config_text or ""
                     with explained(folder, text):
-                        self._loader.swap(entry, self._loader.plan(folder, parse(text)))
+                        self._loader.swap(
+                            entry, self._loader.plan(folder, parse(text), entry.serial)
+                        )
 
     def _load_members(self, name: str, config: ModelConfig, only_missing: bool = False) -> None:
         self._refuse_cycles((name,), config)
@@ -196,7 +210,7 @@ class Runtime:
             if only_missing and member in self._entries and self._entries[member].served:
                 continue
             try:
-                self.load(member, as_member=True)
+                self.load(member, as_member=True, rebuild=False)
             except WorkbenchError as error:
                 if not (member in self._entries and self._entries[member].served):
                     message = f"ensemble '{name}' depends on '{member}': {error}"
@@ -219,7 +233,7 @@ class Runtime:
         folder = self.folder(name)
         try:
             with explained(folder, text):
-                plans = self._loader.plan(folder, parse(text))
+                plans = self._loader.plan(folder, parse(text), self.entry(name).serial)
         except ConfigError as error:
             return list(error.findings)
         except WorkbenchError as error:
@@ -246,7 +260,8 @@ class Runtime:
             written = parse(text)
             self._load_members(name, written, only_missing=True)
             code = saved_code(folder.path) if entry.code_folder else entry.code
-            summary = self._loader.swap(entry, self._loader.plan(folder, written), store)
+            plans = self._loader.plan(folder, written, entry.serial)
+            summary = self._loader.swap(entry, plans, store)
             entry.written, entry.written_text, entry.code = written, text, code
             entry.config_text, entry.override, entry.stamp = text, None, stamp(folder)
             return summary
