@@ -58,6 +58,8 @@ FILES = {
     "turned": turned(),
     "16-bit PNG": saved(LEVELS.astype(np.uint16) * 257, "PNG"),
     "16-bit PGM": saved(LEVELS.astype(np.uint16) * 257, "PPM"),
+    "bytes in 16 bits": saved(LEVELS.astype(np.uint16), "PNG"),
+    "12 bits in 16": saved(LEVELS.astype(np.uint16) * 16, "PNG"),
     "bytes in 32 bits": saved(LEVELS.astype(np.int32), "TIFF"),
 }
 
@@ -96,6 +98,17 @@ def test_ink_on_a_transparent_ground_stays_visible(form, ink):
     np.testing.assert_array_equal(posted(file), expected)
     np.testing.assert_array_equal(probed(file), expected)
     np.testing.assert_array_equal(wb.mnist.normalize(file), wb.mnist.normalize(STROKE))
+
+
+@pytest.mark.parametrize("read", [probed, posted])
+@pytest.mark.parametrize("stroke", [STROKE, ~STROKE], ids=["thin", "thick"])
+@pytest.mark.parametrize("ink", [0, 255])
+def test_a_speck_of_the_other_colour_does_not_hide_the_ink(read, stroke, ink):
+    picture = np.dstack([np.full(stroke.shape, ink), stroke * 255]).astype(np.uint8)
+    picture[0, 0] = 255 - ink, 255
+    expected = np.where(stroke, ink, 255 - ink)
+    expected[0, 0] = 255 - ink
+    np.testing.assert_array_equal(read(saved(picture, "PNG")), expected)
 
 
 def test_four_channels_keep_the_transparency():

@@ -5,6 +5,8 @@ import inspect
 import pkgutil
 import re
 import textwrap
+import typing
+from functools import cached_property
 
 import pytest
 
@@ -126,3 +128,33 @@ def test_the_pages_show_each():
     code = [each for page in PAGES.values() for each in code_spans(page) + blocks(page, "python")]
     shown = set(re.findall(r"\w+", " ".join(code)))
     assert set(" ".join([TOP, MNIST, *MEMBERS.values()]).split()) - shown == set()
+
+
+def unexplained(name, thing):
+    """What `help()` leaves out: the whole docstring, or the parameters that it does not name."""
+    text = vars(thing).get("__doc__") if inspect.isclass(thing) else inspect.getdoc(thing)
+    if not text or text.startswith(f"{name}("):  # the second is what a dataclass writes itself
+        return ["a docstring"]
+    if not (inspect.isfunction(thing) or thing is wb.CostCurve):  # no other class is called
+        return []
+    names = []
+    for parameter in inspect.signature(thing).parameters.values():
+        if typing.get_origin(parameter.annotation) is typing.Unpack:
+            names += typing.get_args(parameter.annotation)[0].__annotations__
+        elif parameter.name != "self" and not parameter.name.startswith("_"):
+            names.append(parameter.name)
+    named = re.findall(r"\w+", " ".join(re.findall("`([^`]+)`", text)))
+    return [each for each in names if each not in named]
+
+
+def test_help_explains_each_name_and_each_argument():
+    things = {name: getattr(wb, name) for name in wb.__all__}
+    things |= {f"mnist.{name}": getattr(wb.mnist, name) for name in wb.mnist.__all__}
+    for place, names in MEMBERS.items():
+        things[place] = kind = pkgutil.resolve_name(f"workbench.{place}")
+        for name in names.split():
+            member = inspect.getattr_static(kind, name, None)
+            if inspect.isfunction(member) or isinstance(member, property | cached_property):
+                things[f"{place}.{name}"] = getattr(kind, name)
+    gaps = {place: unexplained(place.split(":")[-1], thing) for place, thing in things.items()}
+    assert {place: gap for place, gap in gaps.items() if gap} == {}

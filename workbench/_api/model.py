@@ -35,7 +35,7 @@ from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._models.doctor import Depth, Report
 from workbench._server import Activity, Applied, ModelStatus, ServedModel, ServerCore
-from workbench._triton.client import InferResult, describe, version_number
+from workbench._triton.client import Endpoint, InferResult, describe, version_number
 from workbench._triton.config import Finding, batching_of
 from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import format_shape
@@ -77,7 +77,7 @@ class BaseModel(ShownAsTable, ABC):
     _is_remote: ClassVar[bool] = False
 
     def __init__(self, server: "Server | Connection", name: str) -> None:
-        self._server, self._endpoint, self._name = server, server._endpoint, name
+        self._server, self._name = server, name
 
     @property
     def name(self) -> str:
@@ -227,6 +227,10 @@ class BaseModel(ShownAsTable, ABC):
         from workbench._notebook.panels import BatchingPanel
 
         return BatchingPanel(self)
+
+    @property
+    def _endpoint(self) -> Endpoint:
+        return self._server._endpoint
 
     @property
     def _history(self) -> RunHistory:

@@ -90,6 +90,9 @@ class Connection(ShownAsTable):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Connection, (self._endpoint,)  # a worker process opens sockets of its own
+
     def _table(self) -> Table:
         title = f"Server at {self._endpoint.address()}"
         try:
@@ -134,6 +137,9 @@ class RemoteModel(BaseModel):
         if not (isinstance(inputs, Mapping) and all(hasattr(a, "dtype") for a in inputs.values())):
             inputs = describe(self._client, self.name, version).contract.to_tensors(inputs)
         return self._client.infer(self.name, inputs, version=version)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteModel, (self._server, self.name)
 
     def _activity(self, seconds: float) -> Activity:
         return self._monitor.activity(seconds)

@@ -6,10 +6,12 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, Self, Unpack, cast
+from typing import Any, NoReturn, Self, Unpack, cast
 from urllib.parse import urlsplit
-from weakref import WeakSet
+from uuid import UUID, uuid4
+from weakref import WeakSet, WeakValueDictionary
 
 from workbench._api import switch_interval
 from workbench._api.model import Model
@@ -32,6 +34,7 @@ from workbench._triton.network import NetworkOptions, certified_names
 
 _running_servers: set["Server"] = set()
 _inherited: list["Server"] = []
+_by_key: WeakValueDictionary[UUID, "Server"] = WeakValueDictionary()  # for unpickling
 _PROXY_VARIABLES = {"http_proxy", "https_proxy", "all_proxy", "grpc_proxy"}
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -105,6 +108,8 @@ class Server(ShownAsTable):
         self._running, self._stopped = True, False
         exempt_loopback()
         _running_servers.add(self)
+        self._key = uuid4()
+        _by_key[self._key] = self
 
     @property
     def repository(self) -> Path:
@@ -280,6 +285,12 @@ class Server(ShownAsTable):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
+    def __reduce__(self) -> NoReturn:
+        raise UnavailableError(
+            "a server and its models cannot be copied to another process; use "
+            f"wb.connect({self.http_url!r}) there"
+        )
+
     def _matches(self, repository: Path, ports: Sequence[int | None]) -> bool:
         urls = (self.http_url, self.grpc_url, self.metrics_url)
         return self._repository == repository and all(
@@ -352,6 +363,35 @@ class Server(ShownAsTable):
                 *(f"{m.name}: {text}" for m in models for text in (m.reason, *m.notices) if text),
             ],
         )
+
+
+class _UnreachableServer(Server):
+    """A server unpickled in a process that did not inherit it.
+
+    It fails only when it is used, because an error while unpickling a task hangs a `Pool`.
+    """
+
+    def __init__(self, key: UUID, url: str) -> None:
+        self._key, self._urls = key, {"HTTP": url}
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise UnavailableError(
+            "this server belongs to another process, and only a child that is forked after "
+            f"serve() inherits it; use wb.connect({self.http_url!r}) here"
+        )
+
+    def __repr__(self) -> str:
+        return f"Server at {self.http_url}, in another process"
+
+
+def _unpickle(key: UUID, url: str) -> Server:
+    return _by_key[key] if key in _by_key else _UnreachableServer(key, url)
+
+
+# `multiprocessing` alone sends a server by reference, for a forked worker that inherited it.
+ForkingPickler.register(Server, lambda server: (_unpickle, (server._key, server.http_url)))
 
 
 def _own_endpoint(urls: Mapping[str, str], network: NetworkOptions) -> Endpoint:

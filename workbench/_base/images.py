@@ -1,4 +1,4 @@
-"""Opens the image files that people bring. Its messages are sentences, which panels show."""
+"""Open and decode users' image files. The errors are whole sentences, because panels show them."""
 
 import warnings
 from collections.abc import Iterator
@@ -79,11 +79,12 @@ def decoded(image: Image.Image, trust_depth: bool = True) -> Image.Image:
 
 def _from_deep_grey(image: Image.Image, trust_depth: bool) -> Image.Image:
     levels = np.asarray(image)
-    # Mode I has 32 bits, and holds the levels of a 16-bit PGM as well as those of 0 to 255.
     if image.mode == "F" or not trust_depth or levels.min() < 0 or levels.max() > 65535:
         grey = eight_bit(levels)
     else:
-        grey = (levels >> 8 if image.mode != "I" or levels.max() > 255 else levels).astype(np.uint8)
+        # 8-bit and 12-bit values are often stored in 16 bits, and would come out black.
+        shift = 0 if levels.max() < 1 << 8 else 4 if levels.max() < 1 << 12 else 8
+        grey = (levels >> shift).astype(np.uint8)
     if (clear := image.info.get("transparency")) is None:
         return Image.fromarray(grey)
     opacity = (levels != clear) * np.uint8(255)
@@ -108,20 +109,25 @@ def eight_bit(levels: NDArray[Any]) -> NDArray[Any]:
 def pixels(image: Image.Image, height: int, width: int, channels: int) -> NDArray[Any]:
     """A `decoded` image stretched to [height, width, channels], from 0 to 255."""
     if image.mode == "RGBA" and channels != 4:
-        ground = Image.new("RGB", image.size, "black" if _is_all_light(image) else "white")
+        ground = Image.new("RGB", image.size, "black" if _is_light_ink(image) else "white")
         ground.paste(image, mask=image)
         image = ground
     image = _converted(image, MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(height, width, channels)
 
 
-def _is_all_light(image: Image.Image) -> bool:
-    """Whether it would vanish on white. Soft edges have no say, as they are often darkened."""
+def _is_light_ink(image: Image.Image) -> bool:
+    """Whether it would all but vanish on white, unlike dark ink or a light sheet that has some.
+
+    Soft edges have no say, as they are often darkened.
+    """
     opacity = np.asarray(image.getchannel("A"))
     if not (most := int(opacity.max())):
         return False
     solid = opacity >= most - most // 8
-    return bool(np.asarray(image.convert("L")).min(initial=255, where=solid) >= _LIGHT)
+    light = np.count_nonzero(solid & (np.asarray(image.convert("L")) >= _LIGHT))
+    dark, clear = np.count_nonzero(solid) - light, np.count_nonzero(~solid)
+    return bool(light > dark and clear >= dark)
 
 
 def _converted(image: Image.Image, mode: str) -> Image.Image:

@@ -62,6 +62,7 @@ def test_a_file_is_known_by_its_content(served, file, renamed):
     assert re.search(words, refusal(served, name))
     [finding] = errors(diagnose(folder))
     assert re.search(words, finding.message)
+    assert finding.message.partition("run: ")[2] == refusal(served, name).partition("run: ")[2]
     assert not finding.fixes  # no name would make it load
 
 

@@ -2,9 +2,11 @@
 
 import contextlib
 import multiprocessing
+import pickle
 import socket
 import sys
 
+import numpy as np
 import pytest
 import tritonclient.grpc
 
@@ -52,6 +54,24 @@ def test_a_childs_exit_leaves_the_server_and_its_connections(server):
             workers.join()
         assert client.get_server_metadata().name == "triton"
     assert call(server.http_url, "GET", "/v2").status == 200
+
+
+def test_a_pool_can_map_a_models_infer(server):
+    model = server.add("twice", lambda x: 2 * x, example=np.zeros((1, 1), "f"))
+    with wb.connect(server.http_url) as connection, pool() as workers:
+        for each in (model, connection["twice"]):
+            results = workers.map_async(each.infer, [[[1]], [[2]]]).get(60)
+            assert [result["output"].item() for result in results] == [2, 4]
+
+
+def test_a_worker_that_did_not_inherit_the_server_is_told_to_connect(tmp_path):
+    with pool() as workers, wb.serve(tmp_path, **PORTS) as server:
+        model = server.add("twice", lambda x: 2 * x, example=np.zeros((1, 1), "f"))
+        for method, argument in ((model.infer, [[1]]), (server.load, "twice")):
+            with pytest.raises(wb.WorkbenchError, match=f"wb.connect.'{server.http_url}'"):
+                workers.apply_async(method, [argument]).get(60)
+        with pytest.raises(wb.WorkbenchError, match=r"wb\.connect"):
+            pickle.dumps(model)
 
 
 def serve_and_ask(repository):

@@ -128,7 +128,8 @@ def _problem_of(failure: Exception, place: Path, folder: Path) -> Problem:
     frames = _FRAME.findall(getattr(failure, "traceback", ""))
     own = [(Path(file), int(line)) for file, line in frames if folder in Path(file).parents]
     file, line = own[-1] if own else (place, None)
-    return Problem("error", message.replace(f"{folder}/", ""), file, line)
+    # Only a leading path is shortened: a later one may be part of a command to run.
+    return Problem("error", message.removeprefix(f"{folder}/"), file, line)
 
 
 class Examiner:

@@ -44,8 +44,7 @@ class LogPanel(ModelPanel):
             **self._status(),
             "paused": False,
             "python": any(config.backend == "python" for config in served),
-            "load": message
-            and {"message": self._short(message), "traceback": self._short(traceback)},
+            "load": message and {"message": message, "traceback": self._short(traceback)},
             "failures": [self._failure(each) for each in list(batches.values())[:_FAILURES]],
             "requests": [self._request(each) for each in log.requests[:_REQUESTS]],
             "lines": [
@@ -86,7 +85,7 @@ class LogPanel(ModelPanel):
         }
 
     def _short(self, text: str) -> str:
-        """With each path starting at the model's folder."""
+        """Start each path at the model's folder. Not for a load error: it may hold a command."""
         return text.replace(f"{self._model._server.repository}{os.sep}", "")
 
     def _capture(self, key: str) -> Capture:
