@@ -70,6 +70,8 @@ def write_file(path: FilePath, content: bytes) -> None:
     written to as it is.
     """
     target = as_path(path)
+    if os.fspath(path).endswith(("/", os.sep)):  # which Path would drop
+        raise WorkbenchError(f"cannot write {path}: that names a folder; name a file in it")
     with explained(f"write {target}"):
         status = target.stat() if target.exists() else None
         if status and stat.S_ISDIR(status.st_mode):

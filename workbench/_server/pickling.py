@@ -1,19 +1,16 @@
 """Pickles what crosses the pipe: plain data, and a notebook's function with all it refers to."""
 
 import io
-import linecache
-import marshal
 import pickle
 import sys
-from types import CodeType
 from typing import Any
 
-import cloudpickle
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._models.backends.function import ArrayFunction
+from workbench._models.backends.function_copy import FunctionPickler, load_all
 
 unpack = pickle.loads
 
@@ -46,32 +43,16 @@ def _error(kind: type[WorkbenchError], arguments: tuple[object, ...]) -> Workben
 def _reduce_function(function: ArrayFunction) -> tuple[Any, ...]:
     file = io.BytesIO()
     try:
-        _WithSource(file).dump(function)
+        FunctionPickler(file).dump_all(function)
     except Exception as error:  # each object raises what it likes
         raise _not_copied(error) from None
     return _function, (file.getvalue(), sys.path)
 
 
-class _WithSource(cloudpickle.Pickler):  # type: ignore[misc]
-    """Tracebacks and the debugger need the file's name, and a cell's text is in no file."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):
-            return _code, (marshal.dumps(value), linecache.getlines(value.co_filename))
-        return super().reducer_override(value)
-
-
-def _code(marshalled: bytes, lines: list[str]) -> CodeType:
-    code: CodeType = marshal.loads(marshalled)
-    if not linecache.getlines(name := code.co_filename):
-        linecache.cache[name] = (0, None, lines, name)
-    return code
-
-
 def _function(pickled: bytes, path: list[str]) -> Any:
     sys.path += [each for each in path if each not in sys.path]
     try:
-        return pickle.loads(pickled)
+        return load_all(io.BytesIO(pickled))
     except Exception as error:
         raise _not_copied(error) from None
 

@@ -103,6 +103,12 @@ def test_only_a_write_that_an_output_needs_counts(tf, writes, use, resource):
     assert changes_state(graph.as_graph_def(), [output.name]) is writes
 
 
+def test_a_model_that_draws_random_numbers_repeats_no_draw(tf, served):
+    model = save(tf, served, "noisy", None, lambda x: tf.random.normal(tf.shape(x), seed=1))
+    assert instances(model) == 1
+    assert len(set(answers(model, 6))) == 6
+
+
 def test_a_write_in_a_branch_counts(tf, served):
     best = tf.Variable([0.0])
     model = save(

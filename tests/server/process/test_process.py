@@ -1,5 +1,6 @@
 """What is particular to a server in a process of its own."""
 
+import importlib
 import io
 import logging
 import os
@@ -76,6 +77,17 @@ def test_a_function_may_come_from_a_folder_added_to_the_path_later(apart, tmp_pa
     monkeypatch.syspath_prepend(tmp_path)
     model = apart.add("late", __import__("late_module").triple, example=ROW)
     assert model.infer([[1, 2]])["output"].tolist() == [[3, 6]]
+
+
+def test_a_function_from_a_module_is_served_as_it_is_now(apart, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "edited_module.py").write_text("gain = 1\ndef run(x): return gain * x")
+    module = importlib.import_module("edited_module")
+    module.gain = 7
+    assert apart.add("own", module.run, example=[[1]]).infer([[1]])["output"].item() == 7
+    (tmp_path / "edited_module.py").write_text("def run(x): return 100 * x")
+    importlib.reload(module)
+    assert apart.add("own", module.run, example=[[1]]).infer([[1]])["output"].item() == 100
 
 
 def test_a_function_is_debugged_here(apart, monkeypatch, capsys):

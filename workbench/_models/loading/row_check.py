@@ -26,7 +26,8 @@ import numpy as np
 from workbench._base.cpus import core_count
 from workbench._base.errors import ModelError, WorkbenchError
 from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
-from workbench._models.backends.function import FunctionBackend, throwaway_copy
+from workbench._models.backends.function import FunctionBackend
+from workbench._models.backends.function_copy import throwaway_copy
 from workbench._models.loading.agreement import (
     HALF_PRECISION_TOLERANCE,
     TOLERANCE,

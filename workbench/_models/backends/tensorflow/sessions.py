@@ -32,6 +32,11 @@ _WRITES = re.compile(
     r"|Rng(ReadAnd)?Skip|Stateful(Uniform|StandardNormal|TruncatedNormal|RandomBinomial).*"
     r"|Queue(En|De)queue.*"
 )
+# With a seed, each session would repeat the same draws. The Stateless ops are not among these.
+_DRAWS = re.compile(
+    r"Random(?!Dataset).*|(Parameterized)?TruncatedNormal|Multinomial|.*CandidateSampler"
+    r"|SampleDistortedBoundingBox.*"
+)
 
 
 class Call:
@@ -167,16 +172,18 @@ def cause_of(error: Exception) -> str:
 
 
 def changes_state(graph: Any, outputs: Iterable[str]) -> bool:
-    """Whether computing these tensors of a GraphDef may write to a variable, table or queue."""
+    """Whether computing these tensors may change a variable, table, queue or random generator."""
+    return any(_WRITES.fullmatch(op) or _DRAWS.fullmatch(op) for op in _ops_run(graph, outputs))
+
+
+def _ops_run(graph: Any, outputs: Iterable[str]) -> Iterator[str]:
     functions = {each.signature.name: each for each in graph.library.function}
     nodes = _needed(graph, outputs)
     for node in nodes:  # grows by each function that is called
-        if _WRITES.fullmatch(node.op):
-            return True
+        yield node.op
         for name in _called_by(node):
             if name in functions:
                 nodes += functions.pop(name).node_def
-    return False
 
 
 def refuse_unset(
@@ -196,7 +203,7 @@ def refuse_unset(
             "or on Triton. tf.saved_model.save writes a Keras 3 model so; export it with "
             "model.export(path) or server.add(name, model) instead"
         )
-    if changes_state(graph, served):
+    if any(map(_WRITES.fullmatch, _ops_run(graph, served))):
         return  # it may give them their first values itself
     if unset:
         raise LoadError(
