@@ -70,3 +70,9 @@ def test_standard_output_sent_to_a_file_keeps_what_else_is_printed(tmp_path):
     with (log := tmp_path / "log").open("w") as output:
         subprocess.run([sys.executable, "-c", program], stdout=output, check=True)
     assert log.read_text() == "before\nrows\nafter\n"
+
+
+def test_a_path_that_ends_in_a_slash_is_not_taken_for_a_file(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="name a file in it"):
+        write_file(f"{tmp_path}/new/", b"content")
+    assert not list(tmp_path.iterdir())

@@ -35,6 +35,14 @@ def as_path(given: object) -> Path:
     return Path(os.path.expanduser(given))  # noqa: PTH111 - Path's raises on ~typo
 
 
+def as_output_path(given: FilePath) -> Path:
+    """The path of a file to write. A final slash is refused here, because Path would drop it."""
+    path = as_path(given)
+    if os.fspath(given).endswith(("/", os.sep)) and not path.is_dir():
+        raise RequestError(f"cannot write {given}: that names a folder; name a file in it")
+    return path
+
+
 def encoding_of(content: bytes) -> str:
     """The codec that a byte-order mark names, such as "utf-8-sig" or "utf-16", or else "utf-8"."""
     return json.detect_encoding(content)
@@ -69,9 +77,7 @@ def write_file(path: FilePath, content: bytes) -> None:
     A symbolic link is followed and stays a link. A pipe, a device or this process's own output is
     written to as it is.
     """
-    target = as_path(path)
-    if os.fspath(path).endswith(("/", os.sep)):  # which Path would drop
-        raise WorkbenchError(f"cannot write {path}: that names a folder; name a file in it")
+    target = as_output_path(path)
     with explained(f"write {target}"):
         status = target.stat() if target.exists() else None
         if status and stat.S_ISDIR(status.st_mode):
