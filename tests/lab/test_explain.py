@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.lab.recordings import bursts, recorded
+from workbench import read
 from workbench._lab.recording import Batches, Recording, Requests
 
 
@@ -81,6 +82,16 @@ def test_a_lone_client_is_told_what_the_delay_costs():
     assert "the 5 ms delay" in found.text
     assert f"was {5000 / (40 + 5000 + 2050):.0%} of their time" in found.text
     assert "delay" not in insight("lone_client", "lone client", delay_us=0).text
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_model_with_no_batch_axis_is_not_simply_told_to_batch(enabled, tmp_path):
+    recording = recorded(clients=8, enabled=enabled, max_batch_size=1)
+    recording._periods = (replace(recording._periods[0], batched=False),)
+    recording.save(tmp_path / "saved")
+    found = {each.kind: each for each in read(tmp_path / "saved").explain()}
+    assert found["batching_off"].advice.startswith("Only if each row's answer is independent")
+    assert "max_batch_size" not in found["saturated"].advice
 
 
 def test_too_few_clients_are_counted():

@@ -105,19 +105,19 @@ def test_requests_in_flight_at_the_end_count_or_else_those_at_the_start(complete
 
 
 def observed(traffic, rows, served=(0, 0, 0), failure=None, **final):
-    """The doubts about a window from 1 s to 2 s, which follows ten requests of warm-up.
+    """The marks of a window from 1 s to 2 s, which follows ten requests of warm-up.
 
     `served` is the server's count before the load, as the window opens, and from its end on.
     """
     spec = LoadSpec("http", "", 0, False, [], Traffic._of(**traffic), LoadTiming(), 60, 512)
     counts = iter([*served, served[-1]])
-    observer = LoadObserver(spec, 1, lambda: statistics(count := next(counts), {1: count}))
+    observer = LoadObserver(spec, 1, lambda _: statistics(count := next(counts), {1: count}), {})
     observer.add(answers(*[(0, 0.5, 1)] * 10))
     observer.add_edge(WindowEdge(Event.OPENED, 1, 0))
     observer.add(replace(answers(*rows), first_failure=failure))
     observer.add_edge(WindowEdge(Event.CLOSED, 2, 0))
     observer.finish(FinalReport(seconds=1, **final))
-    return observer.marks()
+    return observer.marks(made_up_inputs=True)
 
 
 LONE_CLIENT = [(1 + n / 10, 1.1 + n / 10, 1) for n in range(10)]
@@ -145,9 +145,10 @@ def test_other_traffic_is_what_the_server_counted_beyond_the_runs_own(served, un
 
 
 @pytest.mark.parametrize(("status", "marks"), [(503, ["overloaded"]), (500, [])])
-def test_a_rate_that_the_server_refuses_in_part_is_an_overload(status, marks):
+@pytest.mark.parametrize("traffic", [{"rate": 11}, {"concurrency": 1}])
+def test_traffic_that_the_server_refuses_in_part_is_an_overload(traffic, status, marks):
     rows = [*LONE_CLIENT, (1.5, 1.5, 0)]
-    assert list(observed({"rate": 11}, rows, failure=(status, b""))) == marks
+    assert list(observed(traffic, rows, failure=(status, b""))) == marks
 
 
 def test_a_request_that_is_never_answered_is_not_left_out_in_silence():

@@ -99,6 +99,43 @@ def test_benchmarks_are_kept_by_name_without_their_warm_up(server, model):
     assert [run.name for run in server["nap"].runs] == ["delay 5 ms, max batch 8", "again"]
 
 
+def ensemble_of(server, name, member):
+    """It calls `member` twice for each request."""
+    steps = [
+        f"""{{ model_name: "{member}" model_version: -1
+        input_map {{ key: "x" value: "{source}" }} output_map {{ key: "y" value: "{target}" }} }}"""
+        for source, target in (("x", "between"), ("between", "y"))
+    ]
+    (server.repository / name / "1").mkdir(parents=True)
+    (server.repository / name / "config.pbtxt").write_text(
+        f"""platform: "ensemble" max_batch_size: 8
+        input {{ name: "x" data_type: TYPE_FP32 dims: 2 }}
+        output {{ name: "y" data_type: TYPE_FP32 dims: 2 }}
+        ensemble_scheduling {{ step [{", ".join(steps)}] }}"""
+    )
+    return server.load(name)
+
+
+def test_other_traffic_to_a_nested_member_marks_an_ensembles_run(server, model):
+    ensemble_of(server, "inner", "nap")
+    outer = ensemble_of(server, "outer", "inner")
+    quick = {"seconds": 0.1, "warmup": 0}
+    assert "shared" not in outer.start_load(1, **quick).result().marks
+    load = outer.start_load(1, **quick)
+    while not load.done:
+        model.infer(ONE)
+    assert "shared" in load.result().marks
+    assert "member 'nap' had other traffic" in repr(load.result())
+
+
+@pytest.mark.parametrize(("inputs", "marked"), [(None, True), (ONE, False)])
+def test_a_run_tells_of_cache_hits_and_is_marked_if_its_inputs_were_made_up(model, inputs, marked):
+    model.apply(model.config_text + "\nresponse_cache { enable: true }\n")
+    run = model.start_load(1, inputs=inputs, seconds=0.1).result()
+    assert ("cached" in run.marks) == marked
+    assert "% of its requests from its cache" in repr(run)
+
+
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_connect_offers_what_a_local_model_does(server, model, protocol):
     with wb.connect(f"{protocol}://{getattr(server, f'{protocol}_url')}") as connection:

@@ -189,15 +189,25 @@ def _unequal_shapes(window: TraceWindow) -> Weighed:
 
 def _batching_off(window: TraceWindow) -> Weighed:
     crowded = float((window.left_behind > 0).mean())
-    if window.share(Reason.UNBATCHED) < 0.5 or crowded < 0.3:
+    if (window.batched and window.share(Reason.UNBATCHED) < 0.5) or crowded < 0.3:
         return None
-    return 0.5 + window.queue / window.latency, Insight(
-        "batching_off",
-        "Dynamic batching is off",
+    title = "Dynamic batching is off"
+    text = (
         f"Each request ran alone, although {crowded:.0%} of them left others waiting "
-        f"({short(window.left_behind.mean())} on average).",
-        "Add dynamic_batching { } to the config. It needs a max_batch_size above 1.",
+        f"({short(window.left_behind.mean())} on average)."
     )
+    advice = (
+        "Add dynamic_batching { } to the config. It needs a max_batch_size above 1, which is safe "
+        "only if each row's answer is independent of the other rows."
+    )
+    if not window.batched:
+        title = "The model is not batched"
+        text += " Its max_batch_size is 0; the model's notices may say why."
+        advice = (
+            "Only if each row's answer is independent of the other rows, raise max_batch_size and "
+            "add dynamic_batching { }. Otherwise batches would mix clients' data, so add instances."
+        )
+    return 0.5 + window.queue / window.latency, Insight("batching_off", title, text, advice)
 
 
 def _costs(window: TraceWindow) -> str:
@@ -255,7 +265,7 @@ def _saturated(window: TraceWindow) -> Weighed:
     who = "The instance was" if window.instances == 1 else f"The {window.instances} instances were"
     advice = "Send fewer requests at once for a lower latency."
     capped = window.share(Reason.FULL, Reason.PREFERRED) >= 0.5 and window.left_behind.mean() >= 1
-    if capped and not _is_linear(window):
+    if capped and window.batched and not _is_linear(window):
         full = window.share(Reason.FULL) >= window.share(Reason.PREFERRED)
         advice = (
             f"Raise {'max_batch_size' if full else 'preferred_batch_size'}: a batch left "

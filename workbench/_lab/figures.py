@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 # The marks. A run that has one meets no latency budget.
 UNSETTLED = "unsettled"  # the figures are not those of a steady state
-OVERLOADED = "overloaded"  # requests came faster than they were answered
-SHARED = "shared"  # the model had other traffic too
+OVERLOADED = "overloaded"  # requests came faster than they were answered, or were refused
+SHARED = "shared"  # the model, or a member of its ensemble, had other traffic too
+CACHED = "cached"  # made-up inputs were answered from the response cache
 NOT_CHECKED = "not checked"  # saved before runs had marks
 
 

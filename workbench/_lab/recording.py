@@ -92,6 +92,7 @@ class Period:
     since: int = 0
     summary: str = ""  # a few words on what changed
     reloaded: bool = False  # whether the model may be another from here on
+    batched: bool = True  # False if max_batch_size is 0
 
 
 class Recording(ShownAsTable):
@@ -233,4 +234,5 @@ def recording_from_trace(model: str, trace: TraceColumns, encoding: str = "") ->
 def _period(record: ConfigRecord) -> Period:
     instances = sum(group.count * max(1, len(group.gpus)) for group in record.config.instance_group)
     settings = BatchSettings.of(record.config)
-    return Period(settings, max(1, instances), record.at_ns, record.summary, record.reloaded)
+    instances, batched = max(1, instances), record.config.max_batch_size > 0
+    return Period(settings, instances, record.at_ns, record.summary, record.reloaded, batched)

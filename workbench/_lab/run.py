@@ -74,7 +74,7 @@ class Run(ShownAsTable):
     `requests`, `errors`, `seconds`: how many requests succeeded and failed, and in what time.
     `latency_ms`: the mean, p50, p90, p95 and p99 of those that succeeded, or NaN if none did.
     `marks`: empty if the figures can be trusted. Otherwise it has "unsettled", "overloaded",
-        "shared" or "not checked", and `notices` explains why.
+        "cached", "shared" or "not checked", and `notices` explains why.
     `kept_up`: False if the load generator, and not the server, limited the figures.
     `send_times`, `finish_times`: for the last 250,000 requests, in seconds after the warm-up. A
         failed request finishes at NaN. Pass `send_times` as `arrivals` to replay the traffic.

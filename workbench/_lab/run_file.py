@@ -289,4 +289,5 @@ def _period(data: Json) -> Period:
         int(data["since"]),
         str(data["summary"]),
         bool(data["reloaded"]),
+        bool(data.get("batched", True)),
     )

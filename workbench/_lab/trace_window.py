@@ -35,6 +35,7 @@ class TraceWindow:
         last = batches.assigned.max()
         periods = periods[: max(1, sum(period.since <= last for period in periods))]
         self.settings, self.instances = periods[-1].settings, periods[-1].instances
+        self.batched = periods[-1].batched
         before = batches.assigned.min()
         start = max([before, *(period.since for period in periods[1:])])
         self._loaded = max([before, *(period.since for period in periods[1:] if period.reloaded)])

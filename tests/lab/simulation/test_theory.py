@@ -90,6 +90,7 @@ def test_a_prediction_that_ends_on_a_refusal_has_answered_all_that_it_computed()
     prediction = slow_to_finish.simulate(16, max_batch_size=2, requests=415)
     columns = prediction.recording._requests
     assert (columns.replied > columns.queued).all()
+    assert prediction.marks == ("overloaded",)
 
 
 def test_a_typed_curve_is_labelled_and_cannot_be_measured():

@@ -52,6 +52,10 @@ def contract_for_load(metadata: dict[str, Any], config: dict[str, Any]) -> Contr
     return contract
 
 
+def is_made_up(inputs: Inputs) -> bool:
+    return inputs is None or (isinstance(inputs, str) and inputs in ("random", "zero"))
+
+
 def rows_in(model: Contract, request: Tensors) -> int:
     return len(next(iter(request.values()))) if model.batched else 1
 
@@ -69,7 +73,7 @@ def build_requests(
     rows = 1 if batch_size is None else whole_number("batch_size", batch_size, 1, 2**20)
     _check_rows(model, rows)
     source = "random" if inputs is None else inputs
-    if isinstance(source, str) and source in ("random", "zero"):
+    if is_made_up(source):
         return [_made_up(model, chosen, rows, zero=source == "zero")]
     if paths := _paths(source):
         samples = [sample for path in paths for sample in _read_samples(path, model, chosen)]

@@ -9,19 +9,20 @@ are alike.
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from workbench._lab.figures import OVERLOADED, SHARED, UNSETTLED, figure
+from workbench._lab.figures import CACHED, OVERLOADED, SHARED, UNSETTLED, figure
 from workbench._lab.load.messages import Event, Failure, FinalReport, LoadSpec, Report, WindowEdge
 from workbench._lab.load.settling import LITTLE_TOLERANCE, PAUSE_AFTER_FAILURE, REFUSED_SHARE
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES, ServerSide
 from workbench._triton.tensors import Array
 
 Statistics = dict[str, Any]
-_OTHERS_SHARE = 0.01  # less traffic than this moves no figure
+_Reading = dict[str | None, Statistics]  # None is the model under load, and the rest its members
+_NEGLIGIBLE_SHARE = 0.01  # less other traffic or fewer cache hits than this move no figure
 _REFUSALS = (429, 503, "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 KEPT_REQUESTS = 250_000
 # Past that many, percentiles come from a histogram: 1 µs to over a week, in steps of 0.5%.
@@ -225,14 +226,28 @@ def server_side(before: dict[str, Any], after: dict[str, Any]) -> ServerSide | N
     )
 
 
-def others_share(before: dict[str, Any], after: dict[str, Any], sent: int, rows: int) -> float:
+def others_share(before: Statistics, after: Statistics, sent: int, rows: float) -> float:
     """How much more the model served than our `sent` requests of at most `rows`, as a share."""
     gained = gains(before, after) if before and sent else None
     if not gained:
         return 0.0
-    return (
-        max((gained["requests"] + gained["failures"]) / sent, gained["rows"] / rows / sent, 1) - 1
-    )
+    requests = gained["requests"] + gained["failures"]
+    return max(requests / sent, gained["rows"] / rows / sent, 1) - 1
+
+
+def member_calls(
+    config: dict[str, Any],
+    config_of: Callable[[str, int | None], dict[str, Any]],
+    within: tuple[str, ...] = (),
+) -> Counter[str]:
+    """How often one request to an ensemble calls each of its members, nested ones included."""
+    calls: Counter[str] = Counter()
+    for step in config.get("ensemble_scheduling", {}).get("step", []):
+        name, version = step["model_name"], int(step.get("model_version", -1))
+        if name not in within:  # another server's configs might form a circle
+            member = config_of(name, version if version > 0 else None)
+            calls += Counter([name]) + member_calls(member, config_of, (*within, name))
+    return calls
 
 
 def _counters(entry: dict[str, Any]) -> Counter[str | int]:
@@ -243,6 +258,7 @@ def _counters(entry: dict[str, Any]) -> Counter[str | int]:
     counters["batches"] = int(entry.get("execution_count", 0))
     counters["requests"] = int(times.get("success", {}).get("count", 0))
     counters["failures"] = int(times.get("fail", {}).get("count", 0))
+    counters["cache_hits"] = int(times.get("cache_hit", {}).get("count", 0))
     for step in ("success", *_STEPS):
         counters[step] = int(times.get(step, {}).get("ns", 0))
     for batch in entry.get("batch_stats", []):
@@ -254,14 +270,23 @@ class LoadObserver:
     """Follows one load, and reads the server's statistics at the edges of its window.
 
     Make it before the generator starts, give it the messages in order, then call `finish`.
+    `statistics_of` takes a member's name, or None for the model itself. `members` is from
+    `member_calls`.
     """
 
-    def __init__(self, spec: LoadSpec, most_rows: int, read: Callable[[], Statistics]) -> None:
-        self._traffic, self._most_rows, self._read = spec.traffic, most_rows, read
+    def __init__(
+        self,
+        spec: LoadSpec,
+        most_rows: int,
+        statistics_of: Callable[[str | None], Statistics],
+        members: Mapping[str, int],
+    ) -> None:
+        self._traffic, self._most_rows = spec.traffic, most_rows
+        self._statistics_of, self._members = statistics_of, members
         self.totals = WindowTotals()
         self.opened_epoch = time.time()
-        self._first = self._last = read()
-        self._edges: dict[Event, tuple[float, Statistics]] = {}
+        self._first = self._last = self._read()
+        self._edges: dict[Event, tuple[float, _Reading]] = {}
         self._answers = 0
         self._reported = 0.0
         self._final = FinalReport()
@@ -298,23 +323,49 @@ class LoadObserver:
             cleared = edges.get(Event.CLEARED, first)
             if cleared and completed[0] - cleared[0] >= (totals.end - totals.start) / 2:
                 first, last = cleared, completed
-        return server_side(first[1], last[1]) if first and first[1] and last else None
+        if not (first and first[1][None] and last):
+            return None
+        return server_side(first[1][None], last[1][None])
 
-    def marks(self) -> dict[str, str]:
+    def marks(self, made_up_inputs: bool) -> dict[str, str]:
         """The run's marks, each with a sentence on why."""
         marks, totals = dict(self._final.marks), self.totals
-        if self._traffic.rate and self._refuses():
+        if self._refuses():
             share = totals.errors / (totals.errors + totals.requests)
-            refused = f"The server turned away {share:.0%} of the requests. Lower the rate."
+            advice = "Lower the rate." if self._traffic.rate else "Use fewer clients."
+            refused = f"The server turned away {share:.0%} of the requests. {advice}"
             marks = {OVERLOADED: marks.get(OVERLOADED, refused)}
         if not marks and (unsteady := self._unsteadiness()):
             marks[UNSETTLED] = unsteady
-        if (share := self._others_share()) > _OTHERS_SHARE:
+        shares = {name: self._others_share(name) for name in self._last}
+        if shares[name := max(shares, key=shares.__getitem__)] > _NEGLIGIBLE_SHARE:
+            effect = "" if name else ", and the server's figures include it"
             marks[SHARED] = (
-                f"The model had other traffic too, at least {share:.0%} as much as this run's. "
-                "It slowed this run, and the server's figures include it. Stop that traffic."
+                f"{_called(name)} had other traffic too, at least {shares[name]:.0%} as much as "
+                f"this run's. It slowed this run{effect}. Stop that traffic."
+            )
+        if made_up_inputs and (hits := self.cache_notice()):
+            marks[CACHED] = (
+                f"{hits} Made-up inputs repeat, so these figures are the cache's. Give inputs "
+                "like your real traffic, or turn off response_cache."
             )
         return marks
+
+    def cache_notice(self) -> str:
+        """A sentence on the response cache that answered most often, if any did."""
+        _, opened = self._edges.get(Event.OPENED, (0, self._first))
+        shares: dict[str | None, float] = {None: 0}
+        for name, after in self._last.items():
+            # A very short window may be over before its first reading is taken.
+            gained = gains(opened[name], after) or gains(self._first[name], after)
+            if opened[name] and gained and gained["requests"]:
+                shares[name] = min(gained["cache_hits"] / gained["requests"], 1)
+        if shares[name := max(shares, key=shares.__getitem__)] <= _NEGLIGIBLE_SHARE:
+            return ""
+        return f"{_called(name)} answered {shares[name]:.0%} of its requests from its cache."
+
+    def _read(self) -> _Reading:
+        return {name: self._statistics_of(name) for name in (None, *self._members)}
 
     def _refuses(self) -> bool:
         totals = self.totals
@@ -331,12 +382,20 @@ class LoadObserver:
         clients = self._traffic.concurrency
         return self.totals.littles_law_warning(clients, self.seconds) if clients else ""
 
-    def _others_share(self) -> float:
-        """A lower bound on other clients' traffic, as a share of this run's."""
+    def _others_share(self, name: str | None) -> float:
+        """A lower bound on other clients' traffic to a model, as a share of this run's."""
         if not (opened := self._edges.get(Event.OPENED)):
             return 0.0
-        unanswered, rows = self._final.unanswered, self._most_rows
+        # A step may make any number of rows for the next, so only a member's requests are compared.
+        calls, rows = (self._members[name], math.inf) if name else (1, self._most_rows)
+
+        def since(reading: _Reading, answers: int) -> float:
+            sent = calls * (answers + self._final.unanswered)
+            return others_share(reading[name], self._last[name], sent, rows)
+
         # Only the first reading was taken with nothing in flight, but it also covers the warm-up.
-        if not others_share(self._first, self._last, self._answers + unanswered, rows):
-            return 0.0
-        return others_share(opened[1], self._last, self.totals.answers + unanswered, rows)
+        return since(self._first, self._answers) and since(opened[1], self.totals.answers)
+
+
+def _called(member: str | None) -> str:
+    return f"The ensemble's member '{member}'" if member else "The model"

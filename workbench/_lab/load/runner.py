@@ -11,8 +11,14 @@ from typing import Any, TypedDict
 
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._base.ranges import number
-from workbench._lab.figures import UNSETTLED
-from workbench._lab.load.inputs import Inputs, build_requests, contract_for_load, rows_in
+from workbench._lab.figures import CACHED, UNSETTLED
+from workbench._lab.load.inputs import (
+    Inputs,
+    build_requests,
+    contract_for_load,
+    is_made_up,
+    rows_in,
+)
 from workbench._lab.load.messages import (
     MAX_UNANSWERED,
     OTHER_FILES,
@@ -22,7 +28,7 @@ from workbench._lab.load.messages import (
     Report,
     WindowEdge,
 )
-from workbench._lab.load.observation import LoadObserver, batching_from_json
+from workbench._lab.load.observation import LoadObserver, batching_from_json, member_calls
 from workbench._lab.load.process import generate, most_connections
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording, recording_from_trace
@@ -126,6 +132,7 @@ class LoadRunner:
         requests = build_requests(
             contract, options.get("inputs"), options.get("shapes"), options.get("batch_size")
         )
+        self._made_up_inputs = is_made_up(options.get("inputs"))
         self._binary = bool(binary)
         rows = [rows_in(contract, request) for request in requests]
         self._rows, self._most_rows = sum(rows) / len(rows), max(rows)
@@ -149,10 +156,11 @@ class LoadRunner:
         is_short = (self.timing.seconds or 0) <= _SHORT_SECONDS
         held = local.hold_collections() if local and is_short else nullcontext()
         with self._client() as client, held:
-            batching = batching_from_json(self._optional(client.config))
-            observer = LoadObserver(
-                spec, self._most_rows, partial(self._optional, client.statistics)
-            )
+            config = self._optional(client.config)
+            batching = batching_from_json(config)
+            members = member_calls(config, partial(self._optional, client.config))
+            statistics_of = partial(self._optional, client.statistics)
+            observer = LoadObserver(spec, self._most_rows, statistics_of, members)
             final = FinalReport()  # unless a generator that was stopped had to be killed
             with closing(generate(spec, stopping)) as messages:
                 for message in messages:
@@ -170,11 +178,13 @@ class LoadRunner:
             self._check(FinalReport(totals.first_failure))
         since_ns = time.perf_counter_ns() - int((time.time() - observer.opened_epoch) * 1e9)
         recording = local.record(since_ns, "binary" if self._binary else "json") if local else None
-        marks = observer.marks()
+        marks = observer.marks(self._made_up_inputs)
         if changed:
             marks[UNSETTLED] = "The model's batching changed during this run; the figures mix both."
         generator_warnings = totals.generator_warnings(spec.most_unanswered)
         notices = [*marks.values(), *generator_warnings]
+        if CACHED not in marks and (hits := observer.cache_notice()):
+            notices.append(hits)
         if totals.errors and totals.first_failure:
             first = self._error(totals.first_failure)
             notices.append(f"{totals.errors:,} requests failed. The first error: {first}")
@@ -200,10 +210,15 @@ class LoadRunner:
     def _client(self) -> Client:
         return Client(self._endpoint, timeout=min(self._timeout, _LOOKUP_SECONDS))
 
-    def _optional(self, fetch: Callable[[str, Version], dict[str, Any]]) -> dict[str, Any]:
-        """Return {} on an error, since configs and statistics are extensions of the protocol."""
+    def _optional(
+        self,
+        fetch: Callable[[str, Version], dict[str, Any]],
+        member: str | None = None,
+        version: Version = None,
+    ) -> dict[str, Any]:
+        """Ask about the model or an ensemble's member. A server without that extension gives {}."""
         try:
-            return fetch(self.model, self._version)
+            return fetch(member, version) if member else fetch(self.model, self._version)
         except WorkbenchError:
             return {}
 

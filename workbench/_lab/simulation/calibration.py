@@ -151,7 +151,8 @@ def calibrate(
             run = server.measure(variant, traffic, _TIMING, stopping)
             if stopping.is_set():
                 raise CancelledError("the calibration was stopped")
-            if OVERLOADED not in run.marks:  # or its latency would tell only how long it ran
+            # The latency of an overloaded open loop tells only how long it ran.
+            if not (traffic.rate and OVERLOADED in run.marks):
                 probes[name] = CalibrationRun(variant, Workload(traffic, model.request_specs), run)
             on_progress(done / (len(wanted) + 1))
     with model.without_full_gc():

@@ -62,9 +62,10 @@ class Outcome:
             values = [float(latencies.mean()), *np.percentile(latencies, PERCENTILES).tolist()]
             self.latency_ms = dict(zip(LATENCY_KEYS, values, strict=True))
         self.marks: tuple[str, ...] = ()
-        if traffic.rate:
-            refuses = self.errors > REFUSED_SHARE * self.requests
-            growing = refuses or _keeps_growing(latencies, last_sent / 1e6)
+        if self.errors > REFUSED_SHARE * self.requests:
+            self.marks = (OVERLOADED,)
+        elif traffic.rate:
+            growing = _keeps_growing(latencies, last_sent / 1e6)
             if growing or self._is_past_capacity(variant, workload, costs, overheads):
                 self.marks = (OVERLOADED,)
             elif _drifts(latencies):
@@ -143,7 +144,7 @@ def recording_of(model: str, variant: ConfigVariant, executions: Sequence[Execut
         model,
         Requests.of(requests),
         Batches.of(batches),
-        [Period(variant.batching, variant.instances)],
+        [Period(variant.batching, variant.instances, batched=variant.config.max_batch_size > 0)],
         [f"instance {number}" for number in range(variant.instances)],
         shapes=[shape if isinstance(shape, tuple) else () for shape in shapes] or [()],
         backend=variant.config.backend,
