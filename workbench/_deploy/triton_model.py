@@ -22,6 +22,7 @@ from workbench._models.loading.planning import (
 )
 from workbench._models.repository import ModelFolder, disk
 from workbench._triton.config import ModelConfig, schema, validate
+from workbench._triton.config.batching import has_guessed_batching
 from workbench._triton.config.findings import raise_errors
 from workbench._triton.config.proto import copy_of
 
@@ -112,7 +113,9 @@ def _export_version(
 def _completed(source: ModelSource, backend: Backend, exported: ExportedModel) -> ModelConfig:
     if backend.name == "tensorrt" and not backend.gpus():  # only a GPU can read a plan
         raise MissingExtraError("there is no GPU here to read the plan")
-    config, warnings = completed_config(source, backend, RuntimeOptions().autofill(backend.name))
+    guessed = has_guessed_batching(ModelFolder(source.folder).read_config() or "")
+    autofill = RuntimeOptions().autofill(backend.name)
+    config, warnings = completed_config(source, backend, autofill, guessed)
     exported.notes += [f"Version {source.version}: {each.message}." for each in warnings]
     return copy_of(config)
 

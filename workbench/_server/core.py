@@ -352,7 +352,7 @@ class ServerCore:
             written = parse(text)
             written.version_policy.specific.versions[:] = [version]
             written.ClearField("response_cache")  # a measurement repeats its inputs
-            return self._loader().plan(folder, written, self._runtime.entry(name).serial)[0]
+            return self._loader().plan(folder, written, text, self._runtime.entry(name).serial)[0]
 
 
 def _described(plan: Plan, contract: Contract) -> ServedModel:

@@ -50,7 +50,7 @@ class Gate:
         self.model = None
         self.model = server.add(name, self._call, example=ROW)
         # With a delay, the batches would depend on how fast the test sends.
-        self.model.configure(max_queue_delay_microseconds=0)
+        self.model.configure(max_batch_size=32, max_queue_delay_microseconds=0)
 
     def _call(self, x):
         if self.model:

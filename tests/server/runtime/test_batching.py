@@ -141,6 +141,7 @@ def test_preserve_ordering_holds_back_a_quicker_instance(server, preserve, expec
 )
 def test_a_models_mistake_fails_its_batch_and_no_more(server, fault, message):
     model = server.add("shaky", lambda x: fault(x) if x[0, 0] else x, example=ROW)
+    model.configure(max_batch_size=32)
     with pytest.raises(ModelError, match=message):
         model.infer([[1, 1]])
     assert model.infer([[0, 5]])["output"].tolist() == [[0, 5]]

@@ -1,6 +1,8 @@
 """A batch axis that the user did not write is kept only if the model's rows are independent."""
 
 import os
+import re
+import shutil
 import threading
 import time
 
@@ -160,6 +162,29 @@ def test_add_writes_a_size_only_while_each_version_bears_it_out(server, tmp_path
     assert server.add("new", tmp_path / "sum/1").config["max_batch_size"] == 32  # now the user's
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_size_from_add_is_tested_again_for_other_files(server, tmp_path, copies, version):
+    write_onnx(tmp_path, "fine", scaling(2))
+    write_onnx(tmp_path, "sum", RUNNING_SUM)
+    model = server.add("m", tmp_path / "fine/1")
+    model.configure(max_queue_delay_microseconds=7)
+    assert (model.config["max_batch_size"], copies) == (32, [])
+    shutil.copytree(tmp_path / "sum/1", server.repository / f"m/{version}", dirs_exist_ok=True)
+    assert server.load("m").infer(ONES)["y"][-1].tolist() == [100, 100]
+    assert any("delete the comment above" in notice for notice in model.notices)
+    exported = server.export(tmp_path / "out").repository / "m/config.pbtxt"
+    assert parse(exported.read_text()).max_batch_size == 0
+    model.apply(re.sub("#.*", "", model.config_text))
+    assert model.config["max_batch_size"] == 32
+
+
+def test_a_random_output_does_not_hide_a_dependent_one(server):
+    def timed(x):
+        return {"at": np.full((len(x), 1), time.perf_counter()), "y": x - x.mean()}
+
+    assert "a row's 'y' changes" in server.add("m", timed, example=ROW).notices[0]
+
+
 def test_inspect_and_export_write_no_size_for_dependent_rows(server, tmp_path, capsys):
     load(server, SOFTMAX)
     assert main(["inspect", str(server.repository / "m")]) == 0
@@ -233,8 +258,8 @@ def test_a_function_with_outside_effects_gets_no_made_up_rows(server, tmp_path):
 
     for function in (logging_rows, lambda x: x * (not x.any() or gate.wait())):
         model = server.add("m", function, example=ROW)
-        assert model.config["max_batch_size"] == 32
-        assert "batched on trust" in model.notices[0]
+        assert model.config["max_batch_size"] == 0
+        assert "configure(max_batch_size=32)" in model.notices[0]
     assert (tmp_path / "log").read_text() == "call\n"
 
 

@@ -221,6 +221,7 @@ def test_warm_up_runs_on_each_instance_before_it_serves(server):
 
 def test_a_failed_warm_up_fails_the_load(server):
     model = server.add("cold", lambda x: x if len(x) == 1 else 1 / 0, example=ROW)
+    model.configure(max_batch_size=32)
     with pytest.raises(LoadError, match=r"warm-up sample 'w' failed.*ZeroDivisionError"):
         model.apply(model.config_text + WARMUP.format("zero_data: true"))
     assert model.infer([[1, 2]])["output"].tolist() == [[1, 2]]

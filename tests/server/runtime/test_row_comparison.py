@@ -50,6 +50,9 @@ def rounded_by_size(x):
         lambda x: x / len(x),
         lambda x: x + np.arange(len(x))[:, None],
         lambda x: x / 255 if x.max() > 1 else x,  # only beside a row of another range
+        lambda x: x / 255 if x.max() > 200 else x,
+        lambda x: np.where(np.isnan(x), np.nanmean(x), x),
+        lambda x: np.zeros_like(x) if np.isnan(x).any() else x,
         lambda x: x + 1e-5 * x.mean(0),  # far less than rounding may be across sizes
         lambda x: 1e5 + x - x.mean(),
         lambda x: 1e-12 * (x - x.mean()),
@@ -70,6 +73,7 @@ def test_rows_that_affect_each_other_are_found(function):
         (lambda x: (x @ WEIGHTS).argmax(1), "FP32"),
         (lambda x: x - x.mean(1, keepdims=True), "FP64"),
         (np.log, "FP32"),
+        (np.asarray_chkfinite, "FP32"),  # refuses a NaN, alone too
         (np.exp, "FP16"),  # overflows on some
         (rounded_by_size, "FP32"),
         (rounded_by_size, "FP16"),
@@ -85,6 +89,7 @@ def test_independent_rows_pass(function, datatype):
 
 def test_ids_text_and_a_second_input_show_a_leak():
     assert verdict(lambda ids: np.cumsum(WEIGHTS[:2][ids], 0), "INT32").rows is Rows.DEPENDENT
+    assert verdict(lambda x: x // 2 if x.max() > 200 else x, "UINT8").rows is Rows.DEPENDENT
     assert verdict(lambda x: x + x[:1], "BYTES").rows is Rows.DEPENDENT
     assert verdict(lambda x, z: x + z.max(0), names="xz").rows is Rows.DEPENDENT
 

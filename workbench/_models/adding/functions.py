@@ -8,7 +8,7 @@ from workbench._base.errors import LoadError
 from workbench._models.backends.base import ModelSource
 from workbench._models.backends.function import ArrayFunction, FunctionBackend
 from workbench._models.loading.planning import unbatched_note
-from workbench._models.loading.row_check import Rows, RowVerdict, check_rows
+from workbench._models.loading.row_check import RowVerdict, check_rows
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ModelConfig, complete, config_for, parse
 from workbench._triton.config.batching import has_guessed_batching, without_batching
@@ -46,14 +46,9 @@ def store_function(
     text = write() if text is None else text
     if has_guessed_batching(text):
         verdict = _check_function(folder, function, signature, parse(text), example)
-        if verdict.rows is Rows.DEPENDENT:
+        if not verdict.independent:
             text = write(max_batch_size=0) if text == write() else without_batching(text)
             notes.append(unbatched_note(verdict))
-        elif not verdict.independent:  # `add` documents that a function's first axis is the batch
-            notes.append(
-                f"The function is batched on trust: {verdict.reason}. If one row can change the "
-                "answer to another, call configure(max_batch_size=1)."
-            )
     with folder.new_version() as version:
         backend.register(name, version.number, function, signature)
     folder.write_config(text)

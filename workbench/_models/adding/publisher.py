@@ -23,7 +23,7 @@ from workbench._models.loading.agreement import (
 from workbench._models.loading.instances import build_instances
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan, choose_source, plan_version, unbatched_note
-from workbench._models.loading.row_check import RowVerdict, check_rows
+from workbench._models.loading.row_check import RowVerdict, check_rows, record_independent
 from workbench._models.repository import ModelFolder, StagedVersion, select_versions
 from workbench._triton.config import (
     ConfigError,
@@ -130,7 +130,9 @@ class _Publisher:
                     instance=instance if plan.placements[0].gpu is None else None,
                     half_precision=importer.half_precision,
                 )
-                if not verdict.independent:
+                if verdict.independent:
+                    record_independent(plan.source)
+                else:
                     self._give_up_batching(verdict)
                     loaded.close()
                     plan, instance = self._load(staged, loaded)

@@ -21,10 +21,11 @@ from workbench._models.backends.base import (
     Placement,
 )
 from workbench._models.backends.formats import explaining_format
+from workbench._models.backends.function import FunctionBackend
 from workbench._models.backends.registry import Backends
 from workbench._models.loading.devices import fit_to_devices
 from workbench._models.loading.options import RuntimeOptions
-from workbench._models.loading.row_check import RowVerdict, check_rows
+from workbench._models.loading.row_check import RowVerdict, check_rows, is_recorded_independent
 from workbench._models.repository import ModelFolder, select_versions
 from workbench._models.repository.folders import check_repository_level
 from workbench._triton.config import (
@@ -37,7 +38,7 @@ from workbench._triton.config import (
     with_defaults,
     without_effect,
 )
-from workbench._triton.config.batching import BATCH_SIZE, without_batching
+from workbench._triton.config.batching import BATCH_SIZE, has_guessed_batching, without_batching
 from workbench._triton.config.findings import UnservedError, error, setting, warning
 from workbench._triton.config.proto import copy_of
 from workbench._triton.config.rules_tensors import unfinished_tensors
@@ -87,9 +88,16 @@ class Plan:
 
 
 def plan_model(
-    folder: ModelFolder, written: ModelConfig, backends: Backends, options: RuntimeOptions
+    folder: ModelFolder,
+    written: ModelConfig,
+    backends: Backends,
+    options: RuntimeOptions,
+    text: str = "",
 ) -> list[Plan]:
-    """Stops at the first stage that fails. The doctor runs the same stages and carries on."""
+    """Stops at the first stage that fails. The doctor runs the same stages and carries on.
+
+    `text` is what `written` was parsed from. A comment in it marks a guessed max_batch_size.
+    """
     findings = validate(written, folder.name)
     if any(finding.severity == "error" for finding in findings):
         raise ConfigError(findings)
@@ -100,7 +108,7 @@ def plan_model(
     plans = []
     for version in versions:
         source, backend = choose_source(folder, version, written, backends)
-        plan = plan_version(source, backend, options)
+        plan = plan_version(source, backend, options, has_guessed_batching(text))
         ignored = without_effect(written, backend.parameters if backend else frozenset())
         labels = read_labels(folder.path, plan.source.config)
         plans.append(replace(plan, labels=labels, warnings=(*findings, *plan.warnings, *ignored)))
@@ -157,14 +165,16 @@ def choose_backend(config: ModelConfig, version_folder: Path, backends: Backends
         raise UnservedError(failure.findings) from None
 
 
-def plan_version(source: ModelSource, backend: Backend | None, options: RuntimeOptions) -> Plan:
+def plan_version(
+    source: ModelSource, backend: Backend | None, options: RuntimeOptions, guessed: bool = False
+) -> Plan:
     """A plan without labels. This is the stage that reads the model file."""
     if backend is None:
         return Plan(replace(source, config=with_defaults(source.config)), None, (), {}, ())
     if options.strict_config and not (source.config.input and source.config.output):
         message = "the server was told not to complete configs, so list every input and output"
         raise ConfigError([error(message)])
-    completed, notices = completed_config(source, backend, options.autofill(backend.name))
+    completed, notices = completed_config(source, backend, options.autofill(backend.name), guessed)
     keeps_state = backend.keeps_state(replace(source, config=completed))
     fitted = fit_to_devices(completed, backend, options.strict_devices, keeps_state)
     source, placements = replace(source, config=fitted.config), _placements(fitted.config, backend)
@@ -216,21 +226,26 @@ def _misnamed_config(folder: ModelFolder) -> list[Finding]:
 
 
 def completed_config(
-    source: ModelSource, backend: Backend, autofill: Autofill
+    source: ModelSource, backend: Backend, autofill: Autofill, guessed: bool = False
 ) -> tuple[ModelConfig, list[Finding]]:
     """The config to serve or export, and a warning if a guessed batch axis was given up.
 
     Triton takes any variable first axis for a batch. That axis may as well be a picture's channels
     or a signal's time, and then merging or splitting requests would change the answers.
+    `guessed` says that the written max_batch_size came from `add`, perhaps for other files.
     """
     with explaining_format(source.file, source.folder, backend.name):
         completed = backend.complete(source, autofill)
     written, size = source.config, completed.max_batch_size
     # A model.py that sets the size, and a config with a ragged input, ask for batches themselves.
-    is_asked = written.max_batch_size or any(each.allow_ragged_batch for each in written.input)
-    if is_asked or not size or not backend.graph:
+    is_inferred = size and not written.max_batch_size and backend.graph
+    is_doubtful = is_inferred or (guessed and not isinstance(backend, FunctionBackend))
+    if not is_doubtful or any(each.allow_ragged_batch for each in written.input):
         return completed, []
-    verdict = check_rows(replace(source, config=completed), backend)
+    batched = replace(source, config=completed)
+    if guessed and is_recorded_independent(batched):
+        return completed, []
+    verdict = check_rows(batched, backend)
     if verdict.independent:
         return completed, []
     if written.HasField("sequence_batching"):  # its state and controls keep their batch axis
@@ -239,12 +254,13 @@ def completed_config(
     else:
         config = parse(without_batching(to_text(written)))
     completed = backend.complete(replace(source, config=config), replace(autofill, enabled=False))
-    line = f"max_batch_size: {size}"
-    message = (
-        f"the model is not batched, because {verdict.reason}. If its first axis is a batch all the "
-        f"same, write {line} in config.pbtxt"
-    )
-    fix = setting(f"write {line}", "max_batch_size", size, certain=False)
+    cause = f"the model is not batched, because {verdict.reason}. If its first axis is a batch"
+    if guessed:
+        advice = "delete the comment above max_batch_size in config.pbtxt"
+        return completed, [warning(f"{cause} all the same, {advice}", "max_batch_size")]
+    line = f"write max_batch_size: {size}"
+    fix = setting(line, "max_batch_size", size, certain=False)
+    message = f"{cause} all the same, {line} in config.pbtxt"
     return completed, [warning(message, "max_batch_size", fix)]
 
 

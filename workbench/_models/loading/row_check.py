@@ -7,9 +7,12 @@ Seeded rows of very different sizes run alone and then together, and two compari
 - A row among other rows against the same row among copies of itself. Here the kernels are the
   same, so this one sees a far smaller leak from one row to another.
 
+The second is repeated beside rows of huge values and of NaN, which a model may treat specially.
+
 The rows run on a copy of the model that never serves, so they reach no statistics, trace or cache.
 """
 
+import hashlib
 import itertools
 import math
 import threading
@@ -19,12 +22,14 @@ from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
 from workbench._base.cpus import core_count
 from workbench._base.errors import ModelError, WorkbenchError
+from workbench._base.files import file_identity
 from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
 from workbench._models.backends.function import FunctionBackend
 from workbench._models.backends.function_copy import throwaway_copy
@@ -39,6 +44,7 @@ from workbench._models.loading.agreement import (
     only_nan,
 )
 from workbench._models.loading.warmup import unanswered
+from workbench._models.repository.disk import walk
 from workbench._triton.config import ModelConfig, with_defaults
 from workbench._triton.config.completion import server_tensors
 from workbench._triton.config.contract import Contract
@@ -50,6 +56,7 @@ from workbench._triton.tensors import DTYPES, Array, Tensors, TensorSpec, format
 # How long the comparison may take once the copy has loaded. Adding a function should stay quick.
 _SECONDS, _FUNCTION_SECONDS = 60, 5
 _REMEMBERED = 256
+_RECORD = ".rows-checked"  # hidden, so that Triton, exports and fingerprints all skip it
 # Their models may need the config's device, and may be built for no more rows than it allows.
 _BOUND_TO_CONFIG = ("tensorrt", "python")
 _IRRELEVANT_FIELDS = """
@@ -67,6 +74,7 @@ _Range: TypeAlias = tuple[int, tuple[float, float] | None]
 # for whole numbers and a span for floats, which with none are whole numbers too.
 _RANGES: Sequence[_Range] = ((2, (0, 1)), (10, (-3, 3)), (100, None), (2, (-0.02, 0.02)))
 _FREE_SIZES = (32, 224, 3, 1)
+_HUGE_FLOAT, _HUGE_INTEGER = 10_000, 1000
 _WORDS = (b"1", b"2", b"30", b"a", b"the", b"good", b"not bad", b"This is a longer sentence.")
 
 # Runs rows as one batch, and gives each one's answer or raises. A row keeps a first axis of 1.
@@ -118,6 +126,29 @@ def start_check(
     return _start(_RowTrial(source, example, signature), backend)
 
 
+def record_independent(source: ModelSource) -> None:
+    """Note in the version's folder that these very files passed, so that no load tests them."""
+    (_version_folder(source) / _RECORD).write_text(_identity(source))
+
+
+def is_recorded_independent(source: ModelSource) -> bool:
+    """Whether the files and settings are still those that `record_independent` was called for."""
+    try:
+        return (_version_folder(source) / _RECORD).read_bytes() == _identity(source).encode()
+    except OSError:
+        return False
+
+
+def _version_folder(source: ModelSource) -> Path:
+    return source.staged or source.folder / str(source.version)
+
+
+def _identity(source: ModelSource) -> str:
+    """It survives publishing, which renames the folder, but not a write to a file or a copy."""
+    files = [(path.name, file_identity(status)) for path, status in walk(_version_folder(source))]
+    return hashlib.sha256(repr(files).encode() + _relevant_part(source.config)).hexdigest()
+
+
 def _start(
     trial: "_RowTrial", backend: Backend, instance: Instance | None = None
 ) -> Future[RowVerdict]:
@@ -155,15 +186,7 @@ class _RowTrial:
 
     def key(self) -> Hashable:
         """The cache key, which is equal for configs that differ only in batching and instances."""
-        source, config = self.source, copy_of(self.source.config)
-        for field in _IRRELEVANT_FIELDS.split():
-            config.ClearField(field)
-        for output in config.output:
-            output.ClearField("label_filename")
-        if config.HasField("sequence_batching"):
-            for field in ("max_sequence_idle_microseconds", "direct", "oldest"):
-                config.sequence_batching.ClearField(field)
-        rest = config.SerializeToString(deterministic=True)
+        source, rest = self.source, _relevant_part(self.source.config)
         return source.file, source.fingerprint, self.signature, self._batch_rows(), rest
 
     def compare(self, instance: Instance, stopped: threading.Event) -> RowVerdict:
@@ -177,7 +200,8 @@ class _RowTrial:
         def run(rows: Sequence[Tensors]) -> list[Tensors]:
             if stopped.is_set():
                 raise TimeoutError
-            return self._run(instance, rows)
+            with np.errstate(all="ignore"):  # made-up rows must not print warnings
+                return self._run(instance, rows)
 
         # Even in FP32, TensorRT multiplies with fewer bits.
         is_coarse = self.half_precision or self.source.config.backend == "tensorrt"
@@ -224,6 +248,19 @@ class _RowTrial:
                     raise ModelError(f"'{name}' has the shape {shape} for a batch of {rows}")
             answers.append(response.outputs)
         return answers
+
+
+def _relevant_part(config: ModelConfig) -> bytes:
+    """The settings that can change a verdict."""
+    config = copy_of(config)
+    for field in _IRRELEVANT_FIELDS.split():
+        config.ClearField(field)
+    for output in config.output:
+        output.ClearField("label_filename")
+    if config.HasField("sequence_batching"):
+        for field in ("max_sequence_idle_microseconds", "direct", "oldest"):
+            config.sequence_batching.ClearField(field)
+    return bytes(config.SerializeToString(deterministic=True))
 
 
 def _sequence_inputs(config: ModelConfig) -> list[TensorSpec]:
@@ -304,24 +341,22 @@ def compare_rows(
         return untested(_first_line(error))
     is_coarse = half_precision or any(map(is_half, (*rows[0].values(), *alone[0].values())))
     comparer = _RowComparer(alone, HALF_PRECISION_TOLERANCE if is_coarse else TOLERANCE)
+    unsteady: list[str] = []
     try:
-        for start in range(0, len(rows), batch_rows):
-            picked = [index % len(rows) for index in range(start, start + batch_rows)]
-            batch = [rows[index] for index in picked]
-            together = run(batch)
-            changed = comparer.changed([alone[index] for index in picked], together)
-            changed = changed or comparer.leaked(run(batch[:1] * batch_rows)[0], together[0])
-            if not changed:
+        for batch, together, changed in _batches(run, rows, alone, batch_rows, comparer):
+            if not set(changed) - set(unsteady):
                 continue
-            again = run(batch)
-            if any(map(comparer.leaked, together, again)):
-                reason = f"the same input gives {quoted(changed)} other values each time"
-                return RowVerdict(Rows.UNSTEADY, reason)
-            reason = f"a row's {quoted(changed)} changes with the other rows in its batch"
-            return RowVerdict(Rows.DEPENDENT, reason)
+            for first, again in zip(together, run(batch), strict=True):
+                unsteady += [n for n in comparer.leaked(first, again) if n not in unsteady]
+            if dependent := [name for name in changed if name not in unsteady]:
+                reason = f"a row's {quoted(dependent)} changes with the other rows in its batch"
+                return RowVerdict(Rows.DEPENDENT, reason)
     except WorkbenchError as error:
         reason = f"rows that run alone fail in a batch of {batch_rows} ({_first_line(error)})"
         return RowVerdict(Rows.FAIL_TOGETHER, reason)
+    if unsteady:
+        reason = f"the same input gives {quoted(unsteady)} other values each time"
+        return RowVerdict(Rows.UNSTEADY, reason)
     if not any(comparer.leaked(alone[0], other) for other in alone[1:]):
         return untested("every test row got the same answer")
     if blank := [name for name in alone[0] if all(only_nan(each[name]) for each in alone)]:
@@ -362,6 +397,44 @@ class _RowComparer:
             if difference_between(one[name], other[name])
             > share * max(usual, largest_value(one[name]))
         ]
+
+
+def _batches(
+    run: Runner, rows: list[Tensors], alone: list[Tensors], size: int, comparer: _RowComparer
+) -> Iterator[tuple[list[Tensors], list[Tensors], list[str]]]:
+    """Run each test batch. Yields its rows, their answers, and the outputs that changed in it."""
+    for start in range(0, len(rows), size):
+        picked = [index % len(rows) for index in range(start, start + size)]
+        batch = [rows[index] for index in picked]
+        together = run(batch)
+        changed = comparer.changed([alone[index] for index in picked], together)
+        changed += comparer.leaked(run(batch[:1] * size)[0], together[0])
+        yield batch, together, list(dict.fromkeys(changed))
+    for extreme in _extreme_rows(batch[0]):
+        try:
+            run([extreme])
+        except WorkbenchError:  # a model need not take such a row
+            continue
+        # It takes the first place in the last batch, so every row keeps its place and its kernels.
+        mixed = [extreme, *batch[1:]]
+        expected, answers = [run([extreme] * size)[0], *together[1:]], run(mixed)
+        changed = [name for names in map(comparer.leaked, expected, answers) for name in names]
+        yield mixed, answers, list(dict.fromkeys(changed))
+
+
+def _extreme_rows(row: Tensors) -> Iterator[Tensors]:
+    """The row with huge floats, with a NaN, and with huge integers, where it has such inputs."""
+    if floats := {name: array for name, array in row.items() if is_float(array)}:
+        yield row | {name: np.full_like(array, _HUGE_FLOAT) for name, array in floats.items()}
+        holed = {name: array.copy() for name, array in floats.items()}
+        for array in holed.values():
+            array.flat[:1] = np.nan
+        yield row | holed
+    if integers := {name: array for name, array in row.items() if array.dtype.kind in "iu"}:
+        yield row | {
+            name: np.full_like(array, min(_HUGE_INTEGER, np.iinfo(array.dtype).max))
+            for name, array in integers.items()
+        }
 
 
 def _rows_that_run(

@@ -83,9 +83,9 @@ class Loader:
     def stopped(self) -> bool:
         return self._stopped_at < math.inf
 
-    def plan(self, folder: ModelFolder, written: ModelConfig, serial: int) -> list[Plan]:
+    def plan(self, folder: ModelFolder, written: ModelConfig, text: str, serial: int) -> list[Plan]:
         """What to serve. Under a new `serial`, a Python model or a function is built anew."""
-        plans = plan_model(folder, written, self._backends, self._options)
+        plans = plan_model(folder, written, self._backends, self._options, text)
         for plan in plans:
             if plan.backend is None:
                 check_members(plan.source.config, self._route)

@@ -163,7 +163,7 @@ class Runtime:
         entry.mark(new, State.LOADING)
         try:
             self._load_members(entry.name, written)
-            summary = self._loader.swap(entry, self._loader.plan(folder, written, serial))
+            summary = self._loader.swap(entry, self._loader.plan(folder, written, text, serial))
         except BaseException as error:
             entry.mark(new, State.UNAVAILABLE, self.options.as_given(str(error)))
             raise
@@ -201,7 +201,7 @@ class Runtime:
                     folder, text = self.folder(entry.name), entry.config_text or ""
                     with explained(folder, text):
                         self._loader.swap(
-                            entry, self._loader.plan(folder, parse(text), entry.serial)
+                            entry, self._loader.plan(folder, parse(text), text, entry.serial)
                         )
 
     def _load_members(self, name: str, config: ModelConfig, only_missing: bool = False) -> None:
@@ -233,7 +233,7 @@ class Runtime:
         folder = self.folder(name)
         try:
             with explained(folder, text):
-                plans = self._loader.plan(folder, parse(text), self.entry(name).serial)
+                plans = self._loader.plan(folder, parse(text), text, self.entry(name).serial)
         except ConfigError as error:
             return list(error.findings)
         except WorkbenchError as error:
@@ -260,7 +260,7 @@ class Runtime:
             written = parse(text)
             self._load_members(name, written, only_missing=True)
             code = saved_code(folder.path) if entry.code_folder else entry.code
-            plans = self._loader.plan(folder, written, entry.serial)
+            plans = self._loader.plan(folder, written, text, entry.serial)
             summary = self._loader.swap(entry, plans, store)
             entry.written, entry.written_text, entry.code = written, text, code
             entry.config_text, entry.override, entry.stamp = text, None, stamp(folder)
