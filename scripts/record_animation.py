@@ -81,7 +81,11 @@ class Recorder:
         sheet = Image.new("RGB", (images[0].width, images[0].height * len(samples)))
         for index, image in enumerate(samples):
             sheet.paste(image, (0, index * image.height))
-        palette = sheet.quantize(255)
+        # Median cut gets the large flat areas right, and maximum coverage keeps the rare colours.
+        common = sheet.quantize(127, Image.Quantize.MEDIANCUT)
+        rare = sheet.quantize(128, Image.Quantize.MAXCOVERAGE)
+        palette = Image.new("P", (1, 1))
+        palette.putpalette(common.getpalette() + rare.getpalette())
         first, *rest = (each.quantize(palette=palette, dither=Image.Dither.NONE) for each in images)
         first.save(path, save_all=True, append_images=rest, duration=durations, loop=0)
 
