@@ -219,7 +219,8 @@ def test_perf_refuses_what_it_cannot_read(flag, value, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_perf_checks_the_csv_file_before_it_measures(plain, tmp_path):
+@pytest.mark.parametrize("name", ["missing/out.csv", "folder/"])
+def test_perf_checks_the_csv_file_before_it_measures(plain, tmp_path, name):
     with pytest.raises(WorkbenchError, match="cannot write"):
-        perf.run(parse("-u", plain.endpoint.http_url, "-f", tmp_path / "missing" / "out.csv"))
+        perf.run(parse("-u", plain.endpoint.http_url, "-f", f"{tmp_path}/{name}"))
     assert not plain.connections

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from workbench._base.errors import RequestError, WorkbenchError
-from workbench._base.files import as_path, write_file
+from workbench._base.files import as_output_path, as_path, write_file
 from workbench._cli.values import shape
 
 if TYPE_CHECKING:
@@ -105,7 +105,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "-f",
         dest="csv_file",
-        type=as_path,
         help="write perf_analyzer's CSV, with times in microseconds; Client Send and Client Recv "
         "are empty, as Network+Server Send/Recv includes them. If any level is marked, a last "
         "column holds the marks",
@@ -113,8 +112,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.csv_file:
-        _check_writable(args.csv_file)
+    csv_file = None if args.csv_file is None else as_output_path(args.csv_file)
+    if csv_file:
+        _check_writable(csv_file)
     benchmark = _start(args)
     interrupted = False
     try:
@@ -127,8 +127,8 @@ def run(args: argparse.Namespace) -> int:
     finally:  # a failure at a high level should not cost the levels before it
         if benchmark.runs or interrupted:
             print(benchmark.runs, flush=True)  # the CSV may go to the same place
-        if benchmark.runs and args.csv_file:
-            _write_csv(args.csv_file, benchmark.runs)
+        if benchmark.runs and csv_file:
+            _write_csv(csv_file, benchmark.runs)
     if interrupted:
         print("Interrupted; these results are partial.", file=sys.stderr)
     return _INTERRUPTED if interrupted else 0

@@ -50,7 +50,7 @@ class Prediction(ShownAsTable):
     `settings` holds the config's batching settings, and `traffic` what was sent. `throughput`,
     `latency_ms`, `requests`, `errors`, `seconds`, `batch_sizes`, `queue_ms`, `compute_ms` and
     `marks` mean what they do in a Run. `overloaded` is True if requests came faster than they were
-    answered.
+    answered, or were refused.
     """
 
     def __init__(self, simulator: "Simulator", variant: ConfigVariant, workload: Workload) -> None:

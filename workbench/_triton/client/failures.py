@@ -48,12 +48,17 @@ def _refused(address: Address, status: int | str, message: str) -> WorkbenchErro
 def unreachable(address: Address, cause: object) -> UnavailableError:
     protocol = PROTOCOL_NAMES[address.protocol]
     if address.tls:
-        tls = "and that it has a certificate for this host that is trusted (see ca_file)"
+        advice = "and that it has a certificate for this host that is trusted (see ca_file)"
     else:
-        tls = f"and that it does not need TLS ({address.protocol}s://)"
+        advice = f"and that it does not need TLS ({address.protocol}s://)"
+    if address.protocol == "grpc":
+        advice += (
+            ". A server at its limit on open files also closes new gRPC connections; "
+            "see server.notices"
+        )
     return UnavailableError(
         f"no {protocol} server answers at {address} ({cause}). Check that the server is running, "
-        f"that this is its {protocol} port, {tls}"
+        f"that this is its {protocol} port, {advice}"
     )
 
 
