@@ -76,14 +76,25 @@ def pairs(server):
     contract, request = server._core.served("m").contract, InferRequest("m", None, {"x": ROW})
     call = SimpleNamespace(headers={b"host": b"localhost"}, authorized=True)
     text = json.dumps({"inputs": [TENSOR | {"data": ROW.tolist()}]}).encode()
+    short = json.dumps({"inputs": [TENSOR | {"shape": [1, 16], "data": [0.5] * 16}]}).encode()
+    model_fields, output_fields = http_infer._model_fields, http_infer._output_fields
+    output = "y", ROW.dtype, ROW.shape
     ends = ("127.0.0.1", 50000), ("127.0.0.1", 8001)
     return {
         "Repeated HTTP head": (receiving(True), receiving(False)),
         "Last good Host": (lambda: access.admits(call), lambda: access._is_own_host("localhost")),
         "Route cache": (lambda: routes._resolve(PATH), lambda: routes._match(PATH)),
-        "HTTP layout cache": (
+        "Layout cache, binary": (
             lambda: layouts.decode(*sent),
             lambda: http_infer.decode(*sent, *means),
+        ),
+        "Layout cache, 16 as JSON": (
+            lambda: layouts.decode("m", None, short, None),
+            lambda: http_infer.decode("m", None, short, None, *means),
+        ),
+        "Reply's fixed fields": (
+            lambda: (model_fields("m", 1), output_fields(*output)),
+            lambda: (model_fields.__wrapped__("m", 1), output_fields.__wrapped__(*output)),
         ),
         "Counting JSON brackets": (
             lambda: OPTIONS.check_json(text),

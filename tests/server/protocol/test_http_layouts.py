@@ -1,5 +1,6 @@
 """A remembered request must decode exactly as it would the first time."""
 
+import itertools
 import json
 
 import numpy as np
@@ -80,3 +81,28 @@ def test_a_new_id_and_new_tensors_need_no_parsing(means, monkeypatch):
     assert (second.id, second.parameters) == ("22", {"priority": 2})
     np.testing.assert_array_equal(second.inputs["a"], [[0x100, 0x302]])
     np.testing.assert_array_equal(second.inputs["b"], [[4, 5], [6, 7]])
+
+
+HEADS = [
+    '"inputs":[{"name":"a","datatype":"INT8","shape":[2],"data":',
+    '"inputs": [{"name": "a", "datatype": "FP32", "shape": [1, 2], "data": ',
+    '"data":[5,6],"inputs":[{"name":"a","datatype":"INT8","shape":[2],"data":',
+]
+LISTS = ["[1,2]", "[3, 4]", "[1]", "[300,1]", "[NaN,1]", "[[1],[2]]", "[1,2],[2]]", '["]",1]', "[1"]
+TAILS = ["}]}", '}],"id":"last"}', ',"data":[8,9]}]}', '}],"outputs":[{"name":"y"}]}']
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_requests_that_are_all_json_decode_as_each_would_alone(means, head):
+    layouts = LayoutCache(*means)
+    for tail, opening, numbers in itertools.product(TAILS, OPENINGS, LISTS):
+        sent = "model", 3, (opening + head + numbers + tail).encode(), None
+        assert outcome(layouts.decode, *sent) == outcome(http_infer.decode, *sent, *means)
+
+
+def test_new_numbers_need_no_checking_of_the_rest(means, monkeypatch):
+    layouts = LayoutCache(*means)
+    layouts.decode("model", 3, f"{{{HEADS[1]}[1, 2]{TAILS[0]}".encode(), None)
+    monkeypatch.delattr(http_infer, "decode")
+    decoded = layouts.decode("model", 3, f"{{{HEADS[1]}[0.5, 7]{TAILS[0]}".encode(), None)
+    assert decoded.request.inputs["a"].tolist() == [[0.5, 7]]

@@ -460,12 +460,19 @@ class LoopBridge:
         else:
             then(work())
 
-    def reply(self, exchange: Exchange, outputs: Tensors, encode: Callable[[], Reply]) -> None:
+    def reply(
+        self, exchange: Exchange, outputs: Tensors, encode: Callable[..., Reply], *arguments: Any
+    ) -> None:
         """Send what `encode` makes of the outputs. Large outputs are encoded on the pool."""
-        if sum([array.size for array in outputs.values()]) > _MANY_ELEMENTS:
-            return self.run(exchange, encode, lambda reply: exchange.send(200, *reply))
+        elements = 0
+        for array in outputs.values():  # quicker than `sum`
+            elements += array.size
+        if elements > _MANY_ELEMENTS:
+            return self.run(
+                exchange, partial(encode, *arguments), lambda reply: exchange.send(200, *reply)
+            )
         try:
-            parts, headers = encode()
+            parts, headers = encode(*arguments)
         except Exception as error:
             return exchange.send_failure(error)
         return exchange.send(200, parts, headers)

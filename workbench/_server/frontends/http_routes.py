@@ -30,6 +30,7 @@ from workbench._server.frontends.v1.routes import V1Routes
 from workbench._server.runtime import cpu_affinity
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.protocol import compression, generate, http_infer, json_values
+from workbench._triton.protocol.limits import LARGE_BYTES
 
 _NAME = "(?P<name>[^/]+)"
 _MODEL = f"/v2/models/{_NAME}(?:/versions/(?P<version>[0-9]{{1,19}}))?"
@@ -216,8 +217,11 @@ class _Inference:
         self._held_until_ns = 0
 
     def infer(self, exchange: Exchange, model: str, version: int | None) -> None:
-        decode = partial(self._decode, exchange, model, version)
-        self._bridge.decode(exchange, decode, partial(self._queue, exchange))
+        if len(exchange.body) > LARGE_BYTES:
+            decode = partial(self._decode, exchange, model, version)
+            self._bridge.run(exchange, decode, partial(self._queue, exchange))
+        else:  # as `LoopBridge.decode`, without the cost of its closures
+            self._queue(exchange, self._decode(exchange, model, version))
 
     def _decode(self, exchange: Exchange, model: str, version: int | None) -> http_infer.Decoded:
         length = exchange.headers.get(b"inference-header-content-length")
@@ -266,8 +270,7 @@ class _Inference:
         del decoded.request.respond  # it refers back to the request, which would wait for the GC
         if response.error:
             return exchange.send_failure(response.error)
-        encode = partial(self._encode, exchange, decoded, response)
-        return self._bridge.reply(exchange, response.outputs, encode)
+        self._bridge.reply(exchange, response.outputs, self._encode, exchange, decoded, response)
 
     def _encode(
         self, exchange: Exchange, decoded: http_infer.Decoded, response: InferResponse

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +22,10 @@ from workbench._triton.tensors import DTYPES, Array, Tensors, datatype_of, from_
 _MOST_TENSORS = 50_000
 _MOST_LAYOUTS, _LONGEST_CACHED_JSON = 256, 4096
 _LEADING_ID = re.compile(rb'\{"id":"([ !#-\[\]-~]*)",')
-# A later id, a tensor in the JSON, a region that may go away, or an escape or UTF-16 to hide one.
-_NOT_CACHED = re.compile(rb'"id"|"data"|shared_memory|\\|\0')
+_DATA = re.compile(rb'"data"\s*:\s*(?=\[)')
+# A later id, a region that may go away, or an escape or UTF-16, which could hide either.
+_NOT_CACHED = re.compile(rb'"id"|shared_memory|\\|\0')
+_NO_PARAMETERS: Parameters = {}
 
 
 @dataclass(slots=True)
@@ -78,16 +81,32 @@ def decode(
 class _Layout(NamedTuple):
     # Each input's name, shape and type, and where its bytes begin and end after the JSON.
     inputs: list[tuple[str, tuple[int, ...], np.dtype[Any], int, int]]
-    size: int  # of all those bytes
+    size: int | None  # of those bytes; None if the one input is a list in the JSON
     outputs: dict[str, Parameters]
     parameters: Parameters
     all_binary: bool
 
+    def read(self, body: bytes, length: int | None, numbers: bytes) -> Tensors:
+        """The request's tensors, or none if they do not fit this layout."""
+        tensors = {}
+        if length is None and self.size is None:
+            ((name, shape, dtype, _, _),) = self.inputs
+            try:
+                data = orjson.loads(numbers)
+                tensors[name] = json_values.read_tensor(name, datatype_of(dtype), shape, data)
+            except (orjson.JSONDecodeError, RequestError):
+                return {}
+        elif length is not None and self.size == len(body) - length:
+            for name, shape, dtype, start, end in self.inputs:
+                tensors[name] = np.ndarray(shape, dtype, body[length + start : length + end])
+        return tensors
+
 
 class LayoutCache:
-    """Skips parsing and checking the JSON of a binary request, if it has been seen before.
+    """Skips parsing and checking a request's JSON, if the same JSON has been seen before.
 
-    A client sends the same JSON with each request, apart from the id that it puts first.
+    A client sends the same JSON with each request, apart from the id that it puts first and the
+    numbers of a tensor.
     """
 
     def __init__(self, shared: SharedMemory, limits: Limits) -> None:
@@ -96,34 +115,48 @@ class LayoutCache:
 
     def decode(self, model: str, version: int | None, body: bytes, length: int | None) -> Decoded:
         """The same result or error as the function `decode`."""
-        if not length or length > _LONGEST_CACHED_JSON:
-            return decode(model, version, body, length, self._shared, self._limits)
-        text, request_id = body[:length], ""
-        if match := _LEADING_ID.match(text):
-            text, request_id = b"{" + text[match.end() :], match[1].decode()
-        layout = self._known.get(text)
-        if layout is None or layout.size != len(body) - length:
-            decoded = decode(model, version, body, length, self._shared, self._limits)
-            if not _NOT_CACHED.search(text):
-                self._remember(text, decoded)
-            return decoded
-        inputs = {}
-        for name, shape, dtype, start, end in layout.inputs:
-            inputs[name] = np.ndarray(shape, dtype, body[length + start : length + end])
-        outputs, parameters = layout.outputs.copy(), layout.parameters.copy()
-        request = InferRequest(model, version, inputs, request_id, outputs, parameters)
-        return Decoded(request, layout.all_binary)
+        text, request_id, numbers = body[: min(length or 0, _LONGEST_CACHED_JSON + 1)], "", b""
+        if not (layout := self._known.get(text)):
+            text, request_id, numbers = _split_body(body, length)
+            layout = self._known.get(text)
+        if layout and (inputs := layout.read(body, length, numbers)):
+            outputs, parameters = layout.outputs.copy(), layout.parameters.copy()
+            request = InferRequest(model, version, inputs, request_id, outputs, parameters)
+            return Decoded(request, layout.all_binary)
+        decoded = decode(model, version, body, length, self._shared, self._limits)
+        if text and not _NOT_CACHED.search(text):
+            self._remember(text, decoded, None if length is None else len(body) - length)
+        return decoded
 
-    def _remember(self, text: bytes, decoded: Decoded) -> None:
+    def _remember(self, text: bytes, decoded: Decoded, size: int | None) -> None:
         request, inputs, end = decoded.request, [], 0
         for name, array in request.inputs.items():
             if array.dtype.hasobject or not array.size:
                 return
             inputs.append((name, array.shape, array.dtype, end, end := end + array.nbytes))
+        if text.count(b'"data"') != (size is None) or (size is None and len(inputs) != 1):
+            return
         if len(self._known) >= _MOST_LAYOUTS:
             self._known.clear()
         outputs, parameters = request.outputs.copy(), request.parameters.copy()
-        self._known[text] = _Layout(inputs, end, outputs, parameters, decoded.all_binary)
+        self._known[text] = _Layout(inputs, size, outputs, parameters, decoded.all_binary)
+
+
+def _split_body(body: bytes, length: int | None) -> tuple[bytes, str, bytes]:
+    """The JSON that may repeat, if any; the id; and the flat list of a request that is all JSON."""
+    start = end = length or 0
+    if length is None and (data := _DATA.search(body, 0, _LONGEST_CACHED_JSON)):
+        start, end, length = data.end(), body.find(b"]", data.end()) + 1, len(body)
+    if not length or start > end or length - (end - start) > _LONGEST_CACHED_JSON:
+        return b"", "", b""
+    if end - start > LARGE_BYTES:
+        return b"", "", b""
+    numbers = body[start:end]
+    if numbers and (numbers.rfind(b"[") or b'"' in numbers):  # that bracket was not the list's end
+        return b"", "", b""
+    if match := _LEADING_ID.match(body, 0, start):
+        return b"{" + body[match.end() : start] + body[end:length], match[1].decode(), numbers
+    return body[:start] + body[end:length], "", numbers
 
 
 def decode_raw(contract: Contract, version: int | None, body: bytes, limits: Limits) -> Decoded:
@@ -152,23 +185,33 @@ def encode(
     """The JSON, and the binary tensors that follow it."""
     request, outputs, binaries = decoded.request, [], []
     for name, array in response.outputs.items():
-        output = {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
-        asked = request.outputs.get(name, {})
+        asked = request.outputs.get(name) or _NO_PARAMETERS
         if "shared_memory_region" in asked:
             shared.write(name, asked, to_raw(array))
+            rest = b""
         elif asked.get("binary_data", decoded.all_binary):
             binaries.append(raw := to_raw(array))
-            output["parameters"] = {"binary_data_size": len(raw)}
+            rest = b',"parameters":{"binary_data_size":%d}' % len(raw)
         else:
-            data = json_values.dumps(json_values.write_tensor(name, array))
-            output["data"] = orjson.Fragment(data)
-        outputs.append(output)
-    fields: dict[str, Any] = {"id": request.id} if request.id else {}
-    fields["model_name"], fields["model_version"] = request.model, str(request.version)
+            rest = b',"data":' + json_values.dumps(json_values.write_tensor(name, array))
+        outputs.append(b"{%b%b}" % (_output_fields(name, array.dtype, array.shape), rest))
+    fields = _model_fields(request.model, request.version)
+    if request.id:
+        fields = b'"id":%b,%b' % (orjson.dumps(request.id), fields)
     if response.parameters:
-        fields["parameters"] = orjson.Fragment(json_values.dumps(response.parameters))
-    fields["outputs"] = outputs
-    return orjson.dumps(fields), binaries
+        fields += b',"parameters":' + json_values.dumps(response.parameters)
+    return b'{%b,"outputs":[%b]}' % (fields, b",".join(outputs)), binaries
+
+
+# Most of a reply's JSON is the same each time, so it is put together from remembered parts.
+@lru_cache(256)
+def _model_fields(model: str, version: int | None) -> bytes:
+    return orjson.dumps({"model_name": model, "model_version": str(version)})[1:-1]
+
+
+@lru_cache(1024)
+def _output_fields(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    return orjson.dumps({"name": name, "datatype": datatype_of(dtype), "shape": shape})[1:-1]
 
 
 def _read_json(text: bytes, limits: Limits, whole_body: bool) -> dict[str, Any]:

@@ -162,7 +162,7 @@ class V1Inference:
             self._check_rows()
         else:
             outputs = self._joined()
-            self._bridge.reply(self._exchange, outputs, partial(self._reply, outputs))
+            self._bridge.reply(self._exchange, outputs, self._reply, outputs)
 
     def _reply(self, outputs: Tensors) -> Reply:
         body, now = json_values.dumps(self._encode(outputs)), perf_counter_ns()
