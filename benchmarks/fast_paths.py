@@ -74,6 +74,7 @@ def pairs(server):
     layouts, sent = http_infer.LayoutCache(*means), ("m", None, BODY, len(JSON))
     routes = http_routes.HttpRoutes(server._core._listeners.operations, access, None)
     contract, request = server._core.served("m").contract, InferRequest("m", None, {"x": ROW})
+    keyed = InferRequest("m", None, {"x": ROW}, layout=JSON)
     call = SimpleNamespace(headers={b"host": b"localhost"}, authorized=True)
     text = json.dumps({"inputs": [TENSOR | {"data": ROW.tolist()}]}).encode()
     short = json.dumps({"inputs": [TENSOR | {"shape": [1, 16], "data": [0.5] * 16}]}).encode()
@@ -103,6 +104,10 @@ def pairs(server):
         "Contract's layout memo": (
             lambda: contract.accept(request),
             lambda: contract._check_inputs(request.inputs),
+        ),
+        "JSON as that memo's key": (
+            lambda: contract.accept(keyed),
+            lambda: contract.accept(request),
         ),
         "Joining the open batch": (batching(True), batching(False)),
         "gRPC owner query": (

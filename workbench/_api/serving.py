@@ -19,7 +19,7 @@ from workbench._base.errors import LoadError, RequestError
 from workbench._base.files import FilePath, as_path
 from workbench._server import RuntimeOptions
 from workbench._triton.access import checked_token
-from workbench._triton.network import Listen, NetworkOptions, Tls, exposure
+from workbench._triton.network import Listen, NetworkOptions, Tls, exposure_warning
 
 _USUAL_PORTS = (8000, 8001, 8002)
 _RUNTIME = RuntimeOptions(cache_bytes=64 << 20, drain_seconds=5, reload_on_save=True)
@@ -129,7 +129,7 @@ def serve(
     with _lock:
         server = next((each for each in running_servers() if each._matches(root, ports)), None)
         if server is None:
-            if warning := exposure(network):
+            if warning := exposure_warning(network):
                 warnings.warn(warning, stacklevel=2)
             own_process = _is_fork_of_server if process is None else bool(process)
             server = Server([root], runtime, network, process=own_process)

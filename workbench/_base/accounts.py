@@ -1,4 +1,4 @@
-"""Tells the account that started a server from the others on its host.
+"""Distinguishes the account that started a server from the other accounts on its host.
 
 Both ends of a loopback connection are on this machine. Linux says who owns the other end in a few
 microseconds. Elsewhere that takes a search through the owner's processes, which is too slow for
@@ -48,7 +48,7 @@ class ForbiddenError(WorkbenchError):
 
 @dataclass(frozen=True)
 class Caller:
-    admitted: bool  # for more than health probes
+    admitted: bool  # whether it may make calls other than health probes
     may_control: Callable[[], bool]
 
     def check_control(self) -> None:

@@ -1,7 +1,7 @@
 """Shares out the process's limit on open files, so that clients cannot take the kernel's own.
 
 A quarter of the limit is kept for the kernel. gRPC takes a fixed cap when it starts, so up to a
-quarter is promised to the gRPC servers in advance. Other clients may have the rest. A new
+quarter is allotted to the gRPC servers in advance. Other clients may have the rest. A new
 descriptor gets the lowest free number, so that number tells how full the process is.
 """
 
@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 from workbench._base.forks import after_fork
 
 _WANTED = 10_240 if sys.platform == "darwin" else 65_536  # macOS may refuse more
-_FEWEST_PROMISED = 4
-_promised: WeakKeyDictionary[object, int] = WeakKeyDictionary()
-after_fork(_promised.clear)
+_FEWEST_ALLOTTED = 4
+_allotted: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+after_fork(_allotted.clear)
 
 if sys.platform == "win32":
 
@@ -41,23 +41,24 @@ else:
         return 2**31 - 1 if value == resource.RLIM_INFINITY else value
 
 
-def promise(owner: object) -> int:
+def allot(owner: object) -> int:
     """How many connections a gRPC server may take. Half of what is left stays for later ones."""
-    left = limit() // 4 - sum(_promised.values())
-    return _promised.setdefault(owner, max(left // 2, _FEWEST_PROMISED))
+    left = limit() // 4 - sum(_allotted.values())
+    return _allotted.setdefault(owner, max(left // 2, _FEWEST_ALLOTTED))
 
 
 def release(owner: object) -> None:
-    _promised.pop(owner, None)
+    _allotted.pop(owner, None)
 
 
 def is_reserved(descriptor: int) -> bool:
     """Whether this new descriptor lies beyond those that a client may keep."""
     quarter = limit() // 4
-    return descriptor >= 3 * quarter - min(quarter, sum(_promised.values()))
+    return descriptor >= 3 * quarter - min(quarter, sum(_allotted.values()))
 
 
 def refusal(what: str) -> str:
+    """The message for a client that is refused for lack of open files."""
     return (
         f"the server takes no more {what}, to keep within its limit of {limit()} open files; "
         "close some, or raise the hard limit (ulimit -Hn) and start it again"

@@ -16,7 +16,7 @@ from workbench._base.errors import LoadError, UnavailableError
 from workbench._deploy.deployment import Replicas, refuse_sequences, requests_to_fill, select_models
 from workbench._deploy.ray_cluster import start_private_cluster
 from workbench._triton.config import ModelConfig
-from workbench._triton.network import Listen, claim, is_loopback, url_of
+from workbench._triton.network import Listen, is_loopback, open_listener, url_of
 
 APPLICATION = "workbench"
 # Serve's own limit of 5 would keep every batch below that size.
@@ -51,7 +51,7 @@ class RayApplication:
                 host = f"[{listen.address}]" if ":" in listen.address else listen.address
                 self.url = f"{host}:{listen.port}"
             else:
-                with claim("HTTP", listen, self.notices) as claimed:  # free again for Serve
+                with open_listener("HTTP", listen, self.notices) as claimed:  # free again for Serve
                     self.url = url_of(claimed)
                     if not (is_open or other_accounts):
                         private_at = claimed.getsockname()[:2]

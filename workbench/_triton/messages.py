@@ -48,6 +48,7 @@ class InferRequest:
     # inputs, and has set `rows` and `shape_key`.
     signature: str = ""
     received_ns: int = 0  # on `time.perf_counter_ns`, like every time in the server
+    layout: Hashable = None  # if set, it is equal only where the inputs' types and shapes are
 
     # Filled in when a model accepts the request.
     queued_ns: int = 0

@@ -58,7 +58,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def exposure(options: NetworkOptions) -> str:
+def exposure_warning(options: NetworkOptions) -> str:
     """A warning if the server listens beyond loopback without a token or without TLS."""
     listens = [each for each in vars(options).values() if isinstance(each, Listen)]
     exposed = [each for each in listens if not is_loopback(each.address)]
@@ -91,7 +91,7 @@ def certified_names(tls: Tls | None) -> list[str]:
     ]
 
 
-def claim(service: str, listen: Listen, notices: list[str]) -> socket.socket:
+def open_listener(service: str, listen: Listen, notices: list[str]) -> socket.socket:
     """A listening socket. `notices` gains a sentence if it is not on the usual port."""
     port = listen.port
     if isinstance(port, bool) or not (isinstance(port, Integral) and 0 <= port <= 65535):
@@ -109,13 +109,13 @@ def claim(service: str, listen: Listen, notices: list[str]) -> socket.socket:
             f"the {service} port {listen.port} is taken on {listen.address}; stop the server that "
             "holds it, or choose another port (0 picks a free one)"
         )
-    claimed = _listen(listen.address, 0)
-    notices.append(f"Port {listen.port} is busy, so {service} is on {claimed.getsockname()[1]}.")
-    return claimed
+    listener = _listen(listen.address, 0)
+    notices.append(f"Port {listen.port} is busy, so {service} is on {listener.getsockname()[1]}.")
+    return listener
 
 
-def url_of(claimed: socket.socket) -> str:
-    host, port = claimed.getsockname()[:2]
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

@@ -27,7 +27,7 @@ from workbench._base.errors import RequestError, UnavailableError, WorkbenchErro
 from workbench._cli import main
 from workbench._triton.access import read_token
 from workbench._triton.client import Endpoint, as_curl, as_python
-from workbench._triton.network import Listen, NetworkOptions, Tls, exposure
+from workbench._triton.network import Listen, NetworkOptions, Tls, exposure_warning
 
 PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
 TOKEN = "s3cret-$'\"token"
@@ -301,13 +301,15 @@ def test_the_same_options_or_none_find_the_running_server(closed):
     ],
 )
 def test_listening_beyond_loopback_names_what_is_missing(address, token, tls, missing):
-    warning = exposure(NetworkOptions(Listen(0), Listen(0, address, tls=tls), None, token=token))
+    warning = exposure_warning(
+        NetworkOptions(Listen(0), Listen(0, address, tls=tls), None, token=token)
+    )
     assert [each for each in ("no token", "no TLS") if each in warning] == missing
     assert bool(warning) == bool(missing)
 
 
 def test_that_warning_reaches_the_user(tmp_path, monkeypatch):
     # The test itself must stay on loopback.
-    monkeypatch.setattr("workbench._server.frontends.http_connection.is_loopback", lambda _: False)
+    monkeypatch.setattr("workbench._triton.network.is_loopback", lambda _: False)
     with pytest.warns(UserWarning, match="no token"), wb.serve(tmp_path, **PORTS) as server:
         assert "no token" in server.notices[0]

@@ -37,9 +37,9 @@ from workbench._triton.network import (
     Listen,
     NetworkOptions,
     Tls,
-    claim,
-    exposure,
+    exposure_warning,
     is_loopback,
+    open_listener,
     url_of,
 )
 
@@ -87,18 +87,18 @@ class Listeners:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._release)
             sockets = {
-                service: on_failure.enter_context(claim(service, listen, self.notices))
+                service: on_failure.enter_context(open_listener(service, listen, self.notices))
                 for service, listen in wanted.items()
                 if listen
             }
-            self.urls = {service: url_of(claimed) for service, claimed in sockets.items()}
-            for service, claimed in sockets.items():
-                forks.withhold_address(self, *claimed.getsockname()[:2])
-                self._add_owner_check(service, claimed, wanted[service])
+            self.urls = {service: url_of(listener) for service, listener in sockets.items()}
+            for service, listener in sockets.items():
+                forks.withhold_address(self, *listener.getsockname()[:2])
+                self._add_owner_check(service, listener, wanted[service])
             if options.grpc:
                 self._start_grpc(sockets.pop("gRPC"), options.grpc.tls)
             on_failure.pop_all()
-        if warning := exposure(options):
+        if warning := exposure_warning(options):
             self.notices.append(warning)
         self._loop: asyncio.AbstractEventLoop = new_event_loop()
         self._loop.set_exception_handler(
@@ -111,8 +111,10 @@ class Listeners:
         self._thread.start()
         asyncio.run_coroutine_threadsafe(self._start_http(sockets), self._loop).result()
 
-    def _add_owner_check(self, service: str, claimed: socket.socket, listen: Listen | None) -> None:
-        options, address = self._options, claimed.getsockname()[:2]
+    def _add_owner_check(
+        self, service: str, listener: socket.socket, listen: Listen | None
+    ) -> None:
+        options, address = self._options, listener.getsockname()[:2]
         has_credentials = options.token or (listen and listen.tls and listen.tls.client_ca)
         if options.allow_other_accounts or has_credentials or not is_loopback(address[0]):
             return
@@ -128,13 +130,13 @@ class Listeners:
             self.notices.append(sentence)
             _log.warning("%s", message)
 
-    def _start_grpc(self, claimed: socket.socket, tls: Tls | None) -> None:
+    def _start_grpc(self, listener: socket.socket, tls: Tls | None) -> None:
         forks.claim_grpc()
-        # gRPC binds for itself. Claiming the port first spares users its log of a failed bind.
-        url, self._grpc_port = url_of(claimed), claimed.getsockname()[1]
-        claimed.close()
+        # gRPC binds for itself. Binding the port first spares users its log of a failed bind.
+        url, self._grpc_port = url_of(listener), listener.getsockname()[1]
+        listener.close()
         handlers = grpc_service.handlers(self.operations, self._owner_checks.get("gRPC"))
-        options, self._grpc_most = self._options, open_files.promise(self)
+        options, self._grpc_most = self._options, open_files.allot(self)
         limits = [
             ("grpc.max_allowed_incoming_connections", self._grpc_most),
             ("grpc.max_receive_message_length", options.max_grpc_bytes),

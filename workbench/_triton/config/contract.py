@@ -178,7 +178,7 @@ class Contract:
     def accept(self, request: InferRequest) -> None:
         """Check a request, note its rows and shapes, and reshape its inputs for the model."""
         inputs = request.inputs
-        layout = tuple([(n, a.dtype, a.shape) for n, a in inputs.items()])
+        layout = request.layout or tuple([(n, a.dtype, a.shape) for n, a in inputs.items()])
         known = self._accepted.get(layout)
         if known is None:
             known = self._check_inputs(inputs)

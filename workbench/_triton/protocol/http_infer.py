@@ -122,6 +122,7 @@ class LayoutCache:
         if layout and (inputs := layout.read(body, length, numbers)):
             outputs, parameters = layout.outputs.copy(), layout.parameters.copy()
             request = InferRequest(model, version, inputs, request_id, outputs, parameters)
+            request.layout = text
             return Decoded(request, layout.all_binary)
         decoded = decode(model, version, body, length, self._shared, self._limits)
         if text and not _NOT_CACHED.search(text):
