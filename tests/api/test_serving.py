@@ -97,9 +97,9 @@ model = wb.serve({str(tmp_path)!r}, **{FREE})['m']
 print(model.infer([[1, 2]], protocol='grpc')['y'].sum(), flush=True)
 if not os.fork(): os.execv('/bin/sh', ['sh', '-c', ':'])  # as a notebook's ! does
 os.wait()"""
-    done = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
-    )
+    # Python 3.12 warns of any fork in a process that has threads.
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "6.0\n", "")
 
 

@@ -208,7 +208,8 @@ class Server(ShownAsTable):
     def load(self, name: str) -> Model:
         """Load the model `name` as it is stored now, and return its `Model`.
 
-        If the load fails, this raises the reason, and any version that was serving goes on.
+        A Python model or a function is started anew even if its files have not changed. If the load
+        fails, this raises the reason, and any version that was serving goes on.
         """
         self._check_running()
         self._core.load(self[name].name)
@@ -332,7 +333,7 @@ class Server(ShownAsTable):
             stored, files = [], []
         state, reason = status.state, status.reason
         idle = ("UNAVAILABLE", "not selected by version_policy" if status.configs else reason)
-        states = {n: s for n, s in status.version_states.items() if s[1] != "unloaded"}
+        states = {n: s for n, s in status.version_states.items() if n not in status.unloaded}
         config = status.newest
         return {
             "name": name,

@@ -4,13 +4,13 @@ import argparse
 from pathlib import Path
 
 from workbench._base.errors import ConflictError
-from workbench._base.files import as_path
+from workbench._base.files import as_output_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="a model's file or folder")
-    add("-o", "--output", type=Path, metavar="PATH", help="write the config to this new file")
+    add("-o", "--output", metavar="PATH", help="write the config to this new file")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         # As comments, so that all of the output can be saved as a config.
         print(*(f"# {line}" for line in table.splitlines()), "", config, sep="\n", end="")
         return 0
-    target = as_path(args.output)
+    target = as_output_path(args.output)
     target = target / "config.pbtxt" if target.is_dir() else target
     with explained(f"write {target}"):
         if target.is_file():

@@ -18,7 +18,8 @@ from workbench._debug.onnx_nodes import (
     largest,
     pair_nodes,
 )
-from workbench._debug.tensor_display import are_probabilities, is_float, picture, summary
+from workbench._debug.tensor_display import are_probabilities, picture, summary
+from workbench._models.loading.agreement import is_float
 from workbench._triton.casting import wire_array
 from workbench._triton.tensors import Array, Tensors, format_shape
 

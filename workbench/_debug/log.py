@@ -13,7 +13,7 @@ from typing import Any
 
 from workbench._base.display import ShownAsTable, Table, note, table, tag, to_html
 from workbench._base.errors import NotFoundError, RequestError, WorkbenchError
-from workbench._base.files import as_path, write_file
+from workbench._base.files import as_output_path, write_file
 from workbench._debug.tensor_display import type_and_shape
 from workbench._models.backends.python.backend import LogLine
 from workbench._server import KEPT_BATCHES, KEPT_BYTES, KeptBatch, ServerCore
@@ -96,7 +96,7 @@ class Capture(ShownAsTable):
             suffix = ".bin" if binary else ".json"
             names = (Path(f"input{f'-{n}' * (n > 1)}{suffix}") for n in count(1))
             path = next(name for name in names if not name.exists())
-        file = as_path(path).absolute()
+        file = as_output_path(path).absolute()
         if binary and file.suffix == ".json":
             raise RequestError(
                 "JSON cannot hold this request's FP16, BF16 or raw bytes; "

@@ -14,7 +14,8 @@ import numpy as np
 
 from workbench._base.errors import ModelError
 from workbench._debug.adapters import Runner
-from workbench._debug.tensor_display import is_float, non_finite
+from workbench._debug.tensor_display import non_finite
+from workbench._models.loading.agreement import is_float
 from workbench._triton.tensors import Array, Tensors, datatype_of
 
 # As a fraction of the tensor's largest value, by the narrowest type in either graph.

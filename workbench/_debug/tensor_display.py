@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench._base.display import Child, count_of, tag
 from workbench._debug.images import tensor_picture
+from workbench._models.loading.agreement import is_float
 from workbench._triton.tensors import Array, datatype_of, format_shape
 
 _LISTED_VALUES = 16
@@ -21,10 +22,6 @@ class ClassScore(NamedTuple):
     number: int
     label: str
     score: float
-
-
-def is_float(array: Array) -> bool:
-    return "float" in array.dtype.name  # bfloat16 is not one of NumPy's floating types
 
 
 def are_probabilities(scores: Array) -> bool:

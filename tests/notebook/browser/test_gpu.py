@@ -3,21 +3,21 @@
 from playwright.sync_api import expect
 
 READINGS = """
-from workbench import _gpus
-real_readings = _gpus.readings
-_gpus.readings = lambda: [
-    _gpus.Reading(0, "a", "Made-up <b>GPU", 0.62, 3 << 30, 24 << 30, None, None, None),
-    _gpus.Reading(1, "b", "Partitioned GPU", None, 1 << 30, 10 << 30, None, None, None),
+from workbench._base import gpus
+real_readings = gpus.readings
+gpus.readings = lambda: [
+    gpus.Reading(0, "a", "Made-up <b>GPU", 0.62, 3 << 30, 24 << 30, None, None, None),
+    gpus.Reading(1, "b", "Partitioned GPU", None, 1 << 30, 10 << 30, None, None, None),
 ]
 """
 BUILD = """
 import time
-from workbench import _progress
+from workbench._base import progress
 folder = server.repository / "mnist"
-with _progress.reported(folder, "Building the FP16 TensorRT engine") as step:
+with progress.reported(folder, "Building the FP16 TensorRT engine") as step:
     step.fraction = 0.4
     built = folder / ".built"
-    _progress.wait_showing(folder, lambda seconds: time.sleep(seconds) or built.exists())
+    progress.wait_showing(folder, lambda seconds: time.sleep(seconds) or built.exists())
 built.unlink()
 """
 
@@ -30,7 +30,7 @@ def test_the_dashboard_has_a_row_for_each_gpu(lab, open_tab, mnist, screenshot):
         expect(gpus).to_contain_text("Use not reported")
         screenshot("gpus")
     finally:
-        lab.execute("_gpus.readings = real_readings")
+        lab.execute("gpus.readings = real_readings")
 
 
 def test_a_build_shows_in_the_waiting_cell_and_in_the_app(lab, open_tab, mnist, screenshot):

@@ -84,10 +84,8 @@ class Host(Protocol):
 class NoHost:
     """Stands in for the server when there is none."""
 
-    refusal = "no server is running, so a model cannot call other models"
-
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise UnavailableError(self.refusal)
+        raise UnavailableError("no server is running, so a model cannot call other models")
 
     submit = route = load = unload = _refuse
 

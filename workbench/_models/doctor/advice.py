@@ -110,7 +110,8 @@ def scalars(written: ModelConfig, served: ModelConfig) -> Iterator[Finding]:
 def stateful_instances(written: ModelConfig, plan: Plan) -> Iterator[Finding]:
     if not plan.keeps_state:
         return
-    cause, count = "the model changes its own variables or tables", len(plan.placements)
+    cause = "the model changes its own variables or tables, or draws random numbers"
+    count = len(plan.placements)
     one = [("instance_group", [{"count": 1}])]
     fix = Fix("write one instance_group, with count: 1", (), one, certain=False)
     if len(written.instance_group) == 1 and written.instance_group[0].count != 1:

@@ -62,7 +62,7 @@ export default definePanel("repository", (panel) => {
         action(state === "READY" ? "Reload" : "Load", name, "load"),
         state === "READY" && action("Unload", name, "unload"),
       ),
-      model.reason && note(model.reason === "unloaded" ? "idle" : "warning", model.reason),
+      model.reason && note(model.unloaded ? "idle" : "warning", model.reason),
       h(
         ".wb-versions",
         {},

@@ -27,6 +27,7 @@ class RepositoryPanel(Panel):
             {
                 **model,
                 "files": model["files"][:_FILES_SHOWN],
+                "unloaded": self._is_unloaded(model["name"]),
                 "file_count": len(model["files"]),
                 "bytes": sum(size for _, size in model["files"]),
             }
@@ -34,6 +35,10 @@ class RepositoryPanel(Panel):
         ]
         path = str(self._server.repository)
         return {"path": path, "models": models, "sources": list(keras_models.find())}
+
+    def _is_unloaded(self, name: str) -> bool:
+        status = self._server._core.status(name)
+        return bool(status.unloaded) and not (status.configs or status.error)
 
     def _on_load(self, name: str) -> None:
         self._server.load(name)
