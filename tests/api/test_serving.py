@@ -247,6 +247,6 @@ def test_a_python_model_reloads_when_the_data_beside_its_config_changes(server):
     (folder / "1/model.py").write_text(NEVER_LOADS.replace("time.sleep(600)", ""))
     (folder / "data/words.txt").write_text("cat")
     server.load("reader")
-    assert server._core._runtime.load("reader") == ""
+    assert server._core._runtime.load("reader", rebuild=False) == ""
     (folder / "data/words.txt").write_text("cat dog")
-    assert server._core._runtime.load("reader") == "reloaded"
+    assert server._core._runtime.load("reader", rebuild=False) == "reloaded"
