@@ -12,6 +12,7 @@ A model's own environment runs this module too, so it must work on Python 3.10.
 """
 
 import codecs
+import faulthandler
 import importlib
 import io
 import json
@@ -337,6 +338,13 @@ def run_child() -> None:
     _die_with_parent(lifeline)
     with suppress(EOFError):
         importlib.import_module(module).main(*map(Channel, connections), *arguments)
+
+
+def report_crashes(*, all_threads: bool) -> None:
+    """Have a crash in native code print the line of Python that led to it."""
+    # Since 3.14 the C stack follows, which would push that line out of the last output.
+    options = {"c_stack": False} if sys.version_info >= (3, 14) else {}
+    faulthandler.enable(all_threads=all_threads, **options)
 
 
 def _die_with_parent(lifeline: socket.socket) -> None:

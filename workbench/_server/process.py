@@ -5,7 +5,6 @@ interrupt that call. The server sends (call id, pickled reply), or a log record.
 kernel's main thread runs on the server's main thread, so that an interrupt can reach it.
 """
 
-import faulthandler
 import logging
 import signal
 import sys
@@ -21,7 +20,13 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from workbench._base.child_process import EXIT_SECONDS, Channel, ChildProcess, start_thread
+from workbench._base.child_process import (
+    EXIT_SECONDS,
+    Channel,
+    ChildProcess,
+    report_crashes,
+    start_thread,
+)
 from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._base.files import TemporaryFolder
 from workbench._models.loading.options import RuntimeOptions
@@ -194,7 +199,7 @@ class _CallHandler:
 
 
 def main(channel: Channel, log_level: str, temporary_folder: str) -> None:
-    faulthandler.enable(all_threads=False)  # a crash in native code then prints its line
+    report_crashes(all_threads=False)
     TemporaryFolder.default_parent = temporary_folder
     handler = _CallHandler()
     _log.setLevel(int(log_level))

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._base.frameworks import importing_frameworks
@@ -98,14 +98,12 @@ class OutOfProcessBackend(Backend):
     def describe(self, source: ModelSource) -> Signature:
         if os.name != "posix":
             raise LoadError(f"{self.name} models need Linux or macOS; on Windows, use WSL")
-        found: tuple[Signature, Sequence[int]]
         try:
             with self._python.temporary_process(source, _RUNNER) as process:
-                found = process.call("describe", type(self), _serialized(source))
+                signature, self._gpus = process.call("describe", type(self), _serialized(source))
         except FailureError as error:
             raise as_load_error(error.failure) from None
-        signature, self._gpus = found
-        return signature
+        return cast(Signature, signature)
 
     def gpus(self) -> Sequence[int]:
         """As the last `describe` found them, which saves starting a process to ask."""

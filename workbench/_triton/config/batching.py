@@ -12,6 +12,7 @@ from workbench._triton.config.parsing import parse
 from workbench._triton.config.paths import keyed
 from workbench._triton.config.proto import ModelConfig
 from workbench._triton.config.rules_tensors import listed_tensors
+from workbench._triton.config.syntax import newline_of
 from workbench._triton.tensors import Signature
 
 BATCH_SIZE = 32
@@ -179,6 +180,10 @@ def edit_served_batching(text: str, served: ModelConfig | None, **settings: Any)
     may_gain_axis = served and not served.max_batch_size and served.backend not in ("", "python")
     if settings.get("max_batch_size") and may_gain_axis:
         text = with_batch_axis(text)
+    if settings.get("max_batch_size") and served and not served.max_batch_size:
+        # A guessed size that the row check refused becomes the user's once its comment is gone.
+        newline = newline_of(text)
+        text = text.replace(_BATCHES.replace("\n", newline), newline)
     return edit_batching(text, **settings)
 
 

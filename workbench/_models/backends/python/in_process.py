@@ -79,7 +79,11 @@ class LocalModel(Runner):
             server = _Link(self._services, str(source.file.parent))
             undo.enter_context(patch.object(link, "current", server))
             # A kernel runs its cells inside an event loop, and an async model needs its own.
-            undo.callback(asyncio._set_running_loop, asyncio._get_running_loop())
+            loop = asyncio._get_running_loop()
+            if loop and (task := asyncio.current_task()):
+                asyncio._leave_task(loop, task)
+                undo.callback(asyncio._enter_task, loop, task)
+            undo.callback(asyncio._set_running_loop, loop)
             asyncio._set_running_loop(None)
             undo.callback(self._close)
             yield

@@ -6,7 +6,6 @@ so that a plain batch passes through no other thread.
 """
 
 import contextlib
-import faulthandler
 import importlib.util
 import inspect
 import json
@@ -25,7 +24,7 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from workbench._base.child_process import Channel, start_thread
+from workbench._base.child_process import Channel, report_crashes, start_thread
 from workbench._models.backends.python import pb_utils
 from workbench._models.backends.python.messages import (
     Failure,
@@ -295,7 +294,7 @@ def _pass_breakpoints(name: str) -> None:
 
 def main(calls: Channel, services: Channel, runner: str, name: str, folder: str, file: str) -> None:
     """Answer calls to the methods of the class that `runner` names, until `finalize`."""
-    faulthandler.enable()  # a crash in native code then prints the model's line
+    report_crashes(all_threads=True)
     sys.dont_write_bytecode = True  # __pycache__ does not belong in a model repository
     link.current = ServerLink(services, os.path.dirname(file))  # noqa: PTH120 - it stays text
     _pass_breakpoints(name)
