@@ -1,7 +1,6 @@
 """A batch axis that the user did not write is kept only if the model's rows are independent."""
 
 import os
-import re
 import shutil
 import threading
 import time
@@ -171,10 +170,10 @@ def test_a_size_from_add_is_tested_again_for_other_files(server, tmp_path, copie
     assert (model.config["max_batch_size"], copies) == (32, [])
     shutil.copytree(tmp_path / "sum/1", server.repository / f"m/{version}", dirs_exist_ok=True)
     assert server.load("m").infer(ONES)["y"][-1].tolist() == [100, 100]
-    assert any("delete the comment above" in notice for notice in model.notices)
+    assert any("configure(max_batch_size=32)" in notice for notice in model.notices)
     exported = server.export(tmp_path / "out").repository / "m/config.pbtxt"
     assert parse(exported.read_text()).max_batch_size == 0
-    model.apply(re.sub("#.*", "", model.config_text))
+    model.configure(max_batch_size=32)
     assert model.config["max_batch_size"] == 32
 
 

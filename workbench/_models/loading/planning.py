@@ -256,7 +256,7 @@ def completed_config(
     completed = backend.complete(replace(source, config=config), replace(autofill, enabled=False))
     cause = f"the model is not batched, because {verdict.reason}. If its first axis is a batch"
     if guessed:
-        advice = "delete the comment above max_batch_size in config.pbtxt"
+        advice = f"call configure(max_batch_size={size}), or delete the comment above that setting"
         return completed, [warning(f"{cause} all the same, {advice}", "max_batch_size")]
     line = f"write max_batch_size: {size}"
     fix = setting(line, "max_batch_size", size, certain=False)
