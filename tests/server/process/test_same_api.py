@@ -15,7 +15,7 @@ AGAIN = {
     "deploy/test_export.py": ["cannot_travel", "tuned_savedmodel"],
     "models/doctor/test_folders.py": ["mended_member", "external_weights"],
     "lab/test_observing.py": ["a_trace", "live_timeline", "kept_by_name"],
-    "debug/replay/test_captures.py": ["its_traceback", "its_source", "late_failure"],
+    "debug/replay/test_captures.py": ["its_traceback", "its_source"],
     "debug/replay/test_debugger.py": ["as_it_was", "failed_load", "cannot_be_replayed"],
     "lab/simulation/test_live.py": ["measurements_are_kept", "the_tuner", "made_up_inputs"],
     "notebook/panels/test_panels.py": ["every_panel", "timer_runs", "second_dashboard"],
