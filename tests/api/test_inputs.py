@@ -133,6 +133,19 @@ def test_the_tabular_backends_are_all_listed(served):
 
 
 @pytest.mark.extra("sklearn", "pandas")
+def test_a_named_frame_is_never_matched_by_position_to_a_named_model(served, models):
+    import pandas
+    from sklearn.linear_model import LinearRegression
+
+    people = pandas.DataFrame({"age": [20.0, 30, 50], "income": [9.0, 1, 4]})
+    served.add("age", LinearRegression().fit(people, people["age"]))
+    for frame in (pandas.DataFrame({"income": [100], "age": [30]}), pandas.DataFrame([[30, 100]])):
+        assert models["age"].infer(frame)["prediction"].item() == pytest.approx(30)
+    with pytest.raises(wb.WorkbenchError, match=r"lacks the columns \['age', 'income'\]"):
+        models["age"].infer(pandas.DataFrame({"Income": [100], "Age": [30]}))
+
+
+@pytest.mark.extra("sklearn", "pandas")
 def test_none_means_missing_to_a_tabular_model(served, models):
     import pandas
     from sklearn.tree import DecisionTreeRegressor

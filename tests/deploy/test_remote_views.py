@@ -6,7 +6,7 @@ import pytest
 import workbench as wb
 from tests.triton.client.plain_server import wait_until
 from workbench._api import remote as remote_module
-from workbench._deploy.ray_serving import added_up
+from workbench._deploy.deployment import added_up
 
 
 def report(requests, size, version="1", last=0):

@@ -71,3 +71,9 @@ def test_each_environment_variable_in_the_code_is_listed():
             used.update(re.findall(r"[\"']([A-Z][A-Z0-9_]{3,})[\"']", place))
     assert {"XDG_CACHE_HOME", "PYTHONIOENCODING"} <= used
     assert used <= set(re.findall(r"\w+", PAGES["reference/environment"].read_text()))
+
+
+def test_the_files_that_the_architecture_page_names_are_there():
+    paths = [span for span in code_spans(PAGES["architecture"]) if re.match(r"_\w+/", span)]
+    assert len(paths) > 20
+    assert [path for path in paths if not (CHECKOUT / "workbench" / path).exists()] == []

@@ -385,7 +385,9 @@ class Model(BaseModel):
         It takes a second or two. `inputs` and `shapes` say what to run, as for `start_load`. Later
         predictions use the latest curve.
         """
-        return self._study.curve(self._subject(inputs, shapes), threading.Event(), fresh=True)
+        return self._measurement_cache.curve(
+            self._measured_model(inputs, shapes), threading.Event(), fresh=True
+        )
 
     def simulate(
         self,
@@ -419,7 +421,7 @@ class Model(BaseModel):
         cost. `inputs` and `shapes` say what to measure with, if random inputs do not suit the
         model.
         """
-        subject = self._subject(inputs, shapes)
+        subject = self._measured_model(inputs, shapes)
         cases = cases_of(
             subject.base_config,
             subject.request_specs,
@@ -443,9 +445,11 @@ class Model(BaseModel):
         `settings` are any of the arguments of `configure`. `cost`, `inputs` and `shapes` are as for
         `simulate`.
         """
-        subject = self._subject(inputs, shapes)
+        subject = self._measured_model(inputs, shapes)
         setup = subject.base_config.changed(settings)
-        curve = _curve(cost) or self._study.curve(subject, threading.Event(), fresh=False)
+        curve = _curve(cost) or self._measurement_cache.curve(
+            subject, threading.Event(), fresh=False
+        )
         return Stepper(self.name, setup, curve)
 
     def tune(
@@ -471,7 +475,7 @@ class Model(BaseModel):
         if not isinstance(arrivals, str | None):
             raise RequestError("tune takes 'poisson', 'even' or 'bursty' as arrivals, with a rate")
         traffic = traffic_of(concurrency, rate, arrivals, seed)
-        prepare = partial(self._prepare, self._subject(inputs, shapes), _curve(cost))
+        prepare = partial(self._prepare, self._measured_model(inputs, shapes), _curve(cost))
         editor = ConfigEditor(diff_of, lambda text, base: self.apply(text, base=base))
         tuner = Tuner(prepare, traffic, budget, editor)
         self._server._jobs.add(tuner)
@@ -605,16 +609,16 @@ class Model(BaseModel):
         self, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None
     ) -> Preparation:
         """Prepare a simulator in the background, for a panel, which must not block."""
-        return self._preparation(self._subject(inputs, shapes), cost)
+        return self._preparation(self._measured_model(inputs, shapes), cost)
 
     def _is_calibrated(self, inputs: Inputs = None, shapes: Shapes = None) -> bool:
-        return self._study.is_ready_for(self._subject(inputs, shapes))
+        return self._measurement_cache.is_ready_for(self._measured_model(inputs, shapes))
 
     @property
-    def _study(self) -> MeasurementCache:
-        return self._server._studies.setdefault(self.name, MeasurementCache())
+    def _measurement_cache(self) -> MeasurementCache:
+        return self._server._measurement_caches.setdefault(self.name, MeasurementCache())
 
-    def _subject(self, inputs: Inputs, shapes: Shapes) -> MeasuredModel:
+    def _measured_model(self, inputs: Inputs, shapes: Shapes) -> MeasuredModel:
         self._wait_until_loaded()
         return MeasuredModel(self._core, self.name, inputs, shapes)
 
@@ -630,7 +634,7 @@ class Model(BaseModel):
         stopping: threading.Event,
         advanced: Callable[[float], None],
     ) -> Simulator:
-        simulator = self._study.simulator(subject, cost, stopping, advanced)
+        simulator = self._measurement_cache.simulator(subject, cost, stopping, advanced)
         return replace(simulator, register_job=self._server._jobs.add)
 
     def _table(self) -> Table:

@@ -102,7 +102,7 @@ class Server(ShownAsTable):
         # By model, since every handle on one shares them.
         self._export_notes: dict[str, list[str]] = {}
         self._histories: dict[str, RunHistory] = {}
-        self._studies: dict[str, MeasurementCache] = {}
+        self._measurement_caches: dict[str, MeasurementCache] = {}
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
         self._stop_lock = threading.Lock()
         self._running, self._stopped = True, False

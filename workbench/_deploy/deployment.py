@@ -1,8 +1,9 @@
-"""What an export and a Ray application share: which models they take, and how many replicas."""
+"""A deployment as a whole: which models it takes, how many replicas, and their joint statistics."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from workbench._base.errors import LoadError, NotFoundError
 from workbench._base.ranges import MAX_REPLICAS, whole_number
@@ -11,6 +12,10 @@ from workbench._models.repository.catalog import Catalog
 from workbench._triton.config import ModelConfig, parse
 
 SelectedModels = dict[ModelFolder, ModelConfig]
+Json = dict[str, Any]
+
+APPLICATION = "workbench"  # its name in Ray Serve
+_LABELS = ("name", "version", "batch_size")
 
 
 def select_models(
@@ -79,3 +84,30 @@ def refuse_sequences(configs: Iterable[ModelConfig], router: str, fix: str) -> N
             f"state lives in the replica that saw its start, but {router} may send each request "
             f"to another, and may end a replica at any time. {fix}"
         )
+
+
+def refuse_sequences_on_ray(configs: Iterable[ModelConfig]) -> None:
+    refuse_sequences(configs, "Ray", "Serve such a model from one server, and name the others.")
+
+
+def added_up(reports: Iterable[Json]) -> Json:
+    """The answers of several replicas to the statistics route, as those of one server."""
+    return _merged(list(reports))
+
+
+def _merged(entries: Sequence[Json]) -> Json:
+    keys = dict.fromkeys(key for entry in entries for key in entry)
+    return {key: _total(key, [entry[key] for entry in entries if key in entry]) for key in keys}
+
+
+def _total(key: str, values: list[Any]) -> Any:
+    if key in _LABELS or key == "last_inference":
+        return max(values)
+    if isinstance(values[0], dict):
+        return _merged(values)
+    if not isinstance(values[0], list):
+        return sum(values)
+    alike: dict[tuple[Any, ...], list[Json]] = {}
+    for entry in (entry for entries in values for entry in entries):
+        alike.setdefault(tuple(entry.get(label, 0) for label in _LABELS), []).append(entry)
+    return [_merged(entries) for _, entries in sorted(alike.items())]

@@ -19,8 +19,8 @@ from yarl import URL
 
 from workbench._base.accounts import Address, OwnerCheck
 from workbench._base.errors import LoadError
+from workbench._deploy.deployment import APPLICATION, added_up, refuse_sequences_on_ray
 from workbench._deploy.ray_cluster import keep_replica_on_loopback
-from workbench._deploy.ray_serving import APPLICATION, added_up, refuse_sequences_on_ray
 from workbench._server import RuntimeOptions, ServerCore
 from workbench._triton.network import OPEN_PATHS, Listen, NetworkOptions
 

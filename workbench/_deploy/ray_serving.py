@@ -4,7 +4,7 @@ import logging
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -13,21 +13,19 @@ from typing import Any
 from workbench._base import frameworks
 from workbench._base.cpus import core_count
 from workbench._base.errors import LoadError, UnavailableError
-from workbench._deploy.deployment import Replicas, refuse_sequences, requests_to_fill, select_models
+from workbench._deploy.deployment import (
+    APPLICATION,
+    Replicas,
+    refuse_sequences_on_ray,
+    requests_to_fill,
+    select_models,
+)
 from workbench._deploy.ray_cluster import start_private_cluster
-from workbench._triton.config import ModelConfig
 from workbench._triton.network import Listen, is_loopback, open_listener, url_of
 
-APPLICATION = "workbench"
 # Serve's own limit of 5 would keep every batch below that size.
 _REQUESTS_PER_REPLICA = 4096
 _LOGGING = {"log_level": "ERROR", "enable_access_log": False}
-Json = dict[str, Any]
-_LABELS = ("name", "version", "batch_size")
-
-
-def refuse_sequences_on_ray(configs: Iterable[ModelConfig]) -> None:
-    refuse_sequences(configs, "Ray", "Serve such a model from one server, and name the others.")
 
 
 class RayApplication:
@@ -128,26 +126,3 @@ def _cause(error: Exception, status: Any) -> str:
     messages = [each.message for each in application.deployments.values()] if application else []
     whole, *own = re.split(r"workbench\._\S+Error: ", " ".join(messages) or str(error), maxsplit=1)
     return own[0].strip() if own else f"Ray Serve could not start a replica: {whole}"
-
-
-def added_up(reports: Iterable[Json]) -> Json:
-    """The answers of several replicas to the statistics route, as those of one server."""
-    return _merged(list(reports))
-
-
-def _merged(entries: Sequence[Json]) -> Json:
-    keys = dict.fromkeys(key for entry in entries for key in entry)
-    return {key: _total(key, [entry[key] for entry in entries if key in entry]) for key in keys}
-
-
-def _total(key: str, values: list[Any]) -> Any:
-    if key in _LABELS or key == "last_inference":
-        return max(values)
-    if isinstance(values[0], dict):
-        return _merged(values)
-    if not isinstance(values[0], list):
-        return sum(values)
-    alike: dict[tuple[Any, ...], list[Json]] = {}
-    for entry in (entry for entries in values for entry in entries):
-        alike.setdefault(tuple(entry.get(label, 0) for label in _LABELS), []).append(entry)
-    return [_merged(entries) for _, entries in sorted(alike.items())]

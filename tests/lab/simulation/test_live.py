@@ -130,7 +130,7 @@ def test_measurements_are_kept_while_only_the_batching_changes(model):
 
 def test_measurements_are_not_kept_for_other_weights_inputs_or_functions(server):
     def identity(name, **options):
-        return server[name]._subject(options.get("inputs"), None).identity
+        return server[name]._measured_model(options.get("inputs"), None).identity
 
     dense_network(server.repository / "dense", [4, 4])
     server.load("dense")
@@ -151,12 +151,12 @@ def test_measurements_are_not_kept_for_other_weights_inputs_or_functions(server)
 
 def test_a_cost_curve_is_that_of_the_instances_and_batch_sizes_being_served(model):
     def kept():
-        return model._study.is_ready_for(model._subject(None, None))
+        return model._measurement_cache.is_ready_for(model._measured_model(None, None))
 
     curves = {}
     for count in (1, 2):
         model.configure(instance_count=count)
-        curves[model._subject(None, None).threads] = model._simulator().result().curve
+        curves[model._measured_model(None, None).threads] = model._simulator().result().curve
     assert len(set(curves.values())) == len(curves)
     assert kept()
     model.configure(max_batch_size=128)
@@ -166,7 +166,9 @@ def test_a_cost_curve_is_that_of_the_instances_and_batch_sizes_being_served(mode
 
 def served_delay(model):
     return (
-        model._subject(None, None).base_config.changed({}).settings["max_queue_delay_microseconds"]
+        model._measured_model(None, None)
+        .base_config.changed({})
+        .settings["max_queue_delay_microseconds"]
     )
 
 

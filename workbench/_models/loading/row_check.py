@@ -29,7 +29,7 @@ import numpy as np
 
 from workbench._base.cpus import core_count
 from workbench._base.errors import ModelError, WorkbenchError
-from workbench._base.files import file_identity
+from workbench._base.files import file_identity, write_file
 from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
 from workbench._models.backends.function import FunctionBackend
 from workbench._models.backends.function_copy import throwaway_copy
@@ -57,6 +57,7 @@ from workbench._triton.tensors import DTYPES, Array, Tensors, TensorSpec, format
 _SECONDS, _FUNCTION_SECONDS = 60, 5
 _REMEMBERED = 256
 _RECORD = ".rows-checked"  # hidden, so that Triton, exports and fingerprints all skip it
+_RECORD_VERSION = 1  # a record of any other version only causes a new check
 # Their models may need the config's device, and may be built for no more rows than it allows.
 _BOUND_TO_CONFIG = ("tensorrt", "python")
 _IRRELEVANT_FIELDS = """
@@ -128,7 +129,7 @@ def start_check(
 
 def record_independent(source: ModelSource) -> None:
     """Note in the version's folder that these very files passed, so that no load tests them."""
-    (_version_folder(source) / _RECORD).write_text(_identity(source))
+    write_file(_version_folder(source) / _RECORD, _identity(source).encode())
 
 
 def is_recorded_independent(source: ModelSource) -> bool:
@@ -146,7 +147,8 @@ def _version_folder(source: ModelSource) -> Path:
 def _identity(source: ModelSource) -> str:
     """It survives publishing, which renames the folder, but not a write to a file or a copy."""
     files = [(path.name, file_identity(status)) for path, status in walk(_version_folder(source))]
-    return hashlib.sha256(repr(files).encode() + _relevant_part(source.config)).hexdigest()
+    digest = hashlib.sha256(repr(files).encode() + _relevant_part(source.config)).hexdigest()
+    return f"{_RECORD_VERSION} {digest}\n"
 
 
 def _start(

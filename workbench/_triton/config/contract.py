@@ -156,10 +156,12 @@ class Contract:
         """A column for each input, or else one matrix, which the model reads by position."""
         columns = self._columns()
         missing = [name for name in columns if name not in frame.columns]
-        if len(missing) < len(columns):  # otherwise the model or the frame has no names to go by
+        both_named = self._columns_json and any(isinstance(name, str) for name in frame.columns)
+        if both_named or len(missing) < len(columns):
             if missing:
                 raise RequestError(
-                    f"the data frame lacks the columns {missing}; add or rename them"
+                    f"the data frame lacks the columns {missing}; add or rename them, or send "
+                    f"frame.to_numpy() with the columns in the order {columns}"
                 )
             frame = frame[columns]
         if all(name in frame.columns for name in self.inputs):
