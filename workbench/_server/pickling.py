@@ -1,16 +1,19 @@
 """Pickles what crosses the pipe: plain data, and a notebook's function with all it refers to."""
 
+import contextlib
 import io
 import pickle
 import sys
+from dataclasses import replace
 from typing import Any
 
+import cloudpickle
 from google.protobuf import descriptor_pool, message_factory
 from google.protobuf.message import Message
 
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._models.backends.function import ArrayFunction
-from workbench._models.backends.function_copy import FunctionPickler, load_all
+from workbench._models.backends.function_copy import FunctionPickler, load_afresh, load_all
 
 unpack = pickle.loads
 
@@ -41,25 +44,38 @@ def _error(kind: type[WorkbenchError], arguments: tuple[object, ...]) -> Workben
 
 
 def _reduce_function(function: ArrayFunction) -> tuple[Any, ...]:
-    file = io.BytesIO()
+    """As a whole copy, and for when that fails, with the user's modules referred to by name."""
+    copy, by_name, failure = io.BytesIO(), b"", ""
     try:
-        FunctionPickler(file).dump_all(function)
+        FunctionPickler(copy).dump_all(function)
     except Exception as error:  # each object raises what it likes
-        raise _not_copied(error) from None
-    return _function, (file.getvalue(), sys.path)
+        copy, failure = io.BytesIO(), _brief(error)
+    with contextlib.suppress(Exception):
+        by_name = cloudpickle.dumps(function)
+    if failure and not by_name:
+        raise _not_copied(failure)
+    return _function, (copy.getvalue(), by_name, failure, sys.path)
 
 
-def _function(pickled: bytes, path: list[str]) -> Any:
+def _function(copy: bytes, by_name: bytes, failure: str, path: list[str]) -> Any:
     sys.path += [each for each in path if each not in sys.path]
     try:
-        return load_all(io.BytesIO(pickled))
+        if copy:
+            return load_all(io.BytesIO(copy))
     except Exception as error:
-        raise _not_copied(error) from None
+        failure = _brief(error)
+    try:
+        return replace(load_afresh(by_name), imported_because=failure)
+    except Exception:
+        raise _not_copied(failure) from None
 
 
-def _not_copied(error: Exception) -> LoadError:
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else '':.200}"
+
+
+def _not_copied(cause: str) -> LoadError:
     return LoadError(
-        f"the function cannot be copied to the server's process ({type(error).__name__}: "
-        f"{error}). All that it refers to is copied with it, so make such things inside the "
-        "function, or serve without process=True"
+        f"the function cannot be copied to the server's process ({cause}). Move what it refers to "
+        "into a module that the server can import, or serve without process=True"
     )

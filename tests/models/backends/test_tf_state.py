@@ -1,5 +1,7 @@
 """TensorFlow models that change their own state, or never get it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -159,3 +161,21 @@ def test_a_scalar_input_is_served_with_a_warning_of_triton(tf, served):
     model = served.load("scalar")
     assert answers(model, 1) == [1]
     assert "input 'x' is a scalar" in repr(model.doctor())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("training", [False, True])
+def test_a_dropout_seed_counts_as_state_only_if_its_mask_is_used(tf, served, training, tmp_path):
+    layers, pixels = tf.keras.layers, tf.keras.Input((5, 2))
+    network = tf.keras.Model(pixels, layers.LSTM(3, dropout=0.2)(pixels, training=training))
+    name = f"lstm_{training}"
+    if training:
+        archive = tf.keras.export.ExportArchive()
+        archive.track(network)
+        draw = partial(network, training=True)
+        archive.add_endpoint("serve", lambda x: draw(x), [tf.TensorSpec([None, 5, 2])])
+        archive.write_out(str(served.repository / name / "1/model.savedmodel"), verbose=False)
+    model = served.load(name) if training else served.add(name, network)
+    assert model.config["max_batch_size"] == (0 if training else 32)
+    if not training:
+        assert served.export(tmp_path / "out", models=[name]).repository.exists()

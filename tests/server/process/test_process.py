@@ -72,6 +72,21 @@ def test_a_function_that_cannot_be_copied_is_refused_and_the_earlier_one_serves(
     assert model.infer([[1, 2]])["output"].tolist() == [[-1, -2]]
 
 
+def test_a_module_that_cannot_be_copied_is_imported_afresh(apart, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    code = "import threading\nHERE, K = threading.local(), {}\ndef f(x): return K * x * bool(HERE)"
+    for factor in (2, 30):
+        (tmp_path / "uncopied.py").write_text(code.format(factor))
+        monkeypatch.delitem(sys.modules, "uncopied", raising=False)
+        module = __import__("uncopied")
+        model = apart.add("imported", module.f, example=[[1]])
+        assert model.infer([[1]])["output"].item() == factor
+    module.K = 7
+    with pytest.raises(wb.WorkbenchError, match="another answer to the example"):
+        apart.add("imported", module.f, example=[[1]])
+
+
 def test_a_function_may_come_from_a_folder_added_to_the_path_later(apart, tmp_path, monkeypatch):
     (tmp_path / "late_module.py").write_text("def triple(x): return 3 * x")
     monkeypatch.syspath_prepend(tmp_path)

@@ -154,7 +154,7 @@ def test_add_writes_a_size_only_while_each_version_bears_it_out(server, tmp_path
     for name in ("m", "new"):
         model = server.add(name, tmp_path / "sum/1")
         assert model.infer(ONES)["y"][-1].tolist() == [100, 100]
-        assert any("write max_batch_size: 32" in notice for notice in model.notices)
+        assert any("max_batch_size: 32" in notice for notice in model.notices)
     assert "max_queue_delay_microseconds: 7" in server["m"].config_text
     model.configure(max_batch_size=32)
     assert model.infer(ONES[:3])["y"].shape == (3, 2)
@@ -279,3 +279,10 @@ def test_another_signature_is_cut_only_if_its_own_rows_are_independent(server):
         assert reply.json["predictions"][-1] == [last, last]
         counts = model.statistics()["model_stats"][0]["inference_stats"]
         assert counts["success"]["count"] == requests
+
+
+def test_an_unbatched_function_takes_the_shapes_and_the_load_that_a_batched_one_does(server):
+    model = server.add("centred", lambda x: x - x.mean(), example=np.float32([1, 2]))
+    assert model.config["max_batch_size"] == 0
+    assert model.infer([[1], [3]])["output"].tolist() == [[-1], [1]]
+    assert list(model.cost_curve().ms) == [1]

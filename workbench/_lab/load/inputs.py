@@ -117,8 +117,10 @@ def _made_up(model: Contract, shapes: Shapes, rows: int, *, zero: bool) -> Tenso
     random, request, size = np.random.default_rng(0), {}, 0
     letters = random.integers(ord("a"), ord("z") + 1, (_STRING_COUNT, _STRING_LENGTH), np.uint8)
     words = [row.tobytes() for row in letters]
+    # A model whose guessed batch axis was turned off still takes one row, as it did when batched.
+    takes_rows = not model.batched and all(tensor.dims[:1] == (-1,) for tensor in everything)
     for tensor in wanted or everything:
-        dims = shapes.get(tensor.name, tensor.dims)
+        dims = shapes.get(tensor.name, (1, *tensor.dims[1:]) if takes_rows else tensor.dims)
         if -1 in dims:
             raise _shape_needed(tensor)
         shape = (rows, *dims) if model.batched else dims

@@ -4,9 +4,12 @@ from collections.abc import Container, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from workbench._base.errors import LoadError
 from workbench._models.backends.base import ModelSource
 from workbench._models.backends.function import ArrayFunction, FunctionBackend
+from workbench._models.loading.agreement import allowed_difference, difference_between
 from workbench._models.loading.planning import unbatched_note
 from workbench._models.loading.row_check import RowVerdict, check_rows
 from workbench._models.repository import ModelFolder
@@ -35,24 +38,42 @@ def store_function(
 ) -> list[str]:
     name = folder.name
     write = partial(config_for, name, signature, platform="", backend=FunctionBackend.name)
-    text, notes = folder.read_config(), []
-    if text == write(max_batch_size=0):  # it was written for an earlier function's rows
+    text = folder.read_config()
+    notes = [_check_imported(function, example)] if function.imported_because else []
+    if text == without_batching(write()):  # it was written for an earlier function's rows
         text = None
     if text is not None:
         try:
             complete(parse(text), signature)
         except LoadError:
-            text, notes = None, ["The function's tensors changed, so its config is a new one."]
+            text = None
+            notes.append("The function's tensors changed, so its config is a new one.")
     text = write() if text is None else text
     if has_guessed_batching(text):
         verdict = _check_function(folder, function, signature, parse(text), example)
         if not verdict.independent:
-            text = write(max_batch_size=0) if text == write() else without_batching(text)
+            text = without_batching(text)  # clients send the same shapes either way
             notes.append(unbatched_note(verdict))
     with folder.new_version() as version:
         backend.register(name, version.number, function, signature)
     folder.write_config(text)
     return notes
+
+
+def _check_imported(function: ArrayFunction, example: Tensors) -> str:
+    """A module that the server imports lacks what the notebook has changed in it since."""
+    cause = f"the function could not be copied whole ({function.imported_because})"
+    answers = function.tensors({name: array.copy() for name, array in example.items()})
+    for name, expected in function.example_outputs.items():
+        if difference_between(expected, answers.get(name, np.empty(0))) > allowed_difference(
+            expected
+        ):
+            raise LoadError(
+                f"{cause}, and with your modules imported afresh it gives another answer to the "
+                "example. Set up its state when the module is imported, or serve without "
+                "process=True"
+            )
+    return f"The server imported your modules from their files, because {cause}."
 
 
 def _check_function(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Number
 from typing import Any
 
@@ -33,6 +33,8 @@ class ArrayFunction:
 
     call: Callable[..., Any]
     parameters: tuple[str, ...]  # the inputs that it takes by position
+    example_outputs: Tensors = field(default_factory=dict, compare=False)
+    imported_because: str = ""  # why another process has it by import, and not as a copy
 
     @classmethod
     def learn(cls, call: Callable[..., Any], example: Any) -> tuple["ArrayFunction", Signature]:
@@ -55,10 +57,13 @@ class ArrayFunction:
                 f"the example does not fit the function ({error}); pass a dict of arrays whose "
                 f"keys are its parameters, {', '.join(names)}"
             ) from None
-        function = cls(call, by_position)
-        outputs = {name: _as_tensor(name, value) for name, value in function(inputs).items()}
+        outputs = cls(call, by_position).tensors(inputs)
+        function = cls(call, by_position, {name: array.copy() for name, array in outputs.items()})
         rows = next((len(array) for array in inputs.values() if array.ndim), 0)
         return function, Signature(_specs("input", inputs, rows), _specs("output", outputs, rows))
+
+    def tensors(self, inputs: Tensors) -> Tensors:
+        return {name: _as_tensor(name, value) for name, value in self(inputs).items()}
 
     def __call__(self, inputs: Tensors) -> Mapping[str, Any]:
         if self.parameters:

@@ -10,6 +10,7 @@ original if that is in the same process.
 
 import builtins
 import dis
+import importlib
 import io
 import linecache
 import marshal
@@ -20,7 +21,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -133,6 +134,20 @@ def load_all(file: io.BytesIO) -> Any:
     return value
 
 
+def load_afresh(pickled: bytes) -> Any:
+    """Unpickle, importing the user's modules from their files as they are now.
+
+    Those that this process had imported already are left as they were.
+    """
+    own = [name for name in list(sys.modules) if name != "__main__" and _is_users(name)]
+    earlier = {name: sys.modules.pop(name) for name in own}
+    try:
+        importlib.invalidate_caches()
+        return pickle.loads(pickled)
+    finally:
+        sys.modules.update(earlier)
+
+
 class _Namespace:
     """Loads as an empty module, which the copies of a module's functions share as their globals."""
 
@@ -237,7 +252,8 @@ def throwaway_copy(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
         _ThrowawayPickler(file).dump_all(function)
         file.seek(0)
-        copy: Callable[..., Any] = load_all(file)
+        with suppress(ModelError), _refusing_random_draws():  # rebuilding a Keras model draws
+            copy: Callable[..., Any] = load_all(file)
     except LoadError:
         raise
     except Exception as error:  # each object raises what it likes

@@ -268,6 +268,7 @@ def unbatched_note(verdict: RowVerdict) -> str:
     """For a config that was written with every axis in its dims."""
     return (
         f"The model is not batched, because {verdict.reason}. If its first axis is a batch all the "
-        f"same, write max_batch_size: {BATCH_SIZE} and dynamic_batching {{ }} in config.pbtxt and "
-        f"drop the first -1 of each dims, as configure(max_batch_size={BATCH_SIZE}) does."
+        f"same, call configure(max_batch_size={BATCH_SIZE}). That writes "
+        f"max_batch_size: {BATCH_SIZE} and dynamic_batching {{ }} in config.pbtxt, and takes that "
+        "axis out of the dims."
     )

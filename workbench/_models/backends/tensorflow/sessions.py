@@ -183,7 +183,31 @@ def _ops_run(graph: Any, outputs: Iterable[str]) -> Iterator[str]:
         yield node.op
         for name in _called_by(node):
             if name in functions:
-                nodes += functions.pop(name).node_def
+                nodes += _without_unused_seeds(functions.pop(name))
+
+
+def _without_unused_seeds(function: Any) -> list[Any]:
+    """A function's nodes, less the updates of a seed whose random numbers reach no output.
+
+    Keras's LSTM and GRU draw a dropout mask even for inference, and then do not use it.
+    """
+    nodes = list(function.node_def)
+    draws = {node.name for node in nodes if node.op.startswith("StatelessRandom")}
+    if not draws or draws & _data_sources(nodes, function.ret.values()):
+        return nodes
+    seeds = _data_sources(nodes, draws) - _data_sources(nodes, function.ret.values())
+    return [node for node in nodes if node.op != "AssignVariableOp" or node.input[0] not in seeds]
+
+
+def _data_sources(nodes: Iterable[Any], tensors: Iterable[str]) -> set[str]:
+    """The nodes and arguments whose values flow into these tensors. Control edges carry none."""
+    inputs = {node.name: node.input for node in nodes}
+    waiting, found = list(tensors), set()
+    for tensor in waiting:
+        if not tensor.startswith("^") and (name := tensor.partition(":")[0]) not in found:
+            found.add(name)
+            waiting += inputs.get(name, ())
+    return found
 
 
 def refuse_unset(
