@@ -34,7 +34,9 @@ EXAMPLES = {
     "FILE": "models/m/1/model.onnx",
 }
 # A command's name or a flag, where the sentence gives no whole command.
-MENTIONS = re.compile(r"workbench (serve|convert|inspect|perf|perf -u \S+|serve --[\w-]+=\w+)")
+MENTIONS = re.compile(
+    r"workbench (serve|convert|doctor|inspect|perf|perf -u \S+|serve --[\w-]+=\w+)"
+)
 EXTRAS = {"paddlecls": ("paddle",), "workbench ray": ("ray",)}
 
 
