@@ -11,6 +11,10 @@ from workbench import read
 from workbench._lab.recording import Batches, Recording, Requests
 
 
+def faster_when_larger(rows):
+    return linear(16 // rows)
+
+
 def linear(rows):
     return 1000 * rows
 
@@ -45,6 +49,7 @@ CASES = {
         {"lone_client"},
     ),
     "linear cost": ({**MIXED, "cost": linear}, {"linear_cost"}),
+    "larger batches that happened to run faster": ({**MIXED, "cost": faster_when_larger}, set()),
     "flat cost": (MIXED, {"batching_pays"}),
     "linear cost, but one size to judge by": (
         {"arrivals_us": bursts(8), "delay_us": 10, "cost": linear},

@@ -151,6 +151,8 @@ class TraceWindow:
         """The smallest and largest batch sizes timed alike, if one is at least twice the other."""
         ranges = [(each[0], each[-1]) for each in self.timings if each]
         ranges = [(small, large) for small, large in ranges if large.rows >= 2 * small.rows]
+        # More rows never take much less time. If they seem to, the two ran in different conditions.
+        ranges = [(small, large) for small, large in ranges if large.ns >= 0.8 * small.ns]
         return max(ranges, key=lambda pair: pair[1].rows / pair[0].rows, default=None)
 
     @cached_property
