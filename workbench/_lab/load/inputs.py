@@ -56,6 +56,11 @@ def is_made_up(inputs: Inputs) -> bool:
     return inputs is None or (isinstance(inputs, str) and inputs in ("random", "zero"))
 
 
+def has_free_first_axis(model: Contract) -> bool:
+    """Made-up inputs then have one row, as a model that lost its batch axis expects."""
+    return not model.batched and all(each.dims[:1] == (-1,) for each in model.inputs.values())
+
+
 def rows_in(model: Contract, request: Tensors) -> int:
     return len(next(iter(request.values()))) if model.batched else 1
 
@@ -117,8 +122,7 @@ def _made_up(model: Contract, shapes: Shapes, rows: int, *, zero: bool) -> Tenso
     random, request, size = np.random.default_rng(0), {}, 0
     letters = random.integers(ord("a"), ord("z") + 1, (_STRING_COUNT, _STRING_LENGTH), np.uint8)
     words = [row.tobytes() for row in letters]
-    # A model whose guessed batch axis was turned off still takes one row, as it did when batched.
-    takes_rows = not model.batched and all(tensor.dims[:1] == (-1,) for tensor in everything)
+    takes_rows = has_free_first_axis(model)
     for tensor in wanted or everything:
         dims = shapes.get(tensor.name, (1, *tensor.dims[1:]) if takes_rows else tensor.dims)
         if -1 in dims:
