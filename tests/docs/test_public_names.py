@@ -30,7 +30,7 @@ MEMBERS = {
     "_api.remote:RemoteModel": MODEL,
     "_api.deploying:Deployment": "running close http_url replicas stop",
     "_api.server:RepositoryIndex": "models",
-    "_api.model:Change": "summary diff seconds warnings",
+    "_api.change:Change": "summary diff seconds warnings",
     "_models.backends.python.backend:LogLine": "time level instance text",
     "_triton.client:InferResult": "model version latency_ms",
     "_triton.config:Finding": FINDING,

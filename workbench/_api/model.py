@@ -4,17 +4,17 @@
 """
 
 import contextlib
-import difflib
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._api import probing
+from workbench._api.change import Change, change_of, diff_of
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
 from workbench._base.ranges import number
@@ -34,7 +34,7 @@ from workbench._lab.simulation.simulator import Prediction, Predictions, Simulat
 from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._models.doctor import Depth, Report
-from workbench._server import Activity, Applied, ModelStatus, ServedModel, ServerCore
+from workbench._server import Activity, ModelStatus, ServedModel, ServerCore
 from workbench._triton.client import Endpoint, InferResult, describe, version_number
 from workbench._triton.config import Finding, batching_of
 from workbench._triton.config.contract import Contract
@@ -47,28 +47,6 @@ if TYPE_CHECKING:
 Shapes = Mapping[str, Sequence[int]] | None
 ProbeArguments = tuple[object, object, object, int]  # inputs, shape, pixels and seed
 Cost = CostCurve | Mapping[int, float] | None
-
-
-@dataclass(frozen=True, repr=False)
-class Change(ShownAsTable):
-    """A config change that was applied.
-
-    `summary` says what is served differently, `diff` is a unified diff of config.pbtxt, `seconds`
-    is how long the change took, and `warnings` are the findings that did not stop it.
-    """
-
-    summary: str
-    diff: str
-    seconds: float
-    warnings: list[Finding]
-
-    def _table(self) -> Table:
-        warnings = [
-            f"Warning{f' (line {each.line})' if each.line else ''}: {each.message}"
-            for each in self.warnings
-        ]
-        headline = f"Applied in {self.seconds * 1000:.0f} ms: {self.summary}"
-        return Table([], [], headline, warnings, self.diff)
 
 
 class BaseModel(ShownAsTable, ABC):
@@ -340,7 +318,7 @@ class Model(BaseModel):
         """
         self._wait_until_loaded()
         text, started = _as_text(text), perf_counter()
-        return _change(self._core.apply(self.name, text, base, overwrite), started)
+        return change_of(self._core.apply(self.name, text, base, overwrite), started)
 
     def configure(
         self,
@@ -365,7 +343,7 @@ class Model(BaseModel):
             "instance_count": instance_count,
         }
         started = perf_counter()
-        return _change(self._core.configure(self.name, settings), started)
+        return change_of(self._core.configure(self.name, settings), started)
 
     # Measuring
 
@@ -670,12 +648,6 @@ class LiveLog(Log):
         return data | {"text/plain": repr(self), "text/html": self._repr_html_()}, metadata
 
 
-def _change(applied: Applied, started: float) -> Change:
-    summary = applied.summary or "what is served did not change"
-    diff = diff_of(applied.before, applied.after)
-    return Change(summary, diff, perf_counter() - started, applied.warnings)
-
-
 def _curve(cost: Cost) -> CostCurve | None:
     return cost if isinstance(cost, CostCurve | None) else CostCurve(cost)
 
@@ -692,10 +664,3 @@ def _sentence(message: str) -> str:
     if message.startswith("the "):  # any other first word may be a field's name
         message = "T" + message[1:]
     return message.removesuffix(".") + "."
-
-
-def diff_of(before: str, after: str) -> str:
-    lines = difflib.unified_diff(
-        before.splitlines(), after.splitlines(), "config.pbtxt", "config.pbtxt", n=1, lineterm=""
-    )
-    return "\n".join(lines)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.lab.test_files import a_run
-from workbench._api.model import diff_of
+from workbench._api.change import diff_of
 from workbench._base.errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.simulator import Simulator

@@ -215,10 +215,6 @@ class Backend(ABC):
         """What in the config, besides its parameters, changes the answer of `describe`."""
         return None
 
-    def columns(self, source: ModelSource) -> tuple[str, ...]:
-        """The names of the model's columns, if it takes a table."""
-        return ()
-
     def keeps_state(self, source: ModelSource) -> bool:
         """Whether running the model changes it, so that two copies would drift apart."""
         return False

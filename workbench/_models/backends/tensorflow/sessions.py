@@ -193,9 +193,9 @@ def _without_unused_seeds(function: Any) -> list[Any]:
     """
     nodes = list(function.node_def)
     draws = {node.name for node in nodes if node.op.startswith("StatelessRandom")}
-    if not draws or draws & _data_sources(nodes, function.ret.values()):
+    if not draws or draws & (used := _data_sources(nodes, function.ret.values())):
         return nodes
-    seeds = _data_sources(nodes, draws) - _data_sources(nodes, function.ret.values())
+    seeds = _data_sources(nodes, draws) - used
     return [node for node in nodes if node.op != "AssignVariableOp" or node.input[0] not in seeds]
 
 
