@@ -24,6 +24,7 @@ from workbench._models.loading.instances import build_instances
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan, choose_source, plan_version, unbatched_note
 from workbench._models.loading.row_check import RowVerdict, check_rows, record_independent
+from workbench._models.loading.versions import format_changes
 from workbench._models.repository import ModelFolder, StagedVersion, select_versions
 from workbench._triton.config import (
     ConfigError,
@@ -206,7 +207,9 @@ class _Publisher:
         """Change the lines of an existing config that name another format, and no others."""
         if self._text is None:
             return
-        changes = self._format_changes()
+        changes = format_changes(
+            self._old_config, self._backend, self._importer.filename, self._backends
+        )
         for field, value in changes.items():
             self._text = set_field(self._text, field, value or None)
         findings = validate(parse(self._text), self._folder.name)
@@ -215,24 +218,10 @@ class _Publisher:
         if listed := [f'{field} to "{value}"' for field, value in changes.items() if value]:
             self._notes.append(f"Changed {' and '.join(listed)} in config.pbtxt.")
             if self._folder.versions():
-                self._notes.append("The older versions are in another format and cannot be served.")
-
-    def _format_changes(self) -> dict[str, str]:
-        """The new value of each field that must change. An empty value removes the field."""
-        filename = self._importer.filename
-        config, platform = self._old_config, self._backend.files()[filename]
-        changes = {}
-        if config.platform not in ("", platform):
-            changes["platform"] = platform
-        if config.backend != self._backend.name and (config.backend or "" in changes.values()):
-            changes["backend"] = self._backend.name
-        suffix = Path(config.default_model_filename).suffix
-        if config.default_model_filename and suffix != Path(filename).suffix:
-            # A name such as "net" suits any format that the config names.
-            names_format = suffix in {Path(name).suffix for name in self._backends.files()}
-            if changes or names_format or not (config.platform or config.backend):
-                changes["default_model_filename"] = filename
-        return changes
+                self._notes.append(
+                    "The older versions are in another format, so they cannot be served beside "
+                    "this one. Rolling back to one changes the config back."
+                )
 
     def _write_config(self, signature: Signature, max_batch_size: int = BATCH_SIZE) -> None:
         text = config_for(

@@ -61,10 +61,18 @@ export default definePanel("app", (panel) => {
       state.state && stateBadge(state.state),
       state.versions.length > 0 && h("span.wb-muted", {}, `v${state.versions.join(", v")}`),
     ]);
-    refill(notices, state.notices, noticeList);
+    refill(notices, [state.cpu_notices, state.notices], () => [
+      cpuLine(state.cpu_notices),
+      noticeList(state.notices),
+    ]);
     tabs.update(state);
   };
 });
+
+function cpuLine(reasons) {
+  const lines = reasons.map((text) => h("p", {}, text));
+  return lines.length > 0 && h("details", {}, h("summary", {}, "Running on the CPU"), lines);
+}
 
 function noticeList(texts) {
   const lines = texts.map((text) => h("p", {}, text));

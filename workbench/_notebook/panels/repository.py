@@ -18,8 +18,8 @@ class RepositoryPanel(Panel):
 
     _refresh_seconds = 1.0
 
-    def __init__(self, server: "Server") -> None:
-        self._server = server
+    def __init__(self, server: "Server", first: str | None = None) -> None:
+        self._server, self._first = server, first
         super().__init__(server)
 
     def _describe(self) -> State:
@@ -33,6 +33,7 @@ class RepositoryPanel(Panel):
             }
             for model in self._server.index().models
         ]
+        models.sort(key=lambda model: model["name"] != self._first)
         path = str(self._server.repository)
         return {"path": path, "models": models, "sources": list(keras_models.find())}
 

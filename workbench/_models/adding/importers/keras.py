@@ -28,7 +28,7 @@ from workbench._models.backends.parameters import text_parameter
 from workbench._models.backends.tensorrt import cuda
 from workbench._models.backends.tensorrt.backend import TensorRTAccelerator
 from workbench._models.backends.tensorrt.builder import build_plan
-from workbench._models.repository import ModelFolder
+from workbench._models.repository import ModelFolder, training_record
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.findings import quoted
 from workbench._triton.tensors import DTYPES, Signature, Tensors, TensorSpec
@@ -59,6 +59,7 @@ class KerasImporter(TensorFlowImporter):
         outputs: Names | None = None,
     ) -> None:
         super().__init__(folder, wanted_format)
+        self._model = model
         self._function = function = KerasFunction(model)
         self._inputs, self._outputs = inputs or {}, outputs or {}
         self.half_precision |= any("float16" in layer.compute_dtype for layer in function.layers)
@@ -86,6 +87,8 @@ class KerasImporter(TensorFlowImporter):
             source.file.write_bytes(_to_onnx(self._function, self.signature).SerializeToString())
         else:
             self.notes.append(_write_plan(_to_onnx(self._function, self.signature), source))
+        if record := training_record.of_model(self._model):
+            training_record.write(record, source.file.parent)
 
     def sample_values(self) -> dict[str, Any]:
         """Ids that every embedding has, and words that the model knows, so a lost table shows."""

@@ -39,10 +39,14 @@ export function uniqueId() {
   return `wb-${Math.random().toString(36).slice(2)}`;
 }
 
-/** A button that shows a spinner, and ignores clicks, until its `onclick` has settled. */
-export function button(label, onclick, { kind = "plain", ...attributes } = {}) {
+/**
+ * A button that shows a spinner, and ignores clicks, until its `onclick` has settled. Unless it
+ * `repeats`, a double click counts once: by the second click, Start may have become Stop.
+ */
+export function button(label, onclick, { kind = "plain", repeats = false, ...attributes } = {}) {
   const element = h(`button.wb-button.wb-${kind}`, { type: "button", ...attributes }, label);
-  element.addEventListener("click", async () => {
+  element.addEventListener("click", async ({ detail: clicks }) => {
+    if (clicks > 1 && !repeats) return;
     if (element.ariaBusy === "true" || element.ariaDisabled === "true") return;
     element.ariaBusy = "true";
     try {

@@ -48,12 +48,14 @@ function stepperButtons(panel, messages) {
     messages.clear();
     last = last.then(() => panel.call("move", { name, arguments: values }).catch(messages.fail));
   };
-  const odd = button("Send another shape", () => move("send", { shape: 2 }));
-  const wait = button("", () => move("wait", { ms: pause }));
-  const next = button("Next event", () => move("step"), { kind: "primary" });
-  const back = button("Back", () => move("back"), { kind: "small" });
+  const odd = button("Send another shape", () => move("send", { shape: 2 }), { repeats: true });
+  const wait = button("", () => move("wait", { ms: pause }), { repeats: true });
+  const next = button("Next event", () => move("step"), { kind: "primary", repeats: true });
+  const back = button("Back", () => move("back"), { kind: "small", repeats: true });
   const restart = button("Start again", () => move("restart"), { kind: "small" });
-  const senders = [1, 3].map((count) => button(`Send ${count}`, () => move("send", { count })));
+  const senders = [1, 3].map((count) =>
+    button(`Send ${count}`, () => move("send", { count }), { repeats: true }),
+  );
   return {
     element: h(".wb-row", {}, senders, odd, wait, next, h("span.wb-grow"), back, restart),
     update({ settings, shapes, next_ms, moves }) {

@@ -143,7 +143,12 @@ export function timelineView(panel, options = {}) {
   }
 
   const small = (label, action, name) =>
-    button(label, () => data && action(), { kind: "small", "aria-label": name, title: name });
+    button(label, () => data && action(), {
+      kind: "small",
+      repeats: true,
+      "aria-label": name,
+      title: name,
+    });
   const toolbar = h(
     ".wb-row",
     {},
