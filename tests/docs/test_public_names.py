@@ -25,11 +25,14 @@ MEMBERS = {
     "_api.server:Server": """repository http_url grpc_url metrics_url notices running add load
         unload index export app train_panel repository_panel stop""",
     "_api.model:Model": f"""{MODEL} notices config_text check apply configure trace timeline explain
-        cost_curve simulate stepper tune doctor logs debug editor simulator stepper_panel""",
+        cost_curve simulate stepper tune doctor logs debug editor simulator stepper_panel
+        stored_versions serve_versions""",
     "_api.remote:Connection": "running close",
     "_api.remote:RemoteModel": MODEL,
     "_api.deploying:Deployment": "running close http_url replicas stop",
     "_api.server:RepositoryIndex": "models",
+    "_api.versions:StoredVersion": "version state reason format saved size network accuracy",
+    "_api.versions:StoredVersions": "",
     "_api.change:Change": "summary diff seconds warnings",
     "_models.backends.python.backend:LogLine": "time level instance text",
     "_triton.client:InferResult": "model version latency_ms",
@@ -81,7 +84,7 @@ MEMBERS = {
     "_notebook.panels:StepperPanel": "stepper",
     "_notebook.panels:TrainPanel": "training",
     "mnist:Digits": "train_images train_labels test_images test_labels source notices",
-    "mnist:Training": f"{JOB} stage progress history accuracy confusion notices",
+    "mnist:Training": f"{JOB} stage progress history accuracy confusion notices previous train_again",
 }
 TOP = """CostCurve Model Server WorkbenchError check_inputs compare compare_answers connect mnist
     read serve serve_on_ray"""

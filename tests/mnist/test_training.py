@@ -72,7 +72,7 @@ def test_stop_gives_the_model_so_far():
 
 def test_divergence_is_reported():
     training = train(learning_rate=1e30)
-    with pytest.raises(WorkbenchError, match=r"diverged.*learning_rate"):
+    with pytest.raises(WorkbenchError, match=r"diverged.*learning rate"):
         training.result()
     assert training.stage == "Failed"
     assert "diverged" in repr(training)
@@ -97,3 +97,16 @@ def test_divergence_is_reported():
 def test_bad_arguments_fail_in_the_caller(name, value, advice):
     with pytest.raises(WorkbenchError, match=f"{name}.*{advice}"):
         train(**{name: value})
+
+
+def test_train_again_gives_the_new_model_and_keeps_the_last_good_one():
+    training = train()
+    first, accuracy = training.result(), training.accuracy
+    with pytest.raises(WorkbenchError, match="epoch is no setting"):
+        training.train_again(epoch=2)
+    assert training.result() is first
+    for _ in range(2):
+        with pytest.raises(WorkbenchError, match="diverged"):
+            training.train_again(learning_rate=1e30).result()
+        assert (training.previous.result(), training.previous.accuracy) == (first, accuracy)
+    assert training.train_again(learning_rate=0.01).result() is not first

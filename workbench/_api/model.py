@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._api import probing
 from workbench._api.change import Change, change_of, diff_of
+from workbench._api.versions import StoredVersions, checked_choice, stored_versions
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
 from workbench._base.ranges import number
@@ -34,6 +35,7 @@ from workbench._lab.simulation.simulator import Prediction, Predictions, Simulat
 from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._models.doctor import Depth, Report
+from workbench._models.loading.versions import serving
 from workbench._server import Activity, ModelStatus, ServedModel, ServerCore
 from workbench._triton.client import Endpoint, InferResult, describe, version_number
 from workbench._triton.config import Finding, batching_of
@@ -188,11 +190,14 @@ class BaseModel(ShownAsTable, ABC):
         """
         return self._probe(version_number(version), (inputs, shape, pixels, seed))
 
-    def draw(self) -> Any:
-        """Return a panel in which you draw a digit and see the model's answer."""
+    def draw(self, version: int | None = None, beside: int | None = None) -> Any:
+        """Return a panel in which you draw a digit and see the model's answer.
+
+        It asks `version`, by default the newest, and shows the answer of version `beside` too.
+        """
         from workbench._notebook.panels import DrawPanel
 
-        return DrawPanel(self)
+        return DrawPanel(self, version_number(version), version_number(beside))
 
     def request_panel(self) -> Any:
         """Return a panel that does what `probe` does, with a form for each input."""
@@ -262,6 +267,12 @@ class Model(BaseModel):
     def versions(self) -> list[int]:
         """The version numbers that are being served."""
         return [] if self._server._why_ended else list(self._status().configs)
+
+    @property
+    def stored_versions(self) -> StoredVersions:
+        """Each version on disk, with its state, format, date and size, and how it was trained."""
+        self._server._check_running()
+        return stored_versions(self._core.folder(self.name), self._status())
 
     @property
     def notices(self) -> list[str]:
@@ -344,6 +355,16 @@ class Model(BaseModel):
         }
         started = perf_counter()
         return change_of(self._core.configure(self.name, settings), started)
+
+    def serve_versions(self, versions: int | Iterable[int] | str) -> Change:
+        """Choose the versions to serve, by changing version_policy. Return the `Change`.
+
+        `versions` is a number, a list of numbers, "latest" or "all". Numbers stay served when a
+        newer version is added. If they are stored in another format, the config changes to that.
+        """
+        self._wait_until_loaded()
+        folder, base = self._core.folder(self.name), self.config_text
+        return self.apply(serving(folder, base, checked_choice(versions, folder)), base=base)
 
     # Measuring
 

@@ -5,7 +5,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, NoReturn, Self, Unpack, cast
@@ -15,6 +15,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from workbench._api import switch_interval
 from workbench._api.model import Model
+from workbench._api.versions import stored_versions
 from workbench._base import forks, progress
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import UnavailableError, WorkbenchError
@@ -248,16 +249,19 @@ class Server(ShownAsTable):
         return App(self)
 
     def train_panel(self) -> Any:
-        """Return a panel that trains a digit classifier and serves it as "mnist"."""
+        """Return a panel that trains a digit classifier and exports it to this server."""
         from workbench._notebook.panels import TrainPanel
 
         return TrainPanel(self)
 
-    def repository_panel(self) -> Any:
-        """Return a panel that shows each model's files and state, and loads or unloads it."""
+    def repository_panel(self, first: str | None = None) -> Any:
+        """Return a panel that shows each model's versions and files, and chooses which to serve.
+
+        The model named `first` is listed first.
+        """
         from workbench._notebook.panels import RepositoryPanel
 
-        return RepositoryPanel(self)
+        return RepositoryPanel(self, first and self[first].name)
 
     def stop(self) -> None:
         """Answer what is queued, then free every thread, port and child process."""
@@ -328,24 +332,18 @@ class Server(ShownAsTable):
         status = self._core.status(name)
         try:
             folder = self._core.folder(name)
-            stored, files = folder.versions(), folder.files()
+            versions, files = stored_versions(folder, status), folder.files()
         except (WorkbenchError, OSError):  # deleted while it serves
-            stored, files = [], []
-        state, reason = status.state, status.reason
-        idle = ("UNAVAILABLE", "not selected by version_policy" if status.configs else reason)
-        states = {n: s for n, s in status.version_states.items() if n not in status.unloaded}
+            gone = Repository(self._repository).model(name)
+            versions, files = stored_versions(gone, status), []
         config = status.newest
         return {
             "name": name,
             "platform": (config.platform or config.backend) if config else "",
-            "state": state,
-            "reason": reason,
+            "state": status.state,
+            "reason": status.reason,
             "notices": Model(self, name).notices,
-            "versions": [
-                {"version": number, "state": each, "reason": why}
-                for number in sorted({*stored, *status.configs})
-                for each, why in [states.get(number, idle)]
-            ],
+            "versions": [asdict(each) for each in versions],
             "files": [list(file) for file in files],
         }
 

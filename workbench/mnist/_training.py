@@ -1,6 +1,7 @@
 """Training as a background job that a notebook can watch and stop."""
 
 import atexit
+import copy
 import math
 import os
 import time
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,7 @@ from workbench._base.files import FilePath
 from workbench._base.jobs import Job
 from workbench._base.ranges import whole_number
 from workbench._base.tensorflow import import_tensorflow
+from workbench._models.repository import training_record
 from workbench.mnist._data import Digits, choose_source, load_from
 from workbench.mnist._files import Monitor
 from workbench.mnist._trainer import NETWORKS, Trainer
@@ -36,7 +38,7 @@ class _Settings:
     learning_rate: float
     augment: bool
     seed: int
-    source: Path | str | None
+    data_dir: Path | str | None
 
 
 def train(
@@ -62,12 +64,25 @@ def train(
         `seed`: Sets the first weights, the order of the digits and the augmentation.
         `data_dir`: Where the digits come from, as for `load`.
     """
+    settings = _checked(network, epochs, batch_size, learning_rate, augment, seed, data_dir)
+    return Training(settings)
+
+
+def _checked(
+    network: str,
+    epochs: int,
+    batch_size: int,
+    learning_rate: float,
+    augment: bool,
+    seed: int,
+    data_dir: FilePath | None,
+) -> _Settings:
     if not isinstance(network, str) or network not in NETWORKS:
         choices = ", ".join(map(repr, NETWORKS))
         raise WorkbenchError(f"network must be one of {choices}, not {network!r}.")
     if not isinstance(augment, bool | np.bool_):
         raise WorkbenchError(f"augment must be True or False, not {augment!r}.")
-    settings = _Settings(
+    return _Settings(
         network,
         whole_number("epochs", epochs, 1, 1000),
         whole_number("batch_size", batch_size, 1, 4096),
@@ -76,7 +91,6 @@ def train(
         whole_number("seed", seed, 0, 2**32 - 1),
         choose_source(data_dir),
     )
-    return Training(settings)
 
 
 def _checked_rate(rate: object) -> float:
@@ -107,9 +121,32 @@ class Training(ShownAsTable, Job[Any]):
         accuracy: On the test digits, as last measured; None before that.
         confusion: Counts of the test digits, as [true digit, answer]; None until it ends.
         notices: Sentences on what the user may not expect.
+        previous: After `train_again`, the last earlier `Training` that gave a model; else None.
     """
 
     def __init__(self, settings: _Settings) -> None:
+        self.previous: Training | None = None
+        self._start(settings)
+
+    def train_again(self, **settings: Any) -> Self:
+        """Start over with a new network, as the panel's Train again does. Return this `Training`.
+
+        `settings` are any of the arguments of `train`; the others stay as they were. `result()`
+        then gives the new model, and `previous.result()` the earlier one.
+        """
+        if not self.done:
+            raise WorkbenchError("A training is running already. Stop it first.")
+        known = vars(self._settings)
+        if unknown := settings.keys() - known.keys():
+            raise WorkbenchError(f"{min(unknown)} is no setting; they are {', '.join(known)}.")
+        checked = _checked(**known | settings)
+        if not self.error:
+            self.previous = copy.copy(self)
+            self.previous.previous = None  # each holds a model, so only one is kept
+        self._start(checked)
+        return self
+
+    def _start(self, settings: _Settings) -> None:
         self.stage = "Starting"
         self.progress = 0.0
         self.history: list[dict[str, float]] = []
@@ -141,7 +178,7 @@ class Training(ShownAsTable, Job[Any]):
         settings = self._settings
         monitor = Monitor(self._stopping, lambda stage: setattr(self, "stage", stage))
         tensorflow = _Import()  # it takes seconds, and so may finding the digits
-        digits = load_from(settings.source, monitor)
+        digits = load_from(settings.data_dir, monitor)
         self.notices.extend(digits.notices)
         self.stage = "Starting TensorFlow"
         while not tensorflow.done:
@@ -167,6 +204,9 @@ class Training(ShownAsTable, Job[Any]):
             reached = self.history[-1]["epoch"]
             self.notices.append(f"Stopped after {reached:.2f} of {settings.epochs} epochs.")
         self.stage = "Stopped" if self.progress < 1 else "Finished"
+        assert self.accuracy is not None
+        record = training_record.TrainingRecord(settings.network, self.accuracy)
+        training_record.attach(record, trainer.model)
         return trainer.model
 
     def _epoch(self, epoch: int, trainer: Trainer, digits: Digits) -> NDArray[np.int64]:
@@ -211,7 +251,7 @@ class Training(ShownAsTable, Job[Any]):
     def _finite(self, loss: float) -> float:
         if not math.isfinite(loss):
             raise WorkbenchError(
-                f"Training diverged: the loss became {loss}. Use a learning_rate below "
+                f"Training diverged: the loss became {loss}. Use a learning rate below "
                 f"{self._settings.learning_rate:g}; the default is 0.001."
             )
         return loss

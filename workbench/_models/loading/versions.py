@@ -12,6 +12,7 @@ from typing import NamedTuple
 from workbench._base.errors import LoadError
 from workbench._models.backends.base import Backend, NoHost
 from workbench._models.backends.registry import Backends
+from workbench._models.backends.tensorflow.savedmodel import IN_VERSION_FOLDER
 from workbench._models.repository import ModelFolder, disk, select_versions
 from workbench._triton.config import ModelConfig, parse, set_field
 from workbench._triton.config.proto import copy_of
@@ -34,6 +35,8 @@ class ModelFile(NamedTuple):
 
     @property
     def title(self) -> str:
+        if self.name == IN_VERSION_FOLDER:
+            return TITLES[".savedmodel"]
         return TITLES.get(Path(self.name).suffix, self.backend.name)
 
 
@@ -45,7 +48,7 @@ def model_file(folder: ModelFolder, version: int, config: ModelConfig) -> ModelF
     names = sorted(each.name for each in path.glob("*") if not disk.is_clutter(each.name))
     others = [ModelConfig(default_model_filename=n) for n in names if Path(n).suffix in TITLES]
     for candidate in (config, ModelConfig(), *others):
-        with suppress(LoadError):
+        with suppress(LoadError, OSError):
             backend = _backends().choose(completed := copy_of(candidate), path)
             backend.fill_in(completed, path)
             if (path / completed.default_model_filename).exists():
