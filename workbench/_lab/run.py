@@ -16,6 +16,7 @@ from workbench._base.files import write_file
 from workbench._base.jobs import Job
 from workbench._lab.figures import counted, duration, figure, with_marks
 from workbench._lab.recording import Recording
+from workbench._lab.steps import Steps
 from workbench._lab.traffic import Traffic
 from workbench._triton.tensors import Array
 
@@ -79,9 +80,11 @@ class Run(ShownAsTable):
     `send_times`, `finish_times`: for the last 250,000 requests, in seconds after the warm-up. A
         failed request finishes at NaN. Pass `send_times` as `arrivals` to replay the traffic.
     `recording`: the last 20,000 requests as the server saw them, or None for a remote model.
+    `steps`: for an ensemble, or a Python model that calls others, each step's figures by its name.
 
     The figures about batches, the queue and compute come from the server's statistics. They count
-    all traffic to the model, and are None if the server has no statistics.
+    all traffic to the model, and are None if the server has no statistics. An ensemble's
+    `queue_ms` and `compute_ms` are sums over its steps, including steps that run side by side.
     """
 
     settings: Settings
@@ -97,6 +100,7 @@ class Run(ShownAsTable):
     name: str = ""
     recording: Recording | None = None
     marks: tuple[str, ...] = ()
+    steps: Steps = field(default_factory=Steps)
 
     @property
     def throughput(self) -> float:
@@ -150,6 +154,7 @@ class Run(ShownAsTable):
         commonest = sorted(self.batch_sizes.items(), key=lambda item: -item[1])[:6]
         total = sum(self.batch_sizes.values())
         rows = figure_rows(self, "".join(f"; {n / total:.0%} of size {k}" for k, n in commonest))
+        rows += self.steps._rows()
         if self.settings.batching:
             rows.append(("Config", describe_batching(self.settings.batching)))
         title = f"{_title(self.settings)}, {with_marks(self.settings.traffic, self.marks)}"

@@ -22,6 +22,7 @@ from workbench._base.files import as_path, explained, write_file
 from workbench._lab.figures import NOT_CHECKED
 from workbench._lab.recording import REASON_CODES, REASONS, Batches, Period, Recording, Requests
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings
+from workbench._lab.steps import StepFigures, Steps
 from workbench._lab.traffic import Traffic
 from workbench._server.scheduling import BatchSettings, QueuePolicy
 from workbench._triton.tensors import Array
@@ -143,6 +144,7 @@ class _Writer:
         return {
             **{key: getattr(run, key) for key in plain},
             "marks": run.marks,
+            "steps": list(run.steps.values()),
             "settings": vars(settings) | {"traffic": pattern},
             "server": run._server and vars(run._server),
             "recording": None if recording is None else self.recording(recording, folder),
@@ -193,6 +195,7 @@ class _Reader:
             str(data["name"]),
             self.recording(recording, folder) if recording else None,
             tuple(map(str, marks)),
+            Steps(map(_step_figures, data.get("steps", ()))),
         )
 
     def _settings(self, data: Json, folder: str) -> Settings:
@@ -267,6 +270,17 @@ def _server_side(data: Json) -> ServerSide:
     sizes = {int(size): int(count) for size, count in data.pop("batch_sizes").items()}
     figures = {key: float(value) for key, value in _known(ServerSide, data).items()}
     return ServerSide(batch_sizes=sizes, **figures)
+
+
+def _step_figures(data: Json) -> StepFigures:
+    return StepFigures(
+        str(data["name"]),
+        str(data["model"]),
+        *(float(data[key]) for key in ("queue_ms", "compute_ms", "mean_batch_size", "busy")),
+        calls=float(data["calls"]),
+        after=tuple(map(str, data["after"])),
+        caller=str(data["caller"]),
+    )
 
 
 def _policy(data: Json) -> QueuePolicy:
