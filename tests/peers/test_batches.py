@@ -8,7 +8,7 @@ from string import ascii_lowercase
 
 import pytest
 
-from tests.peers.patterns import JITTER_MS, Setup, steady_pattern
+from tests.peers.patterns import JITTER_MS, Pattern, Setup, steady_pattern
 from tests.peers.repository import store
 from tests.peers.servers import both
 from tests.server.protocol.rig import Wire, post, tensor
@@ -23,6 +23,14 @@ SETUPS = [
         ((4,), 0, 850, 2),
         ((3,), 250, 850, 2),
     ]
+    for dims in (1, -1)
+]
+# A full batch runs, three requests go to the line when their delay ends, and one more comes late.
+LATECOMERS = [
+    Pattern(
+        Setup((), 200, 550, dims, 1),
+        tuple((ms, 2, 1) for ms in (0, 20, 40, 60, 100, 120, 140, 420)),
+    )
     for dims in (1, -1)
 ]
 SEEDS = range(4)
@@ -67,7 +75,7 @@ def read_run(pattern, wires, late_ms):
 @pytest.fixture(scope="module")
 def sleepers(peers, tmp_path_factory):
     repository = tmp_path_factory.mktemp("batches") / "models"
-    for setup in SETUPS:
+    for setup in [*SETUPS, *(pattern.setup for pattern in LATECOMERS)]:
         store(repository, setup.name, "sleeper", setup.config)
     with both(peers, repository, "--disable-auto-complete-config") as servers:
         yield dict(zip(("Triton", "workbench"), servers, strict=True))
@@ -75,7 +83,15 @@ def sleepers(peers, tmp_path_factory):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_both_servers_form_the_batches_that_the_policy_predicts(sleepers, seed):
-    patterns = [steady_pattern(setup, seed) for setup in SETUPS]
+    confirm(sleepers, [steady_pattern(setup, seed) for setup in SETUPS])
+
+
+def test_a_latecomer_joins_a_waiting_batch_only_if_shapes_can_vary(sleepers):
+    assert [pattern.batches() for pattern in LATECOMERS] == ["abcd efg h", "abcd efgh"]
+    confirm(sleepers, LATECOMERS)
+
+
+def confirm(sleepers, patterns):
     unconfirmed = {(name, pattern): [] for name in sleepers for pattern in patterns}
     for _ in range(ATTEMPTS):
         parts = list(unconfirmed)

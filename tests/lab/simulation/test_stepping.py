@@ -3,7 +3,8 @@ import pytest
 from tests.server.scheduling.clock import arrivals, batcher
 from workbench._base.errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.stepping import why_waiting
+from workbench._lab.simulation.scenarios import BaseConfig
+from workbench._lab.simulation.stepping import Stepper, why_waiting
 
 CURVE = CostCurve({1: 2, 8: 9})
 
@@ -24,6 +25,7 @@ def test_requests_wait_out_the_delay_then_run_together():
 
     stepper.step()
     assert stepper.latencies_ms == {1: 4, 2: 3.75}
+    assert "a latency of 3.75 ms to 4 ms, of which the batch ran for 3 ms" in stepper.story
     assert (stepper.next_ms, len(stepper.recording)) == (None, 2)
     assert "nothing will happen" in stepper.step().story
 
@@ -42,6 +44,16 @@ def test_another_shape_closes_the_batch():
     stepper = CURVE.stepper(max_queue_delay_microseconds=5000).send(2).send(shape=2)
     assert "took requests 1 and 2, because the next request has another shape" in stepper.story
     assert [(r["number"], r["shape"]) for r in stepper.queue] == [(3, 2)]
+
+
+@pytest.mark.parametrize(("variable_shapes", "joins"), [(False, False), (True, True)])
+def test_a_batch_is_said_to_grow_only_if_a_latecomer_would_join(variable_shapes, joins):
+    config = BaseConfig.plain(4, variable_shapes).changed({"max_queue_delay_microseconds": 2000})
+    stepper = Stepper("toy", config, CostCurve({1: 5, 4: 5})).send(3).send().send(3).step()
+    assert ("can still grow" in stepper.story, stepper.line[0]["can_grow"]) == (joins, joins)
+    assert ("would not wake the batcher" in stepper.story) != joins
+    assert ("sleeps until the queue holds 4 rows" in stepper.send().story) != joins
+    assert numbers(stepper.step().instances[0]["requests"]) == [5, 6, 7, 8][: 3 + joins]
 
 
 def test_bad_actions_change_nothing():

@@ -1,6 +1,7 @@
 """The stepper: the user sends requests by hand, and it explains each move of the batcher."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any, Self
 
 from workbench._base.display import ShownAsTable, Table
@@ -74,10 +75,15 @@ class Stepper(ShownAsTable):
 
     @property
     def line(self) -> list[dict[str, Any]]:
-        """The batches that wait for an instance: requests, rows, and open if it may still grow."""
+        """The batches that wait for an instance: requests, rows, open and can_grow.
+
+        `open` means not yet sealed, and `can_grow` that a one-row request sent now would join it.
+        """
+        policy = self._policy
         return [
-            self._batch(batch) | {"open": batch is self._policy.open_batch}
-            for batch in self._policy.line
+            self._batch(batch) | {"open": is_open, "can_grow": is_open and can_grow(policy)}
+            for batch in policy.line
+            for is_open in [batch is policy.open_batch]
         ]
 
     @property
@@ -143,8 +149,12 @@ class Stepper(ShownAsTable):
         batch = execution.batch
         for request in batch.requests:
             request.replied = due
-        took = milliseconds(due - batch.started_ns)
-        opening = f"Instance {batch.instance} answered {self._named(batch.requests)} after {took}."
+        least, most = (pick(due - each.sent for each in batch.requests) for pick in (min, max))
+        latency = " to ".join(dict.fromkeys(map(milliseconds, (least, most))))
+        opening = (
+            f"Instance {batch.instance} answered {self._named(batch.requests)} with a latency of "
+            f"{latency}, of which the batch ran for {milliseconds(due - batch.started_ns)}."
+        )
         return self._record([opening], self._policy.release(batch.instance, due))
 
     def wait(self, ms: float) -> Self:
@@ -230,22 +240,45 @@ def batch_started(batch: Batch[SimulatedRequest], taken: str, settings: BatchSet
     return f"Instance {batch.instance} took {taken}, because {because}."
 
 
+def _has_room(policy: Batcher[SimulatedRequest]) -> bool:
+    last = policy.open_batch
+    return last is not None and last.rows < policy.settings.max_batch_size
+
+
+def can_grow(policy: Batcher[SimulatedRequest]) -> bool:
+    """Whether a one-row request would join the open batch now. It tries that on a copy."""
+    if not _has_room(policy):
+        return False
+    trial = deepcopy(policy)
+    batch = trial.open_batch
+    assert batch
+    now = max(each.queued_ns for each in (*batch.requests, *trial.queued))
+    request = SimulatedRequest(now, now, (1, batch.requests[0].shape_key, 0))
+    request.queued_ns = now = max(now, batch.formed_ns)
+    trial.arrive(request, now)
+    return request in batch.requests
+
+
 def why_waiting(
     policy: Batcher[SimulatedRequest], name: Callable[[Sequence[SimulatedRequest]], str]
 ) -> list[str]:
     sentences = []
     if lined := [request for batch in policy.line for request in batch.requests]:
-        last = policy.open_batch
-        has_room = last is not None and last.rows < policy.settings.max_batch_size
-        growing = " The last batch there can still grow." if has_room else ""
-        sentences.append(f"The line holds {name(lined)} until an instance is free.{growing}")
+        sentences.append(f"The line holds {name(lined)} until an instance is free.")
+        if can_grow(policy):
+            sentences.append("The last batch there can still grow.")
+        elif _has_room(policy) and not policy.queued and policy.rows_to_wake > 1:
+            sentences.append(
+                "The last batch there has room, but a lone latecomer would not wake the batcher "
+                "to join it."
+            )
     if not (queued := policy.queued):
         return sentences
     if policy.wake_ns < NEVER and policy.wake_ns > queued[-1].queued_ns + policy.settings.delay_ns:
         sentences.append(
-            f"The batcher has not noticed {name(queued)} yet. As in Triton, it looks again when an "
-            "instance comes free, when enough rows for a preferred size are queued, or within "
-            "half a second."
+            f"The batcher has not noticed {name(queued)} yet. As in Triton, it sleeps until the "
+            f"queue holds {policy.rows_to_wake} rows, an instance comes free and takes what is in "
+            "the line, or at most half a second passes."
         )
     elif policy.wake_ns < NEVER:
         rows = sum(request.rows for request in queued)

@@ -80,6 +80,11 @@ class Batcher(Generic[Request]):
     def open_batch(self) -> Batch[Request] | None:
         return self._open
 
+    @property
+    def rows_to_wake(self) -> int:
+        """How many queued rows make the batcher look at the queue. At 0, any request does."""
+        return 0 if self._awake or self.settings.variable_shapes else self._wake_rows
+
     def arrive(self, request: Request, now: int) -> Sequence[Action[Request]]:
         queue = self._queue
         if self.wake_ns <= now or queue.expiry_ns <= now:

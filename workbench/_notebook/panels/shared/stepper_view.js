@@ -81,8 +81,8 @@ function stagePlaces(lesson) {
     );
   const waiting = (batch) => {
     const full = batch.rows >= settings.max_batch_size;
-    const open = batch.open && !full;
-    return batchTray({ ...batch, open }, settings, open ? "can grow" : full ? "full" : "sealed");
+    const closed = full ? "full" : batch.open ? "has room, but is not growing" : "sealed";
+    return batchTray({ ...batch, open: batch.can_grow }, settings, batch.can_grow ? "can grow" : closed);
   };
   return [
     place("Queue", "in no batch yet", requestTokens(queue), delayMeter(lesson)),
