@@ -116,7 +116,7 @@ def test_a_client_that_never_reads_is_not_served_further_and_is_dropped(impatien
 def test_a_stream_that_is_never_read_stops_being_served(impatient, monkeypatch):
     paused = []
     monkeypatch.setattr(grpc_service, "_MAX_UNSENT", 2)
-    monkeypatch.setattr(grpc_service._Stream, "_pause", _noting(paused))
+    monkeypatch.setattr(grpc_service._Stream, "read", _noting_pauses(paused))
     statistics = impatient._core._runtime.route("big", None).statistics
 
     def messages():
@@ -132,6 +132,6 @@ def test_a_stream_that_is_never_read_stops_being_served(impatient, monkeypatch):
         assert all(reply.infer_response.outputs for reply in replies)
 
 
-def _noting(paused):
-    pause = grpc_service._Stream._pause
-    return lambda stream: (paused.append(stream), pause(stream))
+def _noting_pauses(paused):
+    read = grpc_service._Stream.read
+    return lambda stream: (read(stream), stream._paused and paused.append(stream))

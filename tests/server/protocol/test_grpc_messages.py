@@ -96,6 +96,30 @@ def test_raw_contents_line_up_with_their_tensors(stub):
     assert firsts == {"difference": 4, "sum": 6}
 
 
+def test_a_repeated_layout_brings_its_own_id_and_data_and_is_still_checked(stub):
+    for number in range(3):
+        raw, request_id = np.int32([number] * 3).tobytes(), "é" * 100 * number
+        reply = stub.ModelInfer(request(raw=[raw], id=request_id))
+        assert (reply.id, reply.raw_output_contents) == (request_id, [raw])
+    with pytest.raises(grpc.RpcError, match="takes 12 bytes, got 16"):
+        stub.ModelInfer(request(raw=[bytes(16)]))
+
+
+def test_more_calls_at_once_than_are_offered_each_get_their_own_answer(stub):
+    raws = [np.int32([number] * 3).tobytes() for number in range(300)]
+    calls = [stub.ModelInfer.future(request(raw=[raw])) for raw in raws]
+    assert [call.result().raw_output_contents[0] for call in calls] == raws
+    streamed = stub.ModelStreamInfer(request(raw=[raw]) for raw in raws)
+    assert [each.infer_response.raw_output_contents[0] for each in streamed] == raws
+
+
+@pytest.mark.parametrize("method", ["ModelInfer", "ServerMetadata", "NoSuchCall"])
+def test_a_call_with_no_message_or_no_method_is_unimplemented(channel, method):
+    with pytest.raises(grpc.RpcError) as raised:
+        channel.stream_unary(f"/inference.GRPCInferenceService/{method}")(iter([]))
+    assert raised.value.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
 def test_the_standard_health_service(channel):
     reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert reply.status == reply.SERVING

@@ -230,7 +230,7 @@ def test_repeated_strings_share_their_memory():
     words = [b"ab", b"cd\0"] * 500
     message = service_pb2.ModelInferRequest()
     message.inputs.add(name="x", datatype="BYTES", shape=[1000]).contents.bytes_contents[:] = words
-    typed = grpc_infer.decode(message, SHARED, LIMITS).inputs["x"]
+    typed = grpc_infer.decode(message, [], SHARED, LIMITS).inputs["x"]
     for array in (typed, from_raw("x", "BYTES", [1000], to_raw(typed))):
         assert array.tolist() == words
         assert len(set(map(id, array))) == 2
@@ -240,11 +240,11 @@ def test_long_typed_contents_keep_their_values_and_range():
     message, numbers = service_pb2.ModelInferRequest(), np.arange(70_000) % 256
     contents = message.inputs.add(name="x", datatype="UINT8", shape=[2, 35_000]).contents
     contents.uint_contents.extend(numbers.tolist())
-    decoded = grpc_infer.decode(message, SHARED, LIMITS).inputs["x"]
+    decoded = grpc_infer.decode(message, [], SHARED, LIMITS).inputs["x"]
     np.testing.assert_array_equal(decoded, numbers.reshape(2, -1))
     contents.uint_contents[-1] = 256
     with pytest.raises(RequestError, match="does not fit UINT8"):
-        grpc_infer.decode(message, SHARED, LIMITS)
+        grpc_infer.decode(message, [], SHARED, LIMITS)
 
 
 @pytest.fixture(scope="module")

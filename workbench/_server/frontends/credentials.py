@@ -2,8 +2,6 @@
 
 import hmac
 import ssl
-from collections.abc import Callable
-from typing import Any
 
 import grpc
 
@@ -12,36 +10,11 @@ from workbench._triton.access import read_credential
 from workbench._triton.network import Tls
 
 NO_TOKEN = "this server needs its token, in the header 'Authorization: Bearer TOKEN'"
-# Health probes cannot carry a token, so these calls need none.
-OPEN_CALLS = frozenset(
-    {
-        "/inference.GRPCInferenceService/ServerLive",
-        "/inference.GRPCInferenceService/ServerReady",
-        "/grpc.health.v1.Health/Check",
-    }
-)
 
 
 def has_token(token: bytes, authorization: bytes) -> bool:
     scheme, _, given = authorization.partition(b" ")
     return scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), token)
-
-
-class TokenCheck(grpc.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._token = token.encode()
-        # As a stream, it answers a call of either kind without reading a message.
-        self._refusal: Any = grpc.stream_stream_rpc_method_handler(
-            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, NO_TOKEN)
-        )
-
-    def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Any], call: grpc.HandlerCallDetails
-    ) -> Any:
-        given = str(dict(call.invocation_metadata).get("authorization", ""))
-        if call.method in OPEN_CALLS or has_token(self._token, given.encode(errors="replace")):
-            return continuation(call)
-        return self._refusal
 
 
 def http_context(tls: Tls) -> ssl.SSLContext:

@@ -1,73 +1,135 @@
-"""Which gRPC call does what, and the calls that run a model. Each runs on a thread of a pool."""
+"""Which gRPC call does what, and the calls that run a model."""
 
 import logging
-import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
-from queue import SimpleQueue
+from functools import lru_cache, partial
 from time import perf_counter_ns
 from typing import Any
 from urllib.parse import unquote
 
-import grpc
 from google.protobuf import json_format, message_factory
 from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
-from workbench._base.accounts import NOT_OWNER, Address, Caller, OwnerCheck
-from workbench._base.errors import WorkbenchError, statuses
-from workbench._server.frontends.credentials import OPEN_CALLS
+from workbench._base.accounts import NOT_OWNER, TRUSTED, Address, Caller, OwnerCheck
+from workbench._base.errors import ModelError, WorkbenchError, statuses
+from workbench._server.frontends.credentials import NO_TOKEN, has_token
+from workbench._server.frontends.grpc_server import Call
 from workbench._server.frontends.operations import Json, Operations
 from workbench._server.runtime import cpu_affinity
 from workbench._triton.messages import InferRequest, InferResponse
-from workbench._triton.protocol.grpc_infer import (
-    decode,
-    encode,
-    parse,
-    read_parameters,
-    read_version,
-)
+from workbench._triton.protocol import grpc_infer
+from workbench._triton.protocol.grpc_infer import parse, read_parameters, read_version
+from workbench._triton.protocol.limits import LARGE_BYTES
 
-_MAX_DETAILS = 2400  # bytes, each escaped as up to three; clients drop trailers past 8 KB
+_SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name
+_HEALTH_CHECK = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name["Check"]
+_OPEN_CALLS = ("ServerLive", "ServerReady", "Check")  # health probes cannot carry a token
 _CONTROL_CALLS = ("RepositoryModelLoad", "RepositoryModelUnload")
 _SETTINGS_CALLS = ("TraceSetting", "LogSettings")  # which only read, if they bring no settings
 _MAX_UNSENT = 1024  # replies on a stream; past this, a client that reads none is not read either
 _log = logging.getLogger("workbench")
 
 
-class _AffinityHook(grpc.GenericRpcHandler):
-    """grpcio calls this on its polling thread, which lets us set that thread's CPU affinity."""
+class GrpcService:
+    """Checks who calls, and answers. It all runs on the polling thread, unless it may be slow."""
 
-    def service(self, handler_call_details: grpc.HandlerCallDetails) -> None:
-        cpu_affinity.pin_to_shared_core(perf_counter_ns())
+    def __init__(self, operations: Operations, owner_check: OwnerCheck | None) -> None:
+        self._operations, self._owner_check = operations, owner_check
+        self._token = operations.options.token and operations.options.token.encode()
+        self._table = _table(operations)
+        self._inference = _Inference(operations)
+        self._methods = {
+            f"/{method.containing_service.full_name}/{method.name}".encode(): method
+            for method in (*_SERVICE.values(), _HEALTH_CHECK)
+        }
+        self.end_turn = self._inference.submit_held
+
+    def handle(self, call: Call) -> None:
+        """A caller is refused before its message is taken in."""
+        method = self._methods.get(call.method)
+        name, caller = method.name if method else "", self._identify(call)
+        if name not in _OPEN_CALLS:
+            if self._token and not has_token(self._token, _authorization(call)):
+                return call.finish(None, "UNAUTHENTICATED", NO_TOKEN)
+            if not caller.admitted:
+                return call.finish(None, "PERMISSION_DENIED", NOT_OWNER)
+        if name == "ModelInfer":
+            call.receive(partial(self._inference.infer, call))
+        elif name == "ModelStreamInfer":
+            _Stream(self._inference, call).read()
+        elif name in self._table:
+            call.receive(partial(self._answer, call, method, caller))
+        else:
+            call.finish(None, "UNIMPLEMENTED", "Method not found!")
+
+    def _identify(self, call: Call) -> Caller:
+        """gRPC does not say when a connection closes, and another account can then take its port.
+
+        So no verdict is kept. Each is reached before the call's message is read, which fails if
+        the client has left by then.
+        """
+        if not self._owner_check:
+            return TRUSTED
+        peer = _address(call.peer())
+        return self._owner_check.identify(peer) if peer else self._owner_check.other
+
+    def _answer(self, call: Call, method: Any, caller: Caller, wire: bytes | None) -> None:
+        if wire is None:
+            return call.finish(None, "UNIMPLEMENTED", f"{method.name} needs one message")
+        started_ns, model = perf_counter_ns(), ""
+
+        def work() -> bytes:
+            nonlocal model
+            asked = parse(message_factory.GetMessageClass(method.input_type), wire)
+            model = getattr(asked, "model_name", "") or getattr(asked, "name", "")
+            if method.name in _CONTROL_CALLS or (method.name in _SETTINGS_CALLS and asked.settings):
+                caller.check_control()
+            reply = message_factory.GetMessageClass(method.output_type)()
+            json_format.ParseDict(self._table[method.name](asked) or {}, reply)
+            return reply.SerializeToString()
+
+        def send(outcome: Future[bytes]) -> None:
+            answer = outcome.exception() or outcome.result()
+            _finish(call, answer, self._operations, (method.name, model, started_ns))
+
+        call.run(work, send)
 
 
-def handlers(
-    operations: Operations, owner_check: OwnerCheck | None
-) -> list[grpc.GenericRpcHandler]:
-    make = _Handlers(operations, owner_check)
-    service = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-    calls = {
-        name: make.answering_with_json(service.methods_by_name[name], operation)
-        for name, operation in _table(operations).items()
-    }
-    calls["ModelInfer"] = make.unary(
-        service.methods_by_name["ModelInfer"], partial(_infer, operations)
-    )
-    calls["ModelStreamInfer"] = make.stream()
-    health = health_pb2.DESCRIPTOR.services_by_name["Health"]
-    check = make.answering_with_json(
-        health.methods_by_name["Check"],
-        lambda _: {"status": "SERVING" if operations.runtime.ready else "NOT_SERVING"},
-    )
-    return [
-        *([_AffinityHook()] if operations.runtime.options.pin_cpus else []),
-        grpc.method_handlers_generic_handler(service.full_name, calls),
-        grpc.method_handlers_generic_handler(health.full_name, {"Check": check}),
-    ]
+def _authorization(call: Call) -> bytes:
+    return str(dict(call.metadata).get("authorization", "")).encode(errors="replace")
+
+
+@lru_cache(4096)
+def _address(peer: bytes) -> Address | None:
+    """Parse "ipv4:127.0.0.1:50000" or "ipv6:%5B::1%5D:50000"."""
+    scheme, _, authority = unquote(peer).partition(":")
+    host, _, port = authority.rpartition(":")
+    return (host.strip("[]"), int(port)) if scheme in ("ipv4", "ipv6") else None
+
+
+def _finish(
+    call: Call, answer: bytes | BaseException, operations: Operations, logged: tuple[str, str, int]
+) -> None:
+    """End a call with its reply or its error. `logged` is its method, its model and its start."""
+    if isinstance(answer, bytes):
+        code, details = "OK", ""
+        call.finish(answer)
+    else:
+        code, details = _status(answer)
+        call.finish(None, code, details)
+    if operations.log_settings.values["log_verbose_level"]:
+        _log_call(*logged, code, details)
+
+
+def _status(error: BaseException) -> tuple[str, str]:
+    if isinstance(error, WorkbenchError):
+        return statuses(error)[1], str(error)
+    _log.error("fault while answering a gRPC call", exc_info=error)
+    return "INTERNAL", f"fault in the server: {type(error).__name__}: {error}"
 
 
 def _table(ops: Operations) -> dict[str, Callable[[Any], Json | None]]:
@@ -77,6 +139,7 @@ def _table(ops: Operations) -> dict[str, Callable[[Any], Json | None]]:
         return message.name, read_version(message.version)
 
     return {
+        "Check": lambda _: {"status": "SERVING" if ops.runtime.ready else "NOT_SERVING"},
         "ServerLive": lambda _: {"live": True},
         "ServerReady": lambda _: {"ready": ops.runtime.ready},
         "ServerMetadata": lambda _: ops.server_metadata(),
@@ -122,136 +185,92 @@ def _log_settings(ops: Operations, message: Any) -> Json:
     return {"settings": {name: {kinds[type(value)]: value} for name, value in settings.items()}}
 
 
-class _Handlers:
-    """Makes the handlers, which check the caller, log the call and turn errors into statuses.
+class _Inference:
+    """ModelInfer, and the steps that it shares with a stream."""
 
-    grpcio does not say when a connection opens or closes, and another account can take over the
-    port of one that has closed. So no verdict is kept, and Linux is asked again for each call.
-    """
+    def __init__(self, operations: Operations) -> None:
+        self.operations, self._runtime = operations, operations.runtime
+        self._layouts = grpc_infer.LayoutCache(operations.shared_memory, operations.options)
+        self._held: list[InferRequest] = []
 
-    def __init__(self, operations: Operations, owner_check: OwnerCheck | None) -> None:
-        self._operations, self._owner_check = operations, owner_check
-        self._private = bool(owner_check and owner_check.private)
+    def decode(
+        self, call: Call, wire: bytes, then: Callable[[InferRequest, Exception | None], None]
+    ) -> None:
+        """Hand on the request, or what could be read of it and why it is refused."""
+        if len(wire) > LARGE_BYTES:
+            call.run(partial(self._decode, wire), lambda outcome: then(*outcome.result()))
+        else:
+            then(*self._decode(wire))
 
-    def answering_with_json(
-        self, method: Any, operation: Callable[[Any], Json | None]
-    ) -> "grpc.RpcMethodHandler[Any, Any]":
-        reply = message_factory.GetMessageClass(method.output_type)
+    def _decode(self, wire: bytes) -> tuple[InferRequest, Exception | None]:
+        received_ns, model, request_id, refusal = perf_counter_ns(), "", "", None
+        try:
+            message = parse(service_pb2.ModelInferRequest, wire)
+            model, request_id = message.model_name, message.id
+            request = self._layouts.decode(message)
+        except Exception as error:
+            request, refusal = InferRequest(model, None, {}, request_id), error
+        request.received_ns = received_ns
+        return request, refusal
 
-        def answer(asked: Any, context: grpc.ServicerContext) -> Any:
-            cpu_affinity.unpin()  # a load starts threads and processes
-            controls = method.name in _CONTROL_CALLS or (
-                method.name in _SETTINGS_CALLS and asked.settings
-            )
-            if controls and self._owner_check:
-                self._caller(context).check_control()
-            return json_format.ParseDict(operation(asked) or {}, reply())
+    def hold(self, request: InferRequest) -> None:
+        """Keep the requests of one turn, to submit them together at its end, as HTTP does."""
+        self._held.append(request)
 
-        return self.unary(method, answer)
-
-    def unary(
-        self, method: Any, answer: Callable[[Any, grpc.ServicerContext], Any]
-    ) -> "grpc.RpcMethodHandler[Any, Any]":
-        kind, log = (
-            message_factory.GetMessageClass(method.input_type),
-            self._operations.log_settings,
-        )
-
-        def call(wire: bytes, context: grpc.ServicerContext) -> Any:
-            verbose_since_ns = log.values["log_verbose_level"] and perf_counter_ns()
-            code, details, message = grpc.StatusCode.OK, "", None
+    def submit_held(self) -> None:
+        if not self._held:
+            return
+        if self._runtime.options.pin_cpus:
+            cpu_affinity.pin_to_shared_core(perf_counter_ns())
+        held, self._held = self._held, []
+        for request in held:
             try:
-                message = parse(kind, wire)
-                return answer(message, context)
-            except WorkbenchError as error:
-                code, details = grpc.StatusCode[statuses(error)[1]], str(error)
+                self._runtime.submit(request)
             except Exception as error:
-                _log.exception("fault while answering %s", method.name)
-                code = grpc.StatusCode.INTERNAL
-                details = f"fault in the server: {type(error).__name__}: {error}"
-            finally:
-                if verbose_since_ns:
-                    model = getattr(message, "model_name", "") or getattr(message, "name", "")
-                    _log_call(method.name, model, verbose_since_ns, code.name, details)
-            cut = details.encode(errors="replace")[:_MAX_DETAILS]
-            context.abort(code, cut.decode(errors="ignore"))
+                request.respond(InferResponse(error=_known(error)))
 
-        def checked_call(messages: Iterator[bytes], context: grpc.ServicerContext) -> Any:
-            self._admit(context)
-            if (wire := next(messages, None)) is None:
-                context.abort(grpc.StatusCode.UNIMPLEMENTED, f"{method.name} needs one message")
-            return call(wire, context)
+    def infer(self, call: Call, wire: bytes | None) -> None:
+        if wire is None:
+            call.finish(None, "UNIMPLEMENTED", "ModelInfer needs one message")
+        else:
+            self.decode(call, wire, partial(self._queue, call))
 
-        serialize = message_factory.GetMessageClass(method.output_type).SerializeToString
-        if (
-            self._private
-            and f"/{method.containing_service.full_name}/{method.name}" not in OPEN_CALLS
-        ):
-            # As a stream, it can refuse another account before it takes in the message.
-            return grpc.stream_unary_rpc_method_handler(checked_call, None, serialize)
-        return grpc.unary_unary_rpc_method_handler(call, None, serialize)
+    def _queue(self, call: Call, request: InferRequest, refusal: Exception | None) -> None:
+        if refusal:
+            return self._finish(call, request, refusal)
+        request.respond = partial(call.post, self._reply, call, request)
+        request.cancelled = not call.active
+        call.on_cancel = partial(setattr, request, "cancelled", True)
+        self.hold(request)
 
-    def stream(self) -> "grpc.RpcMethodHandler[Any, Any]":
-        def call(messages: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[Any]:
-            if self._private:
-                self._admit(context)
-            cpu_affinity.unpin()  # a stream may outlast the core's lease
-            return _Stream(self._operations, messages, context).replies()
+    def _reply(self, call: Call, request: InferRequest, response: InferResponse) -> None:
+        del request.respond  # it refers back to the request, which would then wait for the GC
+        try:
+            answer = response.error or self.encode(request, response)
+        except Exception as error:
+            return self._finish(call, request, error)
+        self._finish(call, request, answer)
 
-        serialize = service_pb2.ModelStreamInferResponse.SerializeToString
-        return grpc.stream_stream_rpc_method_handler(call, None, serialize)
+    def encode(self, request: InferRequest, response: InferResponse) -> bytes:
+        reply = grpc_infer.encode(request, response, self.operations.shared_memory)
+        if request.trace:
+            request.trace.replied_ns = perf_counter_ns()
+        return reply
 
-    def _admit(self, context: grpc.ServicerContext) -> None:
-        if not self._caller(context).admitted:
-            context.abort(grpc.StatusCode.PERMISSION_DENIED, NOT_OWNER)
-
-    def _caller(self, context: grpc.ServicerContext) -> Caller:
-        assert self._owner_check
-        peer = _address(context.peer())
-        caller = peer and self._owner_check.identify(peer)
-        # If the client has left, the socket just identified may be another's.
-        return caller if caller and context.is_active() else self._owner_check.other
+    def _finish(self, call: Call, request: InferRequest, answer: bytes | Exception) -> None:
+        _finish(call, answer, self.operations, ("ModelInfer", request.model, request.received_ns))
 
 
-def _address(peer: str) -> Address | None:
-    """Parse "ipv4:127.0.0.1:50000" or "ipv6:%5B::1%5D:50000"."""
-    scheme, _, authority = unquote(peer).partition(":")
-    host, _, port = authority.rpartition(":")
-    return (host.strip("[]"), int(port)) if scheme in ("ipv4", "ipv6") else None
-
-
-def _infer(operations: Operations, message: Any, context: grpc.ServicerContext) -> Any:
-    """ModelInfer. The calling thread waits for the response."""
-    runtime, shared, received_ns = operations.runtime, operations.shared_memory, perf_counter_ns()
-    if runtime.options.pin_cpus:
-        cpu_affinity.pin_to_shared_core(received_ns)
-    request = decode(message, shared, operations.options)
-    request.received_ns = received_ns
-    inbox: SimpleQueue[InferResponse] = SimpleQueue()
-    request.respond = inbox.put
-
-    def on_end() -> None:
-        request.cancelled = True
-        inbox.put(InferResponse())  # frees this thread if the client has left
-
-    if not context.add_callback(on_end):
-        on_end()
-    runtime.submit(request)
-    response = inbox.get()
-    if response.error:
-        raise response.error
-    reply = encode(request, response, shared)
-    if request.trace:
-        request.trace.replied_ns = perf_counter_ns()
-    return reply
+def _known(error: Exception) -> WorkbenchError:
+    return error if isinstance(error, WorkbenchError) else ModelError(_status(error)[1])
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _Pending:
     """One request on a stream."""
 
     request: InferRequest
-    decoupled: bool = False
+    decoupled: bool
     response: InferResponse | None = None  # held back while an earlier request is unanswered
 
 
@@ -261,98 +280,90 @@ class _Stream:
     Replies keep the order of their requests, except those of decoupled models.
     """
 
-    def __init__(
-        self, operations: Operations, messages: Iterator[Any], context: grpc.ServicerContext
-    ) -> None:
-        self._operations, self._messages, self._context = operations, messages, context
-        self._events: SimpleQueue[tuple[_Call, InferResponse] | None] = SimpleQueue()
-        self._unanswered: set[_Call] = set()
-        self._in_order: deque[_Call] = deque()
-        self._reading = True
+    def __init__(self, inference: _Inference, call: Call) -> None:
+        self._inference, self._call = inference, call
+        self._unanswered: set[_Pending] = set()
+        self._in_order: deque[_Pending] = deque()
+        self._unsent: deque[bytes] = deque()
+        self._sending = self._paused = self._all_read = False
+        call.on_cancel = self._cancel
 
-    def replies(self) -> Iterator[Any]:
-        self._context.add_callback(self._on_end)
-        threading.Thread(target=self._read, name="workbench-grpc-stream", daemon=True).start()
-        while self._context.is_active() and (self._reading or self._unanswered):
-            if not (event := self._events.get()):
-                continue
-            call, response = event
-            if call.decoupled:
-                yield from self._reply(call, response)
-                continue
-            call.response = response
-            while self._in_order and (next_due := self._in_order[0].response):
-                yield from self._reply(self._in_order.popleft(), next_due)
+    def read(self) -> None:
+        self._paused = len(self._unsent) > _MAX_UNSENT
+        if not self._paused:
+            self._call.receive(self._received)
 
-    def _on_end(self) -> None:
-        for call in list(self._unanswered):
-            call.request.cancelled = True
-        self._events.put(None)
+    def _received(self, wire: bytes | None) -> None:
+        if wire is None:
+            self._all_read = True
+            self._send_next()
+        else:
+            self._inference.decode(self._call, wire, self._accept)
 
-    def _read(self) -> None:
+    def _accept(self, request: InferRequest, refusal: Exception | None) -> None:
+        pending = _Pending(request, decoupled=False)
         try:
-            for wire in self._messages:
-                self._accept(wire)
-                if self._events.qsize() > _MAX_UNSENT:
-                    self._pause()
-        except grpc.RpcError:  # the client left
-            self._on_end()
-        finally:
-            self._reading = False
-            self._events.put(None)
-
-    def _pause(self) -> None:
-        while self._events.qsize() > _MAX_UNSENT and self._context.is_active():
-            time.sleep(0.01)
-
-    def _accept(self, wire: bytes) -> None:
-        operations, received_ns = self._operations, perf_counter_ns()
-        runtime = operations.runtime
-        call = _Call(InferRequest("", None, {}))
-        refusal = None
-        try:
-            message = parse(service_pb2.ModelInferRequest, wire)
-            call.request.model, call.request.id = message.model_name, message.id
-            call.request = decode(message, operations.shared_memory, operations.options)
-            call.decoupled = runtime.route(call.request.model, call.request.version).decoupled
+            if not refusal:
+                served = self._inference.operations.runtime.route(request.model, request.version)
+                pending.decoupled = served.decoupled
         except WorkbenchError as error:
             refusal = error
-        request = call.request
-        request.streaming, request.received_ns = True, received_ns
-        request.respond = lambda response: self._events.put((call, response))
-        self._unanswered.add(call)
-        if not call.decoupled:
-            self._in_order.append(call)
-        try:
-            if refusal:
-                raise refusal
-            runtime.submit(request)
-        except WorkbenchError as error:
-            self._events.put((call, InferResponse(error=error)))
+        request.streaming, request.cancelled = True, not self._call.active
+        request.respond = partial(self._call.post, self._respond, pending)
+        self._unanswered.add(pending)
+        if not pending.decoupled:
+            self._in_order.append(pending)
+        if refusal:
+            self._respond(pending, InferResponse(error=_known(refusal)))
+        else:
+            self._inference.hold(request)
+        self.read()
 
-    def _reply(self, call: _Call, response: InferResponse) -> Iterator[Any]:
-        request, message = call.request, service_pb2.ModelStreamInferResponse()
+    def _cancel(self) -> None:
+        for pending in self._unanswered:
+            pending.request.cancelled = True
+        self._unsent.clear()
+
+    def _respond(self, pending: _Pending, response: InferResponse) -> None:
+        if pending.decoupled:
+            self._write(pending, response)
+        else:
+            pending.response = response
+            while self._in_order and (due := self._in_order[0].response):
+                self._write(self._in_order.popleft(), due)
+        self._send_next()
+
+    def _write(self, pending: _Pending, response: InferResponse) -> None:
+        request, reply, error = pending.request, b"", response.error
         try:
-            if response.error:
-                raise response.error
-            reply = encode(request, response, self._operations.shared_memory)
-            message.infer_response.CopyFrom(reply)
-        except WorkbenchError as error:
-            message.error_message = str(error)
-            message.infer_response.id = request.id
-        message.infer_response.parameters["triton_final_response"].bool_param = response.final
+            if not error:
+                reply = self._inference.encode(request, response)
+        except Exception as raised:
+            error = _known(raised)
         if response.final:
-            self._unanswered.discard(call)
+            self._unanswered.discard(pending)
             del request.respond  # it refers back to the request, which would then wait for the GC
-            if self._operations.log_settings.values["log_verbose_level"]:
-                failure = message.error_message
-                outcome = "failed" if failure else "OK"
-                _log_call("ModelStreamInfer", request.model, request.received_ns, outcome, failure)
-        only_a_flag = call.decoupled and response.final and not (response.outputs or response.error)
+            if self._inference.operations.log_settings.values["log_verbose_level"]:
+                outcome = ("failed", str(error)) if error else ("OK", "")
+                _log_call("ModelStreamInfer", request.model, request.received_ns, *outcome)
+        only_a_flag = pending.decoupled and response.final and not (response.outputs or error)
         if not only_a_flag or request.parameters.get("triton_enable_empty_final_response"):
-            if request.trace:
-                request.trace.replied_ns = perf_counter_ns()
-            yield message
+            self._unsent.append(grpc_infer.for_stream(request.id, reply, error, response.final))
+
+    def _send_next(self) -> None:
+        if self._sending:
+            return
+        if self._unsent:
+            self._sending = True
+            self._call.send(self._unsent.popleft(), self._sent)
+        elif self._all_read and not self._unanswered:
+            self._call.finish(None)
+
+    def _sent(self) -> None:
+        self._sending = False
+        if self._paused:
+            self.read()
+        self._send_next()
 
 
 def _log_call(method: str, model: str, started_ns: int, outcome: str, details: str) -> None:

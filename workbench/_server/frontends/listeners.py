@@ -7,18 +7,19 @@ import socket
 import ssl
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import grpc
 import psutil
 
 from workbench._base import forks, open_files
 from workbench._base.accounts import TRUSTED, Caller, OwnerCheck
-from workbench._base.errors import UnavailableError
-from workbench._server.frontends import credentials, grpc_service
+from workbench._server.frontends import credentials
+from workbench._server.frontends.grpc_server import GrpcServer
+from workbench._server.frontends.grpc_service import GrpcService
 from workbench._server.frontends.http_connection import (
     JSON_TYPE,
     AccessCheck,
@@ -48,7 +49,7 @@ if sys.platform == "win32":
 else:
     from uvloop import new_event_loop
 
-_GRPC_CALLS_AT_ONCE = 1024  # threads, started as they are needed
+_SLOW_GRPC_CALLS = 1024  # threads, started as they are needed, so that no probe waits for a load
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.max_send_message_length", -1),
@@ -73,9 +74,9 @@ class Listeners:
         self._connections: set[Connection] = set()
         self._acceptors: list[_Acceptor] = []
         self._owner_checks: dict[str, OwnerCheck] = {}
-        self._grpc: grpc.Server | None = None
+        self._grpc: GrpcServer | None = None
         self._grpc_watch: asyncio.Task[None] | None = None
-        self._grpc_pool = ThreadPoolExecutor(_GRPC_CALLS_AT_ONCE, "workbench-grpc", unpin)
+        self._grpc_pool = ThreadPoolExecutor(_SLOW_GRPC_CALLS, "workbench-grpc-slow", unpin)
         self._slow_pool = ThreadPoolExecutor(32, "workbench-http-slow", unpin)
         wanted = {"HTTP": options.http, "gRPC": options.grpc, "metrics": options.metrics}
         self._tls = {
@@ -135,7 +136,7 @@ class Listeners:
         # gRPC binds for itself. Binding the port first spares users its log of a failed bind.
         url, self._grpc_port = url_of(listener), listener.getsockname()[1]
         listener.close()
-        handlers = grpc_service.handlers(self.operations, self._owner_checks.get("gRPC"))
+        service = GrpcService(self.operations, self._owner_checks.get("gRPC"))
         options, self._grpc_most = self._options, open_files.allot(self)
         limits = [
             ("grpc.max_allowed_incoming_connections", self._grpc_most),
@@ -143,18 +144,14 @@ class Listeners:
             ("grpc.max_metadata_size", options.max_header_bytes),
             ("grpc.absolute_max_metadata_size", options.max_header_bytes),
         ]
-        checks: list[grpc.ServerInterceptor] = (
-            [credentials.TokenCheck(options.token)] if options.token else []
+        self._grpc = GrpcServer(
+            url,
+            credentials.grpc_credentials(tls) if tls else None,
+            _GRPC_OPTIONS + limits,
+            self._grpc_pool,
+            service.handle,
+            service.end_turn,
         )
-        self._grpc = grpc.server(self._grpc_pool, handlers, checks, _GRPC_OPTIONS + limits)
-        try:
-            if tls:
-                self._grpc.add_secure_port(url, credentials.grpc_credentials(tls))
-            else:
-                self._grpc.add_insecure_port(url)
-        except RuntimeError:
-            raise UnavailableError(f"the gRPC port at {url} was just taken; try again") from None
-        self._grpc.start()
 
     async def _start_http(self, sockets: dict[str, socket.socket]) -> None:
         options = self._options
@@ -202,13 +199,15 @@ class Listeners:
 
     def stop(self) -> None:
         """Call this once the runtime has drained; replies on their way still go out."""
-        grpc_stopped = self._grpc.stop(_LAST_REPLIES_SECONDS) if self._grpc else None
+        deadline = time.monotonic() + _LAST_REPLIES_SECONDS
+        if self._grpc:
+            self._grpc.begin_shutdown()
         asyncio.run_coroutine_threadsafe(self._stop_http(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-        if grpc_stopped:
-            grpc_stopped.wait()
+        if self._grpc:
+            self._grpc.join(deadline)
         self._grpc_pool.shutdown()
         self._slow_pool.shutdown()
         self.operations.shared_memory.close()

@@ -1,13 +1,14 @@
 """gRPC's ModelInferRequest and ModelInferResponse."""
 
 import math
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2
 
-from workbench._base.errors import RequestError
+from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.messages import InferRequest, InferResponse, Parameters
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
@@ -27,6 +28,10 @@ from workbench._triton.tensors import (
     with_shape,
 )
 
+_MOST_LAYOUTS, _LONGEST_LAYOUT = 256, 4096
+_RAW_OUTPUT = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_ID = service_pb2.ModelInferResponse.ID_FIELD_NUMBER
+_STREAMED = service_pb2.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
@@ -75,10 +80,10 @@ def write_parameters(messages: Any, parameters: Parameters) -> None:
             messages[name].uint64_param = value
 
 
-def decode(message: Any, shared: SharedMemory, limits: Limits) -> InferRequest:
+def decode(message: Any, raws: list[bytes], shared: SharedMemory, limits: Limits) -> InferRequest:
+    """`raws` is its raw_input_contents, read once since each reading copies the tensors."""
     inputs: Tensors = {}
-    raws = message.raw_input_contents[:]  # read once, since each reading copies the tensors
-    raws.reverse()
+    raws = raws[::-1]
     uses_raw = bool(raws)
     for tensor in message.inputs:
         name, datatype, shape = tensor.name, tensor.datatype, tensor.shape[:]
@@ -115,20 +120,114 @@ def decode(message: Any, shared: SharedMemory, limits: Limits) -> InferRequest:
     return request
 
 
-def encode(request: InferRequest, response: InferResponse, shared: SharedMemory) -> Any:
-    message = service_pb2.ModelInferResponse(
-        model_name=request.model, model_version=str(request.version), id=request.id
-    )
+class _Layout(NamedTuple):
+    model: str
+    version: int | None
+    inputs: list[tuple[str, tuple[int, ...], np.dtype[Any]]]
+    sizes: list[int]  # of the inputs, in bytes
+    outputs: dict[str, Parameters]
+    parameters: Parameters
+
+
+class LayoutCache:
+    """Skips the checks of a request that differs from an earlier one only in its id and data."""
+
+    def __init__(self, shared: SharedMemory, limits: Limits) -> None:
+        self._shared, self._limits = shared, limits
+        self._known: dict[bytes, _Layout] = {}
+
+    def decode(self, message: Any) -> InferRequest:
+        """The same result or error as the function `decode`. It empties parts of the message."""
+        raws, request_id = message.raw_input_contents[:], message.id
+        if not raws:
+            return decode(message, raws, self._shared, self._limits)
+        message.ClearField("raw_input_contents")
+        message.id = ""
+        rest = message.SerializeToString()
+        layout, sizes = self._known.get(rest), list(map(len, raws))
+        if layout and layout.sizes == sizes:
+            inputs: Tensors = {}
+            for (name, shape, dtype), raw in zip(layout.inputs, raws, strict=True):
+                inputs[name] = np.ndarray(shape, dtype, raw)
+            outputs, parameters = layout.outputs.copy(), layout.parameters.copy()
+            return InferRequest(
+                layout.model, layout.version, inputs, request_id, outputs, parameters, layout=rest
+            )
+        request = decode(message, raws, self._shared, self._limits)
+        request.id = request_id
+        if len(rest) <= _LONGEST_LAYOUT and b"shared_memory" not in rest:  # a region may go away
+            self._remember(rest, request, sizes)
+        return request
+
+    def _remember(self, rest: bytes, request: InferRequest, sizes: list[int]) -> None:
+        inputs = [(name, array.shape, array.dtype) for name, array in request.inputs.items()]
+        if any(dtype.hasobject for _, _, dtype in inputs) or not all(sizes):
+            return
+        if len(self._known) >= _MOST_LAYOUTS:
+            self._known.clear()
+        outputs, parameters = request.outputs.copy(), request.parameters.copy()
+        self._known[rest] = _Layout(
+            request.model, request.version, inputs, sizes, outputs, parameters
+        )
+
+
+# Serialised fields can be joined in any order. So a reply is put together from its description,
+# which seldom changes, and its tensors, which protobuf would copy twice more.
+def encode(request: InferRequest, response: InferResponse, shared: SharedMemory) -> bytes:
+    """A ModelInferResponse."""
+    outputs, parts = [], []
     for name, array in response.outputs.items():
-        message.outputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
+        outputs.append((name, array.dtype, array.shape))
         raw, asked = to_raw(array), request.outputs.get(name)
         if asked and "shared_memory_region" in asked:
             shared.write(name, asked, raw)
             raw = b""
-        message.raw_output_contents.append(raw)
+        parts += _field_head(_RAW_OUTPUT, len(raw)), raw
+    if request_id := request.id.encode():
+        parts += _field_head(_ID, len(request_id)), request_id
     if response.parameters:
+        message = service_pb2.ModelInferResponse()
         write_parameters(message.parameters, response.parameters)
-    return message
+        parts.append(message.SerializeToString())
+    return b"".join((_description(request.model, request.version, *outputs), *parts))
+
+
+def for_stream(request_id: str, reply: bytes, error: WorkbenchError | None, final: bool) -> bytes:
+    """A ModelStreamInferResponse, around what `encode` gave or else with the error."""
+    failure = b""
+    if error:
+        text = str(error).encode(errors="replace")
+        failure = service_pb2.ModelStreamInferResponse(error_message=text).SerializeToString()
+        reply = service_pb2.ModelInferResponse(id=request_id).SerializeToString()
+    flag = _final_flag(final)
+    return b"".join((failure, _field_head(_STREAMED, len(reply) + len(flag)), reply, flag))
+
+
+@lru_cache(1024)
+def _description(
+    model: str, version: int | None, *outputs: tuple[str, np.dtype[Any], tuple[int, ...]]
+) -> bytes:
+    message = service_pb2.ModelInferResponse(model_name=model, model_version=str(version))
+    for name, dtype, shape in outputs:
+        message.outputs.add(name=name, datatype=datatype_of(dtype), shape=shape)
+    return bytes(message.SerializeToString())
+
+
+@lru_cache(2)
+def _final_flag(final: bool) -> bytes:
+    message = service_pb2.ModelInferResponse()
+    write_parameters(message.parameters, {"triton_final_response": final})
+    return bytes(message.SerializeToString())
+
+
+@lru_cache(1024)
+def _field_head(number: int, size: int) -> bytes:
+    """The tag of a field of bytes, and its size as a varint."""
+    head = bytearray([number << 3 | 2])
+    while size > 0x7F:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*head, size])
 
 
 def _typed_contents(tensor: Any, shape: list[int]) -> Array:
