@@ -2,8 +2,9 @@
 
 import traceback
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
+AnyError = TypeVar("AnyError", bound="WorkbenchError")
 OUR_FILES = str(Path(__file__).parents[1] / "_")
 
 
@@ -12,6 +13,7 @@ class WorkbenchError(Exception):
 
     _http_status: ClassVar[int] = 400
     _grpc_status: ClassVar[str] = "INVALID_ARGUMENT"
+    _panel_text = ""  # what a panel shows instead, if the message names Python arguments
 
     def _render_traceback_(self) -> list[str]:
         # IPython shows these lines instead of our stack, which would not help the reader.
@@ -65,6 +67,12 @@ class UnavailableError(WorkbenchError):
 
     _http_status = 503
     _grpc_status = "UNAVAILABLE"
+
+
+def with_panel_text(error: AnyError, text: str) -> AnyError:
+    """The error, with a second message that names a panel's fields and buttons."""
+    error._panel_text = text
+    return error
 
 
 def statuses(error: WorkbenchError) -> tuple[int, str]:

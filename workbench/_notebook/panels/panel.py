@@ -154,7 +154,7 @@ class ModelPanel(AnyModelPanel["Model"]):
 def explain(error: BaseException) -> str:
     """An error as a panel shows it. The traceback of an unexpected one goes to the debug log."""
     if isinstance(error, WorkbenchError):
-        return str(error)
+        return error._panel_text or str(error)
     _log.debug("A panel met an unexpected error", exc_info=error)
     return f"{type(error).__name__}: {error}"
 
