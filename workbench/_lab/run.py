@@ -309,12 +309,17 @@ def _cell(value: object) -> object:
 
 
 class RunHistory:
-    """A model's latest runs by name, oldest first. Runs of one name make one line on a chart."""
+    """A model's latest runs by name, oldest first. Runs of one name make one line on a chart.
+
+    Past `most` measured runs, the oldest make way. Those opened from a file do not count.
+    """
 
     def __init__(self, runs: Iterable[Run] = (), *, most: int | None = KEPT_RUNS) -> None:
-        self._lock = threading.Lock()
+        self.dropped = 0
+        self._lock = threading.RLock()
         self._most = most
         self._by_name: dict[str, list[Run]] = {}
+        self._opened: set[str] = set()  # names
         self.add(runs)
 
     @property
@@ -323,17 +328,34 @@ class RunHistory:
             return Runs(run for group in self._by_name.values() for run in group)
 
     def add(self, runs: Iterable[Run]) -> None:
+        with self._lock:
+            self._insert(runs)
+            measured = [name for name in self._by_name if name not in self._opened]
+            size = sum(len(self._by_name[name]) for name in measured)
+            while self._most and len(measured) > 1 and size > self._most:
+                oldest = self._by_name.pop(measured.pop(0))
+                size -= len(oldest)
+                self.dropped += len(oldest)
+
+    def open(self, runs: Iterable[Run]) -> int:
+        """Add a file's runs, but none that is here already under any name. Returns how many."""
+        with self._lock:
+            known = set(map(_identity, self.runs))
+            new = [run for run in runs if _identity(run) not in known]
+            self._opened.update(self._insert(new))
+            return len(new)
+
+    def _insert(self, runs: Iterable[Run]) -> list[str]:
         """A name that is taken gets a number, so that no run is replaced or mixed with others."""
         by_name: dict[str, list[Run]] = {}
         for run in runs:
             by_name.setdefault(run.name or _default_name(run), []).append(run)
-        with self._lock:
-            for wanted, group in by_name.items():
-                names = (wanted if number == 1 else f"{wanted} ({number})" for number in count(1))
-                name = next(name for name in names if name not in self._by_name)
-                self._by_name[name] = [replace(run, name=name) for run in group]
-            while self._most and len(self._by_name) > 1 and self._size() > self._most:
-                del self._by_name[next(iter(self._by_name))]
+        given = []
+        for wanted, group in by_name.items():
+            names = (wanted if number == 1 else f"{wanted} ({number})" for number in count(1))
+            given.append(name := next(name for name in names if name not in self._by_name))
+            self._by_name[name] = [replace(run, name=name) for run in group]
+        return given
 
     def rename(self, name: str, to: str) -> None:
         to = to.strip()
@@ -342,6 +364,7 @@ class RunHistory:
                 raise RequestError("a run needs a name")
             if to != name and to in self._by_name:
                 raise RequestError(f"other runs are already called '{to}'; choose another name")
+            self._opened = {to if key == name else key for key in self._opened}
             self._by_name = {
                 to if key == name else key: (
                     [replace(run, name=to) for run in group] if key == name else group
@@ -352,9 +375,11 @@ class RunHistory:
     def remove(self, name: str) -> None:
         with self._lock:
             self._by_name.pop(name, None)
+            self._opened.discard(name)
 
-    def _size(self) -> int:
-        return sum(map(len, self._by_name.values()))
+
+def _identity(run: Run) -> tuple[object, ...]:
+    return run.settings.model, run.seconds, run.requests, hash(run.finish_times.tobytes())
 
 
 def _default_name(run: Run) -> str:

@@ -32,7 +32,7 @@ export default definePanel("batching", (panel) => {
   );
   const warnings = h(".wb-stack");
   const gpus = gpuMeters();
-  const changes = h("ol.wb-changes", { "aria-label": "Config changes" });
+  const changes = h("ol.wb-changes", { "aria-label": "Load and config changes" });
   let unsent = {};
   let served = null;
 

@@ -1,6 +1,7 @@
 """The batching panel: load on a model, live charts, and the settings that shape its batches."""
 
 import time
+from operator import itemgetter
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,7 +13,6 @@ from workbench._notebook.panels.panel_load import PanelLoad
 
 if TYPE_CHECKING:
     from workbench._api.model import BaseModel, Model
-    from workbench._lab.load.jobs import Load
 
 _SPAN_SECONDS = 30
 _RECENT_SECONDS = 2  # What the headline numbers and the batch sizes cover.
@@ -34,7 +34,7 @@ class BatchingPanel(AnyModelPanel["BaseModel"]):
         status = self._status()
         load = self._load.describe()
         if status["state"] == "READY" and self._watched:
-            self._follow(self._load.job)
+            self._follow(load["running"])
         return {
             "model": status,
             "batching": self._model._panel_batching() if status["state"] == "READY" else None,
@@ -44,7 +44,7 @@ class BatchingPanel(AnyModelPanel["BaseModel"]):
             "plotly": assets.plotly_reference() if load["running"] or self._traffic else None,
         }
 
-    def _follow(self, load: "Load | None") -> None:
+    def _follow(self, loading: bool) -> None:
         """Take in new traffic. When there is none, the charts stand still to be read."""
         activity = self._model.activity(_SPAN_SECONDS)
         busy = [window for window in activity.windows if window["throughput"]]
@@ -53,9 +53,10 @@ class BatchingPanel(AnyModelPanel["BaseModel"]):
         if self._traffic and not live and newest <= self._traffic["end"]:
             self._traffic = self._traffic | {"live": False}
         elif busy:
-            client = load.windows if load else []
-            changes = [change | {"number": self._number(change)} for change in activity.changes]
-            self._traffic = summarize(activity.windows, client, changes) | {"live": live}
+            changes = sorted([*activity.changes, *self._load.changes], key=itemgetter("time"))
+            changes = [change | {"number": self._number(change)} for change in changes]
+            traffic = summarize(activity.windows, self._load.windows(), changes, loading)
+            self._traffic = traffic | {"live": live}
             seconds = time.time() - self._traffic["end"] + _RECENT_SECONDS
             self._traffic["batch_sizes"] = self._model.activity(seconds).batch_sizes
 
@@ -87,13 +88,15 @@ class BatchingPanel(AnyModelPanel["BaseModel"]):
         return Table(["Setting", "Value"], rows, title, ["model.activity() gives its traffic."])
 
 
-def summarize(server: list[State], client: list[State], changes: list[State]) -> State:
+def summarize(
+    server: list[State], client: list[State], changes: list[State], loading: bool = False
+) -> State:
     """The charts' columns, timed from the last traffic, and the headline numbers."""
     end = max(window["time"] for window in server if window["throughput"])
     server = [window for window in server if window["time"] <= end]
     client = [window for window in client if end - _SPAN_SECONDS <= window["time"] <= end]
     # A load's own latency includes the network, but it tells nothing once that load has ended.
-    from_client = bool(client) and end - client[-1]["time"] < _RECENT_SECONDS
+    from_client = bool(client) and (loading or end - client[-1]["time"] < _RECENT_SECONDS)
     timed = client if from_client else server
     return {
         "end": end,
@@ -105,7 +108,9 @@ def summarize(server: list[State], client: list[State], changes: list[State]) ->
         "errors": sum(window["errors"] for window in client),
         "recent": _recent(server, _COLUMNS, end) | _recent(timed, _LATENCIES, end),
         "changes": [
-            change | {"time": change["time"] - end} for change in changes if change["time"] <= end
+            change | {"time": change["time"] - end}
+            for change in changes
+            if 0 <= end - change["time"] <= _SPAN_SECONDS
         ],
     }
 

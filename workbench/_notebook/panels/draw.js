@@ -1,4 +1,16 @@
-import { button, emptyState, fill, h, messageArea, refill, setText, stat } from "./shared/dom.js";
+import {
+  button,
+  emptyState,
+  field,
+  fill,
+  h,
+  messageArea,
+  note,
+  refill,
+  setOptions,
+  setText,
+  stat,
+} from "./shared/dom.js";
 import { formatBytes, formatNumber, formatPercent } from "./shared/format.js";
 import { notReady } from "./shared/not_ready.js";
 import { definePanel, latestOnly } from "./shared/panel.js";
@@ -11,9 +23,11 @@ const SHORTEST_DIGIT = 2 * PEN_WIDTH;
 
 export default definePanel("draw", (panel) => {
   let uploadLimit = 0;
-  let versions = null;
+  let isNew = true;
   const messages = messageArea();
-  const answer = answerView();
+  const answers = [answerView(), answerView()];
+  const beside = answers[1].element;
+  const chooser = versionChooser((choice) => panel.call("choose", choice).catch(messages.fail));
   const request = requestView(panel);
   const pad = drawingPad({
     onStroke: () => ask(() => panel.call("strokes", { side: SENT_SIDE }, [pad.ink()])),
@@ -21,7 +35,7 @@ export default definePanel("draw", (panel) => {
   });
 
   function show(result) {
-    answer.show(result);
+    answers.forEach((each, index) => each.show(result, result?.readings[index]));
     request.show(result);
   }
 
@@ -70,12 +84,15 @@ export default definePanel("draw", (panel) => {
     ".wb-row.wb-tools",
     {},
     button("Clear", clear, { kind: "small" }),
-    button("Sample digit", sample, { kind: "small" }),
+    button("Sample digit", sample, { kind: "small", repeats: true }),
     button("Upload…", () => picker.click(), { kind: "small" }),
     picker,
   );
-  const board = h(".wb-board", {}, h(".wb-stack", {}, pad.element, buttons), answer.element);
-  const live = h(".wb-stack", {}, board, messages.element, request.element);
+  const controls = h(".wb-stack", {}, pad.element, buttons, chooser.element);
+  const readings = h(".wb-readings", {}, answers[0].element);
+  const board = h(".wb-board", {}, controls, readings);
+  const unserved = h(".wb-stack");
+  const live = h(".wb-stack", {}, board, unserved, messages.element, request.element);
   const instead = h(".wb-stack");
   acceptFiles(live, upload);
   fill(panel.body, instead, live);
@@ -88,16 +105,43 @@ export default definePanel("draw", (panel) => {
       const title = `${state.model.name} does not read digits`;
       return emptyState(title, state.misfit, panel.link("Put it under load", "batching"));
     });
-    if (versions === null && state.answer) {
+    chooser.update(state);
+    refill(unserved, state.unserved, (all) =>
+      all.map((version) => note("info", `Version ${version} is not served, so it is not asked.`)),
+    );
+    if (state.choice.beside === null) beside.remove();
+    else if (!beside.parentNode) readings.append(beside);
+    if (isNew && state.answer) {
       show(state.answer);
       pad.showPicture(digitCanvas(state.answer.pixels));
     }
-    // A new version gets the digit on show, so that its answer is never an old version's.
-    const isNew = versions !== null && versions !== String(state.versions);
-    if (isNew && !live.hidden && !ask.busy) ask(() => panel.call("again"));
-    versions = String(state.versions);
+    isNew = false;
+    // The versions to ask have changed, so they get the digit that is on show.
+    if (state.answer?.stale && !ask.busy) {
+      show(null);
+      if (!live.hidden) ask(() => panel.call("again"));
+    }
   };
 });
+
+function versionChooser(choose) {
+  const numberIn = (select) => (select.value ? Number(select.value) : null);
+  const send = latestOnly(() => choose({ version: numberIn(first), beside: numberIn(second) }));
+  const [first, second] = [0, 1].map(() => h("select.wb-input", { onchange: () => send() }));
+  const element = h(".wb-pair", {}, field("Ask", first), field("Compare with", second));
+  return {
+    element,
+    update({ versions, choice }) {
+      const options = (all) => all.map((each) => [String(each), `Version ${each}`]);
+      element.hidden = versions.length < 2;
+      setOptions(first, [["", "The newest"], ...options(versions)]);
+      setOptions(second, [["", "None"], ...options(versions.filter((v) => v !== choice.first))]);
+      if (send.busy) return;
+      first.value = choice.version ?? "";
+      second.value = choice.beside ?? "";
+    },
+  };
+}
 
 function acceptFiles(element, upload) {
   const take = (event, files) => {
@@ -228,7 +272,7 @@ function answerView() {
     h(
       ".wb-verdict",
       {},
-      h(".wb-field", {}, h("span.wb-label", {}, "Sent, 28×28"), tensor),
+      h(".wb-field.wb-sent", {}, h("span.wb-label", {}, "Sent, 28×28"), tensor),
       h(
         ".wb-field",
         { role: "status" },
@@ -240,14 +284,14 @@ function answerView() {
     h("ol.wb-bars", { "aria-label": "Probability of each digit" }, bars),
   );
 
-  function show(result) {
+  function show(sent, result) {
     const shares = result?.probabilities ?? [];
     const best = shares.indexOf(Math.max(...shares));
     setText(digit, result ? String(best) : "?");
     setText(confidence, formatPercent(shares[best]) ?? "");
     digit.classList.toggle("wb-unknown", !result);
-    digitCanvas(result?.pixels ?? [], tensor);
-    tensor.title = result?.tensor ?? "";
+    digitCanvas(sent?.pixels ?? [], tensor);
+    tensor.title = sent?.tensor ?? "";
     version.set(result && String(result.version));
     latency.set(formatNumber(result?.latency_ms), "ms");
     bars.forEach((bar, label) => {

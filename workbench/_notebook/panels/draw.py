@@ -22,7 +22,10 @@ _SAMPLE_COUNT = 100
 class DrawPanel(AnyModelPanel["BaseModel"]):
     """Sends drawn or uploaded digits to a model that reads 28x28 images."""
 
-    def __init__(self, model: "BaseModel") -> None:
+    def __init__(
+        self, model: "BaseModel", version: int | None = None, beside: int | None = None
+    ) -> None:
+        self._version, self._beside = version, beside
         self._tensor: Array | None = None
         self._answer_shown: State | None = None
         self._samples_shown = 0
@@ -36,13 +39,29 @@ class DrawPanel(AnyModelPanel["BaseModel"]):
     def _describe(self) -> State:
         status = self._status()
         ready = status["state"] == "READY"
+        versions = self._model.versions
+        choice = self._choice(versions)
+        if self._answer_shown and self._answer_shown["choice"] != choice:
+            self._answer_shown = self._answer_shown | {"stale": True}
         return {
             "model": status,
-            "versions": self._model.versions,
+            "versions": versions,
+            "choice": choice,
+            "unserved": [n for n in (self._version, self._beside) if n not in (None, *versions)],
             "misfit": _why_not_digits(self._model._panel_metadata()) if ready else None,
             "upload_limit": UPLOAD_LIMIT_BYTES,
             "answer": self._answer_shown,
         }
+
+    def _choice(self, served: list[int]) -> State:
+        """The versions to ask now. One that was chosen gives way while it is not served."""
+        version = self._version if self._version in served else None
+        first = max(served, default=None) if version is None else version
+        beside = self._beside if self._beside in served and self._beside != first else None
+        return {"version": version, "first": first, "beside": beside}
+
+    def _on_choose(self, version: int | None, beside: int | None) -> None:
+        self._version, self._beside = version, beside
 
     def _on_strokes(self, ink: bytes, side: int) -> State:
         pixels = np.frombuffer(ink, np.uint8).reshape(side, side)
@@ -75,16 +94,26 @@ class DrawPanel(AnyModelPanel["BaseModel"]):
         spec = metadata["inputs"][0]
         tensor = digit.reshape([abs(size) for size in spec["shape"]])
         inputs = {spec["name"]: tensor}
-        result = model.infer(inputs)
+        choice = self._choice(model.versions)
+        version, beside = choice["version"], choice["beside"]
+        asked = [version] if beside is None else [version, beside]
+        readings = [
+            {
+                "probabilities": probabilities(result[_scores_name(metadata)]),
+                "version": result.version,
+                "latency_ms": result.latency_ms,
+            }
+            for result in (model.infer(inputs, version=each) for each in asked)
+        ]
+        request = (endpoint, model.name, inputs)
         self._tensor = tensor
         self._answer_shown = {
             "pixels": np.rint(255 * tensor.ravel()).astype(np.uint8),
             "tensor": f"{spec['name']} {list(tensor.shape)}",
-            "probabilities": probabilities(result[_scores_name(metadata)]),
-            "version": result.version,
-            "latency_ms": result.latency_ms,
-            "curl": client.as_curl(endpoint, model.name, inputs) if endpoint.http_url else NO_CURL,
-            "python": client.as_python(endpoint, model.name, inputs),
+            "choice": choice,
+            "readings": readings,
+            "curl": client.as_curl(*request, version=version) if endpoint.http_url else NO_CURL,
+            "python": client.as_python(*request, version=version),
         }
         return self._answer_shown
 
@@ -128,5 +157,5 @@ def _why_not_digits(metadata: State) -> str | None:
     )
     return (
         "Drawing needs a model with one FP32 input of 28x28 values and an output of 10 scores. "
-        f"This one takes {takes} and gives {gives}. model.request_panel() takes any model."
+        f"This one takes {takes} and gives {gives}."
     )

@@ -1,11 +1,14 @@
 """The one load that a model's panels share, so that any of them can stop what another started."""
 
 import threading
+import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from workbench._base.display import count_of
 from workbench._base.errors import WorkbenchError
 from workbench._base.jobs import Job
 from workbench._notebook.panels.panel import State, explain
@@ -17,6 +20,9 @@ if TYPE_CHECKING:
     from workbench._lab.load.jobs import Load
 
 _LOAD_SECONDS = 600  # A load whose panel was closed or forgotten must not run for ever.
+_KEPT = 200  # windows of earlier loads, and changes; more than a chart shows
+_PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
+_NOTHING = {"throughput": 0, "errors": 0, "p50_ms": None, "p95_ms": None, "p99_ms": None}
 
 AnyJob = TypeVar("AnyJob", bound=Job[Any])
 
@@ -37,6 +43,8 @@ class PanelLoad:
 
     def __init__(self, loads: _Loads) -> None:
         self.job: Load | None = None
+        self.changes: deque[State] = deque(maxlen=_KEPT)  # of its settings, while it ran
+        self._earlier_windows: list[State] = []
         self._loads = loads
         self._settings: State | None = None
         self._paused = False
@@ -51,17 +59,29 @@ class PanelLoad:
     def start(self, model: "BaseModel", concurrency: int, protocol: str = "http") -> None:
         """Replace the current load. During a measurement the new one starts paused."""
         with self._loads.lock:
+            settings = {"concurrency": concurrency, "protocol": protocol}
+            if self.describe()["running"] and self._settings != settings:
+                summary = f"{count_of(concurrency, 'client')} over {_PROTOCOLS[protocol]}"
+                self.changes.append({"time": time.time(), "summary": summary})
             self.stop()
             self._paused = self._loads.measurements > 0
             if not self._paused:
                 self.job = model.start_load(concurrency, protocol=protocol, seconds=_LOAD_SECONDS)
-            self._settings = {"concurrency": concurrency, "protocol": protocol}
+            self._settings = settings
 
     def stop(self) -> None:
         with self._loads.lock:
             if self.job:
                 self.job.stop()
+            earlier = self.windows()[-_KEPT:]
             self.job, self._settings, self._paused, self._failure = None, None, False, None
+            # An empty window, so that no line is drawn across the time without load.
+            self._earlier_windows = earlier + [last | _NOTHING for last in earlier[-1:]]
+
+    def windows(self) -> list[State]:
+        """What the clients saw, under these settings and the earlier ones."""
+        earlier, job = self._earlier_windows, self.job
+        return earlier + (job.windows if job else [])
 
     def describe(self) -> State:
         job = self.job

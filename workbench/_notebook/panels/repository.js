@@ -13,12 +13,18 @@ import {
   setText,
   stateBadge,
 } from "./shared/dom.js";
-import { countOf, formatBytes } from "./shared/format.js";
+import { exportNote, FORMATS, nameField } from "./shared/exporting.js";
+import { countOf, formatBytes, formatPercent } from "./shared/format.js";
 import { definePanel } from "./shared/panel.js";
 
 export default definePanel("repository", (panel) => {
   const messages = messageArea();
-  const exporter = exportForm(panel, messages);
+  const act = (action, args) => {
+    messages.clear();
+    return panel.call(action, args).catch(messages.fail);
+  };
+  const exporter = exportForm(panel, act);
+  const exported = h(".wb-stack", { role: "status" });
   const path = h("code.wb-muted.wb-path");
   const list = h(".wb-stack");
   const opened = new Map();
@@ -66,19 +72,20 @@ export default definePanel("repository", (panel) => {
       h(
         ".wb-versions",
         {},
-        model.versions.map((each) => versionRow(each, model)),
+        model.versions.map((each) => versionRow(each, model, act)),
       ),
       model.file_count > 0 && files,
       !panel.inApp && model.notices.map((text) => note("info", text)),
     );
   }
 
-  const models = h(".wb-stack", {}, path, messages.element, list);
+  const models = h(".wb-stack", {}, path, exported, messages.element, list);
   fill(panel.body, h(".wb-split", {}, exporter.element, models));
 
   return (state) => {
     setText(path, state.path);
     exporter.update(state);
+    refill(exported, state.exported, (each) => each && exportNote(panel, act, each, "Try it"));
     refill(list, state.models, (all) =>
       all.length
         ? all.map((model) => card(model, all.length === 1))
@@ -87,14 +94,44 @@ export default definePanel("repository", (panel) => {
   };
 });
 
-function versionRow({ version, state, reason }, model) {
+function versionRow(row, model, act) {
+  const { version, state, reason, format, saved, size, network, accuracy } = row;
+  const when = { dateStyle: "medium", timeStyle: "short" };
+  const facts = [
+    format,
+    saved && new Date(saved).toLocaleString(undefined, when),
+    size > 0 && formatBytes(size),
+    network && `${network} network, ${formatPercent(accuracy)} right`,
+  ];
+  const choice = ([label, versions]) =>
+    button(label, () => act("serve", { name: model.name, versions }), {
+      kind: "small",
+      "aria-label": `${label}: version ${version}`,
+      "data-key": `${model.name} ${version} ${label}`,
+    });
   return h(
-    ".wb-row",
-    {},
+    ".wb-version",
+    { role: "group", "aria-label": `Version ${version}` },
     h("span.wb-readout", {}, `Version ${version}`),
-    stateBadge(state),
-    h("span.wb-muted.wb-grow", {}, reason !== model.reason && reason),
+    h(
+      "div",
+      {},
+      h(".wb-row", {}, stateBadge(state), h("span.wb-muted", {}, reason !== model.reason && reason)),
+      h("p.wb-muted", {}, facts.filter(Boolean).join(" · ")),
+    ),
+    h(".wb-row", {}, versionChoices(row, model.versions).map(choice)),
   );
+}
+
+/** Each button of a version's row, as its label and the versions that it would serve. */
+function versionChoices({ version, state, format }, all) {
+  const served = all.filter((each) => each.state === "READY");
+  const others = served.map((each) => each.version).filter((each) => each !== version);
+  if (all.length === 1) return [];
+  if (state === "READY") return others.length ? [["Retire", others]] : [];
+  const alone = [version < Math.max(...others) ? "Roll back" : "Serve", [version]];
+  const canJoin = served.length > 0 && served.every((each) => each.format === format);
+  return canJoin ? [alone, ["Serve too", [...others, version]]] : [alone];
 }
 
 function fileTree({ files, file_count: count }) {
@@ -126,21 +163,22 @@ function fileTree({ files, file_count: count }) {
   ];
 }
 
-function exportForm(panel, messages) {
+function exportForm(panel, act) {
+  let state = null;
   const source = h("select.wb-input");
-  const name = h("input.wb-input", { type: "text", spellcheck: "false" });
-  const format = segmented("Format", [
-    ["savedmodel", "SavedModel"],
-    ["onnx", "ONNX"],
-    ["plan", "TensorRT"],
-  ]);
+  const name = nameField({}, check);
+  const format = segmented("Format", Object.entries(FORMATS), check);
+  const warning = h(".wb-stack");
+  const run = () =>
+    act("export", { source: source.value, name: name.get(), file_format: format.value });
   const submit = button("Export and serve", run, { kind: "primary" });
   const fields = h(
     ".wb-stack",
     {},
     field("Keras model", source),
-    field("Serve it as", name),
+    field("Serve it as", name.input),
     h(".wb-field", {}, h("span.wb-label", {}, "Format"), format),
+    warning,
     submit,
     h("p.wb-muted", {}, "It becomes the next version, once its files answer as the model does."),
   );
@@ -154,33 +192,25 @@ function exportForm(panel, messages) {
     ),
     h("div", {}, panel.link("Train one", "train")),
   );
-  name.addEventListener("input", () => enable(submit, name.value.trim()));
 
-  async function run() {
-    const modelName = name.value.trim();
-    messages.clear();
-    try {
-      const request = { source: source.value, name: modelName, file_format: format.value };
-      const versions = await panel.call("export", request);
-      const text = `Exported and checked. Serving ${modelName} v${versions.join(", v")}.`;
-      messages.show(note("good", text, panel.link("Try it", "draw", { modelName })));
-    } catch (error) {
-      messages.fail(error);
-    }
+  function check() {
+    const { models, formats } = state;
+    name.suggest(models.length === 1 ? models[0].name : "my_model", format.value, formats);
+    enable(submit, name.get());
+    refill(warning, name.warning(format.value, formats), (text) => text && note("warning", text));
   }
 
-  let suggested = false;
   return {
     element: h(".wb-side.wb-stack", {}, h("strong", {}, "Export a model"), fields, nothing),
-    update({ sources, models }) {
+    update(next) {
+      const { sources } = (state = next);
       setOptions(
         source,
         sources.map((label) => [label, label]),
       );
       fields.hidden = sources.length === 0;
       nothing.hidden = sources.length > 0;
-      if (!suggested) name.value = models.length === 1 ? models[0].name : "my_model";
-      suggested = true;
+      check();
     },
   };
 }

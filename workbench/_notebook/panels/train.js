@@ -1,6 +1,7 @@
 import { chart } from "./shared/chart.js";
 import {
   button,
+  enable,
   field,
   fill,
   h,
@@ -12,6 +13,7 @@ import {
   setText,
   slider,
 } from "./shared/dom.js";
+import { exportNote, FORMATS, nameField } from "./shared/exporting.js";
 import { formatPercent } from "./shared/format.js";
 import { definePanel } from "./shared/panel.js";
 
@@ -20,11 +22,16 @@ const NETWORKS = {
   cnn: "Two convolution layers. Slower, and more accurate.",
   wide: "Heavy enough that batching pays on a CPU.",
 };
-const FORMATS = { savedmodel: "SavedModel", onnx: "ONNX" };
 
 export default definePanel("train", (panel) => {
   const messages = messageArea();
+  const act = (action, args) => {
+    messages.clear();
+    return panel.call(action, args).catch(messages.fail);
+  };
   const form = settingsForm();
+  const exporter = exportControls(panel, act);
+  const startOrStop = () => (running ? act("stop") : act("start", form.get()));
   const toggle = button("Start training", startOrStop, { kind: "primary" });
   const stage = h("strong");
   const score = h("span.wb-muted");
@@ -36,36 +43,6 @@ export default definePanel("train", (panel) => {
   const accuracy = chart(panel, "Accuracy", { empty: "Rises as the network learns", height: 122 });
   for (const each of [loss, accuracy]) each.setSubtitle("by epoch");
   let running = false;
-
-  async function startOrStop() {
-    messages.clear();
-    await (running ? panel.call("stop") : panel.call("start", form.get())).catch(messages.fail);
-  }
-
-  function exportButton(format, kind) {
-    const run = () => {
-      messages.clear();
-      return panel.call("export", { file_format: format }).catch(messages.fail);
-    };
-    return button(`Export as ${FORMATS[format]}`, run, { kind, "data-key": format });
-  }
-
-  function nextStep({ running, error, confusion, target, exported }) {
-    if (error) return note("error", error);
-    if (running || !confusion) return null;
-    if (exported) {
-      const { name, versions, format } = exported;
-      const text = `Exported as ${FORMATS[format]}. Serving ${name} v${versions.join(", v")}.`;
-      return note(
-        "good",
-        text,
-        panel.link("Draw a digit", "draw", { modelName: name, kind: "primary" }),
-      );
-    }
-    if (!target) return note("good", "Trained. The repository panel or server.add() exports it.");
-    const buttons = [exportButton("savedmodel", "primary"), exportButton("onnx", "plain")];
-    return note("good", `Serve it as the next version of ${target}.`, buttons);
-  }
 
   const confusionCard = h(
     ".wb-card.wb-confusion",
@@ -91,6 +68,7 @@ export default definePanel("train", (panel) => {
         {},
         h(".wb-field", {}, h(".wb-spread", {}, stage, score), progress.element),
         outcome,
+        exporter.element,
         messages.element,
         h(".wb-pair", {}, curves, confusionCard),
         notices,
@@ -103,7 +81,7 @@ export default definePanel("train", (panel) => {
     form.set(state.settings ?? {});
     form.element.disabled = running;
     setText(toggle, running ? "Stop" : state.stage ? "Train again" : "Start training");
-    toggle.classList.toggle("wb-primary", !running && !state.confusion);
+    toggle.classList.toggle("wb-primary", !running && !state.trained);
     setText(stage, state.stage ?? "Ready to train");
     setText(
       score,
@@ -117,10 +95,68 @@ export default definePanel("train", (panel) => {
     );
     refill(matrix, state.confusion, confusionTable);
     refill(notices, state.notices, (all = []) => all.map((text) => note("info", text)));
-    const step = [running, state.error, Boolean(state.confusion), state.target, state.exported];
-    refill(outcome, step, () => nextStep(state));
+    const { error, trained } = state;
+    refill(outcome, [error, trained?.earlier && trained.accuracy], () => [
+      error && note("error", error),
+      trained?.earlier &&
+        note("info", `The model trained before is kept: ${formatPercent(trained.accuracy)} right.`),
+    ]);
+    exporter.update(trained);
   };
 });
+
+/** A name and a button for each format, so that one model can be exported in both. */
+function exportControls(panel, act) {
+  let trained = null;
+  const rows = ["savedmodel", "onnx"].map((format) => {
+    const name = nameField({ "aria-label": `Name for the ${FORMATS[format]} export` }, show);
+    const run = () => act("export", { name: name.get(), file_format: format });
+    const submit = button(`Export as ${FORMATS[format]}`, run);
+    return { format, name, submit };
+  });
+  const notes = h(".wb-stack.wb-messages", { role: "status" });
+  const fields = h(
+    ".wb-field",
+    {},
+    h("span.wb-label", {}, "Serve it as the next version of"),
+    h(
+      ".wb-row.wb-exports",
+      {},
+      rows.map(({ name, submit }) => h(".wb-spread", {}, name.input, submit)),
+    ),
+  );
+  const element = h(".wb-stack.wb-messages", {}, fields, notes);
+
+  function show() {
+    const { formats, exports } = trained;
+    fields.hidden = !formats;
+    if (!formats) {
+      const text = "Trained. Start a server, and export it from the Repository tab.";
+      return refill(notes, text, () => note("good", text));
+    }
+    rows[0].submit.classList.toggle("wb-primary", !exports.length);
+    // A name that is still free goes to the first format.
+    const taken = { [trained.name]: FORMATS.savedmodel, ...formats };
+    for (const { format, name, submit } of rows) {
+      name.suggest(trained.name, format, taken);
+      enable(submit, name.get());
+    }
+    const warnings = rows.map(({ format, name }) => name.warning(format, formats));
+    refill(notes, [warnings, exports], () => [
+      warnings.map((text) => text && note("warning", text)),
+      exports.map((each) => exportNote(panel, act, each, "Draw a digit")),
+    ]);
+  }
+
+  return {
+    element,
+    update(next) {
+      trained = next;
+      element.hidden = !trained;
+      if (trained) show();
+    },
+  };
+}
 
 function settingsForm() {
   const about = h("span.wb-muted.wb-about");

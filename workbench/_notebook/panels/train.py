@@ -1,11 +1,12 @@
 """The train panel: choose a network, watch it learn, export it."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from workbench import mnist
 from workbench._base.display import Table
 from workbench._base.errors import CancelledError, WorkbenchError
+from workbench._models.adding.sources import Format
 from workbench._notebook.panels import assets, keras_models
 from workbench._notebook.panels.panel import Panel, State, explain
 
@@ -25,7 +26,7 @@ class TrainPanel(Panel):
     ) -> None:
         self._server = server
         self._training = training
-        self._exported: State | None = None
+        self._exports: WeakKeyDictionary[Any, State] = WeakKeyDictionary()  # by Keras model
         if training:
             keras_models.remember(training)
         super().__init__()
@@ -36,16 +37,12 @@ class TrainPanel(Panel):
         return self._training
 
     def _wants_refresh(self) -> bool:
-        return bool(self._state.get("running"))
+        return bool(self._state.get("running")) or super()._wants_refresh()
 
     def _describe(self) -> State:
-        state = {
-            "target": DIGIT_MODEL if self._server and self._server.running else None,
-            "exported": self._exported,
-        }
         if (training := self._training) is None:
-            return state
-        return state | {
+            return {"running": False}
+        return {
             # Read first, so that the last refresh has the final figures.
             "running": not training.done,
             "error": _failure(training.error),
@@ -57,25 +54,48 @@ class TrainPanel(Panel):
             "confusion": training.confusion,
             "notices": training.notices,
             "plotly": assets.plotly_reference() if training.history else None,
+            "trained": self._describe_trained(training) if training.done else None,
         }
+
+    def _describe_trained(self, training: mnist.Training) -> State | None:
+        """The model to export. After a training that gave none, that is the one before."""
+        if (trained := keras_models.last_success(training)) is None:
+            return None
+        state: State = {"earlier": trained is not training, "accuracy": trained.accuracy}
+        if (server := self._server) and server.running:
+            exports = self._exports.get(trained.result(), {})
+            state |= {
+                "name": DIGIT_MODEL,
+                "formats": keras_models.stored_formats(server),
+                "exports": [each.describe(server) for each in exports.values()],
+            }
+        return state
 
     def _on_start(self, **settings: Any) -> None:
         with self._lock:
-            if self._training and not self._training.done:
-                raise WorkbenchError("A training is running already. Stop it first.")
-            self._training = mnist.train(**settings)
-            self._exported = None
+            start = self._training.train_again if self._training else mnist.train
+            self._training = start(**settings)
             keras_models.remember(self._training)
 
     def _on_stop(self) -> None:
         if self._training:
             self._training.stop()
 
-    def _on_export(self, file_format: Literal["savedmodel", "onnx"]) -> None:
-        if not (self._server and self._training):
+    def _on_export(self, name: str, file_format: Format) -> None:
+        trained = self._training and keras_models.last_success(self._training)
+        if not (self._server and trained):
             raise WorkbenchError("There is no trained model to export, or no server to take it.")
-        model = self._server.add(DIGIT_MODEL, self._training.result(), format=file_format)
-        self._exported = {"name": model.name, "versions": model.versions, "format": file_format}
+        model = trained.result()
+        exported = keras_models.export(self._server, model, name, file_format)
+        self._exports[model] = self._exports.get(model, {}) | {name: exported}
+
+    def _on_serve(self, name: str, versions: list[int]) -> None:
+        assert self._server
+        keras_models.serve(self._server, name, versions)
+
+    def _on_load(self, name: str) -> None:
+        assert self._server
+        self._server.load(name)
 
     def _table(self) -> Table:
         if self._training is None:
@@ -88,6 +108,5 @@ def _failure(error: BaseException | None) -> str | None:
 
 
 def _form(training: mnist.Training) -> State:
-    settings = dict(vars(training._settings))
-    source = settings.pop("source")
-    return settings | {"data_dir": str(source) if isinstance(source, Path) else None}
+    settings = training._settings
+    return vars(settings) | {"data_dir": settings.data_dir and str(settings.data_dir)}

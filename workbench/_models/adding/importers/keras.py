@@ -20,6 +20,7 @@ from workbench._models.adding.importers.tensorflow import (
     AS_SAVEDMODEL,
     Names,
     TensorFlowImporter,
+    export_error,
     plain,
 )
 from workbench._models.backends.base import ModelSource
@@ -206,7 +207,7 @@ def _to_onnx(function: KerasFunction, signature: Signature) -> Any:
         try:
             return savedmodel_to_onnx(Path(scratch), names=names)
         except ConversionError as error:
-            raise WorkbenchError(f"{error}; export it with {AS_SAVEDMODEL}") from None
+            raise export_error(f"{error}; export it with {AS_SAVEDMODEL}") from None
 
 
 def _numbered(stem: str, tensors: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from workbench._base.errors import LoadError, WorkbenchError
+from workbench._base.errors import LoadError, WorkbenchError, with_panel_text
 from workbench._models.adding.importers.base import ModelImporter, describe_tensors
 from workbench._models.backends.base import Backend, Instance, ModelSource, NoHost
 from workbench._models.backends.onnx import OnnxBackend
@@ -86,7 +86,9 @@ class TensorFlowImporter(ModelImporter):
         if isinstance(error, ConfigError):
             return error
         advice = "" if self.format == "savedmodel" else f"; try {AS_SAVEDMODEL}"
-        return LoadError(f"the model cannot be exported as {self.format}{advice}.\n{plain(error)}")
+        return export_error(
+            f"the model cannot be exported as {self.format}{advice}.\n{plain(error)}"
+        )
 
     def summary(self, version: int, filename: str) -> str:
         kind = {"savedmodel": "a SavedModel", "onnx": "ONNX", "plan": "a plan"}[self.format]
@@ -174,6 +176,11 @@ class TensorFlowImporter(ModelImporter):
                     stored = backend.describe(old)
                     return Signature(inputs or stored.inputs, outputs or stored.outputs)
         return Signature(inputs, outputs)
+
+
+def export_error(message: str) -> LoadError:
+    """In a panel, the advice `AS_SAVEDMODEL` is the name of a button."""
+    return with_panel_text(LoadError(message), message.replace(AS_SAVEDMODEL, "SavedModel"))
 
 
 def plain(error: Exception) -> str:

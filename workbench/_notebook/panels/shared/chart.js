@@ -7,7 +7,8 @@ import { keepPainted, themeOf } from "./theme.js";
 const PLOTLY = Symbol.for("workbench.plotly");
 const GAP_MS = 16;
 const YIELD_TO_REPLIES_MS = 200;
-const LABEL_PIXELS = 18;
+const LETTER_PIXELS = 7;
+const AXIS_PIXELS = 70; // of a chart's width, at most
 
 /** One copy serves the whole page. `reference` is from `assets.plotly_reference()`. */
 function loadPlotly(host, reference) {
@@ -42,9 +43,10 @@ export function plotlyText(text) {
 /**
  * A titled chart. `draw(reference, figure)` takes `{series, x, y, marks, layout}`, or null for
  * the empty state. A series is a plotly trace whose `color` is 1 to 4; `x` and `y` are plotly
- * axes; marks are `{x, label, text}`, in order, and need `x.range`.
+ * axes; marks are `{x, label, text}`, in order, and need `x.range`. The legend shows once there
+ * are `legendFrom` series.
  */
-export function chart(panel, title, { empty, height = 150 }) {
+export function chart(panel, title, { empty, height = 150, legendFrom = 2 }) {
   const plot = h(".wb-plot", { role: "img", "aria-label": `${title} chart` });
   const placeholder = h(".wb-placeholder", {}, empty);
   const legend = h(".wb-legend");
@@ -82,13 +84,13 @@ export function chart(panel, title, { empty, height = 150 }) {
       if (JSON.stringify(next) === JSON.stringify(figure)) return;
       [reference, figure] = [plotlyReference, next];
       if (figure && !Plotly) setText(placeholder, "Drawing…");
-      const keys = figure?.series.length > 1 ? figure.series : [];
+      const keys = figure?.series.length >= legendFrom ? figure.series : [];
       refill(
         legend,
         keys.map(({ name, color }) => [name, color]),
         (entries) =>
           entries.map(([name, color]) =>
-            h("span", { style: `--wb-key: var(--wb-series-${color})` }, name),
+            h("span", { style: `--wb-key: var(--wb-series-${color})`, title: name }, name),
           ),
       );
       paint();
@@ -162,8 +164,9 @@ function markLines(marks, color) {
 function legible(marks, range, width) {
   const kept = [];
   for (const mark of marks.toReversed()) {
-    const pixels = kept.length ? (width * (kept[0].x - mark.x)) / (range[1] - range[0]) : Infinity;
-    if (pixels >= LABEL_PIXELS) kept.unshift(mark);
+    const [next] = kept;
+    const pixels = next && ((width - AXIS_PIXELS) * (next.x - mark.x)) / (range[1] - range[0]);
+    if (!next || pixels >= LETTER_PIXELS * (String(next.label).length + 1)) kept.unshift(mark);
   }
   return kept;
 }

@@ -29,3 +29,8 @@ export function countOf(count, noun) {
 export function withMarks(subject, marks) {
   return marks.length ? `${subject} (${marks.join(", ")})` : subject;
 }
+
+/** Such as "v1, v3". */
+export function versionList(versions) {
+  return versions.map((version) => `v${version}`).join(", ");
+}

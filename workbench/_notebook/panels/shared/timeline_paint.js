@@ -306,13 +306,17 @@ function paintTotals(scene) {
   return String(peak);
 }
 
+/** Each change gets a line, and a label if that fits before the next line. */
 function paintChanges(scene) {
   const { context, data, ink } = scene;
-  for (const { since, summary } of data.periods.slice(1)) {
+  let next = Infinity;
+  for (const { since, summary } of data.periods.slice(1).reverse()) {
     const x = scene.x(since);
     if (!summary || x < scene.left || x > scene.width) continue;
     rule(context, ink.text, [x, AXIS], [x, scene.height], [2, 3]);
-    write(scene, summary, x + 5, AXIS + 7, ink.text, { weight: 600, halo: true });
+    const style = { weight: 600, halo: true, within: next - x - 8 };
+    write(scene, summary, x + 5, AXIS + 7, ink.text, style);
+    next = x;
   }
 }
 
