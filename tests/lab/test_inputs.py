@@ -77,7 +77,7 @@ def test_a_model_without_batching_gets_no_batch_axis():
         (None, {"x": [10**9, 2]}, None, "256 MiB"),
         (None, {"x": [1, 2]}, 5, "max_batch_size of 'm', 4"),
         (None, {"x": [1, 2]}, 0, "batch_size must be"),
-        (np.zeros((5, 1, 2)), None, None, "max_batch_size of 'm', 4"),
+        ([{"x": np.zeros((5, 1, 2))}], None, None, "max_batch_size of 'm', 4"),
         (np.zeros((0, 1, 2)), None, None, "at least 1"),
         (np.zeros(2), None, None, "does not fit"),
         ([[0, 300]], None, None, "UINT8, which cannot hold 300"),

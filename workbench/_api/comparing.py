@@ -28,9 +28,10 @@ def compare_answers(
     """Run two models on the same data, and return a `Comparison` of their answers.
 
     `first` and `second` are each a served or remote model, a `(model, version)` pair, a Keras
-    model, the path of an ONNX file, or a function. `data` is an array, or a dict of arrays, whose
-    first axis counts the inputs. `labels` gives the right class of each input, to report both
-    accuracies. For an ONNX model, `node_inputs` of the inputs are also run node by node, to find
+    model, the path of an ONNX file, or a function. `data` is an array whose first axis counts the
+    inputs, a dict of such arrays, a data frame, a list of requests, or the path of perf_analyzer's
+    input data. `labels` gives the right class of each input, to report both accuracies.
+    For an ONNX model, `node_inputs` of the inputs are also run node by node, to find
     the first node that overflows or diverges; 0 skips that.
     """
     node_inputs = whole_number("node_inputs", node_inputs, 0, 10**9)

@@ -1,5 +1,6 @@
 """The steps of `probe`: fill the inputs, then send them or follow them through an ensemble."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from workbench._debug.probe import Probe, StepReport
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Client
 from workbench._triton.config.contract import Contract
+from workbench._triton.data_sets import is_request_list, requests_of
 from workbench._triton.messages import InferRequest
 
 
@@ -18,6 +20,11 @@ def fill(
     probe: Probe, contract: Contract, inputs: object, shape: object, pixels: object, seed: int
 ) -> None:
     """The arguments after `contract` are those of `Model.probe`."""
+    is_json = isinstance(inputs, os.PathLike) and os.fspath(inputs).lower().endswith(".json")
+    takes_file = any(each.datatype in ("BYTES", "UINT8") for each in contract.inputs.values())
+    if is_request_list(inputs) or (is_json and not takes_file):
+        inputs, *others = requests_of(contract, inputs)
+        probe.notes += [f"This is the first of {len(others) + 1:,} requests."] * bool(others)
     given, shapes, ranges = (_by_input(each, contract) for each in (inputs, shape, pixels))
     random = np.random.default_rng(seed)
     for name, tensor in contract.inputs.items():

@@ -5,10 +5,12 @@ fits the data to an adapter's input names, types and layout, and notes each chan
 """
 
 import math
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from workbench._server import ServedModel, ServerCore
 from workbench._triton.casting import cast
 from workbench._triton.client import Client, describe
 from workbench._triton.config import ModelConfig, signature_of
+from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import (
     Array,
     Tensors,
@@ -46,6 +49,15 @@ class Adapter:
     max_batch_size: int = 0  # 0 if it has none, or does not say
     graph: Path | None = None  # its ONNX file
     labels: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    served: Contract | None = None
+
+    @property
+    def contract(self) -> Contract | None:
+        """What it takes, if it says enough to read a data set by."""
+        if self.served or not self.inputs or any(spec.shape is None for spec in self.inputs):
+            return self.served
+        inputs = [vars(spec) | {"shape": list(spec.shape or ())} for spec in self.inputs]
+        return Contract.from_metadata({"name": self.name, "inputs": inputs}, {})
 
     @property
     def batch_size(self) -> int:
@@ -59,6 +71,7 @@ def for_served(client: Client, model: str, version: int | None, where: str = "")
         list(contract.inputs.values()),
         lambda inputs: client.infer(model, inputs, version=version),
         contract.max_batch_size or int(contract.batched),  # one row is safe if no limit is known
+        served=contract,
     )
 
 
@@ -68,7 +81,9 @@ def for_stored(core: ServerCore, plan: ServedModel, text: str, cleanup: ExitStac
     instances = core.open_instances(config.name, plan.version, text, 1)
     cleanup.callback(core.close, instances)
     name, run = f"{config.name} v{plan.version}", partial(core.run_once, instances)
-    return Adapter(name, signature_of(config).inputs, run, config.max_batch_size)
+    return Adapter(
+        name, signature_of(config).inputs, run, config.max_batch_size, served=plan.contract
+    )
 
 
 def for_onnx(path: Path) -> Adapter:
@@ -168,40 +183,71 @@ def fit_rows(rows: Array, dims: Sequence[int]) -> tuple[Array, str] | None:
     return None
 
 
+class Rows:
+    """A data set in parts, each with rows of one shape. Rows are numbered across the parts."""
+
+    def __init__(self, parts: Sequence[Tensors]) -> None:
+        self.parts = parts
+        self._starts = [0, *accumulate(len(next(iter(part.values()))) for part in parts)]
+        self.count = self._starts[-1]
+
+    def locate(self, row: int) -> tuple[Tensors, int, int]:
+        """The part that holds a row, the row's index in it, and the part's length."""
+        index = bisect(self._starts, row) - 1
+        first, end = self._starts[index : index + 2]
+        return self.parts[index], row - first, end - first
+
+
 class Runner:
     """Runs one model on a data set, in the batches and the layout that the model takes."""
 
-    def __init__(self, model: Adapter, data: Tensors) -> None:
+    def __init__(self, model: Adapter, data: Rows) -> None:
         self.model = model
         self.notes: list[str] = []
-        self.count = len(next(iter(data.values())))
+        self.sizes: dict[str, Array] = {}  # the values in each row of an output that varies
         self._step, self._padded, self._batch_axis = model.batch_size, False, True
-        self._tensors = data if model.inputs is None else self._fitted(model.inputs, data)
+        if model.inputs is not None:
+            data = Rows([self._fitted(model.inputs, part) for part in data.parts])
+        self._rows = data
 
-    def request(self, start: int, count: int = 1) -> Tensors:
+    def request(self, row: int, count: int = 1) -> Tensors:
+        part, start, length = self._rows.locate(row)
         if not self._batch_axis:
-            return {name: rows[start, ...] for name, rows in self._tensors.items()}
-        stop = start + self._step if self._padded else min(start + count, self.count)
-        chosen = np.arange(start, stop).clip(max=self.count - 1)
-        return {name: rows[chosen] for name, rows in self._tensors.items()}
+            return {name: rows[start, ...] for name, rows in part.items()}
+        stop = start + self._step if self._padded else min(start + count, length)
+        chosen = np.arange(start, stop).clip(max=length - 1)
+        return {name: rows[chosen] for name, rows in part.items()}
 
     def answers(self) -> Tensors:
-        """Each output for the whole data set, one row for each input."""
-        parts = [self._answer(start) for start in range(0, self.count, self._step)]
+        """Each output for the whole data set, one row for each input. Short rows end in zeros."""
+        parts, row = [], 0
+        while row < self._rows.count:
+            _, start, length = self._rows.locate(row)
+            count = min(self._step, length - start)
+            parts.append({name: rows[:count] for name, rows in self._answer(row, count).items()})
+            row += count
         try:
-            return {n: np.concatenate([part[n] for part in parts])[: self.count] for n in parts[0]}
+            return {name: self._joined(name, [part[name] for part in parts]) for name in parts[0]}
         except (ValueError, KeyError):
             raise ModelError(
-                f"the outputs of {self.model.name} change shape from one input to the next, "
-                "so they cannot be compared row by row"
+                f"the outputs of {self.model.name} change their names or their number of axes "
+                "from one input to the next, so they cannot be compared row by row"
             ) from None
 
-    def _answer(self, start: int) -> Tensors:
-        request = self.request(start, self._step)
+    def _joined(self, name: str, parts: list[Array]) -> Array:
+        shapes = np.array([part.shape[1:] for part in parts], int)
+        if (shapes == shapes[0]).all():
+            return np.concatenate(parts)
+        self.sizes[name] = np.repeat(shapes.prod(axis=1), [len(part) for part in parts])
+        gaps = [[(0, 0), *((0, n) for n in shapes.max(axis=0) - shape)] for shape in shapes]
+        return np.concatenate([np.pad(part, gap) for part, gap in zip(parts, gaps, strict=True)])
+
+    def _answer(self, start: int, count: int) -> Tensors:
+        request = self.request(start, count)
         try:
             outputs = dict(self.model.run(request))
         except WorkbenchError as error:
-            rows = f"{start} to {min(start + self._step, self.count) - 1}"
+            rows = f"{start} to {start + count - 1}"
             raise type(error)(f"{self.model.name} failed on inputs {rows}: {error}") from None
         if not self._batch_axis:
             return {name: array[None] for name, array in outputs.items()}
@@ -236,7 +282,8 @@ class Runner:
             changes.insert(0, f"from '{source}', paired {why}")
         if any(changes):
             how = ", ".join(filter(None, changes))
-            self.notes.append(f"{self.model.name} got its input '{spec.name}' {how}.")
+            if (said := f"{self.model.name} got its input '{spec.name}' {how}.") not in self.notes:
+                self.notes.append(said)
         return rows
 
     def _fit_shape(self, name: str, shape: Sequence[int], rows: Array) -> tuple[Array, str]:

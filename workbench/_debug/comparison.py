@@ -1,7 +1,7 @@
 """Two models' answers to the same data, side by side."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench._base.display import Table, count_of, note, stat, table, tag, to_html
 from workbench._base.errors import ModelError, RequestError
-from workbench._debug.adapters import Adapter, Runner, fit_rows, pair_names
+from workbench._debug.adapters import Adapter, Rows, Runner, fit_rows, pair_names
 from workbench._debug.onnx_nodes import (
     Graph,
     NodeFinding,
@@ -21,6 +21,14 @@ from workbench._debug.onnx_nodes import (
 from workbench._debug.tensor_display import are_probabilities, picture, summary
 from workbench._models.loading.agreement import is_float
 from workbench._triton.casting import wire_array
+from workbench._triton.config.contract import Contract
+from workbench._triton.data_sets import (
+    is_ragged,
+    is_request_list,
+    paths_in,
+    requests_of,
+    split_rows,
+)
 from workbench._triton.tensors import Array, Tensors, format_shape
 
 _SHOWN_INPUTS = 8
@@ -86,14 +94,15 @@ class Comparison:
     def __init__(
         self, first: Adapter, second: Adapter, data: object, labels: object, node_inputs: int
     ) -> None:
-        self._data = _as_data(data)
+        self._data = _as_rows(data, first.contract or second.contract)
         runners = Runner(first, self._data), Runner(second, self._data)
-        self._count = runners[0].count
+        self._count = self._data.count
         self._labels = None if labels is None else _as_labels(labels, self._count)
         self._class_names: Sequence[str] = ()
         self.names = first.name, second.name
         self.notes = [*runners[0].notes, *runners[1].notes]
         self.outputs = self._pair_outputs(runners[0].answers(), runners[1].answers())
+        self._ragged = self._discount_padding(*runners)
         self.errors: Array = np.max([pair.errors for pair in self.outputs.values()], axis=0)
         self.predictions = self._predict(first, second)
         self.node = self._find_node(runners, node_inputs)
@@ -147,8 +156,25 @@ class Comparison:
             raise RequestError(" ".join(["the two have no output to compare.", *self.notes]))
         return pairs
 
+    def _discount_padding(self, *runners: Runner) -> set[str]:
+        """Correct the figures of the outputs whose length varies, and return their names."""
+        ragged = set()
+        for name, pair in self.outputs.items():
+            if any(n in runner.sizes for runner, n in zip(runners, pair.names, strict=True)):
+                full = np.full(self._count, pair.values[0][0].size)
+                a, b = (r.sizes.get(n, full) for r, n in zip(runners, pair.names, strict=True))
+                errors, share = np.where(a == b, pair.errors, np.inf), a.sum() / full.sum()
+                self.outputs[name] = replace(
+                    pair, errors=errors, mean_error=pair.mean_error / share
+                )
+                self.notes.append(f"Output '{name}' varies in length; zeros fill its short rows.")
+                ragged.add(name)
+        return ragged
+
     def _predict(self, *models: Adapter) -> tuple[Array, Array] | None:
         for name, pair in self.outputs.items():
+            if name in self._ragged:
+                continue
             first, second = (np.squeeze(rows, _unit_axes(rows)) for rows in pair.values)
             if first.ndim == 2 and is_float(first) and first.size:
                 meaning = f"the index of the highest value in '{name}'"
@@ -253,7 +279,8 @@ class Comparison:
         )
 
     def _card(self, row: int) -> Element:
-        inputs = [rows[row, ...] for rows in self._data.values()]
+        part, index, _ = self._data.locate(row)
+        inputs = [rows[index, ...] for rows in part.values()]
         pictures = (picture(array, f"input {row}") for array in inputs)
         shown = next((each for each in pictures if each is not None), None)
         changed = self.changed is not None and row in self.changed
@@ -269,8 +296,29 @@ class Comparison:
         )
 
 
-def _as_data(data: object) -> Tensors:
+def _as_rows(data: Any, model: Contract | None) -> Rows:
+    """Plain arrays are fitted to each model later. Other forms are read as `model` takes them."""
     named = data if isinstance(data, Mapping) else {"data": data}
+    is_file, is_uneven = bool(paths_in(data)), any(map(is_ragged, named.values()))
+    if model and (is_file or is_uneven or is_request_list(data) or hasattr(data, "columns")):
+        requests = requests_of(model, data)
+        return Rows(requests if model.batched else [_one_row(each) for each in requests])
+    if is_file:
+        raise RequestError(
+            "a file of input data needs a model that declares its inputs; give arrays"
+        )
+    if is_request_list(data):
+        return Rows([_as_part(request) for request in data])
+    if is_uneven:
+        return Rows([_one_row(row) for row in split_rows(named)])
+    return Rows([_as_part(named)])
+
+
+def _one_row(values: Mapping[str, Any]) -> Tensors:
+    return {name: wire_array(name, value)[None] for name, value in values.items()}
+
+
+def _as_part(named: Mapping[str, Any]) -> Tensors:
     arrays = {name: wire_array(name, value) for name, value in named.items()}
     counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
     if len(set(counts.values())) != 1 or 0 in counts.values():
@@ -300,8 +348,12 @@ def _highest(scores: Array) -> Array:
     return np.where(np.isnan(values).any(axis=1), _NO_PREDICTION, values.argmax(axis=1))
 
 
-def _largest_first(data: Tensors) -> list[int]:
-    sizes = np.zeros(len(next(iter(data.values()))))
-    for rows in filter(is_float, data.values()):
-        sizes += np.abs(rows).reshape(len(rows), -1).sum(axis=1, dtype=np.float64)
+def _largest_first(data: Rows) -> list[int]:
+    def sums(part: Tensors) -> Array:
+        sizes = np.zeros(len(next(iter(part.values()))))
+        for rows in filter(is_float, part.values()):
+            sizes += np.abs(rows).reshape(len(rows), -1).sum(axis=1, dtype=np.float64)
+        return sizes
+
+    sizes = np.concatenate([sums(part) for part in data.parts])
     return list(np.argsort(-sizes, kind="stable").tolist())

@@ -18,7 +18,7 @@ from workbench._base.images import check_size, decoded, open_image, read_file
 from workbench._debug.images import PIXEL_RANGES, Layout, image_values, png
 from workbench._triton.casting import arranged, cast, wire_array
 from workbench._triton.config.contract import TensorConfig
-from workbench._triton.samples import sample_shape, sample_tensor
+from workbench._triton.samples import sample_input, sample_shape, usual_dims
 from workbench._triton.tensors import Array, dtype_of, format_shape, shape_fits
 
 MAX_VALUES = 16_000_000
@@ -28,6 +28,10 @@ _FREE_SIZE = 16
 def default_shape(tensor: TensorConfig) -> list[int]:
     """A batch of one, and a small size for each other variable axis."""
     layout = layout_of(tensor)
+    if not layout and tensor.datatype == "UINT8":  # perhaps a picture's file
+        tensor = replace(
+            tensor, shape=(*tensor.shape[: tensor.batched], *usual_dims(tensor, tensor.dims))
+        )
     leading = tensor.batched or bool(layout and len(tensor.shape) > len(layout.axes))
     return sample_shape(tensor, 1 if leading else _FREE_SIZE, _FREE_SIZE)
 
@@ -95,13 +99,9 @@ class Filler:
         dtype_of(datatype, self.tensor.name)  # another server may name a type that we do not know
         shape = self.shape or default_shape(self.tensor)
         self._check_size(shape)
-        # Integers are often indices, and small ones are the most likely to be valid.
-        top = {"BOOL": 1, "UINT8": 255}.get(datatype, 9)
-        what = "words" if datatype == "BYTES" else "values from 0 to 1"
-        if datatype == "BOOL" or "INT" in datatype:
-            what = f"whole numbers from 0 to {top}"
-        self.notes.append(f"'{self.tensor.name}' holds random {what}.")
-        return sample_tensor(random, datatype, shape, limit=top + 1)
+        values, what = sample_input(random, self.tensor, shape)
+        self.notes.append(f"'{self.tensor.name}' holds {what}.")
+        return values
 
     def _takes_raw_bytes(self) -> bool:
         return self.tensor.datatype == "UINT8" and layout_of(self.tensor) is None

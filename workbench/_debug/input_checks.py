@@ -16,6 +16,7 @@ from workbench._base.errors import RequestError
 from workbench._debug.images import Layout
 from workbench._debug.tensor_display import non_finite, picture, summary
 from workbench._triton.casting import wire_array
+from workbench._triton.data_sets import is_request_list
 from workbench._triton.tensors import Array, Tensors, format_shape
 
 _RANGES = {"0..1": (0, 1), "0..255": (0, 255), "-1..1": (-1, 1)}
@@ -104,7 +105,20 @@ def check_inputs(inputs: Mapping[str, Any] | Any, reference: Mapping[str, Any] |
     training data, whose first axis counts them. Both are arrays, or dicts of arrays by name. It
     checks the shape, the order of axes, NaN, constant inputs, the range of values, and inversion.
     """
-    return InputCheck(inputs, reference)
+    return InputCheck(_joined(inputs), _joined(reference))
+
+
+def _joined(data: Any) -> Any:
+    """A list of requests as a dict of arrays that hold all their rows."""
+    if not is_request_list(data):
+        return data
+    try:
+        return {name: np.concatenate([request[name] for request in data]) for name in data[0]}
+    except (KeyError, TypeError, ValueError):
+        raise RequestError(
+            "to be checked together, requests need the same inputs, each with a batch axis and "
+            "rows of one shape"
+        ) from None
 
 
 def _names(inputs: Any, reference: Any) -> list[str | None]:

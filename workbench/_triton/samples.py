@@ -1,13 +1,28 @@
 """Sample inputs, for trying a model when the user has given no data."""
 
+import base64
 import math
+import re
 from collections.abc import Sequence
+from functools import cache
+from io import BytesIO
 
 import numpy as np
 
 from workbench._triton.tensors import DTYPES, PIECE_ELEMENTS, Array, TensorSpec
 
 WORDS = (b"one", b"two", b"red", b"green", b"hello", b"world")
+_TOKENS, _SIDE, _COUNT = 16, 224, 8
+# A model declares no ranges, so an input's name is the best sign of what it holds.
+_ROLES = {
+    "mask": r"mask",
+    "types": r"token_?type|type_?ids|segment_?ids",
+    "positions": r"position_?ids",
+    "count": r"(max|num|^n)_?(new_?|output_?)?(tokens|steps)|output_?len|(^|_)(count|steps)$",
+    "address": r"url|path|name",
+    "picture": r"image|img|picture|photo|jpe?g|png",
+    "tokens": r"token|(^|_)ids$",
+}
 
 
 def sample_shape(spec: TensorSpec, rows: int, free_size: int) -> list[int]:
@@ -48,3 +63,70 @@ def sample_tensor(
         else:
             piece[:] = random.uniform(*span, piece.size)
     return flat.reshape(shape)
+
+
+def usual_dims(spec: TensorSpec, dims: Sequence[int]) -> tuple[int, ...]:
+    """`dims` with a usual size for each variable axis of a text or a picture. Others stay -1."""
+    role, size = _role(spec), -1
+    if _is_file(spec, dims):
+        size = len(_picture(spec.name))
+    elif len(dims) == 3 and (3 in (dims[0], dims[2]) or role == "picture"):
+        size = _SIDE
+    elif role in ("mask", "types", "positions", "tokens"):
+        size = _TOKENS
+    return tuple(size if each == -1 else each for each in dims)
+
+
+def sample_input(
+    random: np.random.Generator,
+    spec: TensorSpec,
+    shape: Sequence[int],
+    *,
+    words: Sequence[bytes] = WORDS,
+) -> tuple[Array, str]:
+    """Values that suit what the input seems to be, and a few words that say what they are."""
+    role, datatype = _role(spec), spec.datatype
+
+    def filled(values: object, what: str) -> tuple[Array, str]:
+        return np.broadcast_to(np.array(values, DTYPES[datatype]), shape).copy(), what
+
+    if datatype == "BYTES":
+        if role == "picture":
+            return filled(_picture(spec.name), "a sample picture")
+        return sample_tensor(random, datatype, shape, words=words), "random words"
+    if _is_file(spec, [-1]) and shape and shape[-1] == len(_picture(spec.name)):
+        return filled(list(_picture(spec.name)), "a sample picture")
+    if role == "mask":
+        return filled(1, "ones, so that nothing is masked")
+    if role == "types":
+        return filled(0, "zeros, the first token type")
+    if role == "positions" and shape:
+        return filled(np.arange(shape[-1]), "the positions from 0 up")
+    if role == "count" and "INT" in datatype:
+        return filled(_COUNT, f"the number {_COUNT}")
+    if datatype != "BOOL" and "INT" not in datatype and role != "tokens":
+        return sample_tensor(random, datatype, shape), "random values from 0 to 1"
+    top = 255 if datatype == "UINT8" and role != "tokens" else 1
+    values = sample_tensor(random, datatype, shape, limit=top + 1, span=None)
+    return values, f"random whole numbers from 0 to {top}"
+
+
+def _role(spec: TensorSpec) -> str:
+    return next((role for role, sign in _ROLES.items() if re.search(sign, spec.name, re.I)), "")
+
+
+def _is_file(spec: TensorSpec, dims: Sequence[int]) -> bool:
+    """Whether it takes a picture's file as a row of bytes, as a DALI pipeline does."""
+    return spec.datatype == "UINT8" and tuple(dims) == (-1,) and _role(spec) == "picture"
+
+
+@cache
+def _picture(name: str) -> bytes:
+    """The file of a dark 7 on white, in the format that the input's name asks for."""
+    from PIL import Image, ImageDraw  # a Python model's own environment may lack Pillow
+
+    image, file = Image.new("RGB", (_SIDE, _SIDE), "white"), BytesIO()
+    ImageDraw.Draw(image).line([(64, 56), (160, 56), (100, 180)], "navy", 18, "curve")
+    image.save(file, "PNG" if "png" in name.lower() else "JPEG")
+    is_text = re.search("b64|base64", name, re.I)
+    return base64.b64encode(file.getvalue()) if is_text else file.getvalue()

@@ -16,9 +16,9 @@ from workbench._lab.load.inputs import (
     Inputs,
     build_requests,
     contract_for_load,
-    has_free_first_axis,
     is_made_up,
     rows_in,
+    size_notices,
 )
 from workbench._lab.load.messages import (
     MAX_UNANSWERED,
@@ -134,8 +134,7 @@ class LoadRunner:
             contract, options.get("inputs"), options.get("shapes"), options.get("batch_size")
         )
         self._made_up_inputs = is_made_up(options.get("inputs"))
-        is_unsized = self._made_up_inputs and not options.get("shapes")
-        self._guessed_size = is_unsized and has_free_first_axis(contract)
+        self._size_notices = size_notices(contract, options.get("inputs"), options.get("shapes"))
         self._binary = bool(binary)
         rows = [rows_in(contract, request) for request in requests]
         self._rows, self._most_rows = sum(rows) / len(rows), max(rows)
@@ -188,11 +187,7 @@ class LoadRunner:
         notices = [*marks.values(), *generator_warnings]
         if CACHED not in marks and (hits := observer.cache_notice()):
             notices.append(hits)
-        if self._guessed_size:
-            notices.append(
-                "The inputs' first axis is variable, and was sent with size 1. To measure real "
-                "sizes, give shapes= or inputs=."
-            )
+        notices += self._size_notices
         if totals.errors and totals.first_failure:
             first = self._error(totals.first_failure)
             notices.append(f"{totals.errors:,} requests failed. The first error: {first}")

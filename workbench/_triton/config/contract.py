@@ -129,7 +129,9 @@ class Contract:
         return self.inputs[name]
 
     def name_values(self, given: object) -> Mapping[str, Any]:
-        """A dict stays as it is. Any other value is for the model's one required input."""
+        """Name the values of a dict or a data frame. Others are for the one required input."""
+        if hasattr(given, "columns"):
+            given = self._from_frame(given)
         if isinstance(given, Mapping):
             return given
         names = [name for name, each in self.inputs.items() if not each.optional] or [*self.inputs]
@@ -141,8 +143,10 @@ class Contract:
 
     def to_tensors(self, given: Any) -> Tensors:
         """The input tensors for what a user passes to `infer`: a value, a dict or a data frame."""
-        if hasattr(given, "columns"):
-            given = self._from_frame(given)
+        if isinstance(given, list | tuple) and given and isinstance(given[0], Mapping):
+            raise RequestError(
+                f"this call sends one request, and got a list of {len(given):,}; loop over them"
+            )
         return {name: self._tensor(name, value) for name, value in self.name_values(given).items()}
 
     def _tensor(self, name: str, value: Any) -> Array:
@@ -164,8 +168,13 @@ class Contract:
                     f"frame.to_numpy() with the columns in the order {columns}"
                 )
             frame = frame[columns]
-        if all(name in frame.columns for name in self.inputs):
-            return {name: np.asarray(frame[name], object)[:, None].tolist() for name in self.inputs}
+        names = [n for n, each in self.inputs.items() if n in frame.columns or not each.optional]
+        if names and all(name in frame.columns for name in names):
+            cells = {name: np.asarray(frame[name], object) for name in names}
+            return {
+                n: [c if isinstance(c, list | tuple | np.ndarray) else [c] for c in cells[n]]
+                for n in names
+            }
         return frame
 
     def _columns(self) -> list[str]:
