@@ -15,6 +15,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 from workbench._api import switch_interval
 from workbench._api.model import Model
+from workbench._api.pipelines import add_pipeline
 from workbench._api.versions import stored_versions
 from workbench._base import forks, progress
 from workbench._base.display import ShownAsTable, Table
@@ -205,6 +206,30 @@ class Server(ShownAsTable):
             notes.append(f"version_policy leaves version {newest} unserved.")
         self._export_notes[name] = notes
         return added
+
+    def add_pipeline(
+        self,
+        name: str,
+        steps: Sequence[object],
+        *,
+        example: object = None,
+        wires: Mapping[str, str] | None = None,
+        outputs: str | Sequence[str] | Mapping[str, str] | None = None,
+    ) -> Model:
+        """Serve `steps` as the ensemble `name`, and return its `Model`.
+
+        Each step is a served model, its name, a `(model, version)` pair, or a function, which is
+        served as NAME_FUNCTION. An input reads the latest tensor of its name, or else the only
+        output that fits it. `wires` gives the rest, as in {"pool.hidden": "encoder.output"}.
+
+        `example` is a request, which a pipeline needs if a function reads its input. Give a list of
+        dicts to show which axes vary. `outputs` names the tensors to return, or maps new names to
+        them; by default they are those of the steps that nothing reads from.
+        """
+        self._check_running()
+        Repository(self._repository).model(name)  # refuses a name that no folder could have
+        self._export_notes[name] = add_pipeline(self, name, steps, example, wires, outputs)
+        return Model(self, name)
 
     def load(self, name: str) -> Model:
         """Load the model `name` as it is stored now, and return its `Model`.

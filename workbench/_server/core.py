@@ -19,6 +19,7 @@ from workbench._base.errors import LoadError
 from workbench._base.frameworks import importing_frameworks
 from workbench._models.adding.functions import forget_functions, store_function
 from workbench._models.adding.sources import store_file
+from workbench._models.adding.wiring import TEMPORARY
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._models.backends.function import ArrayFunction
 from workbench._models.backends.python.backend import LogLine
@@ -205,6 +206,21 @@ class ServerCore:
             self.load(name, rebuild=False)
             forget_functions(folder, functions, keep=runtime.entry(name).served)
         return notes
+
+    def add_pipeline(self, name: str, text: str, members: Sequence[str]) -> list[str]:
+        """Serve an ensemble's config, in place of any earlier pipeline's. Says what was done."""
+        catalog = self._runtime.catalog
+        with self._runtime.entry(name).lock:
+            # A function ends with the server, so an ensemble that needs one must not be stored.
+            is_temporary = any(catalog.scratch.model(each).exists for each in (name, *members))
+            folder = catalog.function_folder(name) if is_temporary else catalog.destination(name)
+            if folder.exists:
+                self.apply(name, text, None, overwrite=True)
+            else:
+                with folder.new_version() as staged:
+                    staged.config = text
+                self.load(name)
+        return [TEMPORARY] if is_temporary else []
 
     # Requests and records
 

@@ -83,7 +83,7 @@ def _map_findings(step: Step, path: str, member: Contract, uses: _Uses) -> Itera
                 continue
             spec = specs[name]
             owner, other = uses.setdefault(tensor, (step.model, spec))
-            if spec.datatype != other.datatype or not _shapes_agree(spec, other):
+            if spec.datatype != other.datatype or not shapes_agree(spec, other):
                 yield error(
                     f"tensor '{tensor}' is {other.datatype} {format_shape(other.shape)} for "
                     f"'{owner}' but {spec.datatype} {format_shape(spec.shape)} for '{step.model}'",
@@ -102,7 +102,7 @@ def _key_fixes(
         yield setting(f'write key: "{guess}"', f"{entry}#key", guess, certain=certain)
 
 
-def _shapes_agree(one: TensorConfig, other: TensorConfig) -> bool:
+def shapes_agree(one: TensorConfig, other: TensorConfig) -> bool:
     """With their batch axes or without them, since only one of the two models may batch."""
     pairs = [(one.shape, other.shape), (one.dims, other.dims)]
     return any(

@@ -1,0 +1,133 @@
+"""Building an ensemble from served models and functions."""
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import workbench as wb
+
+FREE = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
+ROW = np.float32([[1, 2]])
+
+
+def graph(text):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {text}')
+
+
+def times(factor, takes="x", gives="y"):
+    return graph(
+        f"g (float[N, 2] {takes}) => (float[N, 2] {gives}) <float k = {{{factor}}}> "
+        f"{{ {gives} = Mul({takes}, k) }}"
+    )
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with wb.serve(tmp_path_factory.mktemp("models"), **FREE) as running:
+        running.add("double", times(2))
+        running.add("triple", times(3))
+        running.add("tenfold", times(10, "u", "v"))
+        running.add(
+            "square", graph("g (int64[N, L] ids) => (int64[N, L] sq) { sq = Mul(ids, ids) }")
+        )
+        yield running
+
+
+def answers(model, inputs=ROW):
+    return {name: array.tolist() for name, array in model.infer(inputs).items()}
+
+
+def test_served_models_become_a_stored_ensemble_that_another_server_loads(server, tmp_path):
+    chain = server.add_pipeline("chain", ["double", server["tenfold"]])
+    assert answers(chain) == {"v": [[20, 40]]}
+    assert chain.notices == ["'tenfold.u' reads 'double.y'."]
+    server.export(tmp_path / "out", models=["chain"])
+    with wb.serve(tmp_path / "out" / "model_repository", **FREE) as other:
+        assert answers(other["chain"]) == {"v": [[20, 40]]}
+
+
+def test_functions_that_share_a_parameter_name_are_chained_and_not_stored(server):
+    steps = [lambda x: x + 1, lambda x: x * x, "double", np.negative]
+    assert answers(server.add_pipeline("maths", steps, example=ROW)) == {"output": [[-8, -18]]}
+    assert not (server.repository / "maths").exists()
+
+
+def test_a_function_after_a_model_needs_no_example_and_a_second_call_replaces_it(server):
+    assert answers(server.add_pipeline("top", ["double", lambda y: y.max(axis=1)])) == {
+        "output": [[4]]
+    }
+    assert answers(server.add_pipeline("top", ["triple", lambda y: y.min(axis=1)])) == {
+        "output": [[3]]
+    }
+
+
+def test_a_join_reads_its_branches_by_their_names_or_by_wires(server):
+    def join(double, triple):
+        return {"gap": triple - double}
+
+    assert answers(server.add_pipeline("join", ["double", "triple", join])) == {"gap": [[1, 2]]}
+    steps = ["double", "triple", lambda a, b: a - b]
+    with pytest.raises(wb.WorkbenchError, match=r"not clear what 'step3\.a'.*wires="):
+        server.add_pipeline("wired", steps)
+    assert "wired" not in server
+    assert "wired_step3" not in server
+    wired = server.add_pipeline("wired", steps, wires={"a": "double.y", "step3.b": "triple"})
+    assert answers(wired) == {"output": [[-1, -2]]}
+
+
+def test_two_models_with_the_same_names_are_never_guessed_at(server):
+    with pytest.raises(wb.WorkbenchError, match=r"nothing reads 'double\.y' or 'triple\.y'"):
+        server.add_pipeline("two", ["double", "triple"])
+    chained = server.add_pipeline("two", ["double", "triple"], wires={"triple.x": "double.y"})
+    assert answers(chained) == {"y": [[6, 12]]}
+    both = server.add_pipeline("two", ["double", "triple"], outputs={"a": "double", "b": "triple"})
+    assert answers(both) == {"a": [[2, 4]], "b": [[3, 6]]}
+
+
+@pytest.mark.parametrize("process", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_text_of_any_length_passes_through_a_pipeline_learnt_from_one_word(tmp_path, process):
+    def tokenize(text):
+        width = max(map(len, text.flat))
+        ids = np.int64([list(each.ljust(width, b"\0")) for each in text.flat])
+        return {"ids": ids, "mask": ids > 0}
+
+    def count(same, mask, scale=2):
+        return (mask * (same > 0)).sum(axis=1) * scale
+
+    with wb.serve(tmp_path, process=process, **FREE) as server:
+        server.add("copy", graph("g (int64[N, L] ids) => (int64[N, L] y) { y = Identity(ids) }"))
+        pipeline = server.add_pipeline("letters", [tokenize, "copy", count], example=["hi"])
+        assert answers(pipeline, [["a longer text"], ["abc"]]) == {"output": [[26], [6]]}
+
+
+def test_several_examples_show_which_axes_vary(server):
+    examples = [{"picture": np.ones((1, size, 2), np.float32)} for size in (3, 5)]
+    steps = [lambda picture: picture.sum(axis=1), "double"]
+    pipeline = server.add_pipeline("sizes", steps, example=examples)
+    assert pipeline.metadata()["inputs"][0]["shape"] == [-1, -1, 2]
+    assert answers(pipeline, np.ones((1, 7, 2), np.float32)) == {"y": [[14, 14]]}
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "options", "message"),
+    [
+        ("bad", [], {}, "must be a list"),
+        ("bad", ["double", 3], {}, "step 2 must be a function or a model"),
+        ("bad", ["dubble"], {}, "no model 'dubble'"),
+        ("bad", ["double", "square"], {}, r"takes 'ids' \(INT64.*nothing before it fits"),
+        ("bad", ["double", "square"], {"wires": {"ids": "y"}}, "does not fit 'double.y'"),
+        ("bad", ["double"], {"wires": {"z": "y"}}, "'z', which no step takes"),
+        ("bad", ["double", "tenfold"], {"wires": {"u": "double.z"}}, "no tensor 'double.z'"),
+        ("bad", ["double"], {"outputs": "z"}, "no tensor 'z'"),
+        ("bad", ["double"], {"wires": ["x"]}, "wires must be a dict"),
+        ("bad", ["double"], {"example": {"X": ROW}}, "no step reads the example's 'X'"),
+        ("bad", [lambda x: x], {}, "example= must hold it"),
+        ("double", ["triple"], {}, "did not write; choose another name"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(server, name, steps, options, message):
+    before = list(server)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        server.add_pipeline(name, steps, **options)
+    assert list(server) == before
+    assert answers(server["double"]) == {"y": [[2, 4]]}

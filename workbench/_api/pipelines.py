@@ -1,0 +1,224 @@
+"""`Server.add_pipeline`: the example runs through the steps, and the functions learn from it.
+
+Nothing is served until every step is wired and has run.
+"""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from workbench._api.model import Model
+from workbench._base.errors import LoadError
+from workbench._models.adding import sources
+from workbench._models.adding.functions import learn_function
+from workbench._models.adding.wiring import Member, Tensor, Wiring, check_replaceable
+from workbench._models.backends.function import ArrayFunction, FunctionBackend
+from workbench._triton.config import config_for, parse
+from workbench._triton.config.contract import Contract, TensorConfig
+from workbench._triton.config.findings import quoted
+from workbench._triton.samples import sample_shape, sample_tensor
+from workbench._triton.tensors import Array, Signature, Tensors, TensorSpec, as_array
+
+if TYPE_CHECKING:
+    from workbench._api.server import Server
+
+_SAMPLE_ROWS, _SAMPLE_SIZE = 1, 32
+
+
+def add_pipeline(
+    server: "Server",
+    name: str,
+    steps: Sequence[object],
+    example: object,
+    wires: Mapping[str, str] | None,
+    outputs: str | Sequence[str] | Mapping[str, str] | None,
+) -> list[str]:
+    """Serve the steps as an ensemble. Returns a few sentences on what was done."""
+    if not isinstance(steps, list | tuple) or not steps:
+        raise LoadError("steps must be a list of served models, their names, or functions")
+    if not isinstance(outputs, Mapping):
+        listed = [outputs] if isinstance(outputs, str) else outputs or ()
+        outputs = {str(each).rpartition(".")[2]: each for each in listed}
+        if len(outputs) < len(listed):
+            raise LoadError("two of the outputs have one name; write outputs={NAME: TENSOR, ...}")
+    for argument, value in (("wires", wires or {}), ("outputs", outputs)):
+        texts = [*value, *value.values()] if isinstance(value, Mapping) else [value]
+        if not (isinstance(value, Mapping) and all(isinstance(each, str) for each in texts)):
+            raise LoadError(f"{argument} must be a dict of names, as in {{'x': 'encoder.hidden'}}")
+    return _Builder(server, name, steps, example).add(wires or {}, outputs)
+
+
+class _Builder:
+    def __init__(
+        self, server: "Server", name: str, steps: Sequence[object], example: object
+    ) -> None:
+        self._server, self._name = server, name
+        is_list = isinstance(example, list) and example and isinstance(example[0], Mapping)
+        self._examples: list[Any] = example if is_list else [example]  # type: ignore[assignment]
+        self._members: list[Member] = []
+        self._contracts: dict[Member, Contract] = {}
+        self._calls: dict[Member, Any] = {}
+        self._learnt: dict[Member, tuple[ArrayFunction, Signature, Tensors]] = {}
+        self._values: dict[Tensor, Array] = {}
+        for step in steps:
+            self._members.append(self._member(step))
+
+    def add(self, wires: Mapping[str, str], outputs: Mapping[str, str]) -> list[str]:
+        core, name = self._server._core, self._name
+        if name in self._server:
+            check_replaceable(core.folder(name))
+        wiring = self._wiring = Wiring(self._members, wires, outputs)
+        given = list(self._examples[0]) if isinstance(self._examples[0], Mapping) else []
+        for member in self._members:
+            wiring.connect(member, given)
+            if member in self._calls:
+                self._learn(member)
+            else:
+                specs = self._contracts[member].outputs
+                member.gives = [Tensor(key, spec, member) for key, spec in specs.items()]
+        wiring.outputs()
+        if unused := [each for each in given if each not in wiring.inputs]:
+            raise LoadError(
+                f"no step reads the example's {quoted(unused)}; the pipeline's inputs are "
+                f"{quoted(wiring.inputs)}"
+            )
+        notes = list(wiring.notes())
+        for member, learnt in self._learnt.items():
+            self._server._export_notes[member.model] = core.add_function(member.model, *learnt)
+            self._contracts[member] = core.served(member.model).contract
+        served = {member.model: contract for member, contract in self._contracts.items()}
+        return [*notes, *core.add_pipeline(name, wiring.config(name, served), list(served))]
+
+    def _member(self, step: Any) -> Member:
+        step, version = step if isinstance(step, tuple) and len(step) == 2 else (step, None)
+        step = self._server[step] if isinstance(step, str) else step
+        if isinstance(step, Model) and step._server is self._server:
+            contract = step._served(version).contract
+            optional = {key for key, spec in contract.inputs.items() if spec.optional}
+            label = self._label(step.name)
+            member = Member(label, step.name, dict(contract.inputs), optional, version or -1)
+            self._contracts[member] = contract
+            return member
+        if version is not None or not sources.is_function(step):
+            raise LoadError(
+                f"step {len(self._members) + 1} must be a function or a model on this server, not "
+                f"a {type(step).__name__}; serve it with add() first"
+            )
+        own = getattr(step, "__name__", "")
+        label = self._label(own if own.isidentifier() else f"step{len(self._members) + 1}")
+        named = [
+            each
+            for each in inspect.signature(step).parameters.values()
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+        optional = {each.name for each in named if each.default is not each.empty}
+        inputs = dict.fromkeys(each.name for each in named)
+        if not inputs:
+            raise LoadError(f"'{label}' needs a named parameter for each tensor that it takes")
+        member = Member(label, f"{self._name}_{label}", inputs, optional - {named[0].name})
+        self._calls[member] = step
+        return member
+
+    def _label(self, name: str) -> str:
+        """A step that comes again is told apart by its place in the list."""
+        is_taken = any(member.label == name for member in self._members)
+        return f"{name}_{len(self._members) + 1}" if is_taken else name
+
+    def _learn(self, member: Member) -> None:
+        call, values = self._calls[member], self._inputs_of(member)
+        is_lone = list(values) == list(member.inputs)[:1]  # np.tanh takes no names
+        try:
+            function, signature, rows = learn_function(
+                call, next(iter(values.values())) if is_lone else values
+            )
+        except Exception as error:
+            error.add_note(f"This was in the step '{member.label}' of the pipeline.")
+            raise
+        inputs = [self._with_free_axes(spec, member.reads[spec.name]) for spec in signature.inputs]
+        outputs = [_loosened(spec, inputs, rows) for spec in signature.outputs]
+        signature = Signature(tuple(inputs), tuple(outputs))
+        self._learnt[member] = function, signature, rows
+        text = config_for(member.model, signature, platform="", backend=FunctionBackend.name)
+        specs = Contract(parse(text)).outputs
+        is_bare = list(specs) == ["output"]
+        member.gives = [Tensor(key, spec, member, is_bare) for key, spec in specs.items()]
+        self._values |= {each: function.example_outputs[each.name] for each in member.gives}
+
+    def _with_free_axes(self, spec: TensorSpec, source: Tensor) -> TensorSpec:
+        """An axis is free if its source says so, or if it differs between the examples."""
+        assert spec.shape
+        if source.spec:
+            shapes = [source.spec.shape]
+        else:
+            shapes = [as_array(self._given(each, source)).shape for each in self._examples]
+        sizes = zip(spec.shape, *(s for s in shapes if len(s) == len(spec.shape)), strict=True)
+        return replace(spec, shape=tuple(each[0] if len(set(each)) == 1 else -1 for each in sizes))
+
+    def _inputs_of(self, member: Member) -> Tensors:
+        """What the example has become by this step. A model runs only if a function needs it."""
+        values = {name: self._value(tensor) for name, tensor in member.reads.items()}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _value(self, tensor: Tensor) -> Array | None:
+        if tensor in self._values:
+            return self._values[tensor].copy()  # a function may work in place
+        if maker := tensor.maker:
+            inputs = {
+                name: _with_axes(value, self._contracts[maker].inputs[name])
+                for name, value in self._inputs_of(maker).items()
+            }
+            version = None if maker.version == -1 else maker.version
+            answers = self._server[maker.model].infer(inputs, version=version)
+            self._values |= {each: answers[each.name] for each in maker.gives}
+        elif (value := self._given(self._examples[0], tensor)) is not None:
+            self._values[tensor] = self._typed(tensor, value)
+        elif spec := tensor.spec:
+            if spec.optional:
+                return None
+            shape = sample_shape(spec, _SAMPLE_ROWS, _SAMPLE_SIZE)
+            self._values[tensor] = sample_tensor(np.random.default_rng(0), spec.datatype, shape)
+        else:
+            raise LoadError(
+                f"a function reads the pipeline's input '{tensor.name}', so example= must hold it, "
+                "with the batch axis first. If it should read a step's output, say so with wires="
+            )
+        return self._values[tensor].copy()
+
+    def _given(self, example: Any, tensor: Tensor) -> Any:
+        if isinstance(example, Mapping):
+            return example.get(tensor.name)
+        return example if tensor is next(iter(self._wiring.inputs.values())) else None
+
+    def _typed(self, tensor: Tensor, value: Any) -> Array:
+        """A list takes the type of the model that reads it, as it does in `infer`."""
+        for member, contract in self._contracts.items():
+            for name, read in member.reads.items():
+                if read is tensor:
+                    return contract.to_tensors({name: value})[name]
+        return as_array(value)
+
+
+def _with_axes(value: Array, spec: TensorConfig) -> Array:
+    """A function's one number for each row is served as a column."""
+    return value[:, None] if value.ndim == 1 and len(spec.shape) == 2 else value
+
+
+def _loosened(output: TensorSpec, inputs: Sequence[TensorSpec], example: Tensors) -> TensorSpec:
+    """One example cannot show what follows from a text's length or a free axis.
+
+    If there is either, an output's axis keeps its size only if that is a fixed size of the inputs.
+    """
+    axes = [
+        pair
+        for spec in inputs
+        for pair in zip((spec.shape or ())[1:], example[spec.name].shape[1:], strict=True)
+    ]
+    free = {size for declared, size in axes if declared == -1}
+    has_text = any(spec.datatype == "BYTES" for spec in inputs)
+    if not (free or has_text) or not output.shape:
+        return output
+    fixed = set() if has_text else {size for _, size in axes} - free
+    return replace(output, shape=tuple(size if size in fixed else -1 for size in output.shape))
