@@ -25,8 +25,8 @@ from bench import Bench
 PARTS = {
     part.__name__: part
     for part in (
-        *(versus.http, versus.grpc, versus.savedmodel, versus.wide),
-        *(panels.panels, growth.memory, growth.scaling),
+        *(versus.http, versus.grpc, versus.python, versus.features),
+        *(versus.savedmodel, versus.wide, panels.panels, growth.memory, growth.scaling),
     )
 }
 

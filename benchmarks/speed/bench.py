@@ -19,8 +19,8 @@ class Bench:
     rounds: int
     seconds: int
 
-    def workbench(self, *names, repository=None):
-        command = [sys.executable, "-m", "workbench", "serve"]
+    def workbench(self, *names, repository=None, flags=()):
+        command = [sys.executable, "-m", "workbench", "serve", *flags]
         return self._serve(command, repository or self.root / "workbench", names)
 
     def triton(self, *names):
@@ -57,4 +57,4 @@ def request_for(model, encoding="binary"):
 def report(label, figures, verdict=None):
     """`verdict` is the target in words, and whether it was met."""
     ending = f"  target {verdict[0]}: {'met' if verdict[1] else 'MISSED'}" if verdict else ""
-    print(f"{label:46}{figures}{ending}", flush=True)
+    print(f"{label:54}{figures}{ending}", flush=True)

@@ -36,11 +36,11 @@ def wrk(address, model, request, clients, seconds):
     return float(re.search(r"Requests/sec:\s+(\S+)", report)[1])
 
 
-def perf_analyzer(program, protocol, address, model, clients, seconds):
+def perf_analyzer(program, protocol, address, model, clients, seconds, flags=()):
     """It always takes three windows, which share the `seconds`."""
     command = [program, "-m", model, "-i", protocol, "-u", address, "-f", "report.csv"]
     command += ["--concurrency-range", str(clients), "--stability-percentage", "999"]
-    command += ["--measurement-interval", str(seconds * 1000 // 3)]
+    command += ["--measurement-interval", str(seconds * 1000 // 3), *flags]
     with tempfile.TemporaryDirectory() as folder:
         _run(command, folder)
         with Path(folder, "report.csv").open() as report:

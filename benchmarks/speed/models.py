@@ -23,6 +23,17 @@ TENSORS = {
     "wide": ("x", [784], "y", [10]),
     "image": ("x", [3, 224, 224], "y", [3, 1, 1]),
 }
+# The same files are served by both servers. Each gives back its input: a type and dims.
+ECHOES = {"small": ("FP32", [16]), "large": ("FP32", [75_000]), "strings": ("STRING", [64])}
+_ECHO = """
+import triton_python_backend_utils as pb_utils
+
+
+class TritonPythonModel:
+    def execute(self, requests):
+        arrays = [pb_utils.get_input_tensor_by_name(each, "x").as_numpy() for each in requests]
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", array)]) for array in arrays]
+"""
 # As quick as a Python model can be: it stacks the batch and runs it once, on one thread.
 _WRAPPER = """
 import sys
@@ -54,10 +65,13 @@ class TritonPythonModel:
 """
 
 
-def config(backend, given, given_dims, answer, answer_dims):
-    return f"""backend: "{backend}"
-input [ {{ name: "{given}" data_type: TYPE_FP32 dims: {given_dims} }} ]
-output [ {{ name: "{answer}" data_type: TYPE_FP32 dims: {answer_dims} }} ]{BATCHING}"""
+def config(backend, *tensors):
+    return f'backend: "{backend}"\n{_tensors(*tensors)}{BATCHING}'
+
+
+def _tensors(given, given_dims, answer, answer_dims, kind="FP32"):
+    return f"""input [ {{ name: "{given}" data_type: TYPE_{kind} dims: {given_dims} }} ]
+output [ {{ name: "{answer}" data_type: TYPE_{kind} dims: {answer_dims} }} ]"""
 
 
 def sample(name):
@@ -88,6 +102,32 @@ def store(root):
         source = _WRAPPER.format(libraries=str(libraries), given=given, answer=answer)
         (folder / "1/model.py").write_text(source)
         (folder / "config.pbtxt").write_text(config("python", *TENSORS[name]))
+    for repository in (ours, root / "triton"):
+        store_python_models(repository)
+
+
+def store_python_models(repository):
+    """The echoes, one of them as a sequence model, and an ensemble of three small ones."""
+    head = {
+        name: f"max_batch_size: 32\n{_tensors('x', dims, 'y', dims, kind)}\n"
+        for name, (kind, dims) in ECHOES.items()
+    }
+    python = 'backend: "python" instance_group [ { kind: KIND_CPU } ]\n'
+    configs = {name: f"{head[name]}{python}dynamic_batching {{}}" for name in ECHOES}
+    configs |= {f"step{number}": configs["small"] for number in range(3)}
+    oldest = "oldest { max_candidate_sequences: 64 }"
+    configs["sequence"] = f"{head['small']}{python}sequence_batching {{ {oldest} }}"
+    steps = ", ".join(
+        f'{{ model_name: "step{number}" model_version: -1 '
+        f'input_map {{ key: "x" value: "{given}" }} output_map {{ key: "y" value: "{answer}" }} }}'
+        for number, (given, answer) in enumerate(["xa", "ab", "by"])
+    )
+    ensemble = f'{head["small"]}platform: "ensemble" ensemble_scheduling {{ step [ {steps} ] }}'
+    for name, text in (*configs.items(), ("ensemble", ensemble)):
+        (repository / name / "1").mkdir(parents=True)
+        (repository / name / "config.pbtxt").write_text(text)
+        if name in configs:
+            (repository / name / "1/model.py").write_text(_ECHO)
 
 
 def store_averager(folder, dims):

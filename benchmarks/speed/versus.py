@@ -15,10 +15,10 @@ from clients import perf_analyzer, wrk
 
 def http(bench):
     rows = [
-        ("mnist", "JSON", 32, 1.5),
-        ("mnist", "binary", 32, 1.3),
-        ("mnist", "binary", 1, 1.2),
-        ("image", "binary", 8, 1),
+        ("mnist", "JSON", 32, 1.7),
+        ("mnist", "binary", 32, 2),
+        ("mnist", "binary", 1, 2),
+        ("image", "binary", 8, 2),
     ]
     with bench.workbench("mnist", "image") as ours, bench.triton("mnist", "image") as triton:
         for model, encoding, clients, target in rows:
@@ -27,13 +27,43 @@ def http(bench):
             sides = (partial(wrk, each.http, model, request, clients) for each in (ours, triton))
             bench.compare(f"HTTP {encoding}, {model}, {clients} clients, wrk", target, *sides)
         for clients in (32, 1):
-            _with_perf_analyzer(bench, "http", clients, None, ours.http, triton.http)
+            _with_perf_analyzer(bench, (ours, triton), "mnist", "http", clients, 2)
 
 
 def grpc(bench):
     with bench.workbench("mnist") as ours, bench.triton("mnist") as triton:
-        for clients, target in ((1, 0.7), (32, 0.25)):
-            _with_perf_analyzer(bench, "grpc", clients, target, ours.grpc, triton.grpc)
+        for clients, target in ((1, 1.3), (32, 1)):
+            _with_perf_analyzer(bench, (ours, triton), "mnist", "grpc", clients, target)
+
+
+def python(bench):
+    """Both servers run the same model.py, so neither has a handicap."""
+    rows = [
+        ("small", "http", 1, 1.5),
+        ("small", "http", 32, 1.5),
+        ("ensemble", "http", 1, 1.5),
+        ("ensemble", "http", 32, 1.5),
+        ("large", "http", 8, 1.5),
+        ("large", "grpc", 8, 1),
+    ]
+    _with_same_models(bench, rows)
+
+
+def features(bench):
+    rows = [
+        ("small", "grpc", 32, None, "--streaming"),
+        ("sequence", "http", 16, None),
+        ("strings", "http", 32, None, "--string-length=24"),
+        ("large", "http", 8, None, "--shared-memory=system", "--output-shared-memory-size=300000"),
+    ]
+    _with_same_models(bench, rows, "--allow-client-shm=true")
+
+
+def _with_same_models(bench, rows, *flags):
+    names = dict.fromkeys(name for name, *_ in rows)
+    with bench.workbench(*names, flags=flags) as ours, bench.triton(*names) as triton:
+        for row in rows:
+            _with_perf_analyzer(bench, (ours, triton), *row)
 
 
 def savedmodel(bench):
@@ -74,11 +104,11 @@ def _rows_per_second(sizes, seconds, session):
             return rows / took
 
 
-def _with_perf_analyzer(bench, protocol, clients, target, *addresses):
-    program = bench.peers / "bin/perf_analyzer"
-    sides = (partial(perf_analyzer, program, protocol, at, "mnist", clients) for at in addresses)
+def _with_perf_analyzer(bench, servers, model, protocol, clients, target, *flags):
+    measure = partial(perf_analyzer, bench.peers / "bin/perf_analyzer", protocol, flags=flags)
+    sides = (partial(measure, getattr(each, protocol), model, clients) for each in servers)
     name = "gRPC" if protocol == "grpc" else "HTTP binary"
-    bench.compare(f"{name}, mnist, {clients} clients, perf_analyzer", target, *sides)
+    bench.compare(f"{name}, {model}, {clients} clients {' '.join(flags[:1])}", target, *sides)
 
 
 def _check_same_answer(model, request, *servers):
