@@ -93,7 +93,7 @@ def test_triton_reads_the_converted_config_as_far_as_its_backends_go(peers, tmp_
 def test_the_views_work_from_tritons_statistics(triton, protocol):
     with wb.connect(f"{protocol}://{getattr(triton, protocol)}") as connection:
         mnist, echo = connection["mnist"], connection["echo"]
-        assert np.argmax(mnist.draw()._on_sample()["probabilities"]) == 7
+        assert np.argmax(mnist.draw()._on_sample()["readings"][0]["probabilities"]) == 7
         assert wb.compare_answers(mnist, mnist, wb.mnist.sample(4)).max_error == 0
         request = echo.request_panel()
         request._on_send({"x": {"source": "values", "text": "1 2 3"}}, None)

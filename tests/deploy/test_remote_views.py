@@ -58,7 +58,7 @@ def test_panels_follow_a_remote_model_until_it_goes(server, monkeypatch):
     with wb.connect(server.http_url) as connection:
         model = connection["sevens"]
         draw, request, dashboard = model.draw(), model.request_panel(), model.dashboard()
-        assert np.argmax(draw._on_sample()["probabilities"]) == 7
+        assert np.argmax(draw._on_sample()["readings"][0]["probabilities"]) == 7
         assert [each["declared"] for each in request._state["inputs"]] == ["FP32 [-1,28,28,1]"]
         assert model.probe().top()[0][0] == 7
 

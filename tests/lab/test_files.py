@@ -261,3 +261,14 @@ def test_a_shelf_never_mixes_or_replaces_runs_and_drops_the_oldest():
     shelf.rename(f"{name} (2)", " later ")
     shelf.add([a_run("new"), a_run("new")])
     assert [run.name for run in shelf.runs] == ["later", "new", "new"]
+
+
+def test_opened_runs_are_not_duplicated_and_push_out_no_measured_ones():
+    shelf = RunHistory([a_run("first"), a_run("second")], most=2)
+    saved = [replace(a_run("saved"), seconds=seconds) for seconds in (3, 4, 5)]
+    assert shelf.open([*saved, a_run("first, renamed")]) == 3
+    shelf.rename("saved", "old")
+    assert (shelf.open(saved), len(shelf.runs), shelf.dropped) == (0, 5, 0)
+    shelf.add([a_run("third")])
+    assert [run.name for run in shelf.runs] == ["second", "old", "old", "old", "third"]
+    assert shelf.dropped == 1

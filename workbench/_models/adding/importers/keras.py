@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from workbench._base import progress
-from workbench._base.errors import LoadError, WorkbenchError
+from workbench._base.errors import LoadError
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.adding.importers.keras_function import KerasFunction
 from workbench._models.adding.importers.tensorflow import (
