@@ -74,6 +74,10 @@ class Run(ShownAsTable):
     `settings`: how the run was made. `name` labels it beside other runs.
     `requests`, `errors`, `seconds`: how many requests succeeded and failed, and in what time.
     `latency_ms`: the mean, p50, p90, p95 and p99 of those that succeeded, or NaN if none did.
+    `responses`, `first_response_ms`, `between_responses_ms`: for a model that streams, how many
+        responses came, how long a request waited for its first, and the gaps between the rest.
+        The times have the keys of `latency_ms`, which runs to the last response. For any other
+        model, all three are None.
     `marks`: empty if the figures can be trusted. Otherwise it has "unsettled", "overloaded",
         "cached", "shared" or "not checked", and `notices` explains why.
     `kept_up`: False if the load generator, and not the server, limited the figures.
@@ -101,11 +105,21 @@ class Run(ShownAsTable):
     recording: Recording | None = None
     marks: tuple[str, ...] = ()
     steps: Steps = field(default_factory=Steps)
+    responses: int | None = None
+    first_response_ms: dict[str, float] | None = None
+    between_responses_ms: dict[str, float] | None = None
 
     @property
     def throughput(self) -> float:
         """Successful requests a second."""
         return self.requests / self.seconds if self.seconds else 0.0
+
+    @property
+    def responses_per_second(self) -> float | None:
+        """Responses a second over all requests, or None for a model that does not stream."""
+        if self.responses is None:
+            return None
+        return self.responses / self.seconds if self.seconds else 0.0
 
     @property
     def mean_batch_size(self) -> float | None:
@@ -168,10 +182,11 @@ class Runs(TableOf[Run]):
     def to_csv(self, path: str | os.PathLike[str] | None = None) -> str:
         """Return CSV text with one row for each run, and write it to `path` if one is given."""
         text = io.StringIO()
-        writer = csv.DictWriter(text, _CSV_COLUMNS, lineterminator="\n")
+        columns = _CSV_COLUMNS + _STREAM_COLUMNS * any(run.responses is not None for run in self)
+        writer = csv.DictWriter(text, columns, lineterminator="\n")
         writer.writeheader()
         for run in self:
-            writer.writerow({key: _cell(value) for key, value in _record(run).items()})
+            writer.writerow({key: _cell(value) for key, value in _record(run, columns).items()})
         if path is not None:
             write_file(path, text.getvalue().encode())
         return text.getvalue()
@@ -190,6 +205,8 @@ class Runs(TableOf[Run]):
 
     def _table(self) -> Table:
         header = ["Traffic", "Requests/s", "Mean ms", "p50 ms", "p95 ms", "p99 ms"]
+        streams = any(run.responses is not None for run in self)
+        header += ["Responses/s", "First ms", "Between ms"] * streams
         header += ["Queue ms", "Compute ms", "Mean batch", "Errors"]
         names = list(dict.fromkeys(run.name for run in self))
         named = len(names) > 1
@@ -200,6 +217,7 @@ class Runs(TableOf[Run]):
                 run.settings.traffic,
                 figure(run.throughput),
                 *(figure(run.latency_ms[key]) for key in ("mean", "p50", "p95", "p99")),
+                *_stream_cells(run) * streams,
                 *map(figure, (run.queue_ms, run.compute_ms, run.mean_batch_size)),
                 f"{run.errors:,}",
                 *[", ".join(run.marks)] * marked,
@@ -216,6 +234,11 @@ class Runs(TableOf[Run]):
         ]
         header = ["Name"] * named + header + ["Marks"] * marked
         return Table(header, rows, title or "No run has finished", notes)
+
+
+def _stream_cells(run: Run) -> list[str]:
+    means = [times and times["mean"] for times in (run.first_response_ms, run.between_responses_ms)]
+    return [figure(value) for value in (run.responses_per_second, *means)]
 
 
 def compare(*runs: "Run | Iterable[Run] | Mapping[str, Run | Iterable[Run]]") -> Runs:
@@ -252,12 +275,21 @@ def _title(settings: Settings) -> str:
 
 def figure_rows(result: "Run | Prediction", batch_shares: str = "") -> list[tuple[str, str]]:
     """The rows of a table of figures, which read the same whether measured or simulated."""
-    latency = ", ".join(f"{key} {figure(ms)}" for key, ms in result.latency_ms.items())
+
+    def spread(times: Mapping[str, float]) -> str:
+        return ", ".join(f"{key} {figure(ms)}" for key, ms in times.items())
+
     rows = [
         ("Throughput", f"{figure(result.throughput)} requests/s"),
-        ("Latency, ms", latency),
+        ("Latency, ms", spread(result.latency_ms)),
         ("Requests", f"{result.requests:,} in {result.seconds:.1f} s, {result.errors:,} errors"),
     ]
+    if isinstance(result, Run) and result.first_response_ms and result.between_responses_ms:
+        rows[2:2] = [
+            ("Responses", f"{figure(result.responses_per_second)} a second"),
+            ("First response, ms", spread(result.first_response_ms)),
+            ("Between responses, ms", spread(result.between_responses_ms)),
+        ]
     if result.mean_batch_size is not None:
         times = f"queue {figure(result.queue_ms)}, compute {figure(result.compute_ms)}"
         rows.append(("In the server, ms", times))
@@ -283,20 +315,30 @@ _CSV_COLUMNS = (
     *(f"{key}_ms" for key in LATENCY_KEYS),
     *("queue_ms", "compute_ms", "mean_batch_size", "kept_up", "notices", "marks"),
 )
+_STREAM_TIMES = ("first_response", "between_responses")
+_STREAM_COLUMNS = (
+    "responses_per_second",
+    *(f"{times}_{key}_ms" for times in _STREAM_TIMES for key in LATENCY_KEYS),
+)
 
 
-def _record(run: Run) -> dict[str, object]:
+def _record(run: Run, columns: Iterable[str]) -> dict[str, object]:
     traffic = run.settings.traffic
     known = {
         **vars(run.settings),
         **vars(traffic),
         **run.settings.batching,
         **{f"{key}_ms": ms for key, ms in run.latency_ms.items()},
+        **{
+            f"{times}_{key}_ms": ms
+            for times in _STREAM_TIMES
+            for key, ms in (getattr(run, f"{times}_ms") or {}).items()
+        },
         "arrivals": "replay" if traffic._replayed else traffic.arrivals,
         "notices": " ".join(run.notices),
         "marks": ", ".join(run.marks),
     }
-    return {key: known.get(key, getattr(run, key, None)) for key in _CSV_COLUMNS}
+    return {key: known.get(key, getattr(run, key, None)) for key in columns}
 
 
 def _cell(value: object) -> object:
