@@ -35,6 +35,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from workbench._base import forks
+from workbench._base.allocator import keep_freed_memory
 from workbench._base.errors import OUR_FILES
 
 MAX_LINE_CHARACTERS = 4000  # a longer line of output is passed on in pieces
@@ -66,16 +67,18 @@ _Result = TypeVar("_Result")
 
 
 class Channel:
-    """Pickled messages over a socket. Large buffers follow their message and are never copied.
+    """Pickled messages. Large buffers follow their message and are never copied.
 
-    Any thread may send, and one receives. Both raise EOFError once the other end has gone.
+    Any thread may send, and one receives. Both raise EOFError once the other end has gone. Each
+    direction has its own socket, or Linux would wake the receiver whenever the other end read.
     """
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(None)  # whatever default the process has set
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-        self.socket = connection
-        self._reader = connection.makefile("rb", _READ_BYTES)
+    def __init__(self, incoming: socket.socket, outgoing: socket.socket) -> None:
+        self.incoming, self._outgoing = incoming, outgoing
+        for each in (incoming, outgoing):
+            each.settimeout(None)  # whatever default the process has set
+        outgoing.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
+        self._reader = incoming.makefile("rb", _READ_BYTES)
         self._sending = threading.Lock()
         self.sent = 0
 
@@ -86,9 +89,9 @@ class Channel:
         sizes = struct.pack(f"<{len(views)}Q", *map(len, views))
         try:
             with self._sending:
-                self.socket.sendall(_HEADER.pack(len(body), len(views)) + sizes + body)
+                self._outgoing.sendall(_HEADER.pack(len(body), len(views)) + sizes + body)
                 for view in views:
-                    self.socket.sendall(view)
+                    self._outgoing.sendall(view)
                 self.sent += 1
         except OSError:
             raise EOFError from None
@@ -106,14 +109,16 @@ class Channel:
 
     def hang_up(self) -> None:
         """Let the receiver read what has arrived, and then get EOFError."""
-        with suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+        for each in (self.incoming, self._outgoing):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.hang_up()
         self._reader.close()
+        self.incoming.close()
         with self._sending:
-            self.socket.close()
+            self._outgoing.close()
 
     def _fill(self, buffer: Any) -> Any:
         try:
@@ -151,7 +156,7 @@ class ChildProcess:
         self._ended = threading.Event()
         with ExitStack() as child_ends, ExitStack() as on_failure:
             ours, descriptors = [], []
-            for _ in range(1 + channels):
+            for _ in range(1 + 2 * channels):
                 near, far = socket.socketpair()
                 forks.withhold(near, far)
                 ours.append(on_failure.enter_context(near))
@@ -168,7 +173,7 @@ class ChildProcess:
             on_failure.pop_all()
         assert self._process.stdout
         self._lifeline, self._output = ours[0], self._process.stdout
-        self.channels = [Channel(each) for each in ours[1:]]
+        self.channels = list(map(Channel, ours[1::2], ours[2::2]))
         forks.withhold(self._output)
         if sys.platform != "win32":
             os.set_blocking(self._output.fileno(), False)
@@ -304,7 +309,7 @@ def call_in_child(
         [channel] = child.channels
         try:
             channel.send((function, arguments))
-            while not _wait_readable(channel.socket, 0.05):
+            while not _wait_readable(channel.incoming, 0.05):
                 while_waiting()
                 if time.monotonic() > deadline:
                     child.kill(f"it gave no answer in {timeout:g} s")
@@ -336,8 +341,10 @@ def run_child() -> None:
     for each in (lifeline, *connections):
         each.set_inheritable(False)
     _die_with_parent(lifeline)
+    keep_freed_memory()
     with suppress(EOFError):
-        importlib.import_module(module).main(*map(Channel, connections), *arguments)
+        channels = map(Channel, connections[1::2], connections[::2])
+        importlib.import_module(module).main(*channels, *arguments)
 
 
 def report_crashes(*, all_threads: bool) -> None:

@@ -17,6 +17,7 @@ import psutil
 
 from workbench._base import forks, open_files
 from workbench._base.accounts import TRUSTED, Caller, OwnerCheck
+from workbench._base.allocator import keep_freed_memory
 from workbench._server.frontends import credentials
 from workbench._server.frontends.grpc_server import GrpcServer
 from workbench._server.frontends.grpc_service import GrpcService
@@ -85,6 +86,7 @@ class Listeners:
             if listen and listen.tls
         }
         open_files.raise_limit()
+        keep_freed_memory()
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self._release)
             sockets = {

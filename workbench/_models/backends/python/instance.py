@@ -121,6 +121,8 @@ class ModelProcess:
 class PythonInstance(Instance):
     """`arguments` go to `initialize` of the class `runner` in each process."""
 
+    may_be_pinned = True  # only the thread that feeds the process; a restart has its own thread
+
     def __init__(
         self, source: ModelSource, context: InstanceContext, runner: str, arguments: object
     ) -> None:
