@@ -1,10 +1,13 @@
-"""What `Model.apply` and `Model.configure` return."""
+"""A change of config, and the history of a model's configs."""
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import datetime
 from time import perf_counter
 
-from workbench._base.display import ShownAsTable, Table
+from workbench._base.display import ShownAsTable, Table, TableOf
+from workbench._models.repository import ModelFolder
+from workbench._models.repository.config_history import read_history
 from workbench._server import Applied
 from workbench._triton.config import Finding
 
@@ -14,13 +17,15 @@ class Change(ShownAsTable):
     """A config change that was applied.
 
     `summary` says what is served differently, `diff` is a unified diff of config.pbtxt, `seconds`
-    is how long the change took, and `warnings` are the findings that did not stop it.
+    is how long the change took, and `warnings` are the findings that did not stop it. `notes` say
+    how clients must change, and what could not be tried.
     """
 
     summary: str
     diff: str
     seconds: float
     warnings: list[Finding]
+    notes: list[str] = field(default_factory=list)
 
     def _table(self) -> Table:
         warnings = [
@@ -28,13 +33,52 @@ class Change(ShownAsTable):
             for each in self.warnings
         ]
         headline = f"Applied in {self.seconds * 1000:.0f} ms: {self.summary}"
-        return Table([], [], headline, warnings, self.diff)
+        return Table([], [], headline, [*self.notes, *warnings], self.diff)
+
+
+@dataclass(frozen=True, repr=False)
+class Revision(ShownAsTable):
+    """One config in a model's history.
+
+    `number` is what `Model.restore` takes, `time` is when it was recorded, and `text` is the whole
+    file. `summary` and `diff` say how it differs from the revision before it.
+    """
+
+    number: int
+    time: datetime
+    summary: str
+    text: str
+    diff: str
+
+    def _table(self) -> Table:
+        title = f"Revision {self.number}, {self.time:%Y-%m-%d %H:%M:%S}: {self.summary}"
+        return Table([], [], title, diff=self.diff)
+
+
+class ConfigHistory(TableOf[Revision]):
+    """A model's configs as a sequence of `Revision`, oldest first."""
+
+    def _table(self) -> Table:
+        if not self:
+            return Table([], [], "The config has not been changed yet.")
+        rows = [(each.number, f"{each.time:%Y-%m-%d %H:%M:%S}", each.summary) for each in self]
+        notes = ["restore(number) serves one of these again."]
+        return Table(["revision", "time", "change"], rows, notes=notes)
+
+
+def history_of(folder: ModelFolder) -> ConfigHistory:
+    revisions: list[Revision] = []
+    for each in read_history(folder):
+        diff = diff_of(revisions[-1].text if revisions else "", each.text)
+        time = datetime.fromtimestamp(each.time).astimezone()
+        revisions.append(Revision(each.number, time, each.summary, each.text, diff))
+    return ConfigHistory(revisions)
 
 
 def change_of(applied: Applied, started: float) -> Change:
     summary = applied.summary or "what is served did not change"
     diff = diff_of(applied.before, applied.after)
-    return Change(summary, diff, perf_counter() - started, applied.warnings)
+    return Change(summary, diff, perf_counter() - started, applied.warnings, applied.notes)
 
 
 def diff_of(before: str, after: str) -> str:

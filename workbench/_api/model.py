@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._api import probing
-from workbench._api.change import Change, change_of, diff_of
+from workbench._api.change import Change, ConfigHistory, change_of, diff_of, history_of
 from workbench._api.versions import StoredVersions, checked_choice, stored_versions
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
@@ -316,20 +316,46 @@ class Model(BaseModel):
     def check(self, text: str) -> list[Finding]:
         """Return the errors and warnings that applying the config `text` would give.
 
-        Nothing is changed. Each finding has a `severity`, a `message`, a `field` and a `line`.
+        It makes the same trial as `apply`, and changes nothing. Each finding has a `severity`, a
+        `message`, a `field` and a `line`.
         """
         return self._core.check(self.name, _as_text(text))
 
-    def apply(self, text: str, *, base: str | None = None, overwrite: bool = False) -> Change:
+    def apply(
+        self, text: str, *, base: str | None = None, overwrite: bool = False, force: bool = False
+    ) -> Change:
         """Serve the config `text` and save it as config.pbtxt. Return the `Change`.
 
         No request is dropped. A bad config raises an error, and changes neither the file nor the
-        model. To protect someone else's edit, the file must still equal `base`, which defaults to
-        what the server last read. `overwrite=True` skips that check.
+        model. So does one that loads, but fails a trial request or breaks an ensemble, unless you
+        pass `force=True`. To protect someone else's edit, the file must still equal `base`, which
+        defaults to what the server last read. `overwrite=True` skips that check.
         """
         self._wait_until_loaded()
         text, started = _as_text(text), perf_counter()
-        return change_of(self._core.apply(self.name, text, base, overwrite), started)
+        return change_of(self._core.apply(self.name, text, base, overwrite, force), started)
+
+    def config_history(self) -> ConfigHistory:
+        """Return the model's last 100 configs as a `ConfigHistory`, which outlives the server."""
+        return history_of(self._core.folder(self.name))
+
+    def restore(self, revision: int | None = None, *, force: bool = False) -> Change:
+        """Apply an earlier config from `config_history()` again. Return the `Change`.
+
+        `revision` is its number; the default is the last one that differs from config.pbtxt.
+        `force` is as for `apply`. The config that it replaces stays in the history.
+        """
+        base, texts = self.config_text, {each.number: each.text for each in self.config_history()}
+        if revision is None:
+            revision = max((n for n, text in texts.items() if text != base), default=None)
+        if revision is None:
+            raise RequestError(f"the history of '{self.name}' holds no earlier config")
+        if isinstance(revision, bool) or revision not in list(texts):
+            raise RequestError(
+                f"'{self.name}' has no revision {revision!r:.40}; give a number that "
+                "config_history() lists"
+            )
+        return self.apply(texts[revision], base=base, force=force)
 
     def configure(
         self,
@@ -345,6 +371,7 @@ class Model(BaseModel):
         `preferred_batch_size` lists the sizes at which a batch leaves without waiting.
         `max_batch_size` is the most rows in a batch, and `instance_count` is how many copies of the
         model run at once. Settings that you leave out, and the file's comments, stay as they are.
+        Preferred sizes that a lower maximum removed come back when you raise it again.
         """
         self._wait_until_loaded()
         settings = {
@@ -579,8 +606,12 @@ class Model(BaseModel):
         return self._core.served(self.name).contract
 
     def _panel_batching(self) -> dict[str, Any]:
-        config = self._core.served(self.name).config
-        return batching_of(config) | {"dynamic": config.HasField("dynamic_batching")}
+        return self._core.batching(self.name)
+
+    def _slide(self, settings: Mapping[str, Any]) -> Change:
+        """`configure` for sliders: one that is back where it began leaves the file as it was."""
+        started = perf_counter()
+        return change_of(self._core.configure(self.name, settings, by_slider=True), started)
 
     def _status(self) -> ModelStatus:
         return self._core.status(self.name)

@@ -87,7 +87,9 @@ class _Builder:
             )
         notes = list(wiring.notes())
         for member, learnt in self._learnt.items():
-            self._server._export_notes[member.model] = core.add_function(member.model, *learnt)
+            # By force, as the earlier pipeline that a new step would break is replaced below.
+            added = core.add_function(member.model, *learnt, force=True)
+            self._server._export_notes[member.model] = added
             self._contracts[member] = core.served(member.model).contract
         served = {member.model: contract for member, contract in self._contracts.items()}
         return [*notes, *core.add_pipeline(name, wiring.config(name, served), list(served))]

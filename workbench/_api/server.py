@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NoReturn, Self, Unpack, cast
 from urllib.parse import urlsplit
 from uuid import UUID, uuid4
 from weakref import WeakSet, WeakValueDictionary
 
 from workbench._api import switch_interval
+from workbench._api.change import Change, change_of
 from workbench._api.model import Model
 from workbench._api.pipelines import add_pipeline
 from workbench._api.versions import stored_versions
@@ -29,7 +31,14 @@ from workbench._models.adding import sources
 from workbench._models.adding.functions import learn_function
 from workbench._models.adding.sources import Format
 from workbench._models.repository import Repository
-from workbench._server import STOPPED, LogSettings, RuntimeOptions, ServerCore, ServerProcess
+from workbench._server import (
+    STOPPED,
+    LogSettings,
+    RuntimeOptions,
+    ServerCore,
+    ServerProcess,
+    Stored,
+)
 from workbench._triton.access import Access
 from workbench._triton.client import Client, Endpoint
 from workbench._triton.network import NetworkOptions, certified_names
@@ -187,6 +196,7 @@ class Server(ShownAsTable):
         *,
         format: Format | None = None,  # noqa: A002 - the natural word for callers
         example: object = None,
+        force: bool = False,
     ) -> Model:
         """Serve `model` as the next version of `name`, and return its `Model`.
 
@@ -196,11 +206,14 @@ class Server(ShownAsTable):
 
         `format` says how to save a Keras model: "savedmodel", "onnx" or "plan". A function or a
         PyTorch module needs an `example`: one input, or a dict of inputs by parameter name.
+
+        A version that fails a trial request or breaks an ensemble is refused, unless you pass
+        `force=True`.
         """
         self._check_running()
         Repository(self._repository).model(name)  # refuses a name that no folder could have
         with importing_frameworks():
-            notes = self._add(name, sources.opened(model, example), format, example)
+            notes = self._add(name, sources.opened(model, example), format, example, force)
         added, newest = Model(self, name), max(self._core.folder(name).versions())
         if newest not in added.versions:
             notes.append(f"version_policy leaves version {newest} unserved.")
@@ -328,18 +341,24 @@ class Server(ShownAsTable):
         )
 
     def _add(
-        self, name: str, model: object, file_format: Format | None, example: object
+        self, name: str, model: object, file_format: Format | None, example: object, force: bool
     ) -> list[str]:
         sources.check_options(model, file_format, example)
         if isinstance(model, Path):
-            return self._core.add_file(name, model.absolute())
+            return self._core.add_file(name, model.absolute(), force)
         if sources.is_function(model):
-            return self._core.add_function(name, *learn_function(model, example))
+            return self._core.add_function(name, *learn_function(model, example), force)
         # A live model cannot cross to the server, so it is saved from here.
         folder = self._core.destination(name)
+        before = Stored.of(folder)
         notes = sources.store_live(model, folder, self._options, file_format, example)
-        self._core.load(name)
-        return notes
+        return notes + self._core.load_added(name, before, force)
+
+    def _apply_all(self, edits: Mapping[str, tuple[str, str]]) -> dict[str, Change]:
+        """Change the batching of all these models or of none. Each has a text and its base."""
+        self._check_running()
+        started, applied = perf_counter(), self._core.apply_all(edits)
+        return {name: change_of(each, started) for name, each in applied.items()}
 
     def _has_started(self) -> bool:
         """Whether each of the first models has been tried."""

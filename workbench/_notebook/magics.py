@@ -40,8 +40,8 @@ class WorkbenchMagics(Magics):
         # Before the server starts: its import of TensorFlow would slow this one down.
         from workbench._notebook.panels import App
 
-        repository, flags = re.subn(r"(^|\s)--process(?=\s|$)", "", line)
-        server = _server(_unquoted(repository), process=True if flags else None)
+        repository, process = _without_flag(line, "--process")
+        server = _server(_unquoted(repository), process=process or None)
         # Running the cell again shows the same app, with its training and its unapplied edits.
         if not (self._app and self._app.comm and self._app._server is server):
             self._app = App(server)
@@ -49,23 +49,36 @@ class WorkbenchMagics(Magics):
 
     @cell_magic
     def pbtxt(self, line: str, cell: str) -> None:
-        """Apply the cell as a model's config: `%%pbtxt NAME`.
+        """Apply the cell as a model's config: `%%pbtxt [--force] NAME`.
 
-        A bad config changes neither the file nor the served model.
+        A bad config changes neither the file nor the served model. `--force` goes ahead with one
+        that fails a trial request or breaks an ensemble.
         """
         from workbench._notebook.panels import line_ends
+        from workbench._server import BreakingChangeError
         from workbench._triton.config import ConfigError
 
+        line, force = _without_flag(line, "--force")
         if not (name := _unquoted(line)):
             raise UsageError("Name the model that this config is for, as in %%pbtxt mnist")
         model = _server("")[name]
         try:
-            change = model.apply(line_ends.in_form_of(model.config_text, cell))
+            change = model.apply(line_ends.in_form_of(model.config_text, cell), force=force)
         except ConfigError as error:
             # The reader sees the cell, where the magic itself is line 1.
             findings = [replace(f, line=f.line and f.line + 1) for f in error.findings]
-            raise ConfigError(findings) from None
-        display(change)  # type: ignore[no-untyped-call]
+            in_cell = type(error)(findings)
+            if isinstance(in_cell, BreakingChangeError):
+                in_cell.way_ahead = f"start the cell with %%pbtxt --force {name}"
+            raise in_cell from None
+        undo = ["To undo this, call the model's restore(), or use History in its editor."]
+        notes = [*change.notes, *undo * bool(change.diff)]
+        display(replace(change, notes=notes))  # type: ignore[no-untyped-call]
+
+
+def _without_flag(line: str, flag: str) -> tuple[str, bool]:
+    rest, count = re.subn(rf"(^|\s){flag}(?=\s|$)", "", line)
+    return rest, count > 0
 
 
 def _unquoted(line: str) -> str:

@@ -4,8 +4,10 @@ from workbench._models.loading.options import RuntimeOptions
 from workbench._server.core import ServerCore
 from workbench._server.frontends.operations import LogSettings
 from workbench._server.process import STOPPED, ServerProcess
-from workbench._server.results import Applied, BatchTimes, ModelStatus, Reply, ServedModel
+from workbench._server.results import BatchTimes, ModelStatus, Reply, ServedModel
+from workbench._server.runtime.changes import Applied, Stored
 from workbench._server.runtime.ensemble import Visit
+from workbench._server.runtime.review import BreakingChangeError
 from workbench._server.telemetry import (
     KEPT_BATCHES,
     KEPT_BYTES,
@@ -22,6 +24,7 @@ __all__ = [
     "Activity",
     "Applied",
     "BatchTimes",
+    "BreakingChangeError",
     "ConfigRecord",
     "KeptBatch",
     "LogSettings",
@@ -31,6 +34,7 @@ __all__ = [
     "ServedModel",
     "ServerCore",
     "ServerProcess",
+    "Stored",
     "TraceColumns",
     "Visit",
 ]

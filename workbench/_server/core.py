@@ -33,13 +33,14 @@ from workbench._models.repository.catalog import stamp
 from workbench._server.frontends.listeners import Listeners
 from workbench._server.frontends.operations import LogSettings
 from workbench._server.private_copies import PrivateInstances, PrivateServer
-from workbench._server.results import Applied, BatchTimes, ModelStatus, Reply, ServedModel
+from workbench._server.results import BatchTimes, ModelStatus, Reply, ServedModel
+from workbench._server.runtime.changes import Applied, Changes, Edit, Stored
 from workbench._server.runtime.ensemble import FollowedRequest
 from workbench._server.runtime.loader import Loader, explained
 from workbench._server.runtime.runtime import Runtime
 from workbench._server.telemetry import Activity, KeptBatch, TraceColumns
-from workbench._triton.config import Finding, locate, parse
-from workbench._triton.config.batching import edit_served_batching
+from workbench._triton.config import Finding, parse
+from workbench._triton.config.batching import shown_batching
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.network import NetworkOptions
@@ -66,6 +67,7 @@ class ServerCore:
         except BaseException:
             runtime.stop()
             raise
+        self._changes = Changes(runtime)
         self._handles = count(1)
         self._open: dict[int, Any] = {}  # what each handle that `close` has not ended stands for
         runtime.start()
@@ -130,6 +132,17 @@ class ServerCore:
         with entry.lock:
             return self.served(name), entry.written_text
 
+    def batching(self, name: str) -> dict[str, Any]:
+        """The served batching settings, as controls show them."""
+        served, written = self.served(name).config, self._runtime.entry(name).written
+        dynamic = served.HasField("dynamic_batching")
+        return shown_batching(written or served, served) | {"dynamic": dynamic}
+
+    def served_text(self, name: str) -> str | None:
+        """The config that is served, as it was written. It does not wait for a change to end."""
+        entry = self._runtime.entry(name)
+        return entry.written_text if entry.served else None
+
     def folder(self, name: str) -> ModelFolder:
         """Raises if there is no such model, naming those that there are."""
         return self._runtime.folder(name)
@@ -150,13 +163,14 @@ class ServerCore:
 
     # Changes
 
-    def load(self, name: str, rebuild: bool = True) -> None:
+    def load(self, name: str) -> None:
         """Serve the model as it is stored, without any config that a client has sent.
 
-        With `rebuild`, a Python model or a function is built anew even if no file has changed.
+        A Python model or a function is built anew even if no file has changed.
         """
-        self._runtime.entry(name).override = None
-        self._runtime.load(name, rebuild=rebuild)
+        with self._changes.changing(name):
+            self._runtime.entry(name).override = None
+            self._runtime.load(name)
 
     def unload(self, name: str) -> None:
         """Returns once the model's queued requests are answered."""
@@ -164,63 +178,77 @@ class ServerCore:
         self._runtime.wait_until_drained(name)
 
     def check(self, name: str, text: str) -> list[Finding]:
-        return self._runtime.check(name, text)
+        return self._changes.check(name, text)
 
-    def apply(self, name: str, text: str, base: str | None, overwrite: bool) -> Applied:
+    def apply(
+        self, name: str, text: str, base: str | None, overwrite: bool, force: bool = False
+    ) -> Applied:
         """Unless `overwrite` is set, the file must read as `base`, or else as it was last read."""
-        entry = self._runtime.entry(name)
-        with entry.lock:
-            before = self.folder(name).read_config() or ""
-            expected = entry.config_text if base is None else base
-            summary = self._runtime.apply(name, text, None if overwrite else expected)
-            return Applied(before, text, summary, locate(entry.warnings, text))
+        with self._changes.changing(name):
+            expected = self._runtime.entry(name).config_text if base is None else base
+            return self._changes.apply(name, Edit(text, None if overwrite else expected), force)
 
-    def configure(self, name: str, settings: Mapping[str, Any]) -> Applied:
+    def apply_all(self, edits: Mapping[str, tuple[str, str]]) -> dict[str, Applied]:
+        """Change the batching of all these models or of none. Each has a text and its base."""
+        with self._changes.changing(*edits):
+            return self._changes.apply_batching({n: Edit(*edit) for n, edit in edits.items()})
+
+    def configure(self, name: str, settings: Mapping[str, Any], by_slider: bool = False) -> Applied:
         """Change batching settings in the stored config, and apply it."""
-        with self._runtime.entry(name).lock:
-            base = self.folder(name).read_config() or ""
-            text = edit_served_batching(base, self.status(name).newest, **settings)
-            return self.apply(name, text, base, overwrite=False)
+        with self._changes.changing(name):
+            return self._changes.configure(name, settings, by_slider)
 
     def destination(self, name: str) -> ModelFolder:
         """Where a new version of this model is to be stored."""
         return self._runtime.catalog.destination(name)
 
-    def add_file(self, name: str, path: Path) -> list[str]:
+    def load_added(self, name: str, before: Stored, force: bool) -> list[str]:
+        """Serve the version that was stored since `before`. Says what its clients must know."""
+        with self._changes.changing(name):
+            return self._changes.load_added(name, before, force)
+
+    def add_file(self, name: str, path: Path, force: bool) -> list[str]:
         """Copy a model file in as the next version, and load it. Says what was done."""
         runtime = self._runtime
         folder = self.destination(name)
-        with runtime.entry(name).lock, importing_frameworks():
+        with self._changes.changing(name), importing_frameworks():
+            before = Stored.of(folder)
             notes = store_file(path, folder, runtime.backends, runtime.options)
-            self.load(name, rebuild=False)
-        return notes
+            return notes + self._changes.load_added(name, before, force)
 
     def add_function(
-        self, name: str, function: ArrayFunction, signature: Signature, example: Tensors
+        self,
+        name: str,
+        function: ArrayFunction,
+        signature: Signature,
+        example: Tensors,
+        force: bool,
     ) -> list[str]:
         """Serve a function as the next version. Says what was done."""
         runtime, functions = self._runtime, self._runtime.backends.functions
         folder = runtime.catalog.function_folder(name)
-        with runtime.entry(name).lock:
+        with self._changes.changing(name):
+            before = Stored.of(folder)
             notes = store_function(function, signature, example, folder, functions)
-            self.load(name, rebuild=False)
+            notes += self._changes.load_added(name, before, force)
             forget_functions(folder, functions, keep=runtime.entry(name).served)
         return notes
 
     def add_pipeline(self, name: str, text: str, members: Sequence[str]) -> list[str]:
         """Serve an ensemble's config, in place of any earlier pipeline's. Says what was done."""
         catalog = self._runtime.catalog
-        with self._runtime.entry(name).lock:
+        with self._changes.changing(name):
             # A function ends with the server, so an ensemble that needs one must not be stored.
             is_temporary = any(catalog.scratch.model(each).exists for each in (name, *members))
             folder = catalog.function_folder(name) if is_temporary else catalog.destination(name)
-            if folder.exists:
-                self.apply(name, text, None, overwrite=True)
+            notes = [TEMPORARY] if is_temporary else []
+            if folder.exists:  # by force, as its steps have been replaced already
+                notes += self._changes.apply(name, Edit(text, None), force=True).notes
             else:
                 with folder.new_version() as staged:
                     staged.config = text
-                self.load(name)
-        return [TEMPORARY] if is_temporary else []
+                self._runtime.load(name)
+        return notes
 
     # Requests and records
 

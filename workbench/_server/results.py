@@ -58,16 +58,6 @@ class ServedModel:
 
 
 @dataclass(frozen=True)
-class Applied:
-    """A change of config."""
-
-    before: str
-    after: str
-    summary: str  # empty if what is served did not change
-    warnings: list[Finding]
-
-
-@dataclass(frozen=True)
 class Reply:
     """The answer to a request that entered the server directly."""
 

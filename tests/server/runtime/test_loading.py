@@ -239,7 +239,7 @@ def test_label_files_as_people_save_them(server, scale, saved):
 
 
 def test_a_replaced_copy_has_no_time_limit_but_an_unloaded_one_has(server):
-    loader = server._core._runtime._loader
+    loader = server._core._runtime.loader
     loader._drain_seconds = 0
     gate = Gate(server)
     held = submit(server, "gate", row(1))

@@ -153,4 +153,4 @@ def test_kept_requests_and_cached_answers_go_with_their_model(server, end):
     end(server)
     gc.collect()
     assert sent() is None
-    assert not server._core._runtime._loader._cache._entries
+    assert not server._core._runtime.loader._cache._entries

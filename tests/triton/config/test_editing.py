@@ -93,9 +93,11 @@ def test_a_field_written_twice_ends_up_with_the_new_value():
     assert set_field(text, "max_batch_size", None) == ""
 
 
-def test_only_the_first_group_is_counted():
+def test_instances_are_counted_over_all_groups():
     text = "instance_group [{ count: 1 }, { count: 5 }]"
-    assert edit_batching(text, instance_count=2) == text.replace("1", "2")
+    assert edit_batching(text, instance_count=8) == text.replace("1", "3")
+    assert edit_batching(text, instance_count=3) == text.replace("5", "2")
+    assert edit_batching(text, instance_count=1) == "instance_group [{ count: 1 }]"
 
 
 def test_a_lower_maximum_drops_the_sizes_above_it():
@@ -211,10 +213,12 @@ def check_random_edit(text, rng):
         expected.dynamic_batching.preferred_batch_size[:] = sizes
     if (delay := settings.get("max_queue_delay_microseconds")) is not None:
         expected.dynamic_batching.max_queue_delay_microseconds = delay
-    if "instance_count" in settings:
-        groups = expected.instance_group
-        (groups[0] if groups else groups.add()).count = settings["instance_count"]
     edited = edit_batching(text, **settings)
+    if "instance_count" in settings:
+        groups = parse(edited).instance_group
+        assert sum(each.count for each in groups if not each.passive) == settings["instance_count"]
+        expected.ClearField("instance_group")
+        expected.instance_group.extend(groups)
     assert parse(edited) == expected, (text, settings)
 
     if expected.instance_group:

@@ -64,13 +64,19 @@ class EnsembleVersion(ServedVersion):
         return ""
 
     def why_not_ready(self) -> str:
-        for step in self.steps:
-            try:
-                if why := self.route(step.model, step.version).why_not_ready():
-                    return f"it depends on '{step.model}': {why}"
-            except WorkbenchError:
-                break
-        return self.why_unavailable()
+        try:
+            members = {step.model: self.route(step.model, step.version) for step in self.steps}
+            for name, member in members.items():
+                if why := member.why_not_ready():
+                    return f"it depends on '{name}': {why}"
+        except WorkbenchError:
+            return self.why_unavailable()
+        return self._misfit()
+
+    def _misfit(self) -> str:
+        """A member's tensors may have changed since this loaded. Smaller batches still pass."""
+        found = member_findings(self.config, lambda s: self.route(s.model, s.version).contract)
+        return next((each.message for each in found if each.field != "max_batch_size"), "")
 
     def _answer_from_cache(self, cache: ResponseCache, request: InferRequest) -> bool:
         followed = isinstance(request, FollowedRequest)

@@ -8,7 +8,7 @@ it answers the requests that it has accepted, on a thread of its own, and then c
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from time import monotonic, perf_counter_ns
@@ -60,6 +60,7 @@ class _Swap:
     kept: dict[int, ServedVersion] = field(default_factory=dict)
     # Kept versions, with their new batching settings and the instances that those add.
     reconfigured: list[tuple[BackendVersion, Plan, list[Built]]] = field(default_factory=list)
+    summary: str = ""  # once it is live
 
 
 @dataclass(eq=False)
@@ -91,27 +92,29 @@ class Loader:
                 check_members(plan.source.config, self._route)
         return [_with_code_identity(plan, serial) for plan in plans]
 
-    def swap(
-        self, entry: ModelEntry, plans: list[Plan], commit: Callable[[], None] = lambda: None
-    ) -> str:
-        """Serve `plans`, and return a summary of the change.
+    def swap(self, entry: ModelEntry, plans: list[Plan]) -> str:
+        """Serve `plans`, and return a summary of the change."""
+        with self.building(entry, plans) as swap:
+            pass
+        return swap.summary
 
-        `commit` is the last step that may fail before they go live.
-        """
+    @contextmanager
+    def building(self, entry: ModelEntry, plans: list[Plan]) -> Iterator[_Swap]:
+        """Build what `plans` need. They go live when the block ends, unless it raises."""
         swap, before = _Swap(), entry.served
         try:
             for plan in plans:
                 self._prepare(swap, entry, plan)
             if self.stopped:
                 raise UnavailableError("the server is stopped; start it again with wb.serve()")
-            commit()
+            yield swap
         except BaseException:
             for _, _, built in swap.reconfigured:
                 close_instances(built)
             for version in swap.new.values():
                 version.close()
             raise
-        summary = _go_live(swap, entry)
+        summary = swap.summary = _go_live(swap, entry)
         if self._cache and entry.served != before:
             self._cache.note_model_change()
         entry.error, entry.lacks_member = "", False
@@ -122,7 +125,6 @@ class Loader:
             _log.info("model '%s': %s", entry.name, summary)
             for warning in entry.warnings:
                 _log.warning("model '%s': %s", entry.name, warning.message)
-        return summary
 
     def _prepare(self, swap: _Swap, entry: ModelEntry, plan: Plan) -> None:
         number = plan.source.version

@@ -3,13 +3,12 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
 
 from workbench._base import progress
 from workbench._base.errors import (
-    ConflictError,
     LoadError,
     NotFoundError,
     UnavailableError,
@@ -24,7 +23,7 @@ from workbench._server.runtime.entry import ModelEntry, State
 from workbench._server.runtime.loader import Loader, explained
 from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.repository_watcher import RepositoryWatcher
-from workbench._triton.config import ConfigError, Finding, ModelConfig, locate, parse, to_text
+from workbench._triton.config import ModelConfig, parse, to_text
 from workbench._triton.messages import InferRequest
 
 _log = logging.getLogger("workbench")
@@ -39,7 +38,7 @@ class Runtime:
         self.options = options
         self.catalog = Catalog(repositories)
         self.backends = Backends(self)
-        self._loader = Loader(self.backends, options, self.route)
+        self.loader = Loader(self.backends, options, self.route)
         self._entries: dict[str, ModelEntry] = {}
         self._serials = count(1)
         self.started = threading.Event()  # set once the models wanted at start have been tried
@@ -87,7 +86,7 @@ class Runtime:
             chosen = served.get(max(served) if version is None else version)
             if chosen and not chosen.why_unavailable():
                 return chosen
-        elif self._loader.stopped:
+        elif self.loader.stopped:
             raise UnavailableError("Server is stopping, and takes no new requests")
         if entry:
             raise entry.why_not_routed(version)
@@ -104,7 +103,7 @@ class Runtime:
 
     @property
     def ready(self) -> bool:
-        if self._loader.stopped or not self.started.is_set():
+        if self.loader.stopped or not self.started.is_set():
             return False
         entries = list(self._entries.values()) if self.options.strict_readiness else []
         wanted = [each for each in entries if each.served or each.error or each.loading]
@@ -156,14 +155,20 @@ class Runtime:
         return summary
 
     def _serve(
-        self, entry: ModelEntry, folder: ModelFolder, written: ModelConfig, text: str, serial: int
+        self,
+        entry: ModelEntry,
+        folder: ModelFolder,
+        written: ModelConfig,
+        text: str,
+        serial: int,
+        retry: bool = False,
     ) -> str:
         versions = select_versions(written, folder.versions())
         new = [version for version in versions if version not in entry.served]
         entry.mark(new, State.LOADING)
         try:
-            self._load_members(entry.name, written)
-            summary = self._loader.swap(entry, self._loader.plan(folder, written, text, serial))
+            self.load_members(entry.name, written, only_missing=retry, retry=retry)
+            summary = self.loader.swap(entry, self.loader.plan(folder, written, text, serial))
         except BaseException as error:
             entry.mark(new, State.UNAVAILABLE, self.options.as_given(str(error)))
             raise
@@ -188,28 +193,43 @@ class Runtime:
                     self.backends.python.log(entry.name).write("", logging.WARNING, advice)
                 as_text = entry.written_text if was_serving else text
                 self._serve(entry, folder, written, as_text, entry.serial)
-        if not was_serving:
-            self._retry_ensembles()
+        self.retry_ensembles([entry.name])
 
-    def _retry_ensembles(self) -> None:
-        """Load the ensembles that failed for lack of a member, if all their members serve now."""
-        for entry in self.tried() * 2:  # one may be the member of another
-            if not entry.lacks_member:
-                continue
-            with contextlib.suppress(WorkbenchError), entry.lock:
-                if entry.error and not entry.served:
-                    folder, text = self.folder(entry.name), entry.config_text or ""
-                    with explained(folder, text):
-                        self._loader.swap(
-                            entry, self._loader.plan(folder, parse(text), text, entry.serial)
-                        )
+    def retry_ensembles(self, members: Collection[str]) -> None:
+        """Try again each ensemble that failed to load and has one of these as a step.
 
-    def _load_members(self, name: str, config: ModelConfig, only_missing: bool = False) -> None:
+        Call it with no model's lock held, as an ensemble's lock is taken before its members'.
+        """
+        for entry in self.tried():
+            if entry.error and not entry.served and self._retry_ensemble(entry, members):
+                self.retry_ensembles([entry.name])
+
+    def _retry_ensemble(self, entry: ModelEntry, members: Collection[str]) -> bool:
+        """Whether it serves now, or fails for another reason than before."""
+        text, error = entry.config_text or "", entry.error
+        with contextlib.suppress(WorkbenchError):
+            written = parse(text)
+            if not set(members) & set(_members(written)):
+                return False
+            with entry.lock:
+                if entry.served or not entry.error:  # it was loaded or unloaded meanwhile
+                    return False
+                folder = self.folder(entry.name)
+                with _loading(entry, self.options), explained(folder, text):
+                    self._serve(entry, folder, written, text, entry.serial, retry=True)
+        return entry.error != error
+
+    def load_members(
+        self, name: str, config: ModelConfig, only_missing: bool = False, retry: bool = False
+    ) -> None:
+        """On a `retry`, a member that has failed is not loaded again, and gives the same error."""
         self._refuse_cycles((name,), config)
         for member in _members(config):
             if only_missing and member in self._entries and self._entries[member].served:
                 continue
             try:
+                if retry and member in self._entries and self._entries[member].error:
+                    raise LoadError(self._entries[member].error)
                 self.load(member, as_member=True, rebuild=False)
             except WorkbenchError as error:
                 if not (member in self._entries and self._entries[member].served):
@@ -228,50 +248,12 @@ class Runtime:
                 continue  # loading the member will say what is wrong
             self._refuse_cycles((*path, member), stored)
 
-    def check(self, name: str, text: str) -> list[Finding]:
-        """What applying this config would find, without building anything."""
-        folder = self.folder(name)
-        try:
-            with explained(folder, text):
-                plans = self._loader.plan(folder, parse(text), text, self.entry(name).serial)
-        except ConfigError as error:
-            return list(error.findings)
-        except WorkbenchError as error:
-            return [Finding("error", str(error))]
-        return locate(list(dict.fromkeys(w for plan in plans for w in plan.warnings)), text)
-
-    def apply(self, name: str, text: str, expected: str | None) -> str:
-        """Serve this config and store it, if the file still reads `expected` (None: anything)."""
-        folder, entry = self.folder(name), self.entry(name)
-
-        def check_unchanged() -> None:
-            if expected is not None and (folder.read_config() or "") not in (expected, text):
-                raise ConflictError(
-                    f"{folder.config_path} was changed on disk in the meantime. Take that "
-                    f"change in with server.load({name!r}), or pass overwrite=True to lose it"
-                )
-
-        def store() -> None:
-            check_unchanged()
-            folder.write_config(text)
-
-        with entry.lock, explained(folder, text):
-            check_unchanged()
-            written = parse(text)
-            self._load_members(name, written, only_missing=True)
-            code = saved_code(folder.path) if entry.code_folder else entry.code
-            plans = self._loader.plan(folder, written, text, entry.serial)
-            summary = self._loader.swap(entry, plans, store)
-            entry.written, entry.written_text, entry.code = written, text, code
-            entry.config_text, entry.override, entry.stamp = text, None, stamp(folder)
-            return summary
-
     def unload(self, name: str, with_members: bool = False) -> None:
         if (entry := self._entries.get(name)) is None:
             return
         with entry.lock:
             members = {each for v in entry.served.values() for each in _members(v.config)}
-            self._loader.unload(entry)
+            self.loader.unload(entry)
             entry.asked_for = False
         if with_members:
             for member in members - self._members_in_use():
@@ -279,10 +261,10 @@ class Runtime:
                     self.unload(member, with_members=True)
 
     def wait_until_drained(self, name: str | None = None) -> None:
-        self._loader.wait_until_drained(None if name is None else self.entry(name))
+        self.loader.wait_until_drained(None if name is None else self.entry(name))
 
     def stop(self) -> None:
-        self._loader.stop()
+        self.loader.stop()
         self._watcher.stop()
         # Ensembles go first, since the requests that they hold still need their members.
         while serving := {entry.name for entry in self.serving()}:

@@ -1,7 +1,8 @@
 """A config's batching settings: those that a new model starts with, and later changes to them."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench._triton.config.completion import can_batch, complete
@@ -124,13 +125,18 @@ def with_batch_axis(text: str) -> str:
 
 def batching_of(config: ModelConfig) -> dict[str, Any]:
     """The settings of `edit_batching`. Pass a served config to see the backend's instance count."""
-    groups = config.instance_group
     return {
         "max_queue_delay_microseconds": config.dynamic_batching.max_queue_delay_microseconds,
         "preferred_batch_size": list(config.dynamic_batching.preferred_batch_size),
         "max_batch_size": config.max_batch_size,
-        "instance_count": max(1, groups[0].count) if groups else 1,
+        "instance_count": sum(_instance_counts(config).values()) or 1,
     }
+
+
+def _instance_counts(config: ModelConfig) -> dict[int, int]:
+    """By the index of each group that takes requests."""
+    groups = enumerate(config.instance_group)
+    return {index: max(1, group.count) for index, group in groups if not group.passive}
 
 
 def edit_batching(
@@ -143,8 +149,8 @@ def edit_batching(
 ) -> str:
     """The text with the given settings changed. None leaves a setting as it is.
 
-    `instance_count` is the count of the first instance group. A new `max_batch_size` drops the
-    preferred sizes above it, unless new ones are given too.
+    `instance_count` is the total of all instance groups. A new `max_batch_size` drops the preferred
+    sizes above it, unless new ones are given too.
     """
     config = parse(text)
     sizes = None
@@ -166,9 +172,21 @@ def edit_batching(
         if config.HasField("ensemble_scheduling"):
             message = "an ensemble has no instances of its own; set those of its steps' models"
             raise ConfigError([error(message)])
-        count = _whole("instance_count", instance_count, 1)
-        text = set_field(text, "instance_group[0].count", count)
+        text = _with_instances(text, config, _whole("instance_count", instance_count, 1))
     return text
+
+
+def _with_instances(text: str, config: ModelConfig, total: int) -> str:
+    """The first group grows. To shrink, later groups give up instances first, and go at none."""
+    counts = _instance_counts(config) or {len(config.instance_group): 1}
+    first, *later = counts
+    surplus = sum(counts.values()) - total
+    for index in reversed(later):
+        count = max(0, counts[index] - max(0, surplus))
+        surplus -= counts[index] - count
+        path = f"instance_group[{index}]"
+        text = set_field(text, f"{path}.count", count) if count else set_field(text, path, None)
+    return set_field(text, f"instance_group[{first}].count", counts[first] - surplus)
 
 
 def edit_served_batching(text: str, served: ModelConfig | None, **settings: Any) -> str:
@@ -185,6 +203,48 @@ def edit_served_batching(text: str, served: ModelConfig | None, **settings: Any)
         newline = newline_of(text)
         text = text.replace(_BATCHES.replace("\n", newline), newline)
     return edit_batching(text, **settings)
+
+
+def shown_batching(written: ModelConfig, served: ModelConfig | None) -> dict[str, Any]:
+    """What controls show. The preferred size that is filled in, the maximum, has no effect."""
+    sizes = list(written.dynamic_batching.preferred_batch_size)
+    return batching_of(served or written) | {"preferred_batch_size": sizes}
+
+
+@dataclass(frozen=True)
+class BatchingEdits:
+    """Edits in a row. Each is made to the text before the first, so going back loses nothing."""
+
+    origin: str
+    served: ModelConfig | None  # what `origin` serves
+    settings: Mapping[str, Any]
+    text: str
+
+    @classmethod
+    def of(cls, text: str, served: ModelConfig | None) -> "BatchingEdits":
+        return cls(text, served, {}, text)
+
+    def then(self, settings: Mapping[str, Any], *, by_slider: bool) -> "BatchingEdits":
+        """A slider that is back where it began writes nothing, not even a default."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        if "preferred_batch_size" in given:
+            given["preferred_batch_size"] = as_list(
+                "preferred_batch_size", given["preferred_batch_size"]
+            )
+        merged = {**self.settings, **given}
+        for name in given if by_slider else ():
+            others = {key: value for key, value in merged.items() if key != name}
+            written = parse(self._edited(others, {}))
+            if shown_batching(written, self.served)[name] == given[name]:
+                merged = others
+        return replace(self, settings=merged, text=self._edited(merged, given))
+
+    def _edited(self, settings: Mapping[str, Any], given: Mapping[str, Any]) -> str:
+        sizes, limit = settings.get("preferred_batch_size"), settings.get("max_batch_size")
+        if sizes and limit is not None and "preferred_batch_size" not in given:
+            most = _whole("max_batch_size", limit, 0)
+            settings = {**settings, "preferred_batch_size": [n for n in sizes if n <= most]}
+        return edit_served_batching(self.origin, self.served, **settings)
 
 
 def _whole(name: str, value: object, least: int) -> int:
