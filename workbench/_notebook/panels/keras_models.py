@@ -1,12 +1,14 @@
 """The Keras models that a panel can offer to export, and what has become of an export."""
 
 import sys
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.getipython import get_ipython
 
 from workbench import mnist
+from workbench._base.errors import NotFoundError
 from workbench._models.adding.sources import Format
 from workbench._models.loading.versions import model_file
 from workbench._notebook.panels.panel import State
@@ -48,13 +50,14 @@ def find() -> dict[str, Any]:
 
 
 def stored_formats(server: "Server") -> dict[str, str]:
-    """By model, the format of its newest version, so that a form can warn of a change."""
+    """By model, the format that it serves or last stored, so that a form can warn of a change."""
     formats = {}
     for name in server:
-        folder, config = server._core.folder(name), server._core.status(name).newest
-        if stored := folder.versions():
-            file = model_file(folder, stored[-1], config or ModelConfig())
-            formats[name] = file.title if file else "another kind of model"
+        with suppress(NotFoundError):  # its folder was deleted while it serves
+            folder, status = server._core.folder(name), server._core.status(name)
+            if versions := list(status.configs) or folder.versions():
+                file = model_file(folder, versions[-1], status.newest or ModelConfig())
+                formats[name] = file.title if file else "another kind of model"
     return formats
 
 
