@@ -15,8 +15,8 @@ from tests.docs.pages import PAGES, blocks, code_spans
 from workbench._cli import _COMMANDS
 
 JOB = "done error result stop"
-MODEL = """name state reason versions config metadata statistics infer activity probe start_load
-    benchmark runs draw request_panel dashboard"""
+MODEL = """name state reason versions config metadata statistics infer stream activity probe
+    start_load benchmark runs draw request_panel dashboard"""
 FIGURES = """settings requests errors seconds throughput latency_ms mean_batch_size batch_sizes
     queue_ms compute_ms notices marks recording"""
 FINDING = "severity message field line column"
@@ -36,6 +36,7 @@ MEMBERS = {
     "_api.change:Change": "summary diff seconds warnings",
     "_models.backends.python.backend:LogLine": "time level instance text",
     "_triton.client:InferResult": "model version latency_ms",
+    "_triton.client:Stream": "close",
     "_triton.config:Finding": FINDING,
     "_debug.log:Capture": "inputs id parameters time version batch error traceback send save",
     "_debug.log:SavedRequest": "path curl",
@@ -60,7 +61,8 @@ MEMBERS = {
     "_lab.load.jobs:Load": f"{JOB} windows",
     "_lab.recording:Recording": """model simulated requests batches timeline explain save
         to_perfetto""",
-    "_lab.run:Run": f"{FIGURES} name send_times finish_times kept_up timeline explain save",
+    "_lab.run:Run": f"""{FIGURES} name send_times finish_times kept_up timeline explain save
+        responses responses_per_second first_response_ms between_responses_ms""",
     "_lab.run:Runs": "to_csv plot save",
     "_lab.run:Settings": "model version traffic protocol binary batch_size batching",
     "_lab.simulation.costs:CostCurve": """ms slowdown measured best_batch_size best_gain simulate

@@ -37,7 +37,14 @@ from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._models.doctor import Depth, Report
 from workbench._models.loading.versions import serving
 from workbench._server import Activity, ModelStatus, ServedModel, ServerCore
-from workbench._triton.client import Endpoint, InferResult, describe, version_number
+from workbench._triton.client import (
+    Endpoint,
+    InferResult,
+    Stream,
+    describe,
+    open_stream,
+    version_number,
+)
 from workbench._triton.config import Finding, batching_of
 from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import format_shape
@@ -100,6 +107,23 @@ class BaseModel(ShownAsTable, ABC):
         self, inputs: Mapping[str, Any] | Any, *, version: int | None = None
     ) -> InferResult: ...
 
+    def stream(
+        self,
+        inputs: Mapping[str, Any] | Any,
+        *,
+        version: int | None = None,
+        protocol: str | None = None,
+    ) -> Stream:
+        """Send one request, and return a `Stream` that yields each response as it arrives.
+
+        A response is like the result of `infer`, and so are `inputs` and `version`. Leaving the
+        loop early cancels the request. A model that is not decoupled gives one response.
+        `protocol` is "grpc" or "http"; the default is gRPC if the server's address for it is known.
+        """
+        contract = self._contract(version)
+        tensors = contract.to_tensors(inputs)
+        return open_stream(self._server._client, contract, tensors, version, protocol)
+
     def activity(self, seconds: float = 60) -> Activity:
         """Return the server's view of all traffic to the model in the last `seconds`, up to 600.
 
@@ -121,11 +145,12 @@ class BaseModel(ShownAsTable, ABC):
         `arrivals` then spaces them: "poisson" (the default), "even" or "bursty", drawn from `seed`.
         Without a rate, `arrivals` may be a list of send times to replay, in seconds.
 
-        `inputs` is what to send: "random" (the default), "zero", an array, a dict of arrays, a list
-        of such dicts to send in turn, or the path of perf_analyzer's input data. `shapes` sizes
-        inputs of variable shape, as in {"tokens": [16]}, and `batch_size` is the rows in each
-        request. `version` defaults to the newest. `protocol` is "http" or "grpc", and
-        `binary=False` sends JSON tensors over HTTP.
+        `inputs` is what to send: "random" (the default), "zero", or a data set. That is an array of
+        rows, a dict of them, a data frame, a list of requests, or the path of perf_analyzer's input
+        data. `shapes` sizes inputs of variable shape, as in {"tokens": [16]}, and `batch_size` is
+        the rows in each request. `version` defaults to the newest. `protocol` is "http" or "grpc",
+        and `binary=False` sends JSON tensors over HTTP. For a sequence model, `sequence_length` is
+        the requests in each sequence; the default is 20.
 
         `warmup` is the seconds at the start that the run leaves out, `timeout` is how long a
         request may go unanswered (600 seconds), and `name` labels the run in tables and charts.
@@ -150,7 +175,7 @@ class BaseModel(ShownAsTable, ABC):
         second, or a list of rates. Each level runs until its figures settle, or for `seconds`.
 
         `arrivals`, `seed`, `inputs`, `shapes`, `batch_size`, `version`, `protocol`, `binary`,
-        `warmup`, `timeout` and `name` are as for `start_load`.
+        `sequence_length`, `warmup`, `timeout` and `name` are as for `start_load`.
         """
         benchmark = Benchmark(
             self._endpoint,
@@ -218,6 +243,9 @@ class BaseModel(ShownAsTable, ABC):
     @property
     def _history(self) -> RunHistory:
         return self._server._histories.setdefault(self.name, RunHistory())
+
+    def _contract(self, version: int | None) -> Contract:
+        return describe(self._server._client, self.name, version).contract
 
     @abstractmethod
     def _activity(self, seconds: float) -> Activity: ...
@@ -300,12 +328,7 @@ class Model(BaseModel):
         to the model's data type, but arrays must already have it. `version` defaults to the newest,
         and `protocol` is "http" or "grpc". The result also has `version` and `latency_ms`.
         """
-        server, chosen = self._server, version_number(version)
-        if server._is_inherited:
-            contract = describe(server._client, self.name, version).contract
-        else:
-            contract = self._served(chosen).contract
-        tensors = contract.to_tensors(inputs)
+        server, tensors = self._server, self._contract(version).to_tensors(inputs)
         try:
             return server._client.infer(self.name, tensors, version=version, protocol=protocol)
         except UnavailableError:
@@ -583,6 +606,11 @@ class Model(BaseModel):
 
     def _activity(self, seconds: float) -> Activity:
         return self._core.activity(self.name, seconds)
+
+    def _contract(self, version: int | None) -> Contract:
+        if self._server._is_inherited:
+            return super()._contract(version)
+        return self._served(version_number(version)).contract
 
     def _local_server(self) -> LocalServer:
         self._wait_until_loaded()

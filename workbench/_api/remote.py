@@ -135,7 +135,7 @@ class RemoteModel(BaseModel):
         the server's choice. The result also has `version` and `latency_ms`.
         """
         if not (isinstance(inputs, Mapping) and all(hasattr(a, "dtype") for a in inputs.values())):
-            inputs = describe(self._client, self.name, version).contract.to_tensors(inputs)
+            inputs = self._contract(version).to_tensors(inputs)
         return self._client.infer(self.name, inputs, version=version)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench._base.errors import RequestError
+from workbench._base.errors import RequestError, with_panel_text
 from workbench._base.files import decode_text
 from workbench._base.ranges import whole_number
 from workbench._triton.casting import arranged, cast
@@ -174,10 +174,15 @@ def check_shape(tensor: TensorConfig, shape: Sequence[int]) -> None:
 
 def shape_needed(tensor: TensorConfig) -> RequestError:
     example = [16 if size == -1 else size for size in tensor.dims]
-    return RequestError(
+    error = RequestError(
         f"input '{tensor.name}' has the variable shape {format_shape(tensor.dims)}; choose one, "
         f"such as shapes={{{tensor.name!r}: {example}}} in Python or "
         f"--shape {tensor.name}:{','.join(map(str, example))} on the command line"
+    )
+    return with_panel_text(
+        error,
+        f"The input '{tensor.name}' varies in size, so this tab cannot make up requests. Start "
+        "from a cell, with your own inputs, and the traffic shows here.",
     )
 
 

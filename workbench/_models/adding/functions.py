@@ -17,6 +17,11 @@ from workbench._triton.config import ModelConfig, complete, config_for, parse
 from workbench._triton.config.batching import has_guessed_batching, without_batching
 from workbench._triton.tensors import Signature, Tensors, as_array, as_bytes_tensor
 
+_STREAMS = """
+# The function yields any number of responses. Each instance runs one stream at a time.
+model_transaction_policy { decoupled: true }
+"""
+
 
 def learn_function(call: Any, example: object) -> tuple[ArrayFunction, Signature, Tensors]:
     """The function, its tensors, and the example as arrays by input name."""
@@ -42,13 +47,17 @@ def store_function(
     notes = [_check_imported(function, example)] if function.imported_because else []
     if text == without_batching(write()):  # it was written for an earlier function's rows
         text = None
+    if text is not None and _is_decoupled(text) != function.streams:
+        text = None
+        notes.append("Only one of the two functions streams, so the config is a new one.")
     if text is not None:
         try:
             complete(parse(text), signature)
         except LoadError:
             text = None
             notes.append("The function's tensors changed, so its config is a new one.")
-    text = write() if text is None else text
+    if text is None:
+        text = write(max_batch_size=0) + _STREAMS if function.streams else write()
     if has_guessed_batching(text):
         verdict = _check_function(folder, function, signature, parse(text), example)
         if not verdict.independent:
@@ -58,6 +67,13 @@ def store_function(
         backend.register(name, version.number, function, signature)
     folder.write_config(text)
     return notes
+
+
+def _is_decoupled(text: str) -> bool:
+    try:
+        return bool(parse(text).model_transaction_policy.decoupled)
+    except LoadError:
+        return False
 
 
 def _check_imported(function: ArrayFunction, example: Tensors) -> str:

@@ -11,17 +11,20 @@ from workbench._triton.client.client import (
 )
 from workbench._triton.client.endpoint import Endpoint
 from workbench._triton.client.snippets import as_curl, as_python, curl_start
+from workbench._triton.client.stream import Stream, open_stream
 
 __all__ = [
     "Client",
     "Description",
     "Endpoint",
     "InferResult",
+    "Stream",
     "Version",
     "as_curl",
     "as_python",
     "curl_start",
     "describe",
+    "open_stream",
     "version_number",
     "version_text",
 ]

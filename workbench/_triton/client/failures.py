@@ -27,7 +27,7 @@ _KINDS: dict[int | str, type[WorkbenchError]] = {
 
 def http_error(address: Address, status: int, body: bytes) -> WorkbenchError:
     try:
-        message = str(json.loads(body)["error"])
+        message = str(json.loads(body.removeprefix(b"data:"))["error"])
     except (ValueError, LookupError, TypeError):
         excerpt = " ".join(body[:200].decode(errors="replace").split())
         message = f"{address} answered with HTTP status {status}" + (excerpt and f": {excerpt}")
@@ -36,6 +36,11 @@ def http_error(address: Address, status: int, body: bytes) -> WorkbenchError:
 
 def grpc_error(address: Address, code: str, details: str) -> WorkbenchError:
     return _refused(address, code, details or f"{address} answered {code}")
+
+
+def stream_error(message: str) -> WorkbenchError:
+    """An error within a stream comes with no status."""
+    return ModelError(message)
 
 
 def _refused(address: Address, status: int | str, message: str) -> WorkbenchError:

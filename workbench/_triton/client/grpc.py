@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -10,9 +11,11 @@ from google.protobuf.message import Message
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from workbench._base import forks
-from workbench._base.errors import RequestError
+from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.client import failures
 from workbench._triton.client.endpoint import Address
+from workbench._triton.client.http import OpenCall
+from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import Array, Tensors, datatype_of, dtype_of, from_raw, to_raw
 
 _LIVE_SECONDS = 1.0
@@ -91,14 +94,35 @@ class GrpcTransport:
         start = time.perf_counter()
         response = self._send("ModelInfer", request, timeout)
         seconds = time.perf_counter() - start
+        return self._outputs(response), response.model_version, seconds
+
+    def stream(self, model: Contract, version: str, inputs: Tensors) -> OpenCall:
+        """One request on a stream of its own, which the server ends after the last response."""
+        with self._lock:
+            connection = self._connect()
+        request = encode_request(model.model, version, inputs)
+        call = connection[1].ModelStreamInfer(iter([request]), None, self._metadata)
+
+        def responses() -> Iterator[tuple[Tensors, str]]:
+            try:
+                for message in call:
+                    if message.error_message:
+                        raise failures.stream_error(message.error_message)
+                    if outputs := self._outputs(message.infer_response):
+                        yield outputs, message.infer_response.model_version
+            except grpc.RpcError as error:
+                raise self._failure(connection, error.code().name, error.details() or "") from None
+
+        return responses(), call.cancel
+
+    def _outputs(self, response: Any) -> Tensors:
         try:
-            outputs = {
+            return {
                 output.name: _decode_output(response, index)
                 for index, output in enumerate(response.outputs)
             }
         except (ValueError, LookupError, OverflowError, RequestError) as error:
             raise failures.not_kserve(self._address, error) from None
-        return outputs, response.model_version, seconds
 
     def close(self) -> None:
         with self._lock:
@@ -132,14 +156,19 @@ class GrpcTransport:
         # A server may send this code too, for a deadline of its own. gRPC rounds ours a little.
         if code == "DEADLINE_EXCEEDED" and timeout and time.monotonic() - began > 0.95 * timeout:
             raise failures.timed_out(self._address, timeout)
+        raise self._failure(connection, code, details)
+
+    def _failure(
+        self, connection: tuple[grpc.Channel, Any], code: str, details: str
+    ) -> WorkbenchError:
         if code == "UNAVAILABLE" and not self._server_answers(connection[1]):
             # This channel would go on failing until its back-off ends, even with the server back.
             with self._lock:
                 if self._connection is connection:
                     self._connection = None
             connection[0].close()
-            raise failures.unreachable(self._address, details.rpartition(": ")[2])
-        raise failures.grpc_error(self._address, code, details)
+            return failures.unreachable(self._address, details.rpartition(": ")[2])
+        return failures.grpc_error(self._address, code, details)
 
     def _server_answers(self, stub: Any) -> bool:
         """A busy server and an absent one both give UNAVAILABLE, so ask whether it is live."""

@@ -5,6 +5,7 @@ to turn a user's values into tensors, and a load to shape its requests.
 """
 
 import json
+import math
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -70,6 +71,16 @@ class TensorConfig(TensorSpec):
         """The tensor as the model sees it."""
         return TensorSpec(self.name, self.datatype, self.model_shape, self.optional)
 
+    def shape_of_flat(self, size: int) -> tuple[int, ...]:
+        """The shape that the `generate` routes give a flat list: the last free axis takes it."""
+        fixed = abs(math.prod(self.shape))
+        if size % fixed:
+            raise RequestError(
+                f"'{self.name}' has {size} elements, which do not fill {format_shape(self.shape)}"
+            )
+        last = max((axis for axis, each in enumerate(self.shape) if each == -1), default=None)
+        return tuple(size // fixed if at == last else abs(n) for at, n in enumerate(self.shape))
+
 
 class Contract:
     """What a model takes and gives. Make one from a config, or with `from_metadata`."""
@@ -81,6 +92,7 @@ class Contract:
         self.batched = self.max_batch_size > 0
         self.inputs = _by_name(config.input, self.batched)
         self.outputs = _by_name(config.output, self.batched)
+        self.decoupled: bool = config.model_transaction_policy.decoupled
         self.states = [state.output_name for state in config.sequence_batching.state]
         columns = config.parameters.get("COLUMNS")
         self._columns_json: str = columns.string_value if columns else ""
@@ -101,6 +113,7 @@ class Contract:
         contract.model, contract.backend = metadata.get("name", ""), config.get("backend", "")
         contract.max_batch_size = int(config.get("max_batch_size", 0))
         contract.batched = contract.max_batch_size > 0
+        contract.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
         inputs, outputs = metadata.get("inputs") or [], metadata.get("outputs") or []
         if inputs and "max_batch_size" not in config:
             contract.batched = all(each["shape"][:1] == [-1] for each in inputs)

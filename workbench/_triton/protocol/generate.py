@@ -1,6 +1,5 @@
 """The `generate` routes' flat JSON, keyed by tensor name."""
 
-import math
 from typing import Any
 
 from workbench._base.errors import RequestError
@@ -9,7 +8,7 @@ from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.protocol import json_values
 from workbench._triton.protocol.json_pieces import LISTS
 from workbench._triton.protocol.limits import Limits
-from workbench._triton.tensors import Array, format_shape, with_shape
+from workbench._triton.tensors import Array, with_shape
 
 
 def decode(contract: Contract, version: int | None, body: bytes, limits: Limits) -> InferRequest:
@@ -47,18 +46,8 @@ def encode(request: InferRequest, response: InferResponse) -> bytes:
 
 
 def _tensor(spec: TensorConfig, value: object, limits: Limits) -> Array:
-    """The config gives the shape: one row, with the last free axis taking the elements."""
     data = value if isinstance(value, LISTS) else [value]
     flat = json_values.read_flat(spec.name, spec.datatype, data)
-    shape = [1, *spec.shape[1:]] if spec.batched else list(spec.shape)
-    fixed = abs(math.prod(shape))
-    if flat.size % fixed:
-        raise RequestError(
-            f"'{spec.name}' has {flat.size} elements, which do not fill {format_shape(spec.shape)}"
-        )
-    free = [axis for axis, size in enumerate(spec.shape) if size == -1]
-    shape = [abs(size) for size in shape]
-    if free:
-        shape[free[-1]] = flat.size // fixed
+    shape = spec.shape_of_flat(flat.size)
     limits.check_tensor(spec.name, spec.datatype, shape)
     return with_shape(spec.name, flat, shape)
