@@ -406,15 +406,19 @@ class Model(BaseModel):
         started = perf_counter()
         return change_of(self._core.configure(self.name, settings), started)
 
-    def serve_versions(self, versions: int | Iterable[int] | str) -> Change:
+    def serve_versions(self, versions: int | Iterable[int] | str, *, force: bool = False) -> Change:
         """Choose the versions to serve, by changing version_policy. Return the `Change`.
 
         `versions` is a number, a list of numbers, "latest" or "all". Numbers stay served when a
         newer version is added. If they are stored in another format, the config changes to that.
+        `force` is as for `apply`.
         """
         self._wait_until_loaded()
         folder, base = self._core.folder(self.name), self.config_text
-        return self.apply(serving(folder, base, checked_choice(versions, folder)), base=base)
+        text = serving(folder, base, checked_choice(versions, folder))
+        change = self.apply(text, base=base, force=force)
+        self._server._export_notes.pop(self.name, None)  # they may be about another version
+        return change
 
     # Measuring
 
