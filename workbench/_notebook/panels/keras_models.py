@@ -72,12 +72,12 @@ class Exported:
         return asdict(self) | {"served": list(server._core.status(self.name).configs)}
 
 
-def export(server: "Server", model: Any, name: str, file_format: Format) -> Exported:
-    newest = server.add(name, model, format=file_format).stored_versions[-1]
+def export(server: "Server", model: Any, name: str, file_format: Format, force: bool) -> Exported:
+    newest = server.add(name, model, format=file_format, force=force).stored_versions[-1]
     return Exported(name, newest.version, newest.format)
 
 
-def serve(server: "Server", name: str, versions: list[int]) -> None:
+def serve(server: "Server", name: str, versions: list[int], force: bool) -> None:
     """The newest version alone is not pinned, so that the next export is served too."""
     is_newest = versions == server._core.folder(name).versions()[-1:]
-    server[name].serve_versions("latest" if is_newest else versions)
+    server[name].serve_versions("latest" if is_newest else versions, force=force)

@@ -13,16 +13,13 @@ import {
   setText,
   stateBadge,
 } from "./shared/dom.js";
-import { exportNote, FORMATS, nameField } from "./shared/exporting.js";
+import { actions, exportNote, FORMATS, nameField } from "./shared/exporting.js";
 import { countOf, formatBytes, formatPercent } from "./shared/format.js";
 import { definePanel } from "./shared/panel.js";
 
 export default definePanel("repository", (panel) => {
   const messages = messageArea();
-  const act = (action, args) => {
-    messages.clear();
-    return panel.call(action, args).catch(messages.fail);
-  };
+  const act = actions(panel, messages);
   const exporter = exportForm(panel, act);
   const exported = h(".wb-stack", { role: "status" });
   const path = h("code.wb-muted.wb-path");

@@ -55,15 +55,15 @@ class RepositoryPanel(Panel):
     def _on_unload(self, name: str) -> None:
         self._server.unload(name)
 
-    def _on_serve(self, name: str, versions: list[int]) -> None:
-        keras_models.serve(self._server, name, versions)
+    def _on_serve(self, name: str, versions: list[int], force: bool = False) -> None:
+        keras_models.serve(self._server, name, versions, force)
 
-    def _on_export(self, source: str, name: str, file_format: Format) -> None:
+    def _on_export(self, source: str, name: str, file_format: Format, force: bool = False) -> None:
         self._exported = None
         found = keras_models.find()
         if source not in found:
             raise WorkbenchError(f"{source} is no longer a Keras model. Choose another.")
-        self._exported = keras_models.export(self._server, found[source], name, file_format)
+        self._exported = keras_models.export(self._server, found[source], name, file_format, force)
 
     def _table(self) -> Table:
         return self._server.index()._table()

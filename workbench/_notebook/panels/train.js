@@ -13,7 +13,7 @@ import {
   setText,
   slider,
 } from "./shared/dom.js";
-import { exportNote, FORMATS, nameField } from "./shared/exporting.js";
+import { actions, exportNote, FORMATS, nameField } from "./shared/exporting.js";
 import { formatPercent } from "./shared/format.js";
 import { definePanel } from "./shared/panel.js";
 
@@ -25,10 +25,7 @@ const NETWORKS = {
 
 export default definePanel("train", (panel) => {
   const messages = messageArea();
-  const act = (action, args) => {
-    messages.clear();
-    return panel.call(action, args).catch(messages.fail);
-  };
+  const act = actions(panel, messages);
   const form = settingsForm();
   const exporter = exportControls(panel, act);
   const startOrStop = () => (running ? act("stop") : act("start", form.get()));

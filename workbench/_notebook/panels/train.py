@@ -81,17 +81,17 @@ class TrainPanel(Panel):
         if self._training:
             self._training.stop()
 
-    def _on_export(self, name: str, file_format: Format) -> None:
+    def _on_export(self, name: str, file_format: Format, force: bool = False) -> None:
         trained = self._training and keras_models.last_success(self._training)
         if not (self._server and trained):
             raise WorkbenchError("There is no trained model to export, or no server to take it.")
         model = trained.result()
-        exported = keras_models.export(self._server, model, name, file_format)
+        exported = keras_models.export(self._server, model, name, file_format, force)
         self._exports[model] = self._exports.get(model, {}) | {name: exported}
 
-    def _on_serve(self, name: str, versions: list[int]) -> None:
+    def _on_serve(self, name: str, versions: list[int], force: bool = False) -> None:
         assert self._server
-        keras_models.serve(self._server, name, versions)
+        keras_models.serve(self._server, name, versions, force)
 
     def _on_load(self, name: str) -> None:
         assert self._server

@@ -5,6 +5,18 @@ import { versionList } from "./format.js";
 
 export const FORMATS = { savedmodel: "SavedModel", onnx: "ONNX", plan: "TensorRT" };
 
+/** Gives `act(action, args)`. A change that would break a model is offered again, by force. */
+export function actions(panel, messages) {
+  return function act(action, args) {
+    messages.clear();
+    return panel.call(action, args).catch((error) => {
+      if (error.kind !== "BreakingChangeError") return messages.fail(error);
+      const force = () => act(action, { ...args, force: true });
+      messages.show(note("error", error.message, button("Go ahead anyway", force)));
+    });
+  };
+}
+
 /**
  * A field for a model's name. Until it is typed in, `suggest` fills it with a name that holds no
  * other format. `stored` is each model's format, by name.
@@ -35,7 +47,7 @@ export function nameField(attributes, oninput) {
   };
 }
 
-/** It takes what `Exported.describe` gives. `act(action, args)` calls the panel. */
+/** It takes what `Exported.describe` gives. */
 export function exportNote(panel, act, { name, version, format, served }, linkLabel) {
   if (served.includes(version)) {
     const link = panel.link(linkLabel, "draw", { modelName: name });
