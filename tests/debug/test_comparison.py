@@ -150,3 +150,16 @@ def test_what_cannot_be_compared_is_refused_with_the_cause(save, changes, messag
     arguments = {"first": save("m.onnx", scaling(2)), "second": np.abs, "data": ROWS}
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.compare_answers(**arguments | changes)
+
+
+def test_embeddings_are_compared_by_their_angle_and_have_no_prediction():
+    rows = np.float32([[1, 0], [3, 4], [0, 0]])
+    turned = wb.compare_answers(
+        lambda x: {"embedding": x}, lambda x: {"embedding": 2 * x[:, ::-1]}, rows
+    )
+    np.testing.assert_allclose(turned.cosine, [0, 24 / 25, 1])
+    assert turned.changed is None
+    assert "Lowest cosine similarity: 0.000000" in repr(turned)
+    scores = wb.compare_answers(lambda x: x, lambda x: -x, rows)
+    assert scores.cosine is None
+    np.testing.assert_allclose(scores.outputs["output_0"].cosine, [-1, -1, 1])

@@ -1,7 +1,9 @@
 """Two models' answers to the same data, side by side."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -33,6 +35,8 @@ from workbench._triton.tensors import Array, Tensors, format_shape
 
 _SHOWN_INPUTS = 8
 _NO_PREDICTION = -1  # of a row of scores that holds NaN
+_EMBEDDING = re.compile("embed|hidden|pooler|vector", re.I)  # in an output's name
+_WIDE = 64  # a row of this many values may be an embedding, whatever its name
 _HEADER = ("Output", "Largest error", "Mean error", "Largest value", "NaN (A, B)", "Inf (A, B)")
 
 
@@ -69,6 +73,30 @@ class OutputPair:
     def max_error(self) -> float:
         """The largest absolute difference in this output, over all inputs."""
         return float(self.errors.max())
+
+    @property
+    def cosine(self) -> Array | None:
+        """Each input's cosine similarity, or None unless the output holds vectors of floats.
+
+        The vectors lie along the last axis. If an input has several, this is their lowest.
+        """
+        first = self.values[0]
+        if not (is_float(first) and first.ndim > 1 and first.shape[-1] > 1 and first.size):
+            return None
+        a, b = (each.astype(np.float64) for each in self.values)
+        norms = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
+        with np.errstate(invalid="ignore"):  # infinite values give NaN
+            cosines = np.where(norms == 0, (a == b).all(axis=-1), (a * b).sum(axis=-1) / norms)
+        lowest: Array = cosines.reshape(len(a), -1).min(axis=1).clip(-1, 1)
+        return lowest
+
+    def _is_embedding(self) -> bool:
+        """By its name, or because its vectors have the length 1 and are no probabilities."""
+        first = self.values[0]
+        if self.cosine is None or are_probabilities(first):
+            return False
+        lengths = np.linalg.norm(first.astype(np.float64), axis=-1)
+        return any(map(_EMBEDDING.search, self.names)) or bool(np.allclose(lengths, 1, atol=1e-2))
 
     def _cells(self) -> list[str]:
         name, first = " / ".join(dict.fromkeys(self.names)), self.values[0]
@@ -111,6 +139,16 @@ class Comparison:
     def max_error(self) -> float:
         """The largest absolute difference in any output. Infinite if only one model gives NaN."""
         return float(self.errors.max())
+
+    @cached_property
+    def cosine(self) -> Array | None:
+        """Each input's lowest cosine similarity in any embedding, or None if there is none."""
+        found = [
+            pair.cosine
+            for pair in self.outputs.values()
+            if pair._is_embedding() or _is_wide(pair.values[0])
+        ]
+        return np.min(np.array(found), axis=0) if found else None
 
     @property
     def changed(self) -> Array | None:
@@ -173,7 +211,7 @@ class Comparison:
 
     def _predict(self, *models: Adapter) -> tuple[Array, Array] | None:
         for name, pair in self.outputs.items():
-            if name in self._ragged:
+            if name in self._ragged or (self._labels is None and pair._is_embedding()):
                 continue
             first, second = (np.squeeze(rows, _unit_axes(rows)) for rows in pair.values)
             if first.ndim == 2 and is_float(first) and first.size:
@@ -229,6 +267,8 @@ class Comparison:
 
     def _figures(self) -> list[tuple[str, str, str]]:
         figures = [("Largest error", f"{self.max_error:.3g}", "")]
+        if self.cosine is not None:
+            figures.append(("Lowest cosine similarity", f"{self.cosine.min():.6f}", ""))
         if (changed := self.changed) is not None:
             figures.append(("Changed predictions", f"{len(changed):,}", f"of {self._count:,}"))
         for letter, share in zip("AB", self.accuracy or (), strict=False):
@@ -337,6 +377,11 @@ def _as_labels(labels: object, count: int) -> Array:
             f"{format_shape(array.shape)}; give one class, or one one-hot row, for each input"
         )
     return array.reshape(count) if array.size == count else array.argmax(axis=1)
+
+
+def _is_wide(rows: Array) -> bool:
+    is_wide = is_float(rows) and rows.ndim > 1 and rows.size > 0 and rows.shape[-1] >= _WIDE
+    return is_wide and not are_probabilities(rows)
 
 
 def _unit_axes(rows: Array) -> tuple[int, ...]:

@@ -67,7 +67,7 @@ def sample_tensor(
 
 def usual_dims(spec: TensorSpec, dims: Sequence[int]) -> tuple[int, ...]:
     """`dims` with a usual size for each variable axis of a text or a picture. Others stay -1."""
-    role, size = _role(spec), -1
+    role, size = role_of(spec), -1
     if _is_file(spec, dims):
         size = len(_picture(spec.name))
     elif len(dims) == 3 and (3 in (dims[0], dims[2]) or role == "picture"):
@@ -85,7 +85,7 @@ def sample_input(
     words: Sequence[bytes] = WORDS,
 ) -> tuple[Array, str]:
     """Values that suit what the input seems to be, and a few words that say what they are."""
-    role, datatype = _role(spec), spec.datatype
+    role, datatype = role_of(spec), spec.datatype
 
     def filled(values: object, what: str) -> tuple[Array, str]:
         return np.broadcast_to(np.array(values, DTYPES[datatype]), shape).copy(), what
@@ -111,13 +111,13 @@ def sample_input(
     return values, f"random whole numbers from 0 to {top}"
 
 
-def _role(spec: TensorSpec) -> str:
+def role_of(spec: TensorSpec) -> str:
     return next((role for role, sign in _ROLES.items() if re.search(sign, spec.name, re.I)), "")
 
 
 def _is_file(spec: TensorSpec, dims: Sequence[int]) -> bool:
     """Whether it takes a picture's file as a row of bytes, as a DALI pipeline does."""
-    return spec.datatype == "UINT8" and tuple(dims) == (-1,) and _role(spec) == "picture"
+    return spec.datatype == "UINT8" and tuple(dims) == (-1,) and role_of(spec) == "picture"
 
 
 @cache

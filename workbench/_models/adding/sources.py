@@ -13,6 +13,7 @@ from workbench._base.frameworks import require
 from workbench._base.jobs import Job
 from workbench._models.adding.importers.base import ModelImporter
 from workbench._models.adding.importers.files import FileImporter, OnnxImporter
+from workbench._models.adding.importers.huggingface import TransformersImporter
 from workbench._models.adding.importers.keras import KerasImporter, is_keras_file, open_keras
 from workbench._models.adding.importers.pytorch import TorchModuleImporter, TorchProgramImporter
 from workbench._models.adding.importers.tabular import SklearnImporter, XgboostImporter
@@ -44,8 +45,12 @@ def opened(model: object, example: object) -> object:
 
 def check_options(model: object, file_format: Format | None, example: object) -> None:
     is_keras = _is(model, "keras", "Model")
-    if file_format is not None and not is_keras:
-        raise LoadError("format= is for Keras models; any other is served in its own format")
+    is_onnx_of_torch = file_format == "onnx" and _is(model, "torch.nn", "Module")
+    if file_format is not None and not (is_keras or is_onnx_of_torch):
+        raise LoadError(
+            'format= is for Keras models, and format="onnx" also for PyTorch modules; any other is '
+            "served in its own format"
+        )
     knows_inputs = is_keras or isinstance(model, Path) or _importer_class(model)
     if example is not None and knows_inputs:
         raise LoadError(
@@ -73,11 +78,12 @@ def store_live(
     """Save a framework's model as the next version. Returns a few sentences on what was done."""
     if _is(model, "keras", "Model"):
         published = export_keras(model, folder, file_format)
+    elif kind := _importer_class(model):
+        published = publish(kind(model), folder, options)
     else:
-        kind = _importer_class(model)
-        published = publish(
-            kind(model) if kind else TorchModuleImporter(model, example), folder, options
-        )
+        is_pretrained = _is(model, "transformers.modeling_utils", "PreTrainedModel")
+        importer = TransformersImporter if is_pretrained else TorchModuleImporter
+        published = publish(importer(model, example, file_format), folder, options)
     return [published.summary, *published.notes]
 
 

@@ -1,43 +1,53 @@
-"""PyTorch modules, saved as TorchScript, and programs from torch.export.
+"""PyTorch modules, saved as TorchScript or ONNX, and programs from torch.export.
 
 A module is not sent through torch.export, whose compilers can crash beside TensorFlow.
 """
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from workbench._base.errors import LoadError
 from workbench._models.adding.importers.base import ModelImporter
+from workbench._models.adding.importers.torch_traces import as_module, choices_in
 from workbench._models.backends.base import Backend, ModelSource
 from workbench._models.backends.bindings import declared, positions
 from workbench._models.backends.pytorch.programs import cause_of
 from workbench._models.loading.agreement import batch_sizes
 from workbench._triton.config import ModelConfig
+from workbench._triton.config.contract import Contract
+from workbench._triton.samples import role_of, sample_input, sample_tensor
 from workbench._triton.tensors import DTYPES, Array, Signature, Tensors, TensorSpec, datatype_of
 
 _Value = TypeVar("_Value")
-_VALUE_READERS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy"
+_Axes: TypeAlias = dict[str, list[int]]  # those of each input that are free, beside the first
+# A trace is also tried at these sizes, as it may have kept a size that Python read.
+_LENGTHS, _ROWS = (1, 2, 70, 300), (2, 32)
+_MAX_LENGTH, _MAX_ROWS = 2048, 256
+_OTHER_WAYS = "add what torch.export.export gives, or serve it as a function"
 
 
 class TorchModuleImporter(ModelImporter):
-    fix = "add a model that treats every batch alike, or serve this one as a function"
+    fix = "add a model that treats every batch size and length alike, or serve it as a function"
 
-    def __init__(self, module: Any, example: Any) -> None:
+    def __init__(self, module: Any, example: Any, file_format: str | None) -> None:
         if example is None:
             raise LoadError(
                 "a PyTorch module needs example=: a tensor, a tuple of tensors, or a dict of them "
                 "by the names in forward(), each with the batch axis first"
             )
-        super().__init__("model.pt")
+        super().__init__("model.onnx" if file_format == "onnx" else "model.pt")
         import torch
 
         try:  # a copy, so that the caller's stays in its own mode and on its own device
             with torch.no_grad():
-                self._module = copy.deepcopy(module).cpu().eval()
+                self._module = self._prepared(copy.deepcopy(module).cpu().eval())
         except Exception as error:  # PyTorch's errors share no other base class
             raise LoadError(f"the module cannot be copied: {cause_of(error)}") from error
         self._by_name = isinstance(example, Mapping)
@@ -45,86 +55,15 @@ class TorchModuleImporter(ModelImporter):
         for name, array in self._example.items():
             if not array.size or not array.ndim or array.dtype.kind not in "biuf":
                 raise LoadError(f"the example's '{name}' must hold numbers, batch axis first")
-        self._run(self._example)  # a wrong example shows before anything is written
+        self._outputs = self._run(self._example)  # a wrong example shows before anything is written
+        self._free = self._sequence_axes()
+        self._thresholds: set[int] | None = None  # None unless it is traced
 
-    def write(self, source: ModelSource) -> None:
-        import torch
-
-        tensors = {name: torch.tensor(array) for name, array in self._example.items()}
-        given: dict[str, Any] = {"example_kwarg_inputs": tensors}
-        if not self._by_name:
-            given = {"example_inputs": tuple(tensors.values())}
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():  # that it is deprecated
-            try:
-                program = torch.jit.script(self._module)
-            except Exception:  # much of Python does not compile, and a trace is checked later
-                self._refuse_reading_values(tensors)
-                try:
-                    program = torch.jit.trace(
-                        self._module, strict=False, check_trace=False, **given
-                    )
-                except Exception as error:
-                    raise LoadError(
-                        f"the module cannot be saved as TorchScript ({cause_of(error)}); add "
-                        "what torch.export.export gives, or serve it as a function"
-                    ) from error
-                self.notes.append("It was traced, as it does not compile to TorchScript.")
-            torch.jit.save(program, source.file)
-
-    def _refuse_reading_values(self, tensors: dict[str, Any]) -> None:
-        """A trace keeps whatever Python read from the example, and with it the branches taken."""
-        import torch
-
-        readers = [getattr(torch.Tensor, name) for name in _VALUE_READERS.split()]
-        read = []
-
-        class FromInput(torch.Tensor):  # type: ignore[misc]
-            """What is computed from one of these is one too."""
-
-            @classmethod
-            def __torch_function__(cls, function: Any, *rest: Any, **named: Any) -> Any:
-                if function in readers:
-                    read.append(function.__name__)
-                return super().__torch_function__(function, *rest, **named)
-
-        self._call({name: each.clone().as_subclass(FromInput) for name, each in tensors.items()})
-        if read:
-            raise LoadError(
-                "the module does not compile to TorchScript, and a trace disagrees with the live "
-                f"one on other inputs, since its Python code reads their values ({read[0]}); add "
-                "what torch.export.export gives, or serve it as a function"
-            )
+    def _prepared(self, module: Any) -> Any:
+        return module
 
     def _call(self, tensors: dict[str, Any]) -> Any:
         return self._module(**tensors) if self._by_name else self._module(*tensors.values())
-
-    def describe(self, backend: Backend, source: ModelSource) -> Signature:
-        """An axis is variable if it follows the size of the batch."""
-        one, five = (self._run(self._batch(rows)) for rows in batch_sizes())
-        inputs = [_spec(name, (-1, *each.shape[1:]), each) for name, each in self._example.items()]
-        outputs = []
-        for name, array in one.items():
-            sizes = zip(array.shape, five[name].shape, strict=False)
-            outputs.append(_spec(name, tuple(a if a == b else -1 for a, b in sizes), array))
-        return Signature(tuple(inputs), tuple(outputs))
-
-    def test_inputs(self, config: ModelConfig) -> list[Tensors]:
-        others = map(self._batch, batch_sizes() if config.max_batch_size else ())
-        return [_as_configured(config, "input", each) for each in (self._example, *others)]
-
-    def run_live(self, config: ModelConfig, inputs: Tensors) -> Tensors:
-        own = _as_configured(config, "input", {name: name for name in self._example})
-        given = self._example | {own[name]: array for name, array in inputs.items()}
-        return _as_configured(config, "output", self._run(given))
-
-    def _batch(self, rows: int) -> Tensors:
-        """The example's rows, repeated. Floats are varied, since an example is often all zeros."""
-        random, batch = np.random.default_rng(rows), {}
-        for name, array in self._example.items():
-            array = np.resize(array, (rows, *array.shape[1:]))
-            noise = random.random(array.shape) if array.dtype.kind == "f" else 0
-            batch[name] = (array + noise).astype(array.dtype)
-        return batch
 
     def _run(self, inputs: Tensors) -> Tensors:
         import torch
@@ -139,6 +78,194 @@ class TorchModuleImporter(ModelImporter):
                 f"the module fails on {given}: {cause_of(error)}; it must take the example's "
                 "types, with any size for their first axis"
             ) from error
+
+    # Saving
+
+    def write(self, source: ModelSource) -> None:
+        import torch
+
+        tensors = {name: torch.tensor(array) for name, array in self._example.items()}
+        is_onnx = self.filename == "model.onnx"
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():  # that it is deprecated
+            try:
+                if is_onnx:
+                    self._export_onnx(tensors, source)
+                    return
+                if (program := self._scripted()) is None:
+                    self._watch(tensors)
+                    program = self._traced(tensors)
+                    self.notes.append("It was traced, as it does not compile to TorchScript.")
+            except (LoadError, OSError):
+                raise
+            except Exception as error:  # PyTorch's errors share no other base class
+                kind, fix = (
+                    ("ONNX", "leave out format=") if is_onnx else ("TorchScript", _OTHER_WAYS)
+                )
+                raise LoadError(
+                    f"the module cannot be saved as {kind} ({cause_of(error)}); {fix}"
+                ) from error
+            torch.jit.save(program, source.file)
+
+    def _scripted(self) -> Any:
+        import torch
+
+        with contextlib.suppress(Exception):  # much of Python does not compile
+            return torch.jit.script(self._module)
+
+    def _traced(self, tensors: dict[str, Any]) -> Any:
+        import torch
+
+        given: dict[str, Any] = {"example_kwarg_inputs": tensors}
+        if not self._by_name:
+            given = {"example_inputs": tuple(tensors.values())}
+        return torch.jit.trace(self._module, strict=False, check_trace=False, **given)
+
+    def _flat(self) -> Any:
+        """The module, with its inputs and its outputs in one tuple each."""
+        from torch.utils._pytree import tree_leaves
+
+        def call(*inputs: Any) -> tuple[Any, ...]:
+            result = self._call(dict(zip(self._example, inputs, strict=True)))
+            return tuple(result.values() if isinstance(result, Mapping) else tree_leaves(result))
+
+        return as_module(call, self._module)
+
+    def _watch(self, tensors: dict[str, Any]) -> None:
+        """A trace keeps whatever Python read from the example, and with it the branches taken."""
+        choices = choices_in(self._flat(), tuple(each.clone() for each in tensors.values()))
+        if choices.readers:
+            why, fix = "the module does not compile to TorchScript", _OTHER_WAYS
+            if self.filename == "model.onnx":
+                why, fix = "a module is traced to make ONNX", "leave out format="
+            raise LoadError(
+                f"{why}, and a trace disagrees with the live one on other inputs, since its Python "
+                f"code reads their values ({choices.readers[0]}); {fix}"
+            )
+        self._thresholds = choices.thresholds
+
+    def _export_onnx(self, tensors: dict[str, Any], source: ModelSource) -> None:
+        import torch
+
+        self._watch(tensors)
+        signature = self._signature(self._free_in(source.config))
+        inputs = _renamed(source.config, "input", signature.inputs)
+        outputs = _renamed(source.config, "output", signature.outputs)
+        torch.onnx.export(
+            self._flat(),
+            tuple(tensors.values()),
+            source.file,
+            dynamo=False,
+            input_names=[spec.name for spec in inputs],
+            output_names=[spec.name for spec in outputs],
+            dynamic_axes={
+                spec.name: [axis for axis, size in enumerate(spec.shape or ()) if size == -1]
+                for spec in (*inputs, *outputs)
+            },
+        )
+        _declare(source.file, inputs, outputs)
+
+    # Shapes, and the inputs to test with
+
+    def _is_sequence(self, array: Array) -> bool:
+        return array.ndim == 2 and array.dtype in (np.int32, np.int64) and array.shape[1] > 1
+
+    def _sequence_axes(self) -> _Axes:
+        """The second axis of token ids, and of what goes with them, if the module lets it vary."""
+        lengths = {each.shape[1] for each in self._example.values() if self._is_sequence(each)}
+        free = {
+            name: [1]
+            for name, array in self._example.items()
+            if self._is_sequence(array)
+            or (array.ndim == 2 and array.shape[1] in lengths and _is_mask(name, array))
+        }
+        # A length of 1 proves nothing, as it broadcasts against any fixed one.
+        others = [(2, size) for n in lengths for size in (n + 1, n - 1) if size > 1]
+        return free if self._accepted(others, free) else {}
+
+    def _free_in(self, config: ModelConfig) -> _Axes:
+        """The config has the last word, if there is one."""
+        if not config.input:
+            return self._free
+        own = _as_configured(config, "input", {name: name for name in self._example})
+        free = {
+            own[name]: [axis for axis, size in enumerate(spec.model_shape) if axis and size == -1]
+            for name, spec in Contract(config).inputs.items()
+            if name in own and len(spec.model_shape) == self._example[own[name]].ndim
+        }
+        return {name: axes for name, axes in free.items() if axes}
+
+    def describe(self, backend: Backend, source: ModelSource) -> Signature:
+        return self._signature(self._free)
+
+    def _signature(self, free: _Axes) -> Signature:
+        """An output's axis is variable if it follows the size of the batch, or a length."""
+        runs = [self._run(self._batch(rows)) for rows in batch_sizes()]
+        runs += map(self._run, self._accepted(self._other_lengths(free), free))
+        inputs, outputs = [], []
+        for name, array in self._example.items():
+            axes = (0, *free.get(name, ()))
+            shape = (-1 if axis in axes else size for axis, size in enumerate(array.shape))
+            inputs.append(_spec(name, tuple(shape), array))
+        for name, array in self._outputs.items():
+            sizes = zip(*(run[name].shape for run in runs), strict=False)
+            outputs.append(_spec(name, tuple(-1 if len({*s}) > 1 else s[0] for s in sizes), array))
+        return Signature(tuple(inputs), tuple(outputs))
+
+    def test_inputs(self, config: ModelConfig) -> list[Tensors]:
+        free, specs = self._free_in(config), Contract(config).inputs.values()
+        takes_rows = all(spec.model_shape[:1] == (-1,) for spec in specs)
+        others: list[tuple[int, int | None]] = [*self._other_lengths(free)]
+        if self._thresholds is not None:
+            near = {each + step for each in self._thresholds for step in (-1, 0, 1)}
+            lengths = {*_LENGTHS, *(n for n in near if 0 < n <= _MAX_LENGTH)} if free else ()
+            others += [(1, length) for length in sorted(lengths)]
+            others += [(n, None) for n in sorted({*_ROWS, *near}) if 0 < n <= _MAX_ROWS]
+        batches = [self._example, *map(self._batch, batch_sizes() if config.max_batch_size else ())]
+        if not takes_rows:
+            rows = len(next(iter(self._example.values())))
+            others = [(rows, length) for _, length in others if length]
+        batches += self._accepted(others, free)
+        return [_as_configured(config, "input", each) for each in batches]
+
+    def run_live(self, config: ModelConfig, inputs: Tensors) -> Tensors:
+        own = _as_configured(config, "input", {name: name for name in self._example})
+        given = self._example | {own[name]: array for name, array in inputs.items()}
+        return _as_configured(config, "output", self._run(given))
+
+    def _other_lengths(self, free: _Axes) -> list[tuple[int, int]]:
+        """Rows and lengths around the example's."""
+        sizes = [self._example[name].shape[axis] for name in free for axis in free[name]]
+        return [(3, length) for n in sizes[:1] for length in ((n + 1) // 2, n - 1, n + 1, 2 * n)]
+
+    def _accepted(self, sizes: Sequence[tuple[int, int | None]], free: _Axes) -> list[Tensors]:
+        """A batch for each number of rows and length that the live module takes."""
+        batches = []
+        for rows, length in dict.fromkeys(sizes):
+            with contextlib.suppress(LoadError):
+                self._run(batch := self._batch(rows, length, free))
+                batches.append(batch)
+        return batches
+
+    def _batch(self, rows: int, length: int | None = None, free: _Axes | None = None) -> Tensors:
+        """The example's values, repeated, since only its ids are known to be in range."""
+        random, batch = np.random.default_rng(rows), {}
+        for name, array in self._example.items():
+            axes = (free or {}).get(name, ()) if length else ()
+            # A decoder's length is its own, which a trace must not tie to the encoder's.
+            size = (length or 0) + name.startswith("decoder_")
+            shape = [rows, *(size if at in axes else n for at, n in enumerate(array.shape) if at)]
+            spec = _spec(name, tuple(shape), array)
+            if role_of(spec) == "positions":
+                array, _ = sample_input(random, spec, shape)
+            elif _is_mask(name, array) and array.ndim == 2 and axes:
+                # Some rows are padded, to catch a trace that left the mask out.
+                array = np.arange(size) < np.maximum(size - np.arange(rows)[:, None], 1)
+            else:
+                array = np.resize(array, shape)
+                if array.dtype.kind == "f":  # an example is often all zeros
+                    array = array + sample_tensor(random, spec.datatype, shape)
+            batch[name] = array.astype(DTYPES[spec.datatype])
+        return batch
 
 
 class TorchProgramImporter(ModelImporter):
@@ -191,3 +318,28 @@ def _as_configured(config: ModelConfig, side: str, own: dict[str, _Value]) -> di
     if own.keys() >= set(names):
         return {name: own[name] for name in names}
     return {name: arrays[at] for name, at in positions(names).items() if at < len(arrays)}
+
+
+def _renamed(config: ModelConfig, side: str, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """Tensors that have only a number take the config's names."""
+    own = _as_configured(config, side, {spec.name: spec.name for spec in specs})
+    configured = {name: new for new, name in own.items() if name.startswith(f"{side.upper()}__")}
+    return [replace(spec, name=configured.get(spec.name, spec.name)) for spec in specs]
+
+
+def _is_mask(name: str, array: Array) -> bool:
+    return array.dtype == bool or role_of(TensorSpec(name, "", None)) == "mask"
+
+
+def _declare(file: Path, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> None:
+    """The exporter drops an input that is not used, and guesses the outputs' shapes."""
+    import onnx
+
+    model = onnx.load(file, load_external_data=False)
+    for listed, specs in ((model.graph.input, inputs), (model.graph.output, outputs)):
+        del listed[:]
+        for spec in specs:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(DTYPES[spec.datatype])
+            shape = [None if size == -1 else size for size in spec.shape or ()]
+            listed.append(onnx.helper.make_tensor_value_info(spec.name, kind, shape))
+    onnx.save(model, file)

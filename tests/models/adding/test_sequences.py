@@ -1,0 +1,122 @@
+"""PyTorch and transformers models whose inputs vary in length."""
+
+import numpy as np
+import pytest
+
+import workbench as wb
+
+pytestmark = pytest.mark.extra("torch")
+FORMATS = pytest.mark.parametrize("file_format", [None, "onnx"])
+IDS = np.int64([[5, 6, 7, 8, 9, 10]])
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    torch.manual_seed(0)
+    return torch
+
+
+def shapes(model, side):
+    return {tensor["name"]: tensor["shape"] for tensor in model.metadata()[side]}
+
+
+def tiny(kind, **settings):
+    import transformers
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 30}
+    kind = getattr(transformers, kind)
+    return kind(kind.config_class(**sizes, **settings))
+
+
+@FORMATS
+@pytest.mark.extra("huggingface", "transformers")
+@pytest.mark.parametrize(
+    ("kind", "settings", "outputs"),
+    [
+        ("BertModel", {}, {"last_hidden_state": [-1, -1, 8], "pooler_output": [-1, 8]}),
+        ("DistilBertForSequenceClassification", {}, {"logits": [-1, 2]}),
+        ("GPT2LMHeadModel", {"n_positions": 64}, {"logits": [-1, -1, 30]}),
+    ],
+)
+def test_a_transformers_model_takes_any_batch_and_length(
+    server, torch, file_format, kind, settings, outputs
+):
+    from transformers import BatchEncoding
+
+    network = tiny(kind, **settings)
+    one_text = {"input_ids": [2, 7, 3], "token_type_ids": [0, 0, 0], "attention_mask": [1, 1, 1]}
+    name = f"{kind}-{file_format}"
+    model = server.add(name, network, example=BatchEncoding(one_text), format=file_format)
+    assert shapes(model, "inputs") == {name: [-1, -1] for name in one_text}
+    assert shapes(model, "outputs") == outputs
+    assert model.config["max_batch_size"] == 32
+    assert network.training
+
+    mask = np.int64(np.arange(11) < [[11], [4]])
+    inputs = {"input_ids": np.arange(22).reshape(2, 11), "token_type_ids": 0 * mask}
+    inputs["attention_mask"] = mask
+    expected = network.eval()(**{name: torch.tensor(each) for name, each in inputs.items()})
+    for name, answer in model.infer(inputs).items():
+        np.testing.assert_allclose(answer, expected[name].detach().numpy(), atol=1e-4)
+
+
+@pytest.mark.extra("huggingface", "transformers")
+@pytest.mark.parametrize(
+    ("example", "message"),
+    [(None, "its tokenizer"), ({"input_ids": [[1, 2], [1]]}, "padding=True")],
+)
+def test_a_wrong_example_for_a_transformers_model_names_the_right_one(server, example, message):
+    with pytest.raises(wb.WorkbenchError, match=message):
+        server.add("text", tiny("BertModel"), example=example)
+
+
+def traced(torch, forward):
+    """A module that does not compile to TorchScript."""
+
+    class Module(torch.nn.Module):
+        def forward(self, ids):
+            return (lambda: forward(ids))()
+
+    return Module()
+
+
+@FORMATS
+@pytest.mark.parametrize(
+    "forward",
+    [
+        pytest.param(lambda ids: ids.sum(1) / int(ids.shape[1]), id="baked-in length"),
+        pytest.param(lambda ids: ids[:, : len(ids[0])], id="baked-in slice"),
+        pytest.param(lambda ids: ids + (1 if ids.shape[1] == 777 else 0), id="one length"),
+        pytest.param(lambda ids: ids + (1 if int(ids.shape[1]) > 128 else 0), id="long texts"),
+        pytest.param(lambda ids: ids + (1 if ids.shape[0] == 17 else 0), id="one batch size"),
+        pytest.param(lambda ids: ids + (1 if len(ids) > 8 else 0), id="large batches"),
+        pytest.param(lambda ids: ids + (1 if ids.max() > 1e6 else 0), id="values"),
+    ],
+)
+def test_a_trace_that_kept_a_size_or_a_branch_is_refused(server, torch, file_format, forward):
+    with pytest.raises(wb.WorkbenchError, match="disagrees with the live one"):
+        server.add("baked", traced(torch, forward), example=IDS, format=file_format)
+    assert "baked" not in server
+
+
+@FORMATS
+def test_only_a_length_that_the_module_lets_vary_is_free(server, torch, file_format):
+    free = traced(torch, lambda ids: ids.sum(1, keepdim=True) / ids.shape[1])
+    model = server.add(f"free-{file_format}", free, example=IDS, format=file_format)
+    assert model.infer([[1, 2]])["OUTPUT__0"].tolist() == [[1.5]]
+    fixed = traced(torch, lambda ids: ids * torch.arange(6))
+    model = server.add(f"fixed-{file_format}", fixed, example=IDS, format=file_format)
+    assert shapes(model, "inputs") == {"INPUT__0": [-1, 6]}
+
+
+def test_onnx_keeps_the_names_and_the_free_axes_of_an_existing_config(server, torch):
+    network, pictures = torch.nn.Conv2d(1, 2, 3), np.ones((2, 1, 9, 7), np.float32)
+    model = server.add("filter", network, example=torch.zeros(1, 1, 5, 5))
+    text = model.config_text.replace("INPUT__0", "picture").replace("OUTPUT__0", "edges")
+    model.apply(text.replace("5, 5", "-1, -1").replace("3, 3", "-1, -1"))
+    server.add("filter", network, example=torch.zeros(1, 1, 5, 5), format="onnx")
+    assert model.metadata()["platform"] == "onnxruntime_onnx"
+    expected = network(torch.tensor(pictures)).detach().numpy()
+    np.testing.assert_allclose(model.infer({"picture": pictures})["edges"], expected, atol=1e-5)
