@@ -271,3 +271,41 @@ def test_several_configs_are_applied_together_or_not_at_all(server):
         assert (first.config_text, first.config["max_batch_size"]) == (BATCHED, 32)
     server._apply_all({"a": good, "b": good})
     assert first.config["max_batch_size"] == second.config["max_batch_size"] == 16
+
+
+def test_configure_does_not_slip_in_a_breaking_edit_from_the_disk(add_sub):
+    text, file = add_sub.config_text, add_sub._server.repository / "add_sub" / "config.pbtxt"
+    file.write_text(text.replace("OUTPUT0", "SUM"))
+    try:
+        with pytest.raises(wb.WorkbenchError, match=r"(?s)trial request failed.*server\.load"):
+            add_sub.configure(max_queue_delay_microseconds=5)
+    finally:
+        file.write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [("TYPE_FP32", "TYPE_INT8", 2), ("[ -1, -1 ] }\nens", "[ 7 ] }\nens", 3)],
+)
+def test_a_mistake_in_an_ensembles_tensor_is_marked_on_its_own_line(server, old, new, line):
+    onnx_model(server, "member")
+    broken = ENSEMBLE.replace(old, new, 1)
+    panel = store(server, "whole", ENSEMBLE).editor()
+    [found] = panel._on_check(broken, ENSEMBLE)["findings"]
+    assert found["line"] == line
+    mended = panel._on_fix(broken, found["message"], line, found["fixes"][0]["title"])
+    assert server["whole"].check(mended) == []
+
+
+def test_a_draft_outlives_the_server_and_another_editor_leaves_it(server):
+    model = onnx_model(server)
+    idle = model.editor()
+    model.editor()._on_check("# mine", BATCHED)
+    idle._on_check(BATCHED, BATCHED)
+    server.stop()
+    with wb.serve(server.repository, **FREE) as again:
+        assert again["m"].config_draft == "# mine"
+        panel = again["m"].editor()
+        assert panel._state["draft"] == {"text": "# mine", "base": BATCHED}
+        panel._on_check(BATCHED, BATCHED)
+        assert again["m"].config_draft is None

@@ -198,6 +198,10 @@ class ServerCore:
         with self._changes.changing(name):
             return self._changes.configure(name, settings, by_slider)
 
+    def slide(self, name: str, text: str, settings: Mapping[str, Any]) -> str:
+        """A draft of the config with other batching settings."""
+        return self._changes.slide(name, text, settings)
+
     def destination(self, name: str) -> ModelFolder:
         """Where a new version of this model is to be stored."""
         return self._runtime.catalog.destination(name)

@@ -179,3 +179,87 @@ def test_words_are_completed_by_keyboard(lab, panel, screenshot):
     editor.press("Tab")
     expect(editor).not_to_be_focused()
     expect(editor).to_have_value(re.compile("\ndyn$"))
+
+
+@pytest.mark.slow
+def test_a_breaking_change_is_stopped_forced_and_restored(lab, open_tab, screenshot):
+    panel = open_tab("Config", "digit_label")
+    editor, before = panel.get_by_role("textbox"), lab.value("server['digit_label'].config_text")
+    expect(editor).to_have_value(before)
+    editor.fill(before.replace("SCORES", "LOGITS"))
+    panel.get_by_role("button", name="Apply", exact=True).click()
+    expect(panel).to_contain_text("the ensemble 'digit_pipeline' would fail")
+    expect(panel.locator(".wb-line.wb-error")).to_contain_text("LOGITS")
+    expect(panel).not_to_contain_text("force=")
+    screenshot("config-stopped")
+    assert lab.value("server['digit_label'].config_text") == before
+
+    panel.get_by_role("button", name="Apply anyway").click()
+    expect(panel).to_contain_text("clients must change: input 'SCORES' is now 'LOGITS'")
+    assert lab.value("server['digit_pipeline'].state") == "UNAVAILABLE"
+    panel.get_by_label("History").check()
+    expect(panel.locator(".wb-history .wb-lines-changed .wb-good").first).to_contain_text("LOGITS")
+    screenshot("config-history")
+    panel.get_by_role("button", name="Restore 1").click()
+    expect(panel).to_contain_text("input 'LOGITS' is now 'SCORES'")
+    panel.get_by_label("Edit", exact=True).check()
+    expect(editor).to_have_value(before)
+    assert lab.value("server['digit_pipeline'].state") == "READY"
+
+
+@pytest.mark.slow
+def test_an_outside_edit_is_marked_and_shown_beside_ones_own(lab, panel, mnist, screenshot):
+    editor, before = panel.get_by_role("textbox"), mnist.read_text()
+    mnist.write_text(with_delay(before, 4321))
+    expect(panel.locator(".wb-badge")).to_have_text("Not served")
+    expect(panel.locator(".wb-diff .wb-good")).to_contain_text("4321")
+    screenshot("config-outside")
+    editor.fill("# mine\n" + mnist.read_text())
+    mnist.write_text(with_delay(before, 1234))
+    panel.get_by_label("Diff").check()
+    expect(panel.locator(".wb-diff .wb-good")).to_contain_text(["1234", "# mine"])
+    screenshot("config-conflict")
+    panel.get_by_label("Edit", exact=True).check()
+    panel.get_by_role("button", name="Reload from disk").click()
+    panel.get_by_role("button", name="Serve this text").click()
+    expect(panel.locator(".wb-badge")).to_have_count(0)
+    assert lab.value(DELAY) == 1234
+    panel.get_by_role("button", name="Undo").click()
+    expect(editor).to_have_value(before)
+    expect(panel).to_contain_text("delay 100 µs")
+
+
+@pytest.mark.slow
+def test_sliders_show_what_is_served_and_go_back_to_it(lab, panel, open_tab, mnist):
+    text = "max_batch_size: 24\ndynamic_batching { preferred_batch_size: [ 4, 20 ] }\n"
+    lab.execute(f"mnist.apply({text!r})")
+    expect(panel.get_by_role("textbox")).to_have_value(text)
+    count = lab.value("mnist.config['instance_group'][0]['count']")
+    expect(panel.get_by_label("Instances")).to_have_attribute("aria-valuetext", str(count))
+    panel.get_by_label("Maximum batch").press("ArrowLeft")
+    expect(panel.get_by_role("textbox")).to_have_value(re.compile(r"\[ 4 \]"))
+    panel.get_by_label("Maximum batch").press("ArrowRight")
+    expect(panel.get_by_role("textbox")).to_have_value(text)
+
+    panel = open_tab("Batching")
+    lit = panel.locator('.wb-chip[aria-pressed="true"]')
+    expect(lit).to_have_text(["4", "20"])
+    panel.get_by_label("Maximum batch").press("ArrowLeft")
+    expect(lit).to_have_text(["4"])
+    panel.get_by_label("Maximum batch").press("ArrowRight")
+    expect(lit).to_have_text(["4", "20"])
+    assert mnist.read_text() == text
+    lab.execute("mnist.configure(preferred_batch_size=[])")
+    expect(lit).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_new_editor_opens_with_the_draft(lab, panel):
+    panel.get_by_role("textbox").fill("# half done")
+    expect(panel.locator(".wb-diff")).to_contain_text("+# half done")
+    again = lab.run("mnist.editor()")
+    expect(again.get_by_role("textbox")).to_have_value("# half done")
+    expect(again).to_contain_text("Not applied")
+    again.get_by_role("button", name="Revert").click()
+    expect(again.locator(".wb-diff")).to_contain_text("the same as the file")
+    assert lab.value("mnist.config_draft") is None

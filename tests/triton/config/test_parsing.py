@@ -1,5 +1,7 @@
 import json
 import pickle
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -17,6 +19,8 @@ from workbench._triton.config import (
     validate,
     with_defaults,
 )
+from workbench._triton.config.editing import apply_fix
+from workbench._triton.config.syntax import tokenize
 
 
 def failure_of(function, argument):
@@ -215,3 +219,17 @@ def test_the_tutorials_config_reads_as_pasted(shared):
     assert "\xa0" in text
     assert validate(parse(text), "mnist") == []
     assert list(parse(text).dynamic_batching.preferred_batch_size) == [4, 8]
+
+
+@pytest.mark.parametrize("model", ["add_sub", "digit_pipeline", "mnist"])
+def test_any_missing_opening_bracket_is_put_back_on_its_line(model):
+    text = (Path(__file__).parents[3] / "model_repository" / model / "config.pbtxt").read_text()
+    openers = [token for token in tokenize(text) if token.text in ("[", "{")]
+    assert openers
+    for token in openers:
+        broken = text[: token.start] + text[token.end :]
+        with pytest.raises(ConfigError, match=re.escape(f"a '{token.text}' is missing")) as caught:
+            parse(broken)
+        [finding] = caught.value.findings
+        assert 0 <= text.count("\n", 0, token.start) + 1 - finding.line <= 1
+        assert parse(apply_fix(broken, finding._fixes[0])) == parse(text)

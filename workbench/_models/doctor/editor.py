@@ -16,6 +16,7 @@ from workbench._models.loading import planning
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.repository import ModelFolder
 from workbench._triton.config import ConfigError, ModelConfig, parse, to_text, validate
+from workbench._triton.config.batching import shown_batching
 from workbench._triton.config.findings import raise_errors
 from workbench._triton.config.proto import is_map, is_repeated
 from workbench._triton.config.syntax import Lines, Value, outline
@@ -33,10 +34,12 @@ class DraftDoctor:
 
     def check(self, text: str) -> dict[str, Any]:
         exam = self._examine(text)
+        is_readable = exam.written is not None and exam.repaired == text
         is_complete = exam.written is not None and exam.newest is not None and not exam.errors
         return {
             "findings": [self._shown(problem) for problem in exam.problems],
             "completed": completed_lines(exam.written, exam.newest) if is_complete else None,
+            "batching": shown_batching(exam.written, exam.newest) if is_readable else None,
         }
 
     def fix(self, text: str, message: str, line: int | None, title: str) -> str:

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 from workbench._base.errors import WorkbenchError
 from workbench._triton.config import Finding, ModelConfig
 from workbench._triton.config.contract import Contract, TensorConfig
-from workbench._triton.config.findings import Fix, error, is_typo, nearest, setting
+from workbench._triton.config.findings import Fix, dims_text, error, is_typo, nearest, setting
 from workbench._triton.config.paths import keyed
+from workbench._triton.config.proto import config_type
 from workbench._triton.config.validation import MAX_FINDINGS
 from workbench._triton.tensors import format_shape
 
@@ -61,10 +62,12 @@ def _step_findings(
                 "max_batch_size",
                 setting(f"write max_batch_size: {limit}", "max_batch_size", limit),
             )
-        yield from _map_findings(step, path, member, uses)
+        yield from _map_findings(step, path, member, uses, own)
 
 
-def _map_findings(step: Step, path: str, member: Contract, uses: _Uses) -> Iterator[Finding]:
+def _map_findings(
+    step: Step, path: str, member: Contract, uses: _Uses, own: Contract
+) -> Iterator[Finding]:
     has_wrong_key = step.inputs.keys() - member.inputs.keys()  # which is then the cause
     for spec in member.inputs.values():
         if spec.name not in step.inputs and not spec.optional and not has_wrong_key:
@@ -87,8 +90,29 @@ def _map_findings(step: Step, path: str, member: Contract, uses: _Uses) -> Itera
                 yield error(
                     f"tensor '{tensor}' is {other.datatype} {format_shape(other.shape)} for "
                     f"'{owner}' but {spec.datatype} {format_shape(spec.shape)} for '{step.model}'",
-                    where,
+                    _declaration(own, other, spec) or where,
+                    *_type_fixes(own, other, spec),
                 )
+
+
+def _declaration(own: Contract, tensor: TensorConfig, wanted: TensorConfig) -> str:
+    """The field that differs from `wanted`, if the ensemble itself declares this tensor."""
+    field = "dims" if tensor.datatype == wanted.datatype else "data_type"
+    for kind, tensors in (("input", own.inputs), ("output", own.outputs)):
+        if tensors.get(tensor.name) is tensor:
+            return f"{kind}[{list(tensors).index(tensor.name)}].{field}"
+    return ""
+
+
+def _type_fixes(own: Contract, tensor: TensorConfig, wanted: TensorConfig) -> Iterator[Fix]:
+    """Never certain, as the step may be mapped to the wrong tensor."""
+    if not (path := _declaration(own, tensor, wanted)):
+        return
+    if tensor.datatype != wanted.datatype:
+        name = config_type(wanted.datatype)
+        yield setting(f"write {name}", path, name, certain=False)
+    elif dims := list(wanted.dims if own.batched else wanted.shape):
+        yield setting(f"write {dims_text('dims', dims)}", path, dims, certain=False)
 
 
 def _key_fixes(

@@ -5,6 +5,7 @@ import stat
 import time
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from workbench._base.errors import WorkbenchError
 from workbench._base.files import decode_text, explained, write_file
@@ -26,21 +27,13 @@ class StoredRevision:
 
 def read_history(folder: ModelFolder) -> list[StoredRevision]:
     """Oldest first."""
-    path = folder.path / _FILE
-    with explained(f"read {path}"):
-        content = path.read_bytes() if path.exists() else b""
-    if not content:
-        return []
     try:
-        stored = json.loads(decode_text(content))
-        if stored["version"] > _FORMAT_VERSION:
-            raise WorkbenchError(f"{path} is from a newer workbench; upgrade to use the history")
         return [
             StoredRevision(int(r["number"]), float(r["time"]), str(r["summary"]), str(r["text"]))
-            for r in stored["revisions"]
+            for r in read_hidden(folder, _FILE).get("revisions", [])
         ]
     except (ValueError, KeyError, TypeError):
-        raise WorkbenchError(f"{path} is damaged; delete it to start a new history") from None
+        raise _damaged(folder, _FILE) from None
 
 
 def record(folder: ModelFolder, texts: Iterable[str]) -> None:
@@ -57,12 +50,34 @@ def record(folder: ModelFolder, texts: Iterable[str]) -> None:
         len(revisions) > 3 and sum(len(each.text) for each in revisions) > _MAX_CHARACTERS
     ):
         del revisions[1]
-    path, config = folder.path / _FILE, folder.config_path
-    stored = {"version": _FORMAT_VERSION, "revisions": list(map(asdict, revisions))}
+    write_hidden(folder, _FILE, {"revisions": list(map(asdict, revisions))})
+
+
+def read_hidden(folder: ModelFolder, name: str) -> dict[str, Any]:
+    """What `write_hidden` stored; empty if nothing."""
+    path = folder.path / name
+    with explained(f"read {path}"):
+        content = path.read_bytes() if path.exists() else b""
+    try:
+        stored: dict[str, Any] = json.loads(decode_text(content)) if content else {}
+        if content and stored["version"] > _FORMAT_VERSION:
+            raise WorkbenchError(f"{path} is from a newer workbench; upgrade to read it")
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(folder, name) from None
+    return stored
+
+
+def write_hidden(folder: ModelFolder, name: str, content: dict[str, Any]) -> None:
+    """It gets the permissions of config.pbtxt, which may hold secrets."""
+    path, config = folder.path / name, folder.config_path
     with explained(f"write {path}"):
-        if config.exists() and not path.exists():  # a config may hold secrets
+        if config.exists() and not path.exists():
             path.touch(stat.S_IMODE(config.stat().st_mode) | stat.S_IWUSR)
-    write_file(path, json.dumps(stored, indent=1).encode())
+    write_file(path, json.dumps({"version": _FORMAT_VERSION, **content}, indent=1).encode())
+
+
+def _damaged(folder: ModelFolder, name: str) -> WorkbenchError:
+    return WorkbenchError(f"{folder.path / name} is damaged; delete it to start a new one")
 
 
 def _changed_fields(before: str, after: str) -> str:

@@ -42,7 +42,8 @@ export default definePanel("batching", (panel) => {
     messages.clear();
     setText(applied, "Applying…");
     try {
-      const { seconds } = await panel.call("configure", settings);
+      const { seconds, batching } = await panel.call("configure", settings);
+      if (!Object.keys(unsent).length) controls.set(batching);
       setText(applied, `Live in ${formatNumber(1000 * seconds)} ms, and saved in config.pbtxt.`);
     } catch (error) {
       setText(applied, "Not applied.");

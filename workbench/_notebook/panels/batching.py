@@ -79,8 +79,8 @@ class BatchingPanel(AnyModelPanel["BaseModel"]):
 
     def _on_configure(self, **settings: Any) -> State:
         # The page switches these controls off for a remote model.
-        change = cast("Model", self._model).configure(**settings)
-        return {"summary": change.summary, "seconds": change.seconds}
+        change = cast("Model", self._model)._slide(settings)
+        return {"seconds": change.seconds, "batching": self._model._panel_batching()}
 
     def _table(self) -> Table:
         title = f"Batching of {self._model.name}"

@@ -18,6 +18,7 @@ import { definePanel, latestOnly } from "./shared/panel.js";
 
 const TYPING_PAUSE_MS = 150;
 const ORIGINS = { model: "from the model", default: "default", changed: "differs here" };
+const TIME_FORMAT = { dateStyle: "medium", timeStyle: "medium" };
 const KEYS = "Ctrl+Space completes. Esc, then Tab, leaves the editor.";
 const MODIFIER = /Mac|iP/.test(navigator.platform) ? "⌘" : "Ctrl";
 
@@ -27,7 +28,9 @@ const plain = (text) => text.replace(/^\ufeff/, "").replace(/\r\n?/g, "\n");
 export default definePanel("config", (panel) => {
   let base = null; // The file that the edit began from.
   let disk = null; // The file now.
-  let reported = null; // The file in the last state, which may be older than a reply.
+  let served = null; // The config that is served, if any is.
+  let reported = null; // Those two in the last state, which may be older than a reply.
+  let stopped = null; // A text that failed its trial, and the findings.
   let timer = null;
   let untuned = {};
   let words = null; // What can be completed.
@@ -49,6 +52,12 @@ export default definePanel("config", (panel) => {
     role: "region",
     "aria-label": "The config as it would be served",
   });
+  const history = h(".wb-history", {
+    hidden: true,
+    tabindex: 0,
+    role: "region",
+    "aria-label": "Earlier configs",
+  });
   const editor = textEditor({
     label: "config.pbtxt",
     placeholder: "Empty, so the server completes it from the model file.",
@@ -63,10 +72,11 @@ export default definePanel("config", (panel) => {
       ["edit", "Edit"],
       ["diff", "Diff"],
       ["completed", "Completed"],
+      ["history", "History"],
     ],
     showView,
   );
-  const applyButton = button("Apply", () => apply(false), { kind: "primary" });
+  const applyButton = button("Apply", () => apply(), { kind: "primary" });
   const revertButton = button("Revert", () => follow(disk));
   const controls = batchingControls("oninput", (settings) => {
     Object.assign(untuned, settings);
@@ -78,6 +88,37 @@ export default definePanel("config", (panel) => {
     editor.element.hidden = view.value !== "edit";
     diff.hidden = view.value !== "diff";
     completed.hidden = view.value !== "completed";
+    history.hidden = view.value !== "history";
+    showHistory();
+  }
+
+  const showHistory = latestOnly(async () => {
+    if (history.hidden) return;
+    try {
+      const revisions = await panel.call("history");
+      const current = revisions.find(({ text }) => text === served)?.number;
+      refill(history, [revisions, current], () =>
+        revisions.length
+          ? revisions.map((each, index) => revisionRow(each, each.number === current, !index))
+          : h(".wb-placeholder", {}, "Each config that you apply is kept here."),
+      );
+    } catch (error) {
+      refill(history, error.message, (message) => note("error", message));
+    }
+  });
+
+  function revisionRow({ number, time, summary, diff }, isServed, open) {
+    const when = new Date(1000 * time).toLocaleString([], TIME_FORMAT);
+    const attributes = { kind: "small", "aria-label": `Restore ${number}`, "data-key": number };
+    const title = [h("strong", {}, number), h("span.wb-muted", {}, when), summary];
+    return h(
+      ".wb-revision",
+      {},
+      h("details", { open }, h("summary", {}, title), h(".wb-lines-changed", {}, diffLines(diff))),
+      isServed
+        ? h("span.wb-badge.wb-good", {}, "Served")
+        : button("Restore", () => restore(number), attributes),
+    );
   }
 
   async function learnWords() {
@@ -90,6 +131,7 @@ export default definePanel("config", (panel) => {
 
   function onEdit() {
     messages.clear();
+    stopped = null;
     showStatus();
     clearTimeout(timer);
     timer = setTimeout(check, TYPING_PAUSE_MS);
@@ -97,18 +139,25 @@ export default definePanel("config", (panel) => {
 
   function showStatus() {
     enable(revertButton, edited() || disk !== base);
-    refill(status, edited(), (yes) => yes && h("span.wb-badge.wb-warning", {}, "Not applied"));
-    refill(
-      conflict,
-      disk !== base,
-      (yes) =>
-        yes &&
-        note(
-          "warning",
-          "The file changed on disk while you were editing it.",
-          button("Reload from disk", () => follow(disk), { kind: "small" }),
-          button("Overwrite it", () => apply(true), { kind: "small" }),
-        ),
+    const isUnserved = served !== null && served !== disk;
+    const badge = edited() ? "Not applied" : (isUnserved || served === null) && "Not served";
+    refill(status, badge, () => badge && h("span.wb-badge.wb-warning", {}, badge));
+    const small = (label, onclick) => button(label, onclick, { kind: "small" });
+    refill(conflict, [disk !== base, isUnserved], () =>
+      disk !== base
+        ? note(
+            "warning",
+            "The file changed on disk while you were editing it. Diff shows both changes.",
+            small("Reload from disk", () => follow(disk)),
+            small("Overwrite it", () => apply({ overwrite: true })),
+          )
+        : isUnserved &&
+          note(
+            "warning",
+            "The file changed on disk, and the server still uses the config from before.",
+            small("Serve this text", () => apply()),
+            small("Show the served one", () => editor.setText(plain(served), uniqueId())),
+          ),
     );
   }
 
@@ -122,11 +171,11 @@ export default definePanel("config", (panel) => {
     try {
       const result = await panel.call("check", { text, base });
       if (text !== editor.text()) return;
-      editor.mark(result.findings);
+      editor.mark([...(stopped?.text === text ? stopped.findings : []), ...result.findings]);
       if (!tune.busy) controls.set(result.batching);
       refill(findings, result.findings, (all) => [fixAllRow(all), all.map(findingNote)]);
       refill(completed, result.completed, completedLines);
-      refill(diff, result.diff, diffLines);
+      refill(diff, result.diffs, diffSections);
     } catch (error) {
       messages.fail(error);
     }
@@ -143,13 +192,54 @@ export default definePanel("config", (panel) => {
     }
   });
 
-  async function apply(overwrite) {
+  /** Asks for a change. `again` repeats it by force, if its trial stops it. */
+  async function change(action, choice, again) {
     messages.clear();
+    const outcome = await panel.call(action, choice);
+    if (outcome.stopped) {
+      // A revision's lines are not those of the editor.
+      const placed = (line) => (action === "apply" ? line : null);
+      const all = outcome.stopped.map(({ message, line }) => {
+        return { severity: "error", message, line: placed(line), column: 1, fixes: [] };
+      });
+      stopped = { text: choice.text, findings: all };
+      const label = action === "apply" ? "Apply anyway" : "Restore anyway";
+      const text = "Not applied, because requests would fail. The model is as it was.";
+      const anyway = button(label, again, { kind: "small" });
+      messages.show(note("error", text, anyway), all.map(findingNote));
+      return;
+    }
+    stopped = null;
+    served = disk = outcome.file;
+    if (action === "apply") base = disk;
+    else if (!edited()) follow(disk);
+    messages.show(
+      note(
+        "good",
+        `Live in ${formatNumber(1000 * outcome.seconds)} ms: ${outcome.summary}`,
+        outcome.undoable && button("Undo", () => restore(null), { kind: "small" }),
+        panel.link("See it under load", "batching"),
+      ),
+      outcome.notes.map((text) => note("warning", text)),
+      choice.force && note("warning", "It was applied although its trial failed."),
+    );
+  }
+
+  async function restore(revision, force = false) {
     try {
-      const change = await panel.call("apply", { text: editor.text(), base, overwrite });
-      base = disk = change.file;
-      const text = `Live in ${formatNumber(1000 * change.seconds)} ms: ${change.summary}`;
-      messages.show(note("good", text, panel.link("See it under load", "batching")));
+      await change("restore", { revision, force }, () => restore(revision, true));
+    } catch (error) {
+      messages.fail(error);
+    }
+    showStatus();
+    check();
+    showHistory();
+  }
+
+  async function apply({ overwrite = false, force = false } = {}) {
+    try {
+      const choice = { text: editor.text(), base, overwrite, force };
+      await change("apply", choice, () => apply({ overwrite, force: true }));
     } catch (error) {
       // A conflict has its own banner, with the ways out, and findings are listed already.
       if (error.kind === "ConflictError" && disk !== base) return;
@@ -159,6 +249,7 @@ export default definePanel("config", (panel) => {
     } finally {
       showStatus();
       check();
+      showHistory();
     }
   }
 
@@ -223,22 +314,25 @@ export default definePanel("config", (panel) => {
     h("p.wb-muted", {}, `${MODIFIER}+Enter applies. ${KEYS}`),
   );
   const header = h(".wb-row", {}, fileName, status, view);
-  const frame = h(".wb-frame", {}, header, editor.element, diff, completed);
+  const frame = h(".wb-frame", {}, header, editor.element, diff, completed, history);
   const main = h(".wb-stack", {}, conflict, frame, messages.element, findings);
   fill(panel.body, h(".wb-split", {}, side, main));
   panel.signal.addEventListener("abort", () => clearTimeout(timer));
 
-  return ({ name, file, draft }) => {
+  return (state) => {
+    const { name, file, draft } = state;
     setText(fileName, `${name}/config.pbtxt`);
-    if (file === reported) return;
-    reported = disk = file;
+    if (file === reported?.file && state.served === reported.served) return;
+    [reported, disk, served] = [state, file, state.served];
     if (base === null && draft) {
       base = draft.base;
       editor.setText(plain(base));
       editor.setText(draft.text);
     } else if (base === null || (!edited() && file !== base)) follow(file);
-    else if (editor.text() === plain(file)) base = file;
+    if (editor.text() === plain(file)) base = file;
     showStatus();
+    check();
+    showHistory();
   };
 });
 
@@ -255,8 +349,12 @@ function completedLines(lines) {
   });
 }
 
+function diffSections(diffs) {
+  if (!diffs.length) return h(".wb-placeholder", {}, "The text is the same as the file.");
+  return diffs.map(([title, lines]) => [h("strong", {}, title), diffLines(lines)]);
+}
+
 function diffLines(lines) {
-  if (!lines.length) return h(".wb-placeholder", {}, "The text is the same as the file.");
   return lines.map((line) => {
     const hunk = line.match(/^@@ .* \+(\d+)/);
     if (hunk) return h(".wb-hunk", {}, `Line ${hunk[1]}`);

@@ -4,14 +4,19 @@ The page holds the text being edited and `base`, the file as it was when the edi
 """
 
 import difflib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
+from workbench._api.change import Change
 from workbench._base.display import Table
+from workbench._base.errors import WorkbenchError
 from workbench._models.doctor.editor import DraftDoctor
+from workbench._models.repository.config_draft import Draft, read_draft, replace_draft
 from workbench._notebook.panels import line_ends
 from workbench._notebook.panels.panel import ModelPanel, State
-from workbench._triton import config
-from workbench._triton.config.batching import edit_served_batching
+from workbench._server import BreakingChangeError
 
 if TYPE_CHECKING:
     from workbench._api import Model
@@ -23,21 +28,31 @@ class ConfigPanel(ModelPanel):
     _refresh_seconds = 1.0
 
     def __init__(self, model: "Model") -> None:
-        self._draft: State | None = None  # Kept for a reloaded page.
+        self._draft = read_draft(model._core.folder(model.name))
         super().__init__(model)
 
     def _describe(self) -> State:
-        return {"name": self._model.name, "file": self._model.config_text, "draft": self._draft}
+        model = self._model
+        return {
+            "name": model.name,
+            "file": model.config_text,
+            "served": model._core.served_text(model.name),
+            "draft": self._draft and self._draft._asdict(),
+        }
 
     def _on_check(self, text: str, base: str) -> State:
-        before = line_ends.plain(base)
-        self._draft = None if text == before else {"text": text, "base": base}
-        diff = difflib.unified_diff(before.split("\n"), text.split("\n"), lineterm="", n=2)
-        return {
-            **self._doctor().check(text),
-            "batching": _batching_settings(text),
-            "diff": list(diff)[2:],
-        }
+        disk, served = self._model.config_text, self._model._core.served_text(self._model.name)
+        is_saved = text in (line_ends.plain(base), line_ends.plain(disk))
+        self._keep(None if is_saved else Draft(text, base))
+        known = base if disk != base or served is None else served
+        diffs = {"Changed on disk": _diff(known, disk), "Your edit": _diff(base, text)}
+        return {**self._doctor().check(text), "diffs": [each for each in diffs.items() if each[1]]}
+
+    def _keep(self, draft: Draft | None) -> None:
+        old, self._draft = self._draft, draft
+        if draft != old:
+            with suppress(WorkbenchError):  # in a read-only folder it lasts as long as the panel
+                replace_draft(self._model._core.folder(self._model.name), old, draft)
 
     def _on_fix(self, text: str, message: str, line: int | None, title: str) -> str:
         return self._doctor().fix(text, message, line, title)
@@ -53,22 +68,52 @@ class ConfigPanel(ModelPanel):
         return DraftDoctor(core.examine, core.folder(self._model.name))
 
     def _on_tune(self, text: str, settings: State) -> str:
-        return edit_served_batching(text, self._model._status().newest, **settings)
+        return self._model._core.slide(self._model.name, text, settings)
 
-    def _on_apply(self, text: str, base: str, overwrite: bool) -> State:
+    def _on_apply(self, text: str, base: str, overwrite: bool, force: bool) -> State:
         saved = line_ends.in_form_of(base, text)
-        change = self._model.apply(saved, base=base, overwrite=overwrite)
-        self._draft = None
-        return {"file": saved, "summary": change.summary, "seconds": change.seconds}
+        apply = partial(self._model.apply, saved, base=base, overwrite=overwrite, force=force)
+        outcome = self._outcome(apply)
+        if "file" in outcome:
+            self._keep(None)
+        return outcome
+
+    def _on_history(self) -> list[State]:
+        return [
+            {
+                "number": each.number,
+                "time": each.time.timestamp(),
+                "summary": each.summary,
+                "text": each.text,
+                "diff": each.diff.splitlines()[2:],
+            }
+            for each in reversed(self._model.config_history())
+        ]
+
+    def _on_restore(self, revision: int | None, force: bool) -> State:
+        return self._outcome(partial(self._model.restore, revision, force=force))
+
+    def _outcome(self, make_change: Callable[[], Change]) -> State:
+        served = self._model._core.served_text(self._model.name)
+        try:
+            change = make_change()
+        except BreakingChangeError as error:
+            found = error.findings
+            return {"stopped": [{"message": each.message, "line": each.line} for each in found]}
+        file = self._model.config_text
+        return {
+            "file": file,
+            "summary": change.summary,
+            "seconds": change.seconds,
+            "notes": change.notes,
+            "undoable": bool(change.diff) or served not in (None, file),
+        }
 
     def _table(self) -> Table:
         lines = line_ends.plain(self._model.config_text).splitlines()
         return Table(["Line", f"{self._model.name}/config.pbtxt"], list(enumerate(lines, 1)))
 
 
-def _batching_settings(text: str) -> State | None:
-    """What the sliders show for a config's text; None if it cannot be read."""
-    try:
-        return config.batching_of(config.parse(text))
-    except config.ConfigError:
-        return None
+def _diff(before: str, after: str) -> list[str]:
+    old, new = (line_ends.plain(text).split("\n") for text in (before, after))
+    return list(difflib.unified_diff(old, new, lineterm="", n=2))[2:]

@@ -57,7 +57,9 @@ class Changes:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._batching_edits: dict[str, BatchingEdits] = {}
+        # The latest edits of each model's file and of its draft. Either may carry on the other.
+        self._file_edits: dict[str, BatchingEdits] = {}
+        self._draft_edits: dict[str, BatchingEdits] = {}
 
     @contextmanager
     def changing(self, *names: str) -> Iterator[None]:
@@ -113,13 +115,36 @@ class Changes:
 
     def configure(self, name: str, settings: Mapping[str, Any], by_slider: bool) -> Applied:
         base = self._runtime.folder(name).read_config() or ""
-        served, edits = self._runtime.entry(name).served, self._batching_edits.get(name)
-        if edits is None or edits.text != base:
-            edits = BatchingEdits.of(base, served[max(served)].config if served else None)
-        edits = edits.then(settings, by_slider=by_slider)
-        applied = self.apply_batching({name: Edit(edits.text, base)})[name]
-        self._batching_edits[name] = edits
+        entry = self._runtime.entry(name)
+        edits = self._edits_ending_in(name, base).then(settings, by_slider=by_slider)
+        edit = Edit(edits.text, base)
+        if base == entry.written_text or not entry.served:
+            applied = self.apply_batching({name: edit})[name]
+        else:  # an edit that was made on disk comes along
+            try:
+                applied = self.apply(name, edit, force=False)
+            except BreakingChangeError as error:
+                error.way_ahead = f"take in the edited file with server.load({name!r})"
+                raise
+        self._file_edits[name] = edits
         return applied
+
+    def slide(self, name: str, text: str, settings: Mapping[str, Any]) -> str:
+        """A draft after its sliders have moved. Nothing is applied."""
+        edits = self._edits_ending_in(name, text).then(settings, by_slider=True)
+        self._draft_edits[name] = edits
+        return edits.text
+
+    def _edits_ending_in(self, name: str, text: str) -> BatchingEdits:
+        for edits in (self._file_edits.get(name), self._draft_edits.get(name)):
+            if edits and edits.text == text:
+                return edits
+        entry = self._runtime.entry(name)
+        config = served[max(served)].config if (served := entry.served) else None
+        if text != entry.written_text:
+            with suppress(WorkbenchError):
+                config = self._plan(name, text)[-1].source.config
+        return BatchingEdits.of(text, config)
 
     def load_added(self, name: str, before: Stored, force: bool) -> list[str]:
         """Serve a version that has just been stored, or take it out again if it breaks anything."""

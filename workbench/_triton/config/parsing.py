@@ -2,9 +2,12 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,7 +26,7 @@ from workbench._triton.config.findings import (
     nearest,
     respelling,
 )
-from workbench._triton.config.proto import INTEGER_RANGES, ModelConfig, is_repeated
+from workbench._triton.config.proto import INTEGER_RANGES, ModelConfig, is_map, is_repeated
 from workbench._triton.config.syntax import (
     BOM,
     COMMENT,
@@ -32,14 +35,17 @@ from workbench._triton.config.syntax import (
     MAX_SYNTAX_FINDINGS,
     STRING,
     Field,
+    Token,
     Value,
     check_size,
     error_at,
     outline,
     position,
+    tokenize,
 )
 
 _MAX_TRIED_CHARACTERS = 50_000  # a longer text is not read again for each possible fix
+_MAX_TRIED_OPENERS = 12
 _BELONGS = "; it belongs"
 _ESCAPE = re.compile(r"\\(?:[abfnrtv\\?'\"0-7]|x[0-9a-fA-F]|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})")
 # Triton reads "- 1" as a number and Python's parser does not. Strings and comments are passed over.
@@ -82,7 +88,7 @@ def parse(text: str, file: object = "") -> ModelConfig:
     try:
         findings = _schema_faults(text)
     except ConfigError as failure:
-        findings = [_with_best_fix(text, finding) for finding in failure.findings]
+        findings = _missing_opener(text) or [_with_best_fix(text, f) for f in failure.findings]
     if findings:
         raise ConfigError(findings, file)
     plain = _SPACED_SIGN.sub(lambda match: match[1] or "-", text.removeprefix(BOM))
@@ -113,6 +119,44 @@ def _with_best_fix(text: str, finding: Finding) -> Finding:
             return replace(finding, _fixes=[replace(fix, certain=True)])
         best = replace(best, certain=False) if fix is finding._fixes[0] else best
     return replace(finding, _fixes=[best])
+
+
+def _missing_opener(text: str) -> list[Finding]:
+    """If one closing bracket is left over, the place where its opener makes the text readable."""
+    try:
+        tokens = [each for each in tokenize(text) if each.kind != "comment"]
+    except ConfigError:
+        return []
+    counts, tried = Counter(each.text for each in tokens), []
+    for opener, closer in ("[]", "{}") if len(text) <= _MAX_TRIED_CHARACTERS else ():
+        places = _opener_places(tokens, opener) if counts[closer] == counts[opener] + 1 else ()
+        for token in islice(places, _MAX_TRIED_OPENERS):
+            splice = Splice(token.end, token.end, f" {opener}")
+            with suppress(ConfigError):
+                faults = _schema_faults(splices.apply(text, [splice]))
+                fix = Fix(f"add '{opener}' on line {position(text, token.start)[0]}", [splice])
+                message = f"a '{opener}' is missing after '{brief(token.text)}'; add it"
+                tried.append((len(faults), error_at(text, token.start, message, "", fix)))
+    return [min(tried, key=itemgetter(0))[1]] if tried else []
+
+
+def _opener_places(tokens: list[Token], opener: str) -> Iterator[Token]:
+    """The tokens that the schema would let this opener follow, and that it does not follow."""
+    fields = [field for _, field in _all_fields()]
+    if opener == "[":
+        names = {field.name for field in fields if is_repeated(field) and not is_map(field)}
+    else:
+        names = {field.name for field in fields if field.message_type is not None}
+    for index, (token, following) in enumerate(pairwise(tokens)):
+        name = tokens[index - 1] if token.text == ":" else token
+        starts_field = following.kind == "word" and tokens[index + 2].text in (":", "[", "{")
+        if opener == "[":
+            fits = name.text in names and following.text not in (":", "[")
+        else:
+            starts_item = token.text == "[" or (token.text, tokens[index - 1].text) == (",", "}")
+            fits = (name.text in names or starts_item) and (starts_field or following.text == "}")
+        if fits:
+            yield token
 
 
 def unknown_field(name: str, block: Any, where: str) -> str:

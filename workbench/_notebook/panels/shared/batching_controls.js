@@ -53,7 +53,8 @@ export function batchingControls(when, onEdit) {
     instances.set(settings.instance_count ?? 1);
     showChips(settings.preferred_batch_size ?? []);
   }
-  set({});
+  showChips([]);
+  for (const each of [delay, maximum, instances]) each.set(each.get());
   return {
     element,
     /** Null, for a config that cannot be read, switches the controls off. */

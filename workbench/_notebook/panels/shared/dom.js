@@ -92,16 +92,18 @@ export function segmented(label, options, onchange = () => {}) {
   });
 }
 
-/** A slider over a list of `steps`. `set(value)` shows any value, at the nearest step. */
-export function slider(label, steps, format, { oninput, onchange } = {}) {
+/** A slider over a list of steps. A value that is `set` becomes one, so it can be gone back to. */
+export function slider(label, usual, format, { oninput, onchange } = {}) {
+  let steps = usual;
   const input = h("input.wb-range", { type: "range", id: uniqueId(), max: steps.length - 1 });
   const readout = h("span.wb-readout");
   let current = steps[0];
   let held = false;
   const show = (value) => {
-    const distances = steps.map((step) => Math.abs(step - value));
+    if (!steps.includes(value)) steps = [...usual, value].sort((a, b) => a - b);
     current = value;
-    input.value = distances.indexOf(Math.min(...distances));
+    input.max = steps.length - 1;
+    input.value = steps.indexOf(value);
     input.ariaValueText = readout.textContent = format(value);
     input.style.setProperty("--wb-filled", `${(100 * input.value) / input.max}%`);
   };
