@@ -14,12 +14,14 @@ from workbench._api.model import Model
 from workbench._base.errors import LoadError
 from workbench._models.adding import sources
 from workbench._models.adding.functions import learn_function
-from workbench._models.adding.wiring import Member, Tensor, Wiring, check_replaceable
+from workbench._models.adding.generated import check_replaceable
+from workbench._models.adding.wiring import Member, Tensor, Wiring
 from workbench._models.backends.function import ArrayFunction, FunctionBackend
 from workbench._triton.config import config_for, parse
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import quoted
-from workbench._triton.samples import sample_shape, sample_tensor
+from workbench._triton.data_sets import is_request_list
+from workbench._triton.samples import sample_input, sample_shape, usual_dims
 from workbench._triton.tensors import Array, Signature, Tensors, TensorSpec, as_array
 
 if TYPE_CHECKING:
@@ -52,12 +54,9 @@ def add_pipeline(
 
 
 class _Builder:
-    def __init__(
-        self, server: "Server", name: str, steps: Sequence[object], example: object
-    ) -> None:
+    def __init__(self, server: "Server", name: str, steps: Sequence[object], example: Any) -> None:
         self._server, self._name = server, name
-        is_list = isinstance(example, list) and example and isinstance(example[0], Mapping)
-        self._examples: list[Any] = example if is_list else [example]  # type: ignore[assignment]
+        self._examples = list(example) if is_request_list(example) else [example]
         self._members: list[Member] = []
         self._contracts: dict[Member, Contract] = {}
         self._calls: dict[Member, Any] = {}
@@ -69,7 +68,7 @@ class _Builder:
     def add(self, wires: Mapping[str, str], outputs: Mapping[str, str]) -> list[str]:
         core, name = self._server._core, self._name
         if name in self._server:
-            check_replaceable(core.folder(name))
+            check_replaceable(core.folder(name), "add_pipeline")
         wiring = self._wiring = Wiring(self._members, wires, outputs)
         given = list(self._examples[0]) if isinstance(self._examples[0], Mapping) else []
         for member in self._members:
@@ -92,7 +91,7 @@ class _Builder:
             self._server._export_notes[member.model] = added
             self._contracts[member] = core.served(member.model).contract
         served = {member.model: contract for member, contract in self._contracts.items()}
-        return [*notes, *core.add_pipeline(name, wiring.config(name, served), list(served))]
+        return [*notes, *core.add_generated(name, wiring.config(name, served), list(served))]
 
     def _member(self, step: Any) -> Member:
         step, version = step if isinstance(step, tuple) and len(step) == 2 else (step, None)
@@ -180,8 +179,9 @@ class _Builder:
         elif spec := tensor.spec:
             if spec.optional:
                 return None
-            shape = sample_shape(spec, _SAMPLE_ROWS, _SAMPLE_SIZE)
-            self._values[tensor] = sample_tensor(np.random.default_rng(0), spec.datatype, shape)
+            usual = replace(spec, shape=(*spec.shape[: spec.batched], *usual_dims(spec, spec.dims)))
+            shape = sample_shape(usual, _SAMPLE_ROWS, _SAMPLE_SIZE)
+            self._values[tensor], _ = sample_input(np.random.default_rng(0), spec, shape)
         else:
             raise LoadError(
                 f"a function reads the pipeline's input '{tensor.name}', so example= must hold it, "

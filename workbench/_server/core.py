@@ -18,8 +18,8 @@ from workbench._base.collector import no_full_collections
 from workbench._base.errors import LoadError
 from workbench._base.frameworks import importing_frameworks
 from workbench._models.adding.functions import forget_functions, store_function
+from workbench._models.adding.generated import TEMPORARY
 from workbench._models.adding.sources import store_file
-from workbench._models.adding.wiring import TEMPORARY
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._models.backends.function import ArrayFunction
 from workbench._models.backends.python.backend import LogLine
@@ -238,11 +238,16 @@ class ServerCore:
             forget_functions(folder, functions, keep=runtime.entry(name).served)
         return notes
 
-    def add_pipeline(self, name: str, text: str, members: Sequence[str]) -> list[str]:
-        """Serve an ensemble's config, in place of any earlier pipeline's. Says what was done."""
+    def add_generated(
+        self, name: str, text: str, members: Sequence[str], code: bytes | None = None
+    ) -> list[str]:
+        """Serve an ensemble of `members`, or the `code` of a model.py that calls them.
+
+        If the model exists, only its config is replaced. Says what was done.
+        """
         catalog = self._runtime.catalog
         with self._changes.changing(name):
-            # A function ends with the server, so an ensemble that needs one must not be stored.
+            # A function ends with the server, so a model that needs one must not be stored.
             is_temporary = any(catalog.scratch.model(each).exists for each in (name, *members))
             folder = catalog.function_folder(name) if is_temporary else catalog.destination(name)
             notes = [TEMPORARY] if is_temporary else []
@@ -251,6 +256,8 @@ class ServerCore:
             else:
                 with folder.new_version() as staged:
                     staged.config = text
+                    if code:
+                        (staged.path / "model.py").write_bytes(code)
                 self._runtime.load(name)
         return notes
 

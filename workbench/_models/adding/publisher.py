@@ -290,6 +290,4 @@ class _Publisher:
 def _verdict(agreement: Agreement) -> str:
     if not agreement.compared:
         return "It loads; its answers were not compared with a live model's."
-    difference = agreement.max_difference
-    closeness = f"to within {difference:.0e}" if difference else "exactly"
-    return f"On the test inputs it answers as the live model does, {closeness}."
+    return f"On the test inputs it answers as the live model does, {agreement.closeness}."

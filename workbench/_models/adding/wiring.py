@@ -11,18 +11,17 @@ Each input of a step reads, in this order of preference:
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from workbench._base.errors import ConflictError, LoadError
+from workbench._base.errors import LoadError
+from workbench._models.adding.generated import header
 from workbench._models.loading.ensemble_steps import shapes_agree
-from workbench._models.repository import ModelFolder
 from workbench._triton.config import ModelConfig, to_text
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import quoted
 from workbench._triton.config.proto import config_type
 from workbench._triton.tensors import format_shape
 
-TEMPORARY = "It is not stored in the repository, as a function lasts only as long as the server."
-_HEADER = "# Written by add_pipeline. While this line is here, it may replace this file.\n"
 _MAPS = "\n# In each map, the key is the step's own tensor and the value is the ensemble's.\n"
 
 
@@ -213,9 +212,9 @@ class Wiring:
         outputs, size = self.outputs(), _max_batch_size(served.values())
         config = ModelConfig()
 
-        def declare(listed: object, name: str, spec: TensorConfig) -> None:
+        def declare(listed: Any, name: str, spec: TensorConfig) -> None:
             dims = spec.shape[bool(size) :]
-            listed.add(name=name, data_type=config_type(spec.datatype), dims=dims)  # type: ignore[attr-defined]
+            listed.add(name=name, data_type=config_type(spec.datatype), dims=dims)
 
         for own, tensor in self.inputs.items():
             readers = [
@@ -243,16 +242,8 @@ class Wiring:
                     names[tensor] = tensor.name if is_free else tensor.names[0]
                 if tensor in names:
                     step.output_map[tensor.name] = names[tensor]
-        head = to_text(ModelConfig(name=name, platform="ensemble"))
-        return f"{_HEADER}{head}max_batch_size: {size}\n{to_text(config)}{_MAPS}{to_text(steps)}"
-
-
-def check_replaceable(folder: ModelFolder) -> None:
-    """A pipeline may replace only an earlier one, since anything else is the user's own work."""
-    if not (folder.read_config() or "").startswith(_HEADER.strip()):
-        raise ConflictError(
-            f"'{folder.name}' is a model that add_pipeline did not write; choose another name"
-        )
+        head = header("add_pipeline") + to_text(ModelConfig(name=name, platform="ensemble"))
+        return f"{head}max_batch_size: {size}\n{to_text(config)}{_MAPS}{to_text(steps)}"
 
 
 def _max_batch_size(members: Iterable[Contract]) -> int:

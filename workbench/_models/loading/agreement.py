@@ -34,6 +34,10 @@ class Agreement:
     compared: set[str] = field(default_factory=set)  # the outputs whose values were compared
     unchecked: set[str] = field(default_factory=set)  # those that were random, or only NaN
 
+    @property
+    def closeness(self) -> str:
+        return f"to within {self.max_difference:.0e}" if self.max_difference else "exactly"
+
 
 def check_agreement(
     original: Run,

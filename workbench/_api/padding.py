@@ -1,0 +1,161 @@
+"""`Model.pad`: checks that padding leaves a model's answers alone, and serves the padding step."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from workbench._base.errors import RequestError, UnsupportedError, WorkbenchError
+from workbench._base.ranges import whole_number
+from workbench._models.adding import padding_step
+from workbench._models.adding.generated import check_replaceable, header
+from workbench._models.adding.padding_step import Padder
+from workbench._models.loading.agreement import DisagreementError, check_agreement
+from workbench._server import ServedModel
+from workbench._triton.casting import cast
+from workbench._triton.config import ModelConfig, batching_of, edit_batching, to_text
+from workbench._triton.config.contract import Contract, TensorConfig
+from workbench._triton.config.findings import quoted
+from workbench._triton.data_sets import DataSet, requests_of
+from workbench._triton.samples import role_of, sample_input, sample_shape
+from workbench._triton.tensors import Tensors
+
+if TYPE_CHECKING:
+    from workbench._api.model import Model
+
+_SAMPLE_LENGTHS = (3, 7, 16)
+_MOST_CHECKED, _MAX_LENGTH = 8, 1 << 24
+_LONG_DELAY = 1000  # microseconds
+
+
+def add_padding(
+    model: "Model", name: str, to: int | str, inputs: DataSet, values: Mapping[str, float]
+) -> list[str]:
+    """Serve the step as `name`. Returns a few sentences on what was done."""
+    served = model._served(None)
+    contract = served.contract
+    _check_paddable(served)
+    if name in model._server:
+        check_replaceable(model._core.folder(name), "pad")
+    if name == model.name:
+        raise RequestError(f"the step calls '{name}', so it needs a name of its own")
+    length = (
+        0 if to == "longest" else whole_number('to, unless it is "longest",', to, 1, _MAX_LENGTH)
+    )
+    if not isinstance(values, Mapping):
+        raise RequestError("values must be a dict by input name, as in {'input_ids': 50256}")
+    fill = {key: cast(key, contract.input(key).datatype, v).item() for key, v in values.items()}
+    axes = {key: _free_axes(spec) for key, spec in contract.inputs.items()}
+    padder = Padder(model.name, length, axes, {}, fill)
+    requests = _test_requests(contract, padder, inputs)
+    answers = {size: model.infer(request) for size, request in requests.items()}
+    padder.outputs = {
+        key: [
+            axis
+            for axis in _free_axes(spec)
+            if all(answer[key].shape[axis] == size for size, answer in answers.items())
+        ]
+        for key, spec in contract.outputs.items()
+    }
+    notes = [_check_answers(model, padder, requests)]
+    delay = served.config.dynamic_batching.max_queue_delay_microseconds
+    if delay >= _LONG_DELAY:
+        notes.append(
+            f"A batch waits up to {delay:,} µs here, and again in '{model.name}'; set that "
+            "model's max_queue_delay_microseconds to 0."
+        )
+    text, code = _config(name, served, padder), Path(padding_step.__file__).read_bytes()
+    return [*notes, *model._core.add_generated(name, text, [model.name], code)]
+
+
+def _free_axes(spec: TensorConfig) -> list[int]:
+    return [axis for axis, size in enumerate(spec.shape) if axis and size == -1]
+
+
+def _check_paddable(served: ServedModel) -> None:
+    name = served.config.name
+    if served.decoupled or served.config.HasField("sequence_batching"):
+        raise UnsupportedError(f"'{name}' streams or keeps sequences, so it cannot be padded")
+    if served.contract.max_batch_size < 2:
+        raise RequestError(
+            f"'{name}' does not batch, so padding would gain nothing; see its notices, or call "
+            "configure(max_batch_size=32) first"
+        )
+    if not any(map(_free_axes, served.contract.inputs.values())):
+        steps = quoted(step.model for step in served.steps)
+        advice = f"; call pad() on one of its steps, {steps}" if served.steps else ""
+        raise RequestError(f"no input of '{name}' has a -1 in its dims, so none varies{advice}")
+
+
+def _test_requests(contract: Contract, padder: Padder, inputs: DataSet) -> dict[int, Tensors]:
+    """One row for each of a few lengths, from the shortest to the longest."""
+    if inputs is None:
+        if not any(role_of(spec) == "mask" for spec in contract.inputs.values()):
+            raise RequestError(
+                f"'{contract.model}' takes no mask, so only real data can show that padding leaves "
+                "its answers alone; give some of different lengths as inputs="
+            )
+        random, specs = np.random.default_rng(0), contract.inputs.values()
+        requests = [
+            {s.name: sample_input(random, s, sample_shape(s, 1, length))[0] for s in specs}
+            for length in _SAMPLE_LENGTHS
+        ]
+    else:
+        requests = requests_of(contract, inputs)
+    by_length = {length: each for each in requests if (length := padder.length_of(each))}
+    if len(by_length) < 2:
+        raise RequestError(
+            "inputs must have at least two lengths. A request has a length if all its variable "
+            "axes are of one size"
+        )
+    lengths = sorted(by_length)
+    chosen = [lengths[round(at)] for at in np.linspace(0, len(lengths) - 1, _MOST_CHECKED)]
+    return {size: {key: rows[:1] for key, rows in by_length[size].items()} for size in chosen}
+
+
+def _check_answers(model: "Model", padder: Padder, requests: Mapping[int, Tensors]) -> str:
+    longest = requests[max(requests)]
+
+    def padded(request: Tensors) -> Tensors:
+        has_same_inputs = request.keys() == longest.keys()
+        return padder.answer([request, longest if has_same_inputs else request], alone)[0]
+
+    def alone(request: Tensors) -> Tensors:
+        return dict(model.infer(request))
+
+    try:
+        agreement = check_agreement(alone, padded, requests.values())
+    except DisagreementError as error:
+        raise RequestError(
+            f"nothing was added, as padding changes the answers of '{model.name}': output {error}. "
+            "The model must take a mask and use it. If it needs other padding than 0, give that as "
+            "in values={'input_ids': tokenizer.pad_token_id}"
+        ) from None
+    except WorkbenchError as error:
+        size = max(padder.length, *requests)
+        raise RequestError(f"'{model.name}' fails on a batch padded to {size}: {error}") from None
+    if agreement.unchecked:
+        raise RequestError(
+            f"nothing was added, as {quoted(sorted(agreement.unchecked))} is random or NaN, so "
+            "padded answers cannot be checked; give inputs= that have a definite answer"
+        )
+    return (
+        f"At {len(requests)} lengths from {min(requests)} to {max(requests)}, padded answers equal "
+        f"unpadded ones, {agreement.closeness}."
+    )
+
+
+def _config(name: str, served: ServedModel, padder: Padder) -> str:
+    config = ModelConfig(name=name, backend="python")
+    config.max_batch_size = served.contract.max_batch_size
+    for tensor in served.config.input:
+        own = config.input.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+        own.optional, own.allow_ragged_batch = tensor.optional, -1 in tensor.dims
+    for tensor in served.config.output:
+        config.output.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    config.instance_group.add(kind="KIND_CPU", count=max(1, len(served.placements)))
+    config.parameters["PADDING"].string_value = json.dumps(vars(padder))
+    batching = batching_of(served.config) | {"instance_count": None}
+    return header("pad") + edit_batching(to_text(config), **batching)
