@@ -86,7 +86,8 @@ MEMBERS = {
     "_notebook.panels:StepperPanel": "stepper",
     "_notebook.panels:TrainPanel": "training",
     "mnist:Digits": "train_images train_labels test_images test_labels source notices",
-    "mnist:Training": f"{JOB} stage progress history accuracy confusion notices previous train_again",
+    "mnist:Training": f"""{JOB} stage progress history accuracy confusion notices previous
+        train_again""",
 }
 TOP = """CostCurve Model Server WorkbenchError check_inputs compare compare_answers connect mnist
     read serve serve_on_ray"""

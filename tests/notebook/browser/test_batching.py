@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 from playwright.sync_api import expect
 
@@ -24,6 +26,16 @@ def test_the_charts_move_under_load_and_mark_a_change(lab, open_tab, mnist, scre
     wait_until(throughput, "plot.layout.annotations.at(-1).x < -1.5")
     expect(throughput.locator(".shapelayer path")).to_have_count(1)
     screenshot("batching")
+
+    latency = panel.locator('[data-chart="Latency"]')
+    panel.get_by_label("Concurrent clients").fill("1")
+    wait_until(latency, "plot.layout.annotations?.at(-1)?.hovertext === '2 clients over HTTP'")
+    wait_until(
+        latency,
+        """[-1, 1].every((side) => plot.data[0].x.some((x, at) =>
+          plot.data[0].y[at] && side * (x - plot.layout.annotations.at(-1).x) > 0))""",
+    )
+    expect(latency).to_contain_text("at the client")
 
     # Changes in quick succession each get a line, and only the last a label.
     lab.execute("for delay in (1, 2, 3): mnist.configure(max_queue_delay_microseconds=delay)")
@@ -63,3 +75,33 @@ def test_charts_and_edits_survive_a_reload_and_follow_the_theme(lab, open_tab, m
     lab.set_theme("Dark")
     wait_until(throughput, f"plot.layout.font.color !== {light!r}")
     lab.set_theme("Light")
+
+
+def test_the_timeline_prints_no_label_of_a_change_over_another(lab):
+    lab.page.evaluate("""() => {
+      const { prototype } = CanvasRenderingContext2D, { fillText } = prototype;
+      window.labels = new Map();
+      const { clearRect } = prototype;
+      window.stopWatching = () => Object.assign(prototype, { fillText, clearRect });
+      prototype.clearRect = function (...box) {
+        if (this.canvas === labels.canvas) labels.clear();
+        clearRect.apply(this, box);
+      };
+      prototype.fillText = function (text, x, y) {
+        if (/^delay 70\\d/.test(text)) labels.set(text, [x, x + this.measureText(text).width]);
+        if (labels.has(text)) labels.canvas = this.canvas;
+        fillText.call(this, text, x, y);
+      };
+    }""")
+    output = lab.run(
+        "labelled = server.add('labelled', lambda x: x, example=[[1.0]])\n"
+        "for delay in (700, 701, 702, 703):\n"
+        "    labelled.configure(max_queue_delay_microseconds=delay); labelled.infer([[1.0]])\n"
+        "import time; time.sleep(0.5); labelled.infer([[1.0]])\n"
+        "labelled.trace().timeline()"
+    )
+    output.get_by_role("button", name="All").click()
+    lab.page.wait_for_function("labels.has('delay 703 µs')")
+    spans = sorted(lab.page.evaluate("stopWatching(), [...labels.values()]"))
+    assert all(left[1] < right[0] for left, right in pairwise(spans))
+    lab.execute("server.unload('labelled')")

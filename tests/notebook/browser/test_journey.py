@@ -96,8 +96,11 @@ def test_the_keyboard_alone_reaches_a_prediction(lab, open_tab):
     open_tab("Config")
     cells = lab.cell_count()
     # "b" and "x" would add and cut cells if they reached the notebook.
-    for key in ["b", "x", "ArrowRight", "Tab", "Tab", "Tab", "Tab", "Enter"]:
+    for key in ["b", "x", "ArrowRight", "Tab", "Tab", "Tab", "Tab"]:
         lab.page.keyboard.press(key)
+    if lab.page.get_by_text("Running on the CPU").count():  # its details are one more stop
+        lab.page.keyboard.press("Tab")
+    lab.page.keyboard.press("Enter")
     expect(draw.get_by_role("button", name="Sample digit")).to_be_focused()
     expect(draw.locator(".wb-digit")).not_to_have_text("?")
     assert lab.cell_count() == cells
@@ -108,7 +111,7 @@ def test_train_export_and_draw(lab, open_tab, screenshot):
     screenshot("train-empty")
     train.get_by_label("MNIST folder").fill("no such folder")
     press(train, "Start training")
-    expect(train.locator(".wb-error")).to_contain_text("not a folder")
+    expect(train.locator(".wb-error")).to_contain_text("MNIST folder is")
     train.get_by_label("MNIST folder").fill("")
     press(train, "Start training")
     expect(train.get_by_role("table", name="Confusion matrix")).to_be_visible()

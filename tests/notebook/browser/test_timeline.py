@@ -164,6 +164,9 @@ def test_marked_runs_are_marked_in_the_charts_and_the_table(lab, screenshot):
     plot = chart.locator(".js-plotly-plot")
     assert plot.evaluate("plot => plot.data[0].marker.symbol") == ["circle", "x"]
     expect(panel.locator('[data-chart="Latency distribution"]')).to_contain_text("dashed = shared")
+    expect(panel).to_contain_text("2 requests failed in before.")
+    expect(panel.locator("td.wb-failed")).to_have_text(["1", "1"])
+    expect(panel.locator("td.wb-name")).to_contain_text("demo v3")
     screenshot("marked-runs", panel)
 
 
@@ -181,8 +184,11 @@ def test_runs_are_overlaid_renamed_saved_and_opened(lab, open_tab, quiet, screen
     name.press("Enter")
     expect(panel.get_by_label("Name of before")).to_be_visible()
     panel.get_by_role("button", name="Open").click()
+    expect(panel).to_contain_text("are here already")
+    lab.execute("quiet.benchmark([1, 4], seconds=0.1, warmup=0, name='<b>first').result()")
     expect(chart.locator(".scatterlayer .point")).to_have_count(4)
     expect(panel.locator('[data-chart="Latency distribution"] .js-line')).to_have_count(2)
+    expect(chart.locator(".wb-legend span")).to_have_text(["before", "<b>first"])
     screenshot("runs")
 
     panel.get_by_role("button", name="Remove before").click()

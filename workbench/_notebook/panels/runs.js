@@ -13,7 +13,7 @@ import {
   setOptions,
   setText,
 } from "./shared/dom.js";
-import { formatNumber, withMarks } from "./shared/format.js";
+import { countOf, formatNumber, withMarks } from "./shared/format.js";
 import { notReady } from "./shared/not_ready.js";
 import { definePanel } from "./shared/panel.js";
 
@@ -23,6 +23,7 @@ const FIGURES = [
   ["p50 ms", "p50"],
   ["p99 ms", "p99"],
   ["Mean batch", "mean_batch_size"],
+  ["Failed", "errors"],
 ];
 
 export default definePanel("runs", (panel) => {
@@ -47,13 +48,31 @@ export default definePanel("runs", (panel) => {
     measure.update(state);
     files.update(state);
     results.hidden = !lines.length;
-    refill(failure, state.failure, (error) => error && note("error", error));
+    refill(failure, [state.failure, state.dropped, lines], () => [
+      state.failure && note("error", state.failure),
+      failedNote(lines),
+      state.dropped > 0 &&
+        note(
+          "info",
+          `${countOf(state.dropped, "older run")} made way, as ${state.kept} measured runs are ` +
+            "kept. Save writes those that are here to a file.",
+        ),
+    ]);
     refill(instead, [results.hidden, model], () => results.hidden && noRunsYet(panel, state));
     refill(table, lines, () => runsTable(lines, act));
     refill(reasons, lines, () => markNotes(lines));
     charts.update(state);
   };
 });
+
+function failedNote(lines) {
+  const failed = (points) => points.reduce((sum, point) => sum + point.errors, 0);
+  const texts = lines
+    .filter(({ points }) => failed(points))
+    .map(({ name, points }) => `${countOf(failed(points), "request")} failed in ${name}.`);
+  const caveat = "The charts show only the requests that succeeded.";
+  return texts.length > 0 && note("warning", [...texts, caveat].join(" "));
+}
 
 function noRunsYet(panel, { model, levels }) {
   if (!model) return emptyState("No runs", "Open a saved file to see its runs here.");
@@ -68,18 +87,26 @@ function noRunsYet(panel, { model, levels }) {
 
 function measureControls(act) {
   let running = false;
-  const name = h("input.wb-input", { "aria-label": "Name", placeholder: "Name (optional)" });
+  const name = h("input.wb-input", { "aria-label": "Name", placeholder: "Name", size: 12 });
+  const seconds = h("input.wb-input", {
+    type: "number",
+    min: 1,
+    "aria-label": "Seconds",
+    placeholder: "Seconds",
+    title: "For each number of clients. Left empty, each runs until its figures settle",
+    style: "width: 90px",
+  });
   const toggle = button(
     "Measure",
     async () => {
-      await (running ? act("stop") : act("measure", { name: name.value }));
+      await (running ? act("stop") : act("measure", { name: name.value, seconds: seconds.valueAsNumber || null }));
       name.value = "";
     },
     { kind: "primary" },
   );
   const bar = progressBar("Measuring");
   const doing = h("span.wb-muted", { role: "status" });
-  const element = h(".wb-row", {}, toggle, name, doing);
+  const element = h(".wb-row", {}, toggle, name, seconds, doing);
   return {
     element,
     progress: bar.element,
@@ -104,7 +131,12 @@ function fileControls(act, messages) {
     });
   const savers = [saver("Save", "run"), saver("Export CSV", "csv")];
   const choice = h("select.wb-input", { "aria-label": "Saved file", style: "max-width: 200px" });
-  const open = button("Open", () => act("open", { name: choice.value }));
+  const open = button("Open", async () => {
+    const name = choice.value;
+    const added = await act("open", { name });
+    if (added === 0) messages.show(note("info", `The runs of ${name} are here already.`));
+    if (added) messages.show(note("good", `Opened ${countOf(added, "run")} from ${name}.`));
+  });
   return {
     element: h(".wb-row", {}, savers, choice, open),
     update({ lines, files }) {
@@ -130,8 +162,9 @@ function markKey(sign, points) {
 
 function overlayCharts(panel) {
   let state = null;
-  const frontier = chart(panel, "Latency against throughput", { empty: "", height: 210 });
-  const spread = chart(panel, "Latency distribution", { empty: "", height: 210 });
+  const options = { empty: "", height: 210, legendFrom: 1 };
+  const frontier = chart(panel, "Latency against throughput", options);
+  const spread = chart(panel, "Latency distribution", options);
   const measures = ["p99", "p50", "mean"].map((key) => [key, key]);
   const measure = segmented("Latency", measures, draw);
   const level = h("select.wb-input", { "aria-label": "Traffic", onchange: draw });
@@ -148,7 +181,7 @@ function overlayCharts(panel) {
     const layout = { hovermode: "closest" };
     const isMarked = (point) => point.marks.length > 0;
     const all = lines.flatMap(({ points }) => points);
-    frontier.setSubtitle(markKey("✕", all) ?? "lower and further right is better");
+    frontier.setSubtitle(markKey("✕", all) ?? "lower right is better");
     frontier.draw(plotly, {
       series: lines.map(({ name, points }, index) => ({
         ...styled(name, index),
@@ -231,13 +264,18 @@ function runsTable(lines, act) {
         {},
         at === 0 && h("td.wb-name", { rowspan }, nameCell(line, index, act)),
         h("td", {}, point.traffic, badges(point)),
-        FIGURES.map(([, key]) => h("td.wb-figure", {}, formatNumber(point[key]) ?? "–")),
+        FIGURES.map(([, key]) => figureCell(point, key)),
         at === 0 && h("td", { rowspan }, remove),
       ),
     );
     return h("tbody", {}, rows);
   };
   return h("table.wb-table", {}, h("thead", {}, header), lines.map(body));
+}
+
+function figureCell(point, key) {
+  const failed = key === "errors" && point.errors > 0;
+  return h(failed ? "td.wb-figure.wb-failed" : "td.wb-figure", {}, formatNumber(point[key]) ?? "–");
 }
 
 function badges({ marks, notices }) {
@@ -273,9 +311,9 @@ function nameCell({ name, points }, index, act) {
     Object.assign(input, { value: name, readOnly: false });
   }
   const swatch = h("span.wb-swatch", { style: `--wb-key: var(--wb-series-${lineColor(index)})` });
-  const { batching } = points[0];
+  const models = [...new Set(points.map((point) => point.model))].join(", ");
   return [
     h(".wb-spread", {}, swatch, input),
-    batching && h("p.wb-muted", {}, batching),
+    h("p.wb-muted", {}, [models, points[0].batching].filter(Boolean).join(" · ")),
   ];
 }

@@ -1,7 +1,8 @@
 """The runs panel: measurements side by side, to name, overlay, save and open."""
 
-from functools import partial
-from itertools import groupby
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -9,8 +10,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from workbench._base.display import Table
-from workbench._base.errors import RequestError
-from workbench._lab.run import Run, RunHistory, Runs, describe_batching
+from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.files import file_identity
+from workbench._lab.run import KEPT_RUNS, Run, RunHistory, Runs, describe_batching
 from workbench._lab.run_file import SUFFIX, read
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import Panel, State, explain, free_path
@@ -43,7 +45,7 @@ class RunsPanel(Panel):
             {"name": name, "points": [self._point(run) for run in runs]}
             for name, runs in groupby(self._history.runs, lambda run: run.name)
         ]
-        files = Path.cwd().glob(f"*{SUFFIX}") if self._watched else ()
+        files = sorted(Path.cwd().glob(f"*{SUFFIX}"), reverse=True) if self._watched else []
         return {
             "model": model and {"name": model.name, "state": model.state, "reason": model.reason},
             "levels": _LEVELS,
@@ -52,7 +54,9 @@ class RunsPanel(Panel):
             "failure": explain(benchmark.error) if benchmark and benchmark.error else None,
             "lines": lines,
             "percents": _PERCENTS,
-            "files": sorted((file.name for file in files), reverse=True)[:_LISTED_FILES],
+            "files": [file.name for file in islice(filter(_holds_runs, files), _LISTED_FILES)],
+            "kept": KEPT_RUNS,
+            "dropped": self._history.dropped,
             "plotly": assets.plotly_reference() if lines and self._watched else None,
         }
 
@@ -60,8 +64,10 @@ class RunsPanel(Panel):
         if run not in self._points:
             latencies = 1000 * (run.finish_times - run.send_times)
             latencies = latencies[np.isfinite(latencies)]
-            batching = run.settings.batching
+            batching, version = run.settings.batching, run.settings.version
             self._points[run] = {
+                "model": run.settings.model + ("" if version is None else f" v{version}"),
+                "errors": run.errors,
                 "traffic": str(run.settings.traffic),
                 "batching": describe_batching(batching) if batching else "",
                 "throughput": run.throughput,
@@ -73,10 +79,10 @@ class RunsPanel(Panel):
             }
         return self._points[run]
 
-    def _on_measure(self, name: str) -> None:
+    def _on_measure(self, name: str, seconds: float | None = None) -> None:
         assert self._model
         self._on_stop()
-        start = partial(self._model.benchmark, _LEVELS, name=name.strip())
+        start = partial(self._model.benchmark, _LEVELS, name=name.strip(), seconds=seconds)
         self._benchmark = with_loads_paused(self._model._server, start)
 
     def _on_stop(self) -> None:
@@ -96,13 +102,11 @@ class RunsPanel(Panel):
         (runs.to_csv if kind == "csv" else runs.save)(path)
         return str(path)
 
-    def _on_open(self, name: str) -> None:
-        found = read(name)
+    def _on_open(self, name: str) -> int:
+        found = read(Path.cwd() / name)
         if not isinstance(found, Run | Runs):
-            raise RequestError(
-                f"{name} holds a recording, not runs; wb.read({name!r}).timeline() draws it"
-            )
-        self._history.add([found] if isinstance(found, Run) else found)
+            raise RequestError(f"{name} now holds a recording, not runs; choose another file")
+        return self._history.open([found] if isinstance(found, Run) else found)
 
     def _on_load_model(self) -> None:
         assert self._model
@@ -110,3 +114,18 @@ class RunsPanel(Panel):
 
     def _table(self) -> Table:
         return self._history.runs._table()
+
+
+def _holds_runs(path: Path) -> bool:
+    try:
+        return _read_as_runs(path, file_identity(path.stat()))
+    except OSError:
+        return False
+
+
+@lru_cache(maxsize=1024)  # each file is read once, and again only if it changes
+def _read_as_runs(path: Path, _identity: Hashable) -> bool:
+    try:
+        return isinstance(read(path), Run | Runs)
+    except WorkbenchError:
+        return False
