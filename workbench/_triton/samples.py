@@ -18,7 +18,7 @@ _ROLES = {
     "mask": r"mask",
     "types": r"token_?type|type_?ids|segment_?ids",
     "positions": r"position_?ids",
-    "count": r"(max|num|^n)_?(new_?|output_?)?(tokens|steps)|output_?len|(^|_)(count|steps)$",
+    "count": r"(max|num|^n)_?(new_?|output_?)?(tokens|steps)|output_?len|(^|_)(count|steps|n)$",
     "address": r"url|path|name",
     "picture": r"image|img|picture|photo|jpe?g|png",
     "tokens": r"token|(^|_)ids$",
