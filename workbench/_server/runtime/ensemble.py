@@ -202,10 +202,7 @@ class _Run:
             request = InferRequest(
                 step.model,
                 step.version,
-                {
-                    name: _fit_batch_axis(array, expected.get(name))
-                    for name, array in inputs.items()
-                },
+                {name: fit_batch_axis(array, expected.get(name)) for name, array in inputs.items()},
                 self._request.id,
                 {name: {} for name in step.outputs},
                 self._request.parameters,
@@ -229,7 +226,7 @@ class _Run:
 
     def _answer_with(self, tensors: Tensors) -> None:
         contract = self._ensemble.contract
-        fitted = {name: _fit_batch_axis(a, contract.outputs[name]) for name, a in tensors.items()}
+        fitted = {name: fit_batch_axis(a, contract.outputs[name]) for name, a in tensors.items()}
         try:
             outputs = contract.check_outputs(fitted, rows=None, required=())
         except ModelError as error:
@@ -304,7 +301,7 @@ def _refuse_batches(inputs: Tensors, expected: Mapping[str, TensorConfig]) -> No
             )
 
 
-def _fit_batch_axis(array: Array, tensor: TensorConfig | None) -> Array:
+def fit_batch_axis(array: Array, tensor: TensorConfig | None) -> Array:
     """Add or drop a leading 1 between a model that batches and one that does not."""
     if tensor is None:
         return array
