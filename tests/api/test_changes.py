@@ -104,8 +104,11 @@ def test_force_goes_ahead_and_restore_comes_back(add_sub, monkeypatch):
     monkeypatch.setattr(magics, "_server", lambda _: add_sub._server)
     text = add_sub.config_text
     magics.WorkbenchMagics().pbtxt("--force add_sub", text.replace("INPUT0", "INPUT_0"))
-    assert "trial request failed" in add_sub.notices[0]
-    assert add_sub.restore().notes == ["Its clients must change: input 'INPUT_0' is now 'INPUT0'."]
+    forced = add_sub.config_history()[-1].number
+    add_sub.configure(max_queue_delay_microseconds=5)
+    assert "trial request failed (input 'INPUT0' is now 'INPUT_0')" in add_sub.notices[0]
+    change = add_sub.restore(forced - 1)
+    assert change.notes == ["Its clients must change: input 'INPUT_0' is now 'INPUT0'."]
     assert (add_sub.config_text, add_sub.notices) == (text, [])
 
 
@@ -309,3 +312,14 @@ def test_a_draft_outlives_the_server_and_another_editor_leaves_it(server):
         assert panel._state["draft"] == {"text": "# mine", "base": BATCHED}
         panel._on_check(BATCHED, BATCHED)
         assert again["m"].config_draft is None
+
+
+@pytest.mark.slow
+def test_a_version_of_the_code_that_does_not_fit_is_not_served(server, tmp_path):
+    model = store(server, "m", TENSORS, "pass")
+    server.load("m")
+    (tmp_path / "model.py").write_text(CODE.format("x = pb_utils.Tensor('x', x.as_numpy() > 0)"))
+    with pytest.raises(wb.WorkbenchError, match="BOOL"):
+        server.add("m", tmp_path / "model.py")
+    assert [each.version for each in model.stored_versions] == [1]
+    assert model.infer([[2]])["y"].item() == 2

@@ -26,14 +26,16 @@ MEMBERS = {
         unload index export app train_panel repository_panel stop""",
     "_api.model:Model": f"""{MODEL} notices config_text check apply configure trace timeline explain
         cost_curve simulate stepper tune doctor logs debug editor simulator stepper_panel
-        stored_versions serve_versions""",
+        config_draft config_history restore stored_versions serve_versions""",
     "_api.remote:Connection": "running close",
     "_api.remote:RemoteModel": MODEL,
     "_api.deploying:Deployment": "running close http_url replicas stop",
     "_api.server:RepositoryIndex": "models",
     "_api.versions:StoredVersion": "version state reason format saved size network accuracy",
     "_api.versions:StoredVersions": "",
-    "_api.change:Change": "summary diff seconds warnings",
+    "_api.change:Change": "summary diff seconds warnings notes",
+    "_api.change:ConfigHistory": "",
+    "_api.change:Revision": "number time summary text diff",
     "_models.backends.python.backend:LogLine": "time level instance text",
     "_triton.client:InferResult": "model version latency_ms",
     "_triton.client:Stream": "close",

@@ -154,7 +154,7 @@ export default definePanel("config", (panel) => {
         : isUnserved &&
           note(
             "warning",
-            "The file changed on disk, and the server still uses the config from before.",
+            "The file on disk is not the config that is served. Diff shows how they differ.",
             small("Serve this text", () => apply()),
             small("Show the served one", () => editor.setText(plain(served), uniqueId())),
           ),
@@ -203,6 +203,7 @@ export default definePanel("config", (panel) => {
         return { severity: "error", message, line: placed(line), column: 1, fixes: [] };
       });
       stopped = { text: choice.text, findings: all };
+      if (all[0].line) editor.goTo(all[0].line);
       const label = action === "apply" ? "Apply anyway" : "Restore anyway";
       const text = "Not applied, because requests would fail. The model is as it was.";
       const anyway = button(label, again, { kind: "small" });

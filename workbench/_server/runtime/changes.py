@@ -60,6 +60,7 @@ class Changes:
         # The latest edits of each model's file and of its draft. Either may carry on the other.
         self._file_edits: dict[str, BatchingEdits] = {}
         self._draft_edits: dict[str, BatchingEdits] = {}
+        self._overruled: dict[str, list[Finding]] = {}  # trials that failed, and were forced
 
     @contextmanager
     def changing(self, *names: str) -> Iterator[None]:
@@ -104,7 +105,7 @@ class Changes:
         plans = self._plan_edit(name, edit)
         found = self._review(name, edit.text, plans, force)
         applied = self._swap({name: edit}, {name: plans})[name]
-        self._runtime.entry(name).warnings += as_warnings(found.own_failures)
+        self._note_trial(name, found)
         applied.warnings.extend(locate(as_warnings(found.failures), edit.text))
         applied.notes.extend(found.notes)
         return applied
@@ -163,8 +164,16 @@ class Changes:
                 pass  # the load raises it too, and keeps it as the model's error
         self._runtime.entry(name).override = None
         self._runtime.load(name, rebuild=False)
-        self._runtime.entry(name).warnings += as_warnings(found.own_failures)
+        self._note_trial(name, found)
         return found.notes
+
+    def _note_trial(self, name: str, found: Review) -> None:
+        """A failure stays among the model's notices until its tensors or its code change."""
+        if found.changes_tensors or found.own_failures:
+            entry, earlier = self._runtime.entry(name), self._overruled.get(name, [])
+            self._overruled[name] = as_warnings(found.own_failures)
+            current = [each for each in entry.warnings if each not in earlier]
+            entry.warnings = current + self._overruled[name]
 
     def _plan(self, name: str, text: str) -> list[Plan]:
         folder, serial = self._runtime.folder(name), self._runtime.entry(name).serial
@@ -193,6 +202,10 @@ class Changes:
         """Build every model, then store every config, and only then let them go live."""
         runtime, swaps, before, code = self._runtime, {}, {}, {}
         folders = {name: runtime.folder(name) for name in edits}
+        overruled = {
+            name: [w for w in self._overruled.get(name, []) if w in runtime.entry(name).warnings]
+            for name in edits
+        }
         with ExitStack() as building:
             for name, folder in folders.items():
                 entry = runtime.entry(name)
@@ -213,6 +226,7 @@ class Changes:
             entry.written, entry.written_text, entry.code = parse(text), text, code[name]
             entry.config_text, entry.override, entry.stamp = text, None, stamp(folders[name])
             warnings = locate(entry.warnings, text)
+            entry.warnings += overruled[name]
             applied[name] = Applied(before[name], text, swaps[name].summary, warnings)
         return applied
 

@@ -37,6 +37,7 @@ class Review:
     own_failures: list[Finding] = field(default_factory=list)
     ensemble_failures: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    changes_tensors: bool = False
 
     @property
     def failures(self) -> list[Finding]:
@@ -50,6 +51,7 @@ def review(runtime: "Runtime", entry: ModelEntry, plans: list[Plan]) -> Review:
         return result
     old, new = served[max(served)].plan, plans[-1]
     changes = list(_interface_changes(old.source.config, new.source.config))
+    result.changes_tensors = bool(changes)
     if told := [change for _, change in changes if change]:
         result.notes.append(f"Its clients must change: {'; '.join(told)}.")
     blamed = changes[0][0] if changes else "version_policy"
@@ -63,10 +65,10 @@ def review(runtime: "Runtime", entry: ModelEntry, plans: list[Plan]) -> Review:
     try:
         for plan in plans:
             if _needs_trial(plan, bool(changes), is_new=plan.source.version not in served):
-                result.own_failures += [
-                    error(f"a trial request failed: {fault.message}", fault.field or blamed)
-                    for fault in _new_faults(runtime, entry, old, plan)
-                ]
+                for fault in _new_faults(runtime, entry, old, plan):
+                    cause = f" ({told[0]})" if told and not fault.field else ""
+                    message = f"a trial request failed{cause}: {fault.message}"
+                    result.own_failures.append(error(message, fault.field or blamed))
     except InconclusiveError as cause:
         result.notes.append(f"The change was not tried on a request, because {cause}.")
     result.own_failures = list(dict.fromkeys(result.own_failures))
@@ -94,7 +96,7 @@ def _interface_changes(old: ModelConfig, new: ModelConfig) -> Iterator[tuple[str
             path, earlier = f"{kind}[{index}]", was.get(former.get(name, ""))
             if earlier is None:
                 is_needed = kind == "input" and not tensor.optional
-                yield f"{path}.name", f"send the new input '{name}'" * is_needed
+                yield f"{path}.name", f"input '{name}' is new" * is_needed
                 continue
             if earlier.name != name:
                 yield f"{path}.name", f"{kind} '{earlier.name}' is now '{name}'"

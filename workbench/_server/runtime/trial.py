@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from time import monotonic
 
 from workbench._base.errors import UnavailableError, WorkbenchError, traceback_of
 from workbench._models.backends.base import NoHost
@@ -23,7 +24,7 @@ from workbench._triton.config.proto import config_type, copy_of
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.tensors import Tensors, datatype_of, format_shape, shape_fits
 
-_SECONDS = 15
+_SECONDS, _CLOSING_SECONDS = 15, 5
 _FRAME = re.compile(r'File ".+", line \d+')
 
 
@@ -132,5 +133,10 @@ class _PrivateCopies(NoHost):
         except WorkbenchError as error:  # if the config is the cause, the real load says so too
             self._obstacle = self._obstacle or f"a copy of '{config.name}' did not load: {error}"
             raise
-        self._copies.callback(copy.close, lambda: True)
+        self._copies.callback(_close, copy)
         return copy
+
+
+def _close(copy: ServedVersion) -> None:
+    deadline = monotonic() + _CLOSING_SECONDS
+    copy.close(lambda: monotonic() > deadline)
