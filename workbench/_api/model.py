@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import re
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 Shapes = Mapping[str, Sequence[int]] | None
 ProbeArguments = tuple[object, object, object, int]  # inputs, shape, pixels and seed
 Cost = CostCurve | Mapping[int, float] | None
+_GPU_FIELD = re.compile(r"instance_group\[\d+\]\.kind|.*gpu_execution_accelerator|.*cuda\.graphs")
 
 
 class BaseModel(ShownAsTable, ABC):
@@ -644,6 +646,13 @@ class Model(BaseModel):
         """`configure` for sliders: one that is back where it began leaves the file as it was."""
         started = perf_counter()
         return change_of(self._core.configure(self.name, settings, by_slider=True), started)
+
+    def _cpu_notices(self) -> list[str]:
+        """Those notices that say why a config that asks for a GPU is served on the CPU."""
+        status = self._status()
+        if not status.newest or any(group.gpus for group in status.newest.instance_group):
+            return []
+        return [_sentence(each.message) for each in status.warnings if _GPU_FIELD.match(each.field)]
 
     def _status(self) -> ModelStatus:
         return self._core.status(self.name)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from numbers import Integral
+from typing import Any
 
 from workbench._base.display import Table, TableOf
 from workbench._base.errors import NotFoundError, RequestError, WorkbenchError
@@ -96,7 +97,7 @@ def checked_choice(versions: object, folder: ModelFolder) -> list[int] | str:
     """What `serve_versions` was given, as "latest", "all" or numbers that are stored."""
     if isinstance(versions, str) and versions in ("latest", "all"):
         return versions
-    given = list(versions) if isinstance(versions, Iterable) else [versions]
+    given: list[Any] = list(versions) if isinstance(versions, Iterable) else [versions]
     if not given or any(isinstance(n, bool) or not isinstance(n, Integral) for n in given):
         raise RequestError(
             f'give a version number, a list of them, "latest" or "all", not {versions!r:.80}'

@@ -58,6 +58,7 @@ def model_file(folder: ModelFolder, version: int, config: ModelConfig) -> ModelF
 
 def serving(folder: ModelFolder, text: str, wanted: Sequence[int] | str) -> str:
     """The config `text`, edited to serve "latest", "all" or these versions, in their format."""
+    policies: dict[str, dict[str, object]]
     policies = {"latest": {"latest": {"num_versions": 1}}, "all": {"all": {}}}
     policy = policies[wanted] if isinstance(wanted, str) else {"specific": {"versions": wanted}}
     for kind in {"latest", "all", "specific"} - set(policy):

@@ -1,11 +1,9 @@
 """The app: a header about the server and the chosen model, over one tab for each panel."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from workbench._api.model import _sentence
 from workbench._base.display import Table
 from workbench._notebook.panels.batching import BatchingPanel
 from workbench._notebook.panels.config import ConfigPanel
@@ -40,7 +38,6 @@ TABS = {
     "simulate": Tab("Simulate", SimulatorPanel, per_model=True),
 }
 _IN_PLACE_OF_DRAW = Tab("Request", RequestPanel, per_model=True)
-_GPU_FIELD = re.compile(r"instance_group\[\d+\]\.kind|.*gpu_execution_accelerator|.*cuda\.graphs")
 
 
 class App(Panel):
@@ -67,7 +64,7 @@ class App(Panel):
         name = self._chosen if self._chosen in names else next(iter(names), None)
         model = None if name is None else server[name]
         tabs = self._tabs(model)
-        on_cpu = _cpu_notices(model) if model else []
+        on_cpu = model._cpu_notices() if model else []
         notices = [*server.notices, *(_warnings_first(model) if model else [])]
         if isinstance(repository := self._panels.get(("Repository", None)), RepositoryPanel):
             repository._first = name
@@ -112,14 +109,6 @@ class App(Panel):
 
     def _table(self) -> Table:
         return self._server._table()
-
-
-def _cpu_notices(model: "Model") -> list[str]:
-    """Why a model whose config asks for a GPU runs on the CPU. The header folds these away."""
-    status = model._status()
-    if not status.newest or any(group.gpus for group in status.newest.instance_group):
-        return []
-    return [_sentence(each.message) for each in status.warnings if _GPU_FIELD.match(each.field)]
 
 
 def _warnings_first(model: "Model") -> list[str]:
