@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._api import probing
 from workbench._api.change import Change, ConfigHistory, change_of, diff_of, history_of
+from workbench._api.padding import add_padding
 from workbench._api.versions import StoredVersions, checked_choice, stored_versions
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
@@ -421,6 +422,27 @@ class Model(BaseModel):
         change = self.apply(text, base=base, force=force)
         self._server._export_notes.pop(self.name, None)  # they may be about another version
         return change
+
+    def pad(
+        self,
+        to: int | str = "longest",
+        *,
+        inputs: Inputs = None,
+        values: Mapping[str, float] | None = None,
+        name: str | None = None,
+    ) -> "Model":
+        """Serve a Python step that lets requests of any length share this model's batches.
+
+        The step is a `Model` with the same tensors, called `name` or else NAME_padded. It pads each
+        batch to its longest request, or to the length `to` if that is more, calls this model once,
+        and cuts the answers back. The padding is 0, or what `values` gives for an input's name.
+
+        First, padded answers are checked against unpadded ones, on `inputs` of several lengths. A
+        model with a mask needs no `inputs`. Predict the gain with `simulate(pad_to=...)`.
+        """
+        name = f"{self.name}_padded" if name is None else name
+        self._server._export_notes[name] = add_padding(self, name, to, inputs, values or {})
+        return Model(self._server, name)
 
     # Measuring
 

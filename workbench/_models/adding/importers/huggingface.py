@@ -8,6 +8,7 @@ import numpy as np
 from workbench._base.errors import LoadError
 from workbench._models.adding.importers.pytorch import TorchModuleImporter
 from workbench._models.adding.importers.torch_traces import as_module
+from workbench._models.backends.base import ModelSource
 from workbench._triton.data_sets import is_ragged
 from workbench._triton.tensors import Array
 
@@ -47,6 +48,17 @@ class TransformersImporter(TorchModuleImporter):
             layers = enumerate(value) if isinstance(value, tuple) else ()
             outputs |= {name: value, **{f"{name}_{index}": each for index, each in layers}}
         return {name: value for name, value in outputs.items() if torch.is_tensor(value)}
+
+    def write(self, source: ModelSource) -> None:
+        from transformers import logging
+
+        # The tracer reads every property of a module, and some of them warn about training.
+        level = logging.get_verbosity()
+        logging.set_verbosity_error()
+        try:
+            super().write(source)
+        finally:
+            logging.set_verbosity(level)
 
     def _scripted(self) -> Any:
         return None
