@@ -38,6 +38,7 @@ from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._models.doctor import Depth, Report
 from workbench._models.loading.versions import serving
+from workbench._models.repository.config_draft import read_draft
 from workbench._server import Activity, ModelStatus, ServedModel, ServerCore
 from workbench._triton.client import (
     Endpoint,
@@ -315,6 +316,12 @@ class Model(BaseModel):
     def config_text(self) -> str:
         """The text of config.pbtxt as it is on disk. Empty if there is no such file."""
         return self._core.folder(self.name).read_config() or ""
+
+    @property
+    def config_draft(self) -> str | None:
+        """The text that was left in the editor and not applied, or None. It outlives the kernel."""
+        draft = read_draft(self._core.folder(self.name))
+        return draft.text if draft else None
 
     # Calling and changing it
 
