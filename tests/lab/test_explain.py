@@ -205,3 +205,28 @@ def test_no_traffic_and_one_request_claim_nothing():
 def test_names_stay_text_and_a_simulation_says_so():
     found = recorded(clients=1, model="<b>$x$", simulated=True).explain()
     assert "simulated requests to &lt;b&gt;$x$" in found._repr_html_()
+
+
+@pytest.mark.parametrize("apart_us", [100, 300, 370])
+def test_a_long_delay_is_found_whether_the_batches_fill_or_not(apart_us):
+    arrivals = range(0, 2000 * apart_us, apart_us)
+    settings = {"arrivals_us": arrivals, "max_batch_size": 128}
+    first = recorded(**settings, delay_us=40_000).explain()[0]
+    assert first.kind == "delay"
+    assert ("to reach 128 rows" in first.text) == (apart_us < 370)
+    assert "delay" not in [each.kind for each in recorded(**settings).explain()]
+
+
+def test_split_batches_show_the_lengths_and_the_runs_that_were_lost():
+    text = insight("shapes", "unequal shapes", arrivals_us=bursts(9), widths=range(4, 13)).text
+    assert "in 9 shapes from [4] to [12], and the commonest, [4], in only 11%" in text
+    # Each burst ran as nine batches. As it waited together, eight and one would have done.
+    assert "ran 54 times on 1 row" in text
+    assert "12 runs of 4.5, which is 42 fewer" in text
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "function", "tensorflow", "python"])
+def test_ragged_batches_are_advised_only_where_the_model_takes_them(backend):
+    advice = insight("shapes", "unequal shapes", backend=backend).advice
+    assert ("allow_ragged_batch" in advice) == (backend == "python")
+    assert ("server['demo'].pad()" in advice) == (backend != "python")

@@ -15,6 +15,7 @@ import pytest
 import workbench as wb
 from tests.lab.recordings import bursts, recorded
 from workbench._lab import run_file
+from workbench._lab.recording import Batches, Requests
 from workbench._lab.run import LATENCY_KEYS, Run, RunHistory, Runs, ServerSide, Settings
 from workbench._lab.traffic import Traffic
 from workbench._server.scheduling import QueuePolicy
@@ -47,7 +48,9 @@ def a_run(name="", traffic=None):
 
 def contents(recording):
     return {
-        name: [column.tolist() for column in value] if hasattr(value, "_fields") else value
+        name: np.array(value).tolist()
+        if isinstance(value, np.ndarray | Requests | Batches)
+        else value
         for name, value in vars(recording).items()
     }
 

@@ -6,6 +6,7 @@ the share of a request's time that is at stake, and the heaviest insight comes f
 
 import math
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, overload
@@ -13,14 +14,15 @@ from typing import TypeAlias, overload
 import numpy as np
 
 from workbench._base.display import note, tag, to_html
-from workbench._lab.figures import counted, duration, short
-from workbench._lab.recording import ENSEMBLE, Recording
+from workbench._lab.figures import counted, duration, listed, short
+from workbench._lab.recording import Recording
 from workbench._lab.trace_window import TraceWindow
 from workbench._server.scheduling import Reason
 from workbench._triton.tensors import format_shape
 
 _FEWEST_REQUESTS = 3
-_SATURATED = 0.9  # of the instances' time
+_LISTED_SHAPES = 6
+SATURATED = 0.9  # of the instances' time
 _LINEAR_POWER = 0.75  # a time that grows as this power of the rows is close to linear
 _WORTHWHILE_GAIN = 1.5
 _SLOWDOWN = 1.3
@@ -32,13 +34,15 @@ _DELAY = "max_queue_delay_microseconds"
 class Insight:
     """One finding: a `title`, the evidence as `text`, and `advice` on what to try.
 
-    `kind` is a short fixed name for programs to test. The wording of the rest may change.
+    `kind` is a short fixed name for programs to test. The wording of the rest may change. In a
+    pipeline, `step` names the step that it is about.
     """
 
     kind: str
     title: str
     text: str
     advice: str = ""
+    step: str = ""
 
 
 class Explanation(Sequence[Insight]):
@@ -87,28 +91,41 @@ def explain(recording: Recording) -> Explanation:
         text = f"{recording.model} has answered no request yet. Send some, such as by start_load()."
         return Explanation(text, [])
     window = TraceWindow(recording)
-    weighed = []
-    if window.count >= _FEWEST_REQUESTS and not window.share(ENSEMBLE):
-        weighed = [found for rule in _RULES if (found := rule(window))]
-    insights = [insight for _, insight in sorted(weighed, key=lambda found: -found[0])]
+    insights = [insight for _, insight in weighed_insights(window)]
+    if recording._pipeline:
+        from workbench._lab.step_explanation import with_steps
+
+        insights = with_steps(window, insights)
+    if not (recording._is_ensemble and insights):
+        insights.append(_breakdown(window))
     noun = "simulated request" if recording.simulated else "request"
     scope = (
         f"From the last {counted(window.count, noun)} to {recording.model}, "
         f"over {duration(window.span)}."
     )
-    return Explanation(scope, [*insights, _breakdown(window)])
+    return Explanation(scope, insights)
+
+
+def weighed_insights(window: TraceWindow) -> list[tuple[float, Insight]]:
+    """What the rules find in one model's batches, heaviest first."""
+    if window.count < _FEWEST_REQUESTS or window.recording._is_ensemble:
+        return []
+    return sorted((found for rule in _RULES if (found := rule(window))), key=lambda each: -each[0])
 
 
 def _breakdown(window: TraceWindow) -> Insight:
+    if window.recording._is_ensemble:
+        text = (
+            f"A request spent {duration(window.latency)} in the server on average, "
+            f"{duration(window.compute)} of it in steps that this recording lacks."
+        )
+        return Insight("breakdown", "Where the time goes", text)
     text = (
         f"A request spent {duration(window.latency)} in the server on average: "
         f"{duration(window.decode)} decoding, {duration(window.queue)} in the queue, "
-        f"{duration(window.compute)} computing and {duration(window.reply)} replying."
+        f"{duration(window.compute)} computing and {duration(window.reply)} replying. "
+        f"Batches held {counted(window.sizes.mean(), 'request')} on average."
     )
-    if window.share(ENSEMBLE):
-        advice = "An ensemble forms no batches itself. Look at the models of its steps."
-        return Insight("breakdown", "Where the time goes", text, advice)
-    text += f" Batches held {counted(window.sizes.mean(), 'request')} on average."
     advice = ""
     if not window.cost_range and window.sizes.mean() >= 2:
         advice = (
@@ -142,9 +159,10 @@ def _lone_client(window: TraceWindow) -> Weighed:
 
 
 def _waiting_in_vain(window: TraceWindow) -> Weighed:
-    share = window.share(Reason.DELAY)
-    if _is_lone(window) or share < 0.5 or window.delay_share < 0.25 or window.busy >= _SATURATED:
+    if _is_lone(window) or window.delay_share < 0.25 or window.busy >= SATURATED:
         return None
+    if (share := window.share(Reason.DELAY)) < window.filled_while_idle.mean():
+        return window.delay_share, _waiting_to_fill(window)
     target = min(window.settings.preferred or [window.settings.max_batch_size])
     text = (
         f"{share:.0%} of the batches left when the {duration(window.settings.delay_ns)} delay "
@@ -163,27 +181,81 @@ def _waiting_in_vain(window: TraceWindow) -> Weighed:
     )
 
 
+def _waiting_to_fill(window: TraceWindow) -> Insight:
+    filled = window.filled_while_idle
+    return Insight(
+        "delay",
+        "The delay holds batches back until they fill",
+        f"{filled.mean():.0%} of the batches waited to reach "
+        f"{counted(window.batches.rows[filled].mean(), 'row')} although an instance was idle, as "
+        f"the {duration(window.settings.delay_ns)} delay allows. Waiting for a batch to fill was "
+        f"{window.delay_share:.0%} of a request's time, while the instances stood idle "
+        f"{1 - window.busy:.0%} of theirs.",
+        f"Shorten {_DELAY}. At 0, an idle instance takes whatever is waiting.",
+    )
+
+
 def _unequal_shapes(window: TraceWindow) -> Weighed:
     share = window.share(Reason.SHAPES)
-    used = [dict(window.recording._shapes[number]) for number in np.unique(window.requests.shape)]
-    if share < 0.1 or len(used) < 2:
+    numbers, counts = np.unique(window.requests.shape, return_counts=True)
+    if share < 0.1 or len(numbers) < 2:
         return None
-    differences = []
+    used = [dict(window.recording._shapes[number]) for number in numbers]
+    inputs: dict[str, list[str]] = {}  # by how they differ, since ids and their mask do so alike
     for name in sorted({name for shape in used for name in shape}):
-        seen = list(dict.fromkeys(shape[name] for shape in used if name in shape))
+        seen = Counter[tuple[int, ...]]()
+        for shape, count in zip(used, counts.tolist(), strict=True):
+            if name in shape:
+                seen[shape[name] or ()] += count
         if len(seen) > 1:
-            first, second = (format_shape(dims or ()) for dims in seen[:2])
-            such = "such as " if len(seen) > 2 else ""
-            differences.append(f"'{name}' came in {len(seen)} shapes, {such}{first} and {second}")
-        elif any(name not in shape for shape in used):
-            differences.append(f"'{name}' came with only some requests")
-    return 0.7 + share, Insight(
-        "shapes",
-        "Unequal shapes split the batches",
+            inputs.setdefault(_describe_shapes(seen), []).append(f"'{name}'")
+        elif seen.total() < window.count:
+            inputs.setdefault("with only some requests", []).append(f"'{name}'")
+    differences = "; ".join(
+        f"input{'s' * (len(names) > 1)} {listed(names)} came {how}" for how, names in inputs.items()
+    )
+    text = (
         f"{share:.0%} of the batches left early because the next request had another shape: "
-        f"input {'; input '.join(differences)}.",
-        "Pad to one shape in the client, or set allow_ragged_batch on that input if the model "
-        "can take it.",
+        f"{differences}."
+    )
+    ran, needed = len(window.sizes), window.batches_of_one_shape
+    if needed < ran:
+        rows = window.batches.rows.sum()
+        text += (
+            f" The model ran {ran:,} times on {counted(rows / ran, 'row')} on average. With one "
+            f"shape, the requests that waited together would have needed {counted(needed, 'run')} "
+            f"of {short(rows / needed)}, which is {ran - needed:,} fewer."
+        )
+    advice = advice_on_shapes(window.recording)
+    return 0.7 + share, Insight("shapes", "Unequal shapes split the batches", text, advice)
+
+
+def _describe_shapes(seen: Counter[tuple[int, ...]]) -> str:
+    shapes = [format_shape(dims) for dims in sorted(seen, key=math.prod)]
+    if len(shapes) <= _LISTED_SHAPES:
+        return f"in {len(shapes)} shapes, {listed(shapes)}"
+    [(commonest, count)] = seen.most_common(1)
+    return (
+        f"in {len(shapes)} shapes from {shapes[0]} to {shapes[-1]}, and the commonest, "
+        f"{format_shape(commonest)}, in only {count / seen.total():.0%} of the requests"
+    )
+
+
+def advice_on_shapes(recording: Recording) -> str:
+    """How this model's requests could share batches. Only Python code takes unequal shapes."""
+    names = {name for shape in recording._shapes for name, _ in shape}
+    if len({each for shape in recording._shapes for each in shape}) == len(names):
+        return "Send the same optional inputs with every request."
+    if recording._backend == "python":
+        return (
+            "Set allow_ragged_batch: true on each input that varies, and have execute() pad the "
+            "batch to its longest request. Or pad to one length in the client."
+        )
+    model = f"server[{recording.model!r}]"
+    return (
+        f"Pad the requests: {model}.pad() pads each batch to its longest, and pad(to=...) to one "
+        "length. Both check that the answers stay the same. Padding to a few lengths barely "
+        "helps, because a batch closes at the first change of shape."
     )
 
 
@@ -259,16 +331,14 @@ def _batching_pays(window: TraceWindow) -> Weighed:
 
 
 def _saturated(window: TraceWindow) -> Weighed:
-    if window.busy < _SATURATED or window.queue < 0.25 * window.latency:
+    if window.busy < SATURATED or window.queue < 0.25 * window.latency:
         return None
     inside = counted(window.throughput * window.latency / 1e9, "request")
     who = "The instance was" if window.instances == 1 else f"The {window.instances} instances were"
     advice = "Send fewer requests at once for a lower latency."
-    capped = window.share(Reason.FULL, Reason.PREFERRED) >= 0.5 and window.left_behind.mean() >= 1
-    if capped and window.batched and not _is_linear(window):
-        full = window.share(Reason.FULL) >= window.share(Reason.PREFERRED)
+    if setting := capping_setting(window):
         advice = (
-            f"Raise {'max_batch_size' if full else 'preferred_batch_size'}: a batch left "
+            f"Raise {setting}: a batch left "
             f"{counted(window.left_behind.mean(), 'request')} waiting on average."
         )
     if _slowdown(window) < _SLOWDOWN:
@@ -281,6 +351,15 @@ def _saturated(window: TraceWindow) -> Weighed:
         f"second = {duration(window.latency)}.",
         advice,
     )
+
+
+def capping_setting(window: TraceWindow) -> str:
+    """The setting that kept waiting requests out of the batches, if larger ones would pay."""
+    capped = window.share(Reason.FULL, Reason.PREFERRED) >= 0.5 and window.left_behind.mean() >= 1
+    if not capped or not window.batched or _is_linear(window):
+        return ""
+    full = window.share(Reason.FULL) >= window.share(Reason.PREFERRED)
+    return "max_batch_size" if full else "preferred_batch_size"
 
 
 def _slowdown(window: TraceWindow) -> float:

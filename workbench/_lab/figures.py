@@ -1,7 +1,7 @@
 """How measured figures are written, and the marks that say when they cannot be trusted."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # The marks. A run that has one meets no latency budget.
 UNSETTLED = "unsettled"  # the figures are not those of a steady state
@@ -34,6 +34,11 @@ def duration(nanoseconds: float) -> str:
 def counted(count: float, noun: str) -> str:
     number = short(count)
     return f"{number} {noun}{'s' * (number != '1')}"
+
+
+def listed(words: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def with_marks(label: object, marks: Iterable[str]) -> str:

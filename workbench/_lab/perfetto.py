@@ -2,7 +2,9 @@
 
 import heapq
 import os
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -10,23 +12,45 @@ import orjson
 
 from workbench._base.files import write_file
 from workbench._lab.recording import REASON_LABELS, REASONS, Column, Recording
+from workbench._lab.step_trace import StepTrace
 
-_INSTANCES, _REQUESTS = 1, 2  # shown as two processes
+_INSTANCES, _REQUESTS = 1, 2  # shown as processes, as is each step of a pipeline
 
 Event = dict[str, Any]
+_Wait = tuple[int, int, str]  # from, to, and for what
 
 
 def export(recording: Recording, path: str | os.PathLike[str]) -> None:
     label = recording.model + " (simulated)" * recording.simulated
-    exporter = _Exporter(recording)
+    exporter = _Exporter(recording, recording._origin, _INSTANCES, threads := count(1))
     events = [
         _name("process", _INSTANCES, 0, f"{label}: instances"),
         _name("process", _REQUESTS, 0, f"{label}: requests"),
         *exporter.changes(),
-        *exporter.batches(),
-        *exporter.requests(),
+        *exporter.batches(range(len(recording._batches.rows))),
     ]
+    path_of: list[list[_Wait]] = [[] for _ in recording._batches.rows]
+    if recording._pipeline and len(recording):
+        trace = StepTrace(recording)
+        path_of = _critical_paths(trace, len(path_of))
+        for number, step in enumerate(trace.steps):
+            process, member = _REQUESTS + 1 + number, trace.pipeline.members[step.model]
+            lane = _Exporter(member, recording._origin, process, threads)
+            events.append(_name("process", process, 0, f"{label}: step {step.name}"))
+            events += lane.batches(np.unique(trace.batch[trace.step == number]).tolist())
+    events += exporter.requests(path_of)
     write_file(path, orjson.dumps({"displayTimeUnit": "ns", "traceEvents": events}))
+
+
+def _critical_paths(trace: StepTrace, batches: int) -> list[list[_Wait]]:
+    """For each of the pipeline's own batches, what it waited for, in order."""
+    paths: list[list[_Wait]] = [[] for _ in range(batches)]
+    columns = np.array([trace.step, trace.caller_batch, trace.queued, trace.started, trace.ended])
+    for number, batch, queued, started, ended in columns.T[trace.critical].tolist():
+        if not (step := trace.steps[number]).caller:
+            paths[batch].append((queued, started, f"{step.name}: queue"))
+            paths[batch].append((started, ended, f"{step.name}: compute"))
+    return [sorted(path) for path in paths]
 
 
 def _name(what: str, process: int, thread: int, name: str) -> Event:
@@ -53,20 +77,22 @@ def _rows(starts: Column, ends: Column) -> list[int]:
 
 
 class _Exporter:
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._origin = recording._origin
+    def __init__(
+        self, recording: Recording, origin: int, process: int, threads: Iterator[int]
+    ) -> None:
+        """Thread numbers are shared between processes, so each is drawn from `threads`."""
+        self._recording, self._origin = recording, origin
+        self._process, self._threads = process, threads
         self._batches = {name: each.tolist() for name, each in recording._batches._asdict().items()}
         # An instance has one track, but an ensemble's requests overlap and need several.
         batches = recording._batches
         self._tracks: dict[int, int] = {}
-        self._track_names: dict[tuple[int, int], int] = {}
+        self._track_names: dict[tuple[int, int], int] = defaultdict(lambda: next(threads))
         for instance in range(len(recording._instances)):
             own = np.flatnonzero(batches.instance == instance)
             rows = _rows(batches.started[own], batches.ended[own])
             for batch, row in zip(own.tolist(), rows, strict=True):
-                track = self._track_names.setdefault((instance, row), len(self._track_names) + 1)
-                self._tracks[batch] = track
+                self._tracks[batch] = self._track_names[instance, row]
 
     def _at(self, process: int, thread: int, time: int) -> Event:
         return {"pid": process, "tid": thread, "ts": (time - self._origin) / 1000}
@@ -81,23 +107,22 @@ class _Exporter:
                 at = self._at(_INSTANCES, 1, period.since)
                 yield {"ph": "i", "s": "g", "name": period.summary, **at}
 
-    def batches(self) -> Iterator[Event]:
+    def batches(self, numbers: Iterable[int]) -> Iterator[Event]:
         for (instance, _), track in self._track_names.items():
-            yield _name("thread", _INSTANCES, track, self._recording._instances[instance])
-        columns = self._batches
-        for number, size in enumerate(self._recording._sizes().tolist()):
-            track, rows = self._tracks[number], columns["rows"][number]
+            yield _name("thread", self._process, track, self._recording._instances[instance])
+        columns, sizes = self._batches, self._recording._sizes().tolist()
+        for number in numbers:
+            track, rows, size = self._tracks[number], columns["rows"][number], sizes[number]
             times = [columns[key][number] for key in ("started", "executing", "splitting", "ended")]
             reason = REASON_LABELS[REASONS[columns["reason"][number]]]
-            yield self._slice(_INSTANCES, track, f"batch of {rows}", times[0], times[3]) | {
+            yield self._slice(self._process, track, f"batch of {rows}", times[0], times[3]) | {
                 "args": {"batch": number, "requests": size, "rows": rows, "reason": reason}
             }
-            yield self._slice(_INSTANCES, track, "model", times[1], times[2])
+            yield self._slice(self._process, track, "model", times[1], times[2])
 
-    def requests(self) -> Iterator[Event]:
+    def requests(self, path_of: list[list[_Wait]]) -> Iterator[Event]:
         requests = self._recording._requests
-        # Thread numbers are shared between processes, so these follow the instances'.
-        first = len(self._track_names) + 1
+        first = next(self._threads)
         tracks = [first + row for row in _rows(requests.received, requests.replied)]
         for track in sorted(set(tracks)):
             yield _name("thread", _REQUESTS, track, "request")
@@ -107,9 +132,13 @@ class _Exporter:
             track = tracks[number]
             yield self._slice(_REQUESTS, track, "decode", received, queued)
             yield self._slice(_REQUESTS, track, "queue", queued, started)
-            yield self._slice(_REQUESTS, track, "compute", started, ended) | {
-                "args": {"batch": batch}
-            }
+            name = "steps" if self._recording._is_ensemble else "compute"
+            yield self._slice(_REQUESTS, track, name, started, ended) | {"args": {"batch": batch}}
+            free = started  # slices must nest, and a decoupled step can overlap the next
+            for start, end, name in path_of[batch]:
+                if (start := max(start, free)) < (end := min(end, ended)):
+                    args, free = {"args": {"request": number}}, end
+                    yield self._slice(_REQUESTS, track, name, start, end) | args
             yield self._slice(_REQUESTS, track, "reply", ended, replied)
             # An arrow from its wait to its batch. Each end is inside its slice, to bind to it.
             flow = {"cat": "batching", "name": "joins", "id": number}

@@ -5,8 +5,9 @@ the batching policy is exact.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
@@ -14,17 +15,18 @@ from numpy.typing import NDArray
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._lab.figures import counted, duration, figure
-from workbench._server import ConfigRecord, TraceColumns
+from workbench._models.loading.pipeline_steps import PipelineStep
+from workbench._server import ENSEMBLE, ConfigRecord, TraceColumns
 from workbench._server.scheduling import BatchSettings, Reason
 from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
     from workbench._lab.explanation import Explanation
+    from workbench._lab.steps import Steps
 
 Column: TypeAlias = NDArray[np.int64]
 # The name and the shape, without the batch axis, of each input; a ragged one has no shape.
 Shape: TypeAlias = tuple[tuple[str, tuple[int, ...] | None], ...]
-ENSEMBLE = "ensemble"  # no batcher decided: the request went straight to the ensemble's steps
 REASONS: tuple[str, ...] = (*Reason, ENSEMBLE)
 REASON_LABELS = {
     Reason.FULL: "full",
@@ -83,6 +85,28 @@ class Batches(NamedTuple):
         return cls(*_columns(rows, len(cls._fields)))
 
 
+class Calls(NamedTuple):
+    """One int64 column for each field, with a row for each time that a step ran for a batch."""
+
+    step: Column  # an index into the pipeline's steps
+    batch: Column  # into the batches of the step's caller or, if it has none, the recording's own
+    request: Column  # into the requests of the step's model
+
+    @classmethod
+    def of(cls, rows: Iterable[Sequence[int]]) -> Self:
+        """From one tuple for each call, in the order of the fields."""
+        return cls(*_columns(rows, len(cls._fields)))
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The steps behind an ensemble's requests, or behind a Python model's calls to others."""
+
+    steps: Sequence[PipelineStep]  # each follows its caller and those that it waits for
+    members: Mapping[str, "Recording"]  # all that each step's model did meanwhile, for anyone
+    calls: Calls
+
+
 @dataclass(frozen=True)
 class Period:
     """The batching in force from `since` until the next period."""
@@ -115,10 +139,13 @@ class Recording(ShownAsTable):
         backend: str = "",
         encoding: str = "",
         simulated: bool = False,
+        pipeline: Pipeline | None = None,
+        formed_in: Column | None = None,
     ) -> None:
         """Keep the columns as they are. Rows may come in any order, but `periods` must be sorted.
 
         `encoding` is "json" or "binary" if it is known how the tensors travelled.
+        `formed_in` has each batch's period, by default the one in which it left.
         """
         self.model = model
         self.simulated = simulated
@@ -129,6 +156,11 @@ class Recording(ShownAsTable):
         self._shapes = tuple(shapes)
         self._backend = backend
         self._encoding = encoding
+        self._pipeline = pipeline
+        if formed_in is None:
+            later = [period.since for period in self._periods[1:]]
+            formed_in = np.searchsorted(later, batches.assigned, "right")
+        self._formed_in = formed_in
 
     def __len__(self) -> int:
         """The number of requests."""
@@ -159,6 +191,13 @@ class Recording(ShownAsTable):
             **self._in_ms(batches, "started", "ended"),
         }
 
+    @cached_property
+    def steps(self) -> "Steps":
+        """For an ensemble, or a Python model that calls others, each step's figures by its name."""
+        from workbench._lab.step_trace import step_figures
+
+        return step_figures(self)
+
     def timeline(self) -> Any:
         """Return a panel that draws each request flowing into its batch."""
         from workbench._notebook.panels import RecordingPanel
@@ -187,6 +226,10 @@ class Recording(ShownAsTable):
     def _origin(self) -> int:
         return int(self._requests.received.min()) if len(self) else 0
 
+    @cached_property
+    def _is_ensemble(self) -> bool:
+        return bool((self._batches.reason[-1:] == REASON_CODES[ENSEMBLE]).any())
+
     def _in_ms(self, columns: Requests | Batches, *names: str) -> dict[str, Array]:
         return {f"{name}_ms": (getattr(columns, name) - self._origin) / 1e6 for name in names}
 
@@ -206,9 +249,12 @@ class Recording(ShownAsTable):
                 label = REASON_LABELS[REASONS[code]]
                 rows.append((label, f"{len(sizes):,}", share, figure(sizes.mean())))
         span = duration(self._requests.replied.max() - self._origin)
+        table = Table(("Why a batch left", "Batches", "Share", "Mean rows"), rows)
+        if self._is_ensemble and self.steps:
+            table = self.steps._table()
         return Table(
-            ("Why a batch left", "Batches", "Share", "Mean rows"),
-            rows,
+            table.header,
+            table.rows,
             f"{kind} to {self.model}: {counted(len(self), 'request')} in {span}",
             ["timeline() draws it, and explain() says what shaped it."],
         )
@@ -218,6 +264,7 @@ def recording_from_trace(model: str, trace: TraceColumns, encoding: str = "") ->
     """Turn the server's trace of a model into a Recording."""
     batches = Batches(*trace.batches.T.copy())
     codes = np.array([REASON_CODES[reason] for reason in trace.reasons], np.int64)
+    members = {name: recording_from_trace(name, each) for name, each in trace.members.items()}
     several = len({version for version, _ in trace.instances}) > 1
     return Recording(
         model,
@@ -228,6 +275,8 @@ def recording_from_trace(model: str, trace: TraceColumns, encoding: str = "") ->
         shapes=cast(list[Shape], trace.shapes),
         backend=trace.configs[-1].config.backend if trace.configs else "",
         encoding=encoding,
+        pipeline=Pipeline(trace.steps, members, Calls(*trace.calls.T.copy())) if members else None,
+        formed_in=trace.formed_in,
     )
 
 

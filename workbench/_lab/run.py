@@ -66,6 +66,10 @@ class ServerSide:
     infer_ms: float
     output_ms: float
 
+    @property
+    def compute_ms(self) -> float:
+        return self.input_ms + self.infer_ms + self.output_ms
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Run(ShownAsTable):
@@ -139,8 +143,7 @@ class Run(ShownAsTable):
     @property
     def compute_ms(self) -> float | None:
         """The mean milliseconds that a request's batch took to run."""
-        server = self._server
-        return server.input_ms + server.infer_ms + server.output_ms if server else None
+        return self._server.compute_ms if self._server else None
 
     def timeline(self) -> Any:
         """Return a panel that draws each request flowing into its batch."""

@@ -20,10 +20,20 @@ import orjson
 from workbench._base.errors import NotFoundError, WorkbenchError
 from workbench._base.files import as_path, explained, write_file
 from workbench._lab.figures import NOT_CHECKED
-from workbench._lab.recording import REASON_CODES, REASONS, Batches, Period, Recording, Requests
+from workbench._lab.recording import (
+    REASON_CODES,
+    REASONS,
+    Batches,
+    Calls,
+    Period,
+    Pipeline,
+    Recording,
+    Requests,
+)
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings
 from workbench._lab.steps import StepFigures, Steps
 from workbench._lab.traffic import Traffic
+from workbench._models.loading.pipeline_steps import PipelineStep
 from workbench._server.scheduling import BatchSettings, QueuePolicy
 from workbench._triton.tensors import Array
 
@@ -151,9 +161,9 @@ class _Writer:
         }
 
     def recording(self, recording: Recording, folder: str) -> Json:
-        for table, columns in (("requests", recording._requests), ("batches", recording._batches)):
-            for name, values in columns._asdict().items():
-                self._column(f"{folder}{table}/{name}", values, _INTEGERS)
+        self._table(f"{folder}requests", recording._requests)
+        self._table(f"{folder}batches", recording._batches)
+        self._column(f"{folder}batches/period", recording._formed_in, _INTEGERS)
         return {
             "model": recording.model,
             "simulated": recording.simulated,
@@ -163,7 +173,20 @@ class _Writer:
             "instances": recording._instances,
             "shapes": recording._shapes,
             "periods": [asdict(period) for period in recording._periods],
+            "pipeline": recording._pipeline and self._pipeline(recording._pipeline, folder),
         }
+
+    def _pipeline(self, pipeline: Pipeline, folder: str) -> Json:
+        self._table(f"{folder}calls", pipeline.calls)
+        members = enumerate(pipeline.members.values())
+        return {
+            "steps": pipeline.steps,
+            "members": [self.recording(each, f"{folder}members/{n}/") for n, each in members],
+        }
+
+    def _table(self, folder: str, columns: Requests | Batches | Calls) -> None:
+        for name, values in columns._asdict().items():
+            self._column(f"{folder}/{name}", values, _INTEGERS)
 
 
 class _Reader:
@@ -227,7 +250,12 @@ class _Reader:
             ("instance", batches.instance, data["instances"]),
             ("reason", batches.reason, data["reasons"]),
         ):
-            _require(((indices >= 0) & (indices < len(choices))).all(), f"a {name} is unknown")
+            _require_within(name, indices, len(choices))
+        formed_in = None
+        if f"{folder}batches/period" in self._archive.NameToInfo:
+            formed_in, _ = self._table(f"{folder}batches", ("period", "rows"))
+            _require_within("period", formed_in, len(data["periods"]))
+        pipeline = data.get("pipeline")
         _require(len(np.unique(requests.batch)) == len(batches.rows), "a batch is empty")
         _require(data["periods"] or not len(batches.rows), "it has no batching settings")
         codes = np.array([REASON_CODES[reason] for reason in data["reasons"]], np.int64)
@@ -244,7 +272,26 @@ class _Reader:
             backend=str(data["backend"]),
             encoding=str(data["encoding"]),
             simulated=bool(data["simulated"]),
+            pipeline=self._pipeline(pipeline, folder, len(batches.rows)) if pipeline else None,
+            formed_in=formed_in,
         )
+
+    def _pipeline(self, data: Json, folder: str, batches: int) -> Pipeline:
+        members = {
+            str(each["model"]): self.recording(each, f"{folder}members/{number}/")
+            for number, each in enumerate(data["members"])
+        }
+        calls = Calls(*self._table(f"{folder}calls", Calls._fields))
+        steps = [_pipeline_step(each) for each in data["steps"]]
+        _require_within("step", calls.step, len(steps))
+        batches_of = {"": batches}
+        for number, step in enumerate(steps):
+            own, member = calls.step == number, members[step.model]
+            _require(batches_of.keys() >= {*step.after}, "its steps are out of order")
+            _require_within("batch", calls.batch[own], batches_of[step.caller])
+            _require_within("request", calls.request[own], len(member))
+            batches_of[step.name] = len(member._batches.rows)
+        return Pipeline(steps, members, calls)
 
     def _table(self, folder: str, names: tuple[str, ...]) -> list[Array]:
         columns = [self._column(f"{folder}/{name}", _INTEGERS) for name in names]
@@ -255,6 +302,10 @@ class _Reader:
 def _require(condition: object, complaint: str) -> None:
     if not condition:
         raise ValueError(complaint)
+
+
+def _require_within(name: str, indices: Array, count: int) -> None:
+    _require(((indices >= 0) & (indices < count)).all(), f"a {name} is unknown")
 
 
 def _known(kind: Any, data: Json) -> Json:
@@ -270,6 +321,11 @@ def _server_side(data: Json) -> ServerSide:
     sizes = {int(size): int(count) for size, count in data.pop("batch_sizes").items()}
     figures = {key: float(value) for key, value in _known(ServerSide, data).items()}
     return ServerSide(batch_sizes=sizes, **figures)
+
+
+def _pipeline_step(data: Json) -> PipelineStep:
+    after, caller = tuple(map(str, data["after"])), str(data["caller"])
+    return PipelineStep(str(data["name"]), str(data["model"]), data["version"], after, caller)
 
 
 def _step_figures(data: Json) -> StepFigures:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench._lab.recording import REASON_CODES, Batches, Column, Recording, Requests
 from workbench._server.scheduling import Reason
@@ -32,19 +33,20 @@ class TraceWindow:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
         requests, batches, periods = recording._requests, recording._batches, recording._periods
-        last = batches.assigned.max()
-        periods = periods[: max(1, sum(period.since <= last for period in periods))]
+        periods = periods[: recording._formed_in.max() + 1]
+        latest = recording._formed_in == len(periods) - 1
         self.settings, self.instances = periods[-1].settings, periods[-1].instances
         self.batched = periods[-1].batched
         before = batches.assigned.min()
-        start = max([before, *(period.since for period in periods[1:])])
         self._loaded = max([before, *(period.since for period in periods[1:] if period.reloaded)])
-        arrivals = np.sort(requests.received[batches.assigned[requests.batch] >= start])
+        members = recording._pipeline.members.values() if recording._pipeline else ()
+        for changed in (period.since for member in members for period in member._periods[1:]):
+            latest &= batches.assigned >= min(changed, batches.assigned[latest].max())
+        arrivals = np.sort(requests.received[latest[requests.batch]])
         after_pause = np.flatnonzero(np.diff(arrivals) > _PAUSE_NS) + 1
         after_pause = after_pause[len(arrivals) - after_pause >= _ENOUGH_REQUESTS]
-        if len(after_pause):
-            start = arrivals[after_pause[-1]]
-        chosen = batches.assigned >= start
+        chosen = latest & (batches.assigned >= arrivals[after_pause].max(initial=before))
+        self.chosen = chosen  # for each of the recording's batches, whether it is in the window
         self.batches = Batches(*(column[chosen] for column in batches))
         self.sizes = recording._sizes()[chosen]
         own = Requests(*(column[chosen[requests.batch]] for column in requests))
@@ -62,7 +64,10 @@ class TraceWindow:
 
     def share(self, *reasons: str) -> float:
         """The share of the batches that left for one of these reasons."""
-        return float(np.isin(self.batches.reason, [REASON_CODES[each] for each in reasons]).mean())
+        return float(self.left_for(*reasons).mean())
+
+    def left_for(self, *reasons: str) -> NDArray[np.bool_]:
+        return np.isin(self.batches.reason, [REASON_CODES[each] for each in reasons])
 
     @cached_property
     def busy(self) -> float:
@@ -118,11 +123,31 @@ class TraceWindow:
 
     @cached_property
     def delay_share(self) -> float:
-        """The share of a request's time that it spent waiting for the queue delay to run out."""
+        """The share of a request's time that it spent in a batch that the delay held back."""
         requests = self.requests
         waited = self.batches.assigned[requests.batch] - requests.queued
-        delayed = self.batches.reason[requests.batch] == REASON_CODES[Reason.DELAY]
+        delayed = (self.left_for(Reason.DELAY) | self.filled_while_idle)[requests.batch]
         return float((np.minimum(waited, self.settings.delay_ns) * delayed).mean() / self.latency)
+
+    @cached_property
+    def filled_while_idle(self) -> NDArray[np.bool_]:
+        """For each batch, whether an instance stood idle until it reached its size."""
+        waited_for_instance = np.isin(self.batches.assigned, self.recording._batches.released)
+        return self.left_for(Reason.FULL, Reason.PREFERRED) & ~waited_for_instance
+
+    @cached_property
+    def batches_of_one_shape(self) -> int:
+        """How many batches there would be if each had taken the next ones that were waiting."""
+        batches, limit = self.batches, self.settings.max_batch_size
+        complete = np.zeros(len(batches.rows), np.int64)
+        np.maximum.at(complete, self.requests.batch, self.requests.queued)
+        columns = np.array([batches.assigned, complete, batches.rows])
+        count = held = left = 0
+        for assigned, queued, rows in columns.T[np.argsort(batches.assigned)].tolist():
+            if not count or queued > left or held + rows > limit:
+                count, held, left = count + 1, 0, assigned
+            held += rows
+        return count
 
     @cached_property
     def model_time(self) -> float:

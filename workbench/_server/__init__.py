@@ -9,15 +9,17 @@ from workbench._server.runtime.changes import Applied, Stored
 from workbench._server.runtime.ensemble import Visit
 from workbench._server.runtime.review import BreakingChangeError
 from workbench._server.telemetry import (
+    ENSEMBLE,
     KEPT_BATCHES,
     KEPT_BYTES,
     Activity,
     ConfigRecord,
     KeptBatch,
-    TraceColumns,
 )
+from workbench._server.trace_columns import TraceColumns
 
 __all__ = [
+    "ENSEMBLE",
     "KEPT_BATCHES",
     "KEPT_BYTES",
     "STOPPED",

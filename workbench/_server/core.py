@@ -38,7 +38,8 @@ from workbench._server.runtime.changes import Applied, Changes, Edit, Stored
 from workbench._server.runtime.ensemble import FollowedRequest
 from workbench._server.runtime.loader import Loader, explained
 from workbench._server.runtime.runtime import Runtime
-from workbench._server.telemetry import Activity, KeptBatch, TraceColumns
+from workbench._server.telemetry import Activity, KeptBatch
+from workbench._server.trace_columns import TraceColumns, trace_columns
 from workbench._triton.config import Finding, parse
 from workbench._triton.config.batching import shown_batching
 from workbench._triton.config.contract import Contract
@@ -300,9 +301,10 @@ class ServerCore:
         private_server: int | None = None,
     ) -> TraceColumns:
         """The batches that ended between those times; only the latest, past `most` requests."""
-        entry = self._open[private_server].entry if private_server else self._runtime.entry(name)
-        columns: TraceColumns = entry.trace.columns(since_ns, until_ns, most)
-        return columns
+        entry_of = (
+            (lambda _: self._open[private_server].entry) if private_server else self._runtime.entry
+        )
+        return trace_columns(lambda each: entry_of(each).trace, name, since_ns, until_ns, most)
 
     def log_lines(self, name: str) -> list[LogLine]:
         return self._runtime.backends.python.log(name).lines()

@@ -9,14 +9,13 @@ import threading
 import time
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import CancelledError, traceback_of
@@ -25,10 +24,12 @@ from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest, InferResponse, Parameters, RequestTrace
 from workbench._triton.tensors import Tensors
 
+ENSEMBLE = "ensemble"  # the reason of a record that holds one request's way through the steps
 STEPS = ("compute_input", "compute_infer", "compute_output")
 LATENCY_BOUNDS_NS = [step * 10**power for power in range(5, 10) for step in (1, 2, 5)] + [10**10]
 
 KEPT_REQUESTS = 20_000
+_KEPT_CALLS = 200_000  # that those requests made to other models
 KEPT_SECONDS = 600
 _KEPT_CHANGES = 200
 _KEPT_SNAPSHOTS = 4
@@ -47,7 +48,16 @@ _TRACEBACK_CHARACTERS = 20_000
 Sent: TypeAlias = tuple[Tensors, str, dict[str, Parameters], Parameters, int]
 
 
-@dataclass(slots=True)
+class Call(NamedTuple):
+    """What a model keeps of a request that it made to another, once that has run."""
+
+    step: str
+    model: str
+    request: RequestTrace
+    batch: "BatchRecord"
+
+
+@dataclass(slots=True, eq=False)
 class BatchRecord:
     version: int
     instance: str
@@ -62,6 +72,21 @@ class BatchRecord:
     ended_ns: int
     requests: list[RequestTrace]  # those that succeeded
     released_ns: int = 0  # when the policy learnt that the instance was free again
+    settings: object = None  # the dynamic batcher's, as the batch left
+    calls: Sequence[Call] = ()  # to an ensemble's steps, or from a Python model to others
+    kept_calls: int = 0  # about how many it keeps in memory, with those that they made
+
+    def compute_ns(self) -> Sequence[int]:
+        """Its time in each of `STEPS`. An ensemble's is the sum of its steps', as in Triton."""
+        if self.reason == ENSEMBLE:
+            return _compute_of(self.calls)
+        executing, splitting = self.executing_ns, self.splitting_ns
+        return executing - self.started_ns, splitting - executing, self.ended_ns - splitting
+
+
+def _compute_of(calls: Iterable[Call]) -> list[int]:
+    times = [call.batch.compute_ns() for call in calls]
+    return [sum(each) for each in zip((0, 0, 0), *times, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -108,11 +133,7 @@ class Statistics:
 
     def record(self, batch: BatchRecord) -> None:
         started, ended, count = batch.started_ns, batch.ended_ns, len(batch.requests)
-        steps = (
-            batch.executing_ns - started,
-            batch.splitting_ns - batch.executing_ns,
-            ended - batch.splitting_ns,
-        )
+        steps = batch.compute_ns()
         with self._lock:
             totals = self._totals
             self._last_inference = time.time()
@@ -133,6 +154,13 @@ class Statistics:
             for index, step_ns in enumerate(steps):
                 sized[index + 1] += step_ns
                 totals.steps_ns[index] += step_ns * count
+
+    def record_late_step(self, rows: int, step: BatchRecord) -> None:
+        """A decoupled step's batch may end after its ensemble has answered."""
+        with self._lock:
+            for index, step_ns in enumerate(step.compute_ns()):
+                self._totals.batches[rows][index + 1] += step_ns
+                self._totals.steps_ns[index] += step_ns
 
     def record_failure(self, reason: str, duration_ns: int) -> None:
         with self._lock:
@@ -227,21 +255,6 @@ class Activity(ShownAsTable):
         )
 
 
-@dataclass(frozen=True)
-class TraceColumns:
-    """Part of a trace as two int64 tables, which are quick to copy and to read."""
-
-    # A row for each request: received, queued, replied, rows, shape, priority, batch.
-    requests: NDArray[np.int64]
-    # A row for each batch: instance, reason, rows, merged, and then the times of a `BatchRecord`.
-    batches: NDArray[np.int64]
-    # What the instance, reason and shape columns count in. An instance is a version and a name.
-    instances: list[tuple[int, str]]
-    reasons: list[str]
-    shapes: list[Hashable]
-    configs: list[ConfigRecord]  # that of the first batch, and those that came before the last
-
-
 @dataclass(slots=True)
 class _Window:
     number: int
@@ -267,7 +280,7 @@ class Trace:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._batches: deque[BatchRecord] = deque()
-        self._kept = 0
+        self._kept = self._kept_calls = 0
         self._window = _Window(0)
         self._closed: deque[tuple[int, dict[str, float], Counter[int]]] = deque(
             maxlen=KEPT_SECONDS * _PER_SECOND
@@ -278,14 +291,24 @@ class Trace:
 
     def record(self, batch: BatchRecord) -> None:
         started, ended, requests = batch.started_ns, batch.ended_ns, batch.requests
+        compute_ns, steps_queue_ns = ended - started, 0
+        if calls := batch.calls:
+            batch.kept_calls = sum(1 + c.batch.kept_calls // len(c.batch.requests) for c in calls)
+        if batch.reason == ENSEMBLE:
+            compute_ns = sum(batch.compute_ns())
+            steps_queue_ns = sum(c.batch.started_ns - c.request.queued_ns for c in calls)
         with self._lock:
             self._batches.append(batch)
             self._kept += len(requests)
-            while self._kept > KEPT_REQUESTS:
-                self._kept -= len(self._batches.popleft().requests)
+            self._kept_calls += batch.kept_calls
+            while self._kept > KEPT_REQUESTS or self._kept_calls > _KEPT_CALLS:
+                oldest = self._batches.popleft()
+                self._kept -= len(oldest.requests)
+                self._kept_calls -= oldest.kept_calls
             window = self._window_at(ended)
             window.sizes.append(batch.rows)
-            window.compute_ns += (ended - started) * len(requests)
+            window.compute_ns += compute_ns * len(requests)
+            window.queue_ns += steps_queue_ns
             for request in requests:
                 window.latencies.append(ended - request.received_ns)
                 window.queue_ns += started - request.queued_ns
@@ -299,7 +322,13 @@ class Trace:
             ends = (batch.ended_ns for batch in reversed(self._batches))
             return next((each for each in ends if each <= before_ns), None)
 
-    def columns(self, since_ns: int, until_ns: int | None, most: int | None) -> TraceColumns:
+    def configs(self) -> list[ConfigRecord]:
+        with self._lock:
+            return list(self._changes)
+
+    def batches(
+        self, since_ns: int, until_ns: int | None = None, most: int | None = None
+    ) -> list[BatchRecord]:
         """The batches that ended between those times; only the latest, past `most` requests."""
         with self._lock:
             batches, changes = list(self._batches), list(self._changes)
@@ -311,8 +340,7 @@ class Trace:
                     del self._snapshots[next(iter(self._snapshots))]
         if len(changes) == _KEPT_CHANGES:  # the config of anything older is forgotten
             batches = [batch for batch in batches if batch.assigned_ns >= changes[0].at_ns]
-        batches = _latest(batches, since_ns, most)
-        return _as_columns(batches, _in_force(changes, batches))
+        return _latest(batches, since_ns, most)
 
     def activity(self, seconds: float, now: int) -> Activity:
         """The finished windows of the last `seconds`, idle ones included."""
@@ -345,55 +373,12 @@ class Trace:
         return window
 
 
-def _as_columns(records: list[BatchRecord], configs: list[ConfigRecord]) -> TraceColumns:
-    instances = sorted(
-        {(record.version, record.instance) for record in records}, key=_instance_order
-    )
-    instance_numbers = {instance: number for number, instance in enumerate(instances)}
-    reasons: dict[str, int] = {}
-    shapes: dict[Hashable, int] = {}
-    # Flat lists of numbers, since thousands of tuples would set off the garbage collector.
-    requests: list[int] = []
-    batches: list[int] = []
-    for number, b in enumerate(records):
-        reason = reasons.setdefault(b.reason, len(reasons))
-        batches += (instance_numbers[b.version, b.instance], reason, b.rows, b.merged)
-        batches += (b.formed_ns, b.assigned_ns, b.started_ns, b.executing_ns, b.splitting_ns)
-        batches += (b.ended_ns, b.released_ns or b.ended_ns)
-        for r in b.requests:
-            shape = shapes.setdefault(r.shape_key or (), len(shapes))
-            # A call from inside the server has no front end to note its arrival and its reply.
-            requests += (r.received_ns or r.queued_ns, r.queued_ns, r.replied_ns or b.ended_ns)
-            requests += (r.rows, shape, r.priority, number)
-    tables = (
-        np.array(requests, np.int64).reshape(-1, 7),
-        np.array(batches, np.int64).reshape(-1, 11),
-    )
-    return TraceColumns(*tables, instances, list(reasons), list(shapes), configs)
-
-
 def _latest(records: list[BatchRecord], since_ns: int, most: int | None) -> list[BatchRecord]:
     first, count = len(records), 0
     while first and records[first - 1].ended_ns >= since_ns and (most is None or count < most):
         first -= 1
         count += len(records[first].requests)
     return records[first:]
-
-
-def _instance_order(instance: tuple[int, str]) -> tuple[int, int, str]:
-    version, name = instance
-    return version, len(name), name  # so that instance 10 follows instance 9
-
-
-def _in_force(configs: list[ConfigRecord], records: list[BatchRecord]) -> list[ConfigRecord]:
-    """The config of the first batch, and those that came before the last."""
-    if not records:
-        return configs[-1:]
-    times = [record.assigned_ns for record in records]
-    first, last = min(times), max(times)
-    earlier = [config for config in configs if config.at_ns <= first]
-    later = [config for config in configs if first < config.at_ns <= last]
-    return earlier[-1:] + later or configs[:1]
 
 
 @dataclass(slots=True, eq=False)

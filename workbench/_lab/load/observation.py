@@ -13,11 +13,15 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from google.protobuf.json_format import ParseDict
 
 from workbench._lab.figures import CACHED, OVERLOADED, SHARED, UNSETTLED, figure
 from workbench._lab.load.messages import Event, Failure, FinalReport, LoadSpec, Report, WindowEdge
 from workbench._lab.load.settling import LITTLE_TOLERANCE, PAUSE_AFTER_FAILURE, REFUSED_SHARE
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES, ServerSide
+from workbench._lab.steps import StepFigures, Steps
+from workbench._models.loading.pipeline_steps import pipeline_steps
+from workbench._triton.config import ModelConfig
 from workbench._triton.tensors import Array
 
 Statistics = dict[str, Any]
@@ -235,19 +239,42 @@ def others_share(before: Statistics, after: Statistics, sent: int, rows: float) 
     return max(requests / sent, gained["rows"] / rows / sent, 1) - 1
 
 
-def member_calls(
-    config: dict[str, Any],
-    config_of: Callable[[str, int | None], dict[str, Any]],
-    within: tuple[str, ...] = (),
-) -> Counter[str]:
-    """How often one request to an ensemble calls each of its members, nested ones included."""
-    calls: Counter[str] = Counter()
-    for step in config.get("ensemble_scheduling", {}).get("step", []):
-        name, version = step["model_name"], int(step.get("model_version", -1))
-        if name not in within:  # another server's configs might form a circle
-            member = config_of(name, version if version > 0 else None)
-            calls += Counter([name]) + member_calls(member, config_of, (*within, name))
-    return calls
+class Members:
+    """The models behind an ensemble, as the protocol shows them. Another model has none."""
+
+    def __init__(
+        self, config: dict[str, Any], config_of: Callable[[str, int | None], dict[str, Any]]
+    ) -> None:
+        self.calls = Counter[str]()  # for each request, those to nested ensembles included
+        self._instances: dict[str, int] = {}
+
+        def look_up(name: str, version: int | None) -> ModelConfig:
+            member = config_of(name, version or None)
+            self.calls[name] += 1
+            self._instances[name] = batching_from_json(member).get("instance_count") or 1
+            return _steps_only(member)
+
+        self._steps = pipeline_steps(_steps_only(config), look_up)
+
+    def figures(self, before: _Reading, after: _Reading, seconds: float) -> Steps:
+        """Statistics are kept by model, so the steps that share one get the same figures."""
+        found, whole = [], gains(before[None], after[None]) or Counter()
+        for step in self._steps:
+            readings = before[step.model], after[step.model]
+            side, gained = server_side(*readings), gains(*readings)
+            if side and gained and whole["requests"] and seconds > 0:
+                busy = min(gained["running"] / 1e9 / seconds / self._instances[step.model], 1)
+                # More than one would be other clients' traffic, and fewer a cache's doing.
+                calls = min(gained["requests"] / whole["requests"] / self.calls[step.model], 1)
+                figures = (side.queue_ms, side.compute_ms, side.mean_batch_size, busy, calls)
+                found.append(StepFigures(step.name, step.model, *figures, step.after))
+        return Steps(found)
+
+
+def _steps_only(config: dict[str, Any]) -> ModelConfig:
+    """Another server's config may have fields that ours lacks."""
+    steps = {"ensemble_scheduling": config.get("ensemble_scheduling", {})}
+    return ParseDict(steps, ModelConfig(), ignore_unknown_fields=True)
 
 
 def _counters(entry: dict[str, Any]) -> Counter[str | int]:
@@ -263,6 +290,7 @@ def _counters(entry: dict[str, Any]) -> Counter[str | int]:
         counters[step] = int(times.get(step, {}).get("ns", 0))
     for batch in entry.get("batch_stats", []):
         counters[int(batch["batch_size"])] = int(batch["compute_infer"]["count"])
+        counters["running"] += sum(int(batch.get(step, {}).get("ns", 0)) for step in _STEPS[1:])
     return counters
 
 
@@ -270,8 +298,8 @@ class LoadObserver:
     """Follows one load, and reads the server's statistics at the edges of its window.
 
     Make it before the generator starts, give it the messages in order, then call `finish`.
-    `statistics_of` takes a member's name, or None for the model itself. `members` is from
-    `member_calls`.
+    `statistics_of` takes a member's name, or None for the model itself. `members` is
+    `Members.calls`.
     """
 
     def __init__(
@@ -316,16 +344,23 @@ class LoadObserver:
         self.totals.finish(Event.COMPLETED in self._edges)
 
     def server_side(self) -> ServerSide | None:
-        """The server counts a request as it ends, so this follows the window's own requests."""
+        before, after, _ = self.readings()
+        return server_side(before[None], after[None]) if before[None] else None
+
+    def readings(self) -> tuple[_Reading, _Reading, float]:
+        """The statistics before and after the window's own requests, and the seconds between.
+
+        The server counts a request as it ends, so these may be later than the window's edges.
+        """
         edges, totals = self._edges, self.totals
         first, last = edges.get(Event.OPENED), edges.get(Event.CLOSED)
         if completed := edges.get(Event.COMPLETED):
             cleared = edges.get(Event.CLEARED, first)
             if cleared and completed[0] - cleared[0] >= (totals.end - totals.start) / 2:
                 first, last = cleared, completed
-        if not (first and first[1][None] and last):
-            return None
-        return server_side(first[1][None], last[1][None])
+        if not (first and last):
+            return self._first, self._first, 0.0
+        return first[1], last[1], last[0] - first[0]
 
     def marks(self, made_up_inputs: bool) -> dict[str, str]:
         """The run's marks, each with a sentence on why."""

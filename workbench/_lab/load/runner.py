@@ -29,7 +29,7 @@ from workbench._lab.load.messages import (
     Report,
     WindowEdge,
 )
-from workbench._lab.load.observation import LoadObserver, batching_from_json, member_calls
+from workbench._lab.load.observation import LoadObserver, Members, batching_from_json
 from workbench._lab.load.process import generate, most_connections
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording, recording_from_trace
@@ -160,9 +160,9 @@ class LoadRunner:
         with self._client() as client, held:
             config = self._optional(client.config)
             batching = batching_from_json(config)
-            members = member_calls(config, partial(self._optional, client.config))
+            members = Members(config, partial(self._optional, client.config))
             statistics_of = partial(self._optional, client.statistics)
-            observer = LoadObserver(spec, self._most_rows, statistics_of, members)
+            observer = LoadObserver(spec, self._most_rows, statistics_of, members.calls)
             final = FinalReport()  # unless a generator that was stopped had to be killed
             with closing(generate(spec, stopping)) as messages:
                 for message in messages:
@@ -191,6 +191,10 @@ class LoadRunner:
         if totals.errors and totals.first_failure:
             first = self._error(totals.first_failure)
             notices.append(f"{totals.errors:,} requests failed. The first error: {first}")
+        server = observer.server_side()
+        steps = (recording and recording.steps) or members.figures(*observer.readings())
+        if server and members.calls:  # an ensemble's own statistics leave out its steps' queues
+            server = replace(server, queue_ms=server.queue_ms + steps._total("queue_ms"))
         version = version_number(self._version)
         settings = Settings(
             self.model, traffic, self._address.protocol, self._binary, self._rows, version, batching
@@ -204,10 +208,11 @@ class LoadRunner:
             *totals.times(),
             kept_up=not generator_warnings,
             notices=tuple(notices),
-            _server=observer.server_side(),
+            _server=server,
             name=self.name,
             recording=recording,
             marks=tuple(marks),
+            steps=steps,
         )
 
     def _client(self) -> Client:

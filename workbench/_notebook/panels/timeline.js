@@ -3,6 +3,7 @@ import { countOf } from "./shared/format.js";
 import { loadNotes } from "./shared/load_notes.js";
 import { notReady } from "./shared/not_ready.js";
 import { definePanel, latestOnly } from "./shared/panel.js";
+import { pipelineGraph } from "./shared/pipeline_graph.js";
 import { unpackRecording } from "./shared/timeline_data.js";
 import { timelineView } from "./shared/timeline_view.js";
 
@@ -19,6 +20,7 @@ function timelinePanel(panel, model) {
   const status = h("span");
   const pause = button("Pause", () => setPaused(!paused), { kind: "small" });
   const load = loadSwitch(panel, messages);
+  const graph = h(".wb-stack");
   const instead = h(".wb-stack");
   const trouble = h(".wb-stack");
   const insights = h(".wb-stack");
@@ -62,7 +64,7 @@ function timelinePanel(panel, model) {
   const scope = h("span.wb-muted");
   const heading = h("span", {}, h("strong", {}, "What shaped it"), " ", scope);
   const explained = h(".wb-stack", {}, h(".wb-spread", {}, heading, saving), insights);
-  fill(panel.body, instead, timeline.element, trouble, messages.element, explained);
+  fill(panel.body, graph, instead, timeline.element, trouble, messages.element, explained);
 
   function takeRecording() {
     const latest = model.get("_picture");
@@ -76,6 +78,8 @@ function timelinePanel(panel, model) {
     [packed, shown] = [latest, data];
     setText(scope, data.scope);
     refill(insights, data.insights, insightList);
+    const limit = data.insights.find(({ kind }) => kind === "limiting_step")?.step;
+    refill(graph, [data.graph, limit], ([steps]) => steps.length > 0 && pipelineGraph(steps, limit));
   }
 
   function update(next) {

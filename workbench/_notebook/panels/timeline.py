@@ -9,10 +9,15 @@ import orjson
 import traitlets
 
 from workbench._base.display import Table
+from workbench._lab.explanation import advice_on_shapes
 from workbench._lab.recording import REASON_LABELS, REASONS, Recording, recording_from_trace
 from workbench._lab.run_file import SUFFIX
+from workbench._lab.step_trace import StepTrace
+from workbench._lab.steps import StepFigures
+from workbench._lab.trace_window import TraceWindow
 from workbench._notebook.panels.panel import ModelPanel, Panel, State, free_path
 from workbench._notebook.panels.panel_load import PanelLoad
+from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
     from workbench._api import Model
@@ -78,7 +83,9 @@ class TimelinePanel(ModelPanel):
     def _follow(self) -> None:
         now = perf_counter_ns()
         last_ns = self._model._core.last_batch_ns(self._model.name, now - _REPLYING_NS)
-        if last_ns is None:
+        if last_ns is None:  # an ensemble's graph is drawn before its first request
+            if (recording := self._recording(0))._pipeline and not len(recording):
+                self._picture = _picture_of(recording, 0, self._origin_ns)
             return
         was_active, self._active = self._active, now - last_ns < _IDLE_NS
         seen = bool(self._ends) and self._ends[-1][1] == last_ns
@@ -124,7 +131,25 @@ class TimelinePanel(ModelPanel):
 def _picture_of(recording: Recording, serial: int = 0, origin_ns: int | None = None) -> bytes:
     explanation = recording.explain()
     scope, insights = explanation._scope, list(explanation)
-    return pack(recording, origin_ns=origin_ns, serial=serial, scope=scope, insights=insights)
+    told = {"scope": scope, "insights": insights, "graph": _graph(recording)}
+    return pack(recording, origin_ns=origin_ns, serial=serial, **told)
+
+
+def _graph(recording: Recording) -> list[State]:
+    """Each step, with its figures for the latest traffic if it had any."""
+    if not recording._pipeline:
+        return []
+    nodes = {step.name: vars(step) for step in recording._pipeline.steps}
+    if not len(recording):
+        return list(nodes.values())
+    window = TraceWindow(recording)
+    nodes |= {name: vars(s) for name, s in StepTrace(recording, window.chosen).figures().items()}
+    if recording._is_ensemble:
+        return list(nodes.values())
+    # A Python model that calls others is a node too, under the name that its steps know it by.
+    times = (window.queue / 1e6, window.compute / 1e6)
+    own = StepFigures("", recording.model, *times, window.batches.rows.mean(), window.busy)
+    return [vars(own), *nodes.values()]
 
 
 def _save(recording: Recording, kind: str) -> str:
@@ -136,17 +161,16 @@ def _save(recording: Recording, kind: str) -> str:
 def pack(recording: Recording, *, origin_ns: int | None = None, **extra: Any) -> bytes:
     """Encode a recording for `shared/timeline_data.js`, which decodes it.
 
-    The bytes are the header's length, a JSON header, and then the columns that it lists, aligned to
-    eight bytes. Times become microseconds since `origin_ns`, by default the first arrival. Requests
-    are sorted by when they were queued, and batches by when they left. `extra` goes into the
-    header.
+    The bytes are the header's length, a JSON header, the columns that it lists, and then for a
+    pipeline each member packed likewise, all aligned to eight bytes. Times become microseconds
+    since `origin_ns`, by default the first arrival. Requests are sorted by when they were queued,
+    and batches by when they left. `extra` goes into the header.
     """
     origin = recording._origin if origin_ns is None else origin_ns
-    requests, batches = recording._requests, recording._batches
-    by_leaving = np.argsort(batches.assigned, kind="stable")
-    by_queueing = np.argsort(requests.queued, kind="stable")
-    requests = requests._replace(batch=np.argsort(by_leaving)[requests.batch])
-    columns = []
+    requests, batches, pipeline = recording._requests, recording._batches, recording._pipeline
+    by_leaving, by_queueing = _order(batches.assigned), _order(requests.queued)
+    requests = requests._replace(batch=_places(batches.assigned)[requests.batch])
+    columns = [("batches", "period", recording._formed_in[by_leaving].astype("<i4"))]
     for table, source, order, times, counts in (
         ("requests", requests, by_queueing, "received queued replied", "batch rows shape"),
         ("batches", batches, by_leaving, "assigned started ended", "instance reason rows merged"),
@@ -155,6 +179,10 @@ def pack(recording: Recording, *, origin_ns: int | None = None, **extra: Any) ->
             columns.append((table, name, (getattr(source, name)[order] - origin) / 1000))
         for name in counts.split():
             columns.append((table, name, getattr(source, name)[order].astype("<i4")))
+    members = []
+    if pipeline and len(recording):
+        columns += [("calls", name, each.astype("<i4")) for name, each in _calls(recording).items()]
+        members = [pack(member, origin_ns=origin) for member in pipeline.members.values()]
     columns.sort(key=lambda column: -column[2].itemsize)
     header = orjson.dumps(
         {
@@ -162,6 +190,7 @@ def pack(recording: Recording, *, origin_ns: int | None = None, **extra: Any) ->
             "simulated": recording.simulated,
             "instances": recording._instances,
             "shapes": recording._shapes,
+            "advice_on_shapes": advice_on_shapes(recording),
             "reasons": [[str(reason), REASON_LABELS[reason]] for reason in REASONS],
             "periods": [
                 {
@@ -174,10 +203,37 @@ def pack(recording: Recording, *, origin_ns: int | None = None, **extra: Any) ->
                 for period in recording._periods
             ],
             "columns": [(table, name, each.itemsize, len(each)) for table, name, each in columns],
+            "steps": pipeline.steps if members and pipeline else [],
+            "members": [len(member) for member in members],
+            "ensemble": bool(members) and recording._is_ensemble,
             **extra,
         },
         option=orjson.OPT_SERIALIZE_NUMPY,
     )
-    header += b" " * (-len(header) % 8)
-    parts = [values.tobytes() for _, _, values in columns]
-    return b"".join([len(header).to_bytes(8, "little"), header, *parts])
+    header, body = _aligned(header), _aligned(b"".join(each.tobytes() for *_, each in columns))
+    return b"".join([len(header).to_bytes(8, "little"), header, body, *members])
+
+
+def _calls(recording: Recording) -> dict[str, Array]:
+    """A pipeline's calls, which count batches and requests in their packed order."""
+    trace = StepTrace(recording)
+    batch, request = trace.caller_batch.copy(), trace.request.copy()
+    callers = {"": recording}
+    for number, step in enumerate(trace.steps):
+        own = trace.step == number
+        member = callers[step.name] = trace.pipeline.members[step.model]
+        batch[own] = _places(callers[step.caller]._batches.assigned)[batch[own]]
+        request[own] = _places(member._requests.queued)[request[own]]
+    return {"step": trace.step, "batch": batch, "request": request, "critical": trace.critical}
+
+
+def _order(times: Array) -> Array:
+    return np.argsort(times, kind="stable")
+
+
+def _places(times: Array) -> Array:
+    return _order(_order(times))
+
+
+def _aligned(data: bytes) -> bytes:
+    return data + b" " * (-len(data) % 8)

@@ -15,7 +15,6 @@ import heapq
 from bisect import bisect
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from itertools import chain, count
 from typing import Generic
 
@@ -124,9 +123,7 @@ class Batcher(Generic[Request]):
         return self._emit()
 
     def flush(self, now: int) -> Sequence[Action[Request]]:
-        return self.reconfigure(
-            replace(self.settings, delay_ns=min(self.settings.delay_ns, 1)), now
-        )
+        return self.reconfigure(self.settings.flushing(), now)
 
     def retire(self, instance: int) -> None:
         self._instances.discard(instance)
@@ -190,6 +187,7 @@ class Batcher(Generic[Request]):
         elif self._line and self.settings.delay_ns:
             self._merge_overdue(batch, now)
         batch.instance, batch.started_ns = self._idle.popleft(), now
+        batch.settings = self.settings
         if batch.instance == freed and batch.reason in _OPEN_ENDED:
             batch.reason = _INSTANCE_FREE
         self.waiting -= len(batch.requests)

@@ -4,7 +4,7 @@ Times are integer nanoseconds on any clock.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -52,6 +52,7 @@ class Batch(Generic[Request]):
     started_ns: int = 0
     merged: int = 0  # how many later batches joined it as the instance took it
     mergeable: bool = True
+    settings: "BatchSettings | None" = None  # the dynamic batcher's, as it left
 
 
 @dataclass(slots=True)
@@ -152,6 +153,10 @@ class BatchSettings:
                 for level, policy in block.priority_queue_policy.items()
             },
         )
+
+    def flushing(self) -> "BatchSettings":
+        """These settings once no more requests will come, so that no batch waits for any."""
+        return replace(self, delay_ns=min(self.delay_ns, 1))
 
     @property
     def prefetches(self) -> bool:

@@ -2,7 +2,7 @@
 
 const MOST_ROWS = 512;
 
-/** Reads what `timeline_data.pack` wrote, as a DataView, bytes or base64 text. */
+/** Reads what `timeline.pack` wrote, as a DataView, bytes or base64 text. */
 export function unpackRecording(packed) {
   const bytes =
     typeof packed === "string"
@@ -10,7 +10,7 @@ export function unpackRecording(packed) {
       : new Uint8Array(packed.buffer, packed.byteOffset, packed.byteLength).slice();
   let offset = 8 + new DataView(bytes.buffer).getUint32(0, true);
   const header = JSON.parse(new TextDecoder().decode(bytes.subarray(8, offset)));
-  const data = { ...header, requests: {}, batches: {} };
+  const data = { ...header, requests: {}, batches: {}, calls: { count: 0 } };
   for (const [table, name, size, length] of header.columns) {
     data[table][name] = new (size === 8 ? Float64Array : Int32Array)(bytes.buffer, offset, length);
     data[table].count = length;
@@ -18,7 +18,47 @@ export function unpackRecording(packed) {
   }
   indexBatches(data);
   stackRequests(data);
+  offset = 8 * Math.ceil(offset / 8);
+  data.members = header.members.map((length) =>
+    unpackRecording(bytes.subarray(offset, (offset += length))),
+  );
+  indexCalls(data);
   return data;
+}
+
+/**
+ * Gives each step its model's data as `member`, and the set of that model's batches that it `ran`.
+ * Each batch gets the `calls` that it waited for, with those that they made in turn.
+ */
+function indexCalls({ steps, members, calls, batches }) {
+  const made = new Map(["", ...steps.map(({ name }) => name)].map((name) => [name, []]));
+  steps.forEach((step, lane) => {
+    const member = members.find(({ model }) => model === step.model);
+    Object.assign(step, { lane, member, ran: new Set() });
+  });
+  for (let call = 0; call < calls.count; call++) {
+    const [step, request] = [steps[calls.step[call]], calls.request[call]];
+    const batch = step.member.requests.batch[request];
+    step.ran.add(batch);
+    (made.get(step.caller)[calls.batch[call]] ??= []).push({
+      ...{ step, batch, critical: Boolean(calls.critical[call]) },
+      queued: step.member.requests.queued[request],
+      started: step.member.batches.started[batch],
+      ended: step.member.batches.ended[batch],
+    });
+  }
+  const under = (caller, batch, critical) =>
+    (made.get(caller)[batch] ?? [])
+      .toSorted((one, other) => one.queued - other.queued)
+      .map((call) => (critical ? call : { ...call, critical }))
+      .flatMap((call) => [call, ...under(call.step.name, call.batch, call.critical)]);
+  const known = [];
+  batches.calls = (batch) => (known[batch] ??= under("", batch, true));
+}
+
+/** The chain of calls that decided when a batch ended, in order. */
+export function criticalPath({ batches }, batch) {
+  return batches.calls(batch).filter((call) => call.critical);
 }
 
 /** Notes each batch's requests, and the span from its first arrival to its last reply. */

@@ -1,11 +1,14 @@
 // Turns the pointer, the wheel and the keys into the timeline's `actions`.
 
 import { batchAt } from "./timeline_paint.js";
+import { callAt } from "./timeline_steps.js";
 
 export function followPointer(canvas, strip, actions, onPoint) {
   let drag = null;
-  const under = ({ offsetX, offsetY }) =>
-    offsetX < actions.scene().left ? null : batchAt(actions.scene(), offsetX, offsetY);
+  const under = ({ offsetX: x, offsetY: y }) => {
+    const scene = actions.scene();
+    return x < scene.left ? [null] : (callAt(scene, x, y) ?? [batchAt(scene, x, y)]);
+  };
   const on = (target, name, handler) =>
     target.addEventListener(name, (event) => actions.scene() && handler(event), { passive: false });
 
@@ -20,12 +23,12 @@ export function followPointer(canvas, strip, actions, onPoint) {
     drag = { x: event.clientX, moved: false };
   });
   on(canvas, "pointermove", (event) => {
-    if (!drag) return actions.point(under(event));
+    if (!drag) return actions.point(...under(event));
     if (!drag.moved && Math.abs(event.clientX - drag.x) < 4) return;
     actions.pan((drag.x - event.clientX) / actions.scene().scale);
     drag = { x: event.clientX, moved: true };
   });
-  on(canvas, "pointerup", (event) => drag?.moved === false && actions.choose(under(event)));
+  on(canvas, "pointerup", (event) => drag?.moved === false && actions.choose(...under(event)));
   on(canvas, "lostpointercapture", () => (drag = null));
   on(canvas, "wheel", (event) => {
     const pixels = event.deltaMode ? 16 : 1;

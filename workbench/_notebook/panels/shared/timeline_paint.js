@@ -1,6 +1,6 @@
 // Paints a stretch of a recording: requests above, flowing down into batches on instance lanes.
 
-import { batchHeight, batchesBetween, formatSpan } from "./timeline_data.js";
+import { batchHeight, batchesBetween, criticalPath, formatSpan } from "./timeline_data.js";
 
 /** Each part of a request's life and its series colour, as in the Batching charts. */
 export const PHASES = [
@@ -16,17 +16,20 @@ const FALL = 26; // between the requests and the first lane
 const TALLEST_ROW = 16;
 const MOST_BARS = 2000; // beyond that, or under NARROWEST_BATCH pixels each, paint totals instead
 const NARROWEST_BATCH = 6;
+const STEP_LANE = 42;
 const BIN = 3; // pixels to a total
 
 /** Where things go on a canvas. `view` is `{from, span}`. */
 export function timelineLayout(data, view, width, requestsHeight) {
-  const lanes = Math.max(1, data.instances.length);
+  const lanes = data.ensemble ? 0 : Math.max(1, data.instances.length);
   const laneHeight = lanes <= 4 ? 42 : Math.max(6, Math.floor(168 / lanes));
   const floor = AXIS + requestsHeight;
   const scale = (width - GUTTER) / view.span;
   return {
     ...{ width, floor, laneHeight, scale, left: GUTTER, top: AXIS + 18 },
-    height: floor + FALL + lanes * laneHeight,
+    height: floor + FALL + lanes * laneHeight + data.steps.length * STEP_LANE,
+    stepTop: (step) => floor + FALL + lanes * laneHeight + step.lane * STEP_LANE,
+    instances: data.instances.slice(0, lanes), // an ensemble has only its steps' lanes
     blockHeight: laneHeight >= 42 ? 22 : laneHeight - 2,
     laneTop: (lane) => floor + FALL + lane * laneHeight,
     x: (time) => GUTTER + (time - view.from) * scale,
@@ -54,7 +57,7 @@ export function paintTimeline(context, data, view, layout, ink, focus) {
   const peak = detailed ? null : paintTotals(scene);
   if (detailed) paintBatches(scene);
   paintChanges(scene);
-  if (focus) paintFocus(scene);
+  if (focus && !data.ensemble) paintFocus(scene);
   context.restore();
 
   const middle = (layout.top + layout.floor) / 2;
@@ -89,7 +92,7 @@ export function batchAt(scene, x, y) {
   return best;
 }
 
-function write({ context, ink }, text, x, y, color, options = {}) {
+export function write({ context, ink }, text, x, y, color, options = {}) {
   const { align = "left", weight = 400, within = Infinity, halo = false } = options;
   context.font = `${weight} 11px ${ink.font}`;
   if (context.measureText(text).width > within) return false;
@@ -128,21 +131,24 @@ function paintFrame(scene) {
     const label = `${((tick * step) / size + 0).toLocaleString("en-US", digits)} ${unit}`;
     write(scene, label, x + 5, 10, ink.muted, { within: width - x - 5 });
   }
-  data.instances.forEach((name, lane) => {
+  scene.instances.forEach((name, lane) => {
     const top = scene.laneTop(lane);
     Object.assign(context, { fillStyle: ink.muted, globalAlpha: 0.1 });
     context.fillRect(left, top, width - left, blockHeight);
     context.globalAlpha = 1;
     if (blockHeight < 10) return;
-    // Instances of a model differ in how their names end.
-    const options = { weight: 600, within: left - 8 };
-    for (let cut = 0; cut < name.length; cut++) {
-      const label = cut ? `…${name.slice(cut)}` : name;
-      if (write(scene, label, 0, top + blockHeight / 2, ink.text, options)) break;
-    }
+    writeLaneName(scene, name, top + blockHeight / 2);
     if (scene.laneHeight < 42 || name.startsWith("instance ")) return;
     write(scene, "instance", 0, top + 26, ink.muted);
   });
+}
+
+/** Instances, and the steps of a nested ensemble, differ in how their names end. */
+export function writeLaneName(scene, name, y) {
+  const options = { weight: 600, within: scene.left - 8 };
+  for (let cut = 0; cut < name.length; cut++) {
+    if (write(scene, cut ? `…${name.slice(cut)}` : name, 0, y, scene.ink.text, options)) break;
+  }
 }
 
 function paintBatches(scene) {
@@ -150,11 +156,12 @@ function paintBatches(scene) {
   const strength = (batch) => (focus && focus.batch !== batch ? 0.5 : 1);
   const { started, ended } = data.batches;
   scene.roomy = visible.every((batch) => (ended[batch] - started[batch]) * scene.scale > 76);
-  for (const batch of visible) paintFlow(scene, batch, strength(batch));
+  if (!data.ensemble) for (const batch of visible) paintFlow(scene, batch, strength(batch));
   const nextOnLane = new Map();
   for (const batch of visible.toReversed()) {
     context.globalAlpha = strength(batch);
     paintBars(scene, batch);
+    if (data.ensemble) continue;
     const lane = data.batches.instance[batch];
     paintBlock(scene, batch, nextOnLane.get(lane) ?? scene.width);
     nextOnLane.set(lane, scene.x(data.batches.started[batch]));
@@ -163,7 +170,7 @@ function paintBatches(scene) {
 }
 
 /** The horizontal extent of a batch's run: at least a pixel, and short of its neighbour. */
-function runExtent({ data, x, left, width }, batch) {
+export function runExtent({ data, x, left, width }, batch) {
   const from = Math.max(x(data.batches.started[batch]), left - 20);
   const length = Math.min(x(data.batches.ended[batch]), width + 20) - from;
   return [from, length < 0 ? 0 : Math.max(1.5, length - (length > 6 ? 1 : 0))];
@@ -204,10 +211,17 @@ function paintBars(scene, batch) {
     part(ink.decode, received, Math.max(1, queued - received));
     part(ink.reply, ended, x(requests.replied[request]) - ended);
     part(ink.compute, started, length);
+    for (const call of criticalPath(data, batch)) {
+      part(ink.queue, x(call.queued), x(call.started) - x(call.queued));
+      if (thickness < 11 || call.step.caller) continue;
+      const label = { align: "center", within: x(call.ended) - x(call.started) - 4 };
+      const middle = x((call.started + call.ended) / 2);
+      write(scene, call.step.name, middle, y + thickness / 2 + 0.5, ink.onSeries, label);
+    }
   });
 }
 
-function paintBlock(scene, batch, nextX) {
+export function paintBlock(scene, batch, nextX) {
   const { context, data, ink, blockHeight } = scene;
   const [from, length] = runExtent(scene, batch);
   const top = scene.laneTop(data.batches.instance[batch]);
@@ -244,7 +258,7 @@ const SHORT_LABELS = {
 };
 
 /** Per bin of pixels, how much of something lasted through it. Each interval costs the same. */
-function pixelTotals({ x, left, width }) {
+export function pixelTotals({ x, left, width }) {
   const columns = Math.ceil((width - left) / BIN);
   const steps = new Float64Array(columns + 2);
   const edge = (time, sign) => {
@@ -266,14 +280,19 @@ function pixelTotals({ x, left, width }) {
 
 /** Zoomed out: requests in each phase, stacked, and how busy each instance was. */
 function paintTotals(scene) {
-  const { context, data, ink, left, floor, top } = scene;
+  const { data, ink, floor, top } = scene;
   const { requests, batches } = data;
   const phases = Object.fromEntries(PHASES.map(([name]) => [name, pixelTotals(scene)]));
   const lanes = data.instances.map(() => pixelTotals(scene));
   for (const batch of scene.visible) {
     const [started, ended] = [batches.started[batch], batches.ended[batch]];
     lanes[batches.instance[batch]].add(started, ended);
-    phases.compute.add(started, ended, batches.members[batch].length);
+    const size = batches.members[batch].length;
+    phases.compute.add(started, ended, size);
+    for (const call of criticalPath(data, batch)) {
+      phases.queue.add(call.queued, call.started, size);
+      phases.compute.add(call.queued, call.started, -size);
+    }
     for (const request of batches.members[batch]) {
       phases.decode.add(requests.received[request], requests.queued[request]);
       phases.queue.add(requests.queued[request], started);
@@ -286,31 +305,43 @@ function paintTotals(scene) {
     return [ink[name], below];
   });
   const peak = Math.ceil(below.reduce((most, count) => Math.max(most, count), 1) - 1e-6);
-  const area = (color, values, base, unit) => {
-    context.fillStyle = color;
-    context.beginPath();
-    context.moveTo(left, base);
-    values.forEach((value, at) => context.lineTo(left + (at + 0.5) * BIN, base - value * unit));
-    context.lineTo(left + values.length * BIN, base);
-    context.fill();
-  };
-  for (const [color, counts] of layers.reverse()) area(color, counts, floor, (floor - top) / peak);
-  lanes.forEach((lane, number) => {
-    const busy = lane.totals().map((share) => Math.min(share, 1));
-    area(ink.compute, busy, scene.laneTop(number) + scene.blockHeight, scene.blockHeight);
-    if (scene.laneHeight < 42) return;
-    const share = Math.round((100 * busy.reduce((sum, each) => sum + each)) / busy.length);
-    const y = scene.laneTop(number) + scene.blockHeight + 10;
-    write(scene, `busy ${share}% of this time`, left, y, ink.muted);
-  });
+  for (const [color, counts] of layers.reverse()) {
+    paintArea(scene, color, counts, floor, (floor - top) / peak);
+  }
+  scene.instances.forEach((_, lane) => paintBusy(scene, lanes[lane], scene.laneTop(lane)));
   return String(peak);
 }
 
-/** Each change gets a line, and a label if that fits before the next line. */
+function paintArea({ context, left }, color, values, base, unit) {
+  context.fillStyle = color;
+  context.beginPath();
+  context.moveTo(left, base);
+  values.forEach((value, at) => context.lineTo(left + (at + 0.5) * BIN, base - value * unit));
+  context.lineTo(left + values.length * BIN, base);
+  context.fill();
+}
+
+export function paintBusy(scene, lane, top) {
+  const { ink, left, blockHeight } = scene;
+  const busy = lane.totals().map((share) => Math.min(share, 1));
+  paintArea(scene, ink.compute, busy, top + blockHeight, blockHeight);
+  if (scene.laneHeight < 42) return;
+  const share = Math.round((100 * busy.reduce((sum, each) => sum + each)) / busy.length);
+  write(scene, `busy ${share}% of this time`, left, top + blockHeight + 10, ink.muted);
+}
+
+/** The config changes of the model and of its steps, in order. */
+function changesOf({ periods, members }) {
+  const ofSteps = members.flatMap(({ model, periods: own }) =>
+    own.slice(1).map(({ since, summary }) => ({ since, summary: summary && `${model}: ${summary}` })),
+  );
+  return [...periods.slice(1), ...ofSteps].sort((one, other) => one.since - other.since);
+}
+
 function paintChanges(scene) {
   const { context, data, ink } = scene;
   let next = Infinity;
-  for (const { since, summary } of data.periods.slice(1).reverse()) {
+  for (const { since, summary } of changesOf(data).reverse()) {
     const x = scene.x(since);
     if (!summary || x < scene.left || x > scene.width) continue;
     rule(context, ink.text, [x, AXIS], [x, scene.height], [2, 3]);
@@ -362,7 +393,7 @@ export function paintOverview(context, data, view, width, height, ink) {
       rows[column] += data.batches.rows[batch];
       counts[column]++;
     });
-    data.overview = rows.map((sum, column) => sum && sum / counts[column]);
+    data.overview = data.ensemble ? counts : rows.map((sum, at) => sum && sum / counts[at]);
   }
   const largest = data.overview.reduce((most, rows) => Math.max(most, rows), 1);
   Object.assign(context, { fillStyle: ink.muted, globalAlpha: 0.1, textBaseline: "middle" });
@@ -379,6 +410,6 @@ export function paintOverview(context, data, view, width, height, ink) {
   Object.assign(context, { strokeStyle: ink.accent, lineWidth: 1.5, globalAlpha: 1 });
   context.strokeRect(...frame);
   const scene = { context, ink };
-  write(scene, "Batch sizes", 0, height / 2 - 7, ink.text, { weight: 600 });
+  write(scene, data.ensemble ? "Arrivals" : "Batch sizes", 0, height / 2 - 7, ink.text, { weight: 600 });
   write(scene, `all ${formatSpan(data.end - data.start)}`, 0, height / 2 + 8, ink.muted);
 }

@@ -2,11 +2,8 @@
 
 import { h } from "./dom.js";
 import { countOf } from "./format.js";
-import { formatSpan } from "./timeline_data.js";
-
-const TIMELINE_HINT =
-  "Point at a batch, or step with ← and →, to see why it left. Drag to pan; " +
-  "Ctrl+scroll, + and − zoom.";
+import { criticalPath, formatSpan } from "./timeline_data.js";
+import { explainBatch } from "./timeline_why.js";
 
 function storyPart(title, ...content) {
   return h("div", {}, h("span.wb-label", {}, title), h("p", {}, content));
@@ -21,6 +18,37 @@ export function batchStory(data, { batch, size, rows, instance, label, why, larg
     storyPart(place, h("strong", {}, holds), h("br"), ran),
     storyPart("Why it left", h("strong", {}, `${capitalized(label)}. `), why),
     storyPart("What would have made it larger", larger),
+  ];
+}
+
+/** A request's way through a pipeline, and the batch of one call: by default its slowest. */
+export function pathStory(data, batch, call) {
+  const path = criticalPath(data, batch);
+  const took = ({ queued, ended }) => ended - queued;
+  const { step, batch: own } = call ?? path.toSorted((a, b) => took(b) - took(a))[0];
+  const { size, label, why, larger } = explainBatch(step.member, own);
+  const { from, to, count } = data.batches;
+  const number = `${(batch + 1).toLocaleString("en-US")} of ${count.toLocaleString("en-US")}`;
+  const steps = [...new Set(path.map((each) => each.step))].map((passed) => {
+    const calls = path.filter((each) => each.step === passed);
+    const sum = (part) => formatSpan(calls.reduce((total, each) => total + part(each), 0));
+    const queue = sum(({ queued, started }) => started - queued);
+    const compute = sum(({ started, ended }) => ended - started);
+    const name = passed.name + (calls.length > 1 ? ` ×${calls.length}` : "");
+    return [h("strong", {}, name), ` queue ${queue}, compute ${compute}`, h("br")];
+  });
+  return [
+    storyPart(
+      `${data.ensemble ? "Request" : "Batch"} ${number}`,
+      h("strong", {}, formatSpan(to[batch] - from[batch])),
+      " in the server",
+    ),
+    storyPart("Critical path", steps),
+    storyPart(
+      `Its batch in ${step.name}: ${countOf(size, "request")}`,
+      h("strong", {}, `${capitalized(label)}. `),
+      `${why} ${larger}`,
+    ),
   ];
 }
 
@@ -43,17 +71,24 @@ export function reasonShares(data) {
 export function overallStory(data) {
   const { requests, batches, shares } = reasonShares(data);
   const grouped = `in ${batches.toLocaleString("en-US")} ${batches === 1 ? "batch" : "batches"}`;
+  const commonest = (member) => {
+    const [[label, share] = []] = reasonShares(member).shares;
+    return label && [h("strong", {}, member.model), ` ${share} ${label}`, h("br")];
+  };
+  const reasons = data.ensemble
+    ? data.members.map(commonest)
+    : shares.map(([label, share], at) => [at > 0 && ", ", h("strong", {}, share), ` ${label}`]);
+  const hint = data.ensemble
+    ? "Point at a request, or step with ← and →, to see its critical path."
+    : "Point at a batch, or step with ← and →, to see why it left.";
   return [
     storyPart(
       data.simulated ? "Simulated" : "Measured",
       h("strong", {}, countOf(requests, "request")),
       h("br"),
-      grouped,
+      data.ensemble ? `through ${countOf(data.steps.length, "step")}` : grouped,
     ),
-    storyPart(
-      "Why they left",
-      shares.map(([label, share], at) => [at > 0 && ", ", h("strong", {}, share), ` ${label}`]),
-    ),
-    storyPart("Look closer", TIMELINE_HINT),
+    storyPart(data.ensemble ? "Why most batches left" : "Why they left", reasons),
+    storyPart("Look closer", `${hint} Drag to pan; Ctrl+scroll, + and − zoom.`),
   ];
 }

@@ -5,7 +5,8 @@ import { keepPainted, themeOf } from "./theme.js";
 import { batchNear, readableSpan } from "./timeline_data.js";
 import { followKeys, followPointer } from "./timeline_gestures.js";
 import { PHASES, paintOverview, paintTimeline, timelineLayout } from "./timeline_paint.js";
-import { batchStory, overallStory, reasonShares } from "./timeline_story.js";
+import { paintSteps } from "./timeline_steps.js";
+import { batchStory, overallStory, pathStory, reasonShares } from "./timeline_story.js";
 import { explainBatch } from "./timeline_why.js";
 
 const OVERVIEW_HEIGHT = 30;
@@ -28,6 +29,7 @@ export function timelineView(panel, options = {}) {
   const story = h(".wb-story", { role: "status", "aria-label": "Why this batch left" });
   const view = { from: 0, span: 1 };
   let [data, scene, chosen, pointed] = [null, null, null, null];
+  let [chosenCall, pointedCall] = [null, null]; // on a step's lane
   let zoomed = false;
   let frame = 0;
 
@@ -44,8 +46,10 @@ export function timelineView(panel, options = {}) {
     const focus = batch === null ? null : explainBatch(data, batch);
     // A few rows need less room, but the height must not jump while traffic varies a little.
     const tall = data.requests.rowsUsed > 4 ? height : Math.min(height, 110);
-    const layout = timelineLayout(data, view, canvas.clientWidth, options.steady ? height : tall);
+    const room = Math.min(options.steady ? height : tall, data.steps.length ? 140 : Infinity);
+    const layout = timelineLayout(data, view, canvas.clientWidth, room);
     scene = paintTimeline(cleared(canvas, layout.height), data, view, layout, ink, focus);
+    paintSteps(scene);
     if (overview) {
       const context = cleared(strip, OVERVIEW_HEIGHT);
       paintOverview(context, data, view, strip.clientWidth, OVERVIEW_HEIGHT, ink);
@@ -53,9 +57,13 @@ export function timelineView(panel, options = {}) {
     Object.assign(canvas.dataset, { ...view, detail: scene.detailed ? "bars" : "totals" });
     // Totals change with each refresh, which is not worth reading out.
     story.ariaLive = focus ? "polite" : "off";
-    refill(story, focus ? [focus, data.batches.count] : reasonShares(data), () =>
-      focus ? batchStory(data, focus) : overallStory(data),
-    );
+    const call = pointed === null ? chosenCall : pointedCall;
+    const told = focus && [focus, data.batches.count, call?.step.name, call?.batch];
+    refill(story, told || reasonShares(data), () => {
+      if (!focus) return overallStory(data);
+      const onPath = call || (data.ensemble && data.batches.calls(batch).length);
+      return onPath ? pathStory(data, batch, call) : batchStory(data, focus);
+    });
   }
 
   function setView(from, span = view.span) {
@@ -87,12 +95,12 @@ export function timelineView(panel, options = {}) {
       zoomed = false;
       setView(data.batches.assigned[batchNear(data, center)] - span / 2, span);
     },
-    point(batch) {
-      if (batch !== pointed) redraw();
-      pointed = batch;
+    point(batch, call = null) {
+      if (batch !== pointed || call !== pointedCall) redraw();
+      [pointed, pointedCall] = [batch, call];
     },
-    choose(batch) {
-      [chosen, pointed] = [batch, null];
+    choose(batch, call = null) {
+      [chosen, chosenCall, pointed] = [batch, call, null];
       redraw();
       if (batch === null) return;
       const [from, to] = [data.batches.from[batch], data.batches.to[batch]];
@@ -122,7 +130,7 @@ export function timelineView(panel, options = {}) {
     const before = data;
     const left = chosen === null ? null : before.batches.assigned[chosen];
     data = next.batches.count ? next : null;
-    [chosen, pointed] = [null, null];
+    [chosen, chosenCall, pointed] = [null, null, null];
     element.hidden = !data;
     if (!data) return;
     if (anchor === "keep" && before) {

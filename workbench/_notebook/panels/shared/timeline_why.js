@@ -21,7 +21,7 @@ export function explainBatch(data, batch) {
     oldest: requests.queued[members[0]],
     shape: requests.shape[members[0]],
     answered: members.reduce((first, each) => Math.min(first, requests.replied[each]), Infinity),
-    settings: data.periods.findLast((period) => period.since <= left) ?? data.periods[0],
+    settings: data.periods[batches.period[batch]],
     ...leftBehind(data, batch),
   };
   const [why, larger] = BATCH_REASONS[reason](facts, data);
@@ -74,7 +74,7 @@ const BATCH_REASONS = {
   ],
   shapes: (facts, data) => [
     `The next request had another shape${shapeDifference(facts, data)}.`,
-    "Pad the requests to one shape, or set allow_ragged_batch if the model can take that.",
+    data.advice_on_shapes,
   ],
   unbatched: ({ waiting }) => [
     "The model has no dynamic batching, so each request runs alone.",
@@ -88,7 +88,7 @@ const BATCH_REASONS = {
   ],
   ensemble: () => [
     "An ensemble hands each request straight to its steps.",
-    "Its steps' models form the batches; see their timelines.",
+    "Its steps' models form the batches.",
   ],
 };
 
