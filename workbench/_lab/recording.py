@@ -106,6 +106,27 @@ class Pipeline:
     members: Mapping[str, "Recording"]  # all that each step's model did meanwhile, for anyone
     calls: Calls
 
+    def _behind(self, rows: slice) -> "Pipeline":
+        """The part that those rows of the pipeline's own batches waited for."""
+        step_of, batch, request = (column.copy() for column in self.calls)
+        kept = np.zeros(len(batch), bool)
+        ran = {"": np.arange(rows.start, rows.stop)}
+        for number, step in enumerate(self.steps):
+            kept |= (own := (step_of == number) & np.isin(batch, ran[step.caller]))
+            ran[step.name] = self.members[step.model]._requests.batch[request[own]]
+        spans, members = {}, {}
+        for name, member in self.members.items():
+            used = np.concatenate([ran[step.name] for step in self.steps if step.model == name])
+            span = spans[name] = slice(used.min(), used.max() + 1) if len(used) else slice(0, 0)
+            members[name] = member._excerpt(span.start, span.stop - span.start)
+        firsts = {"": rows.start} | {step.name: spans[step.model].start for step in self.steps}
+        for number, step in enumerate(self.steps):
+            own = step_of == number
+            new_rows = np.cumsum(self.members[step.model]._in_batches(spans[step.model])) - 1
+            batch[own] -= firsts[step.caller]
+            request[own] = new_rows[request[own]]
+        return Pipeline(self.steps, members, Calls(step_of[kept], batch[kept], request[kept]))
+
 
 @dataclass(frozen=True)
 class Period:
@@ -232,6 +253,28 @@ class Recording(ShownAsTable):
 
     def _in_ms(self, columns: Requests | Batches, *names: str) -> dict[str, Array]:
         return {f"{name}_ms": (getattr(columns, name) - self._origin) / 1e6 for name in names}
+
+    def _excerpt(self, first: int, count: int) -> "Recording":
+        """That many whole batches from the row `first`, with what their steps did meanwhile."""
+        rows, requests = slice(first, first + count), self._requests
+        kept = self._in_batches(rows)
+        batches = Batches(*(column[rows] for column in self._batches))
+        return Recording(
+            self.model,
+            Requests(*(column[kept] for column in requests._replace(batch=requests.batch - first))),
+            batches,
+            self._periods,
+            self._instances,
+            shapes=self._shapes,
+            backend=self._backend,
+            simulated=self.simulated,
+            pipeline=self._pipeline and self._pipeline._behind(rows),
+            formed_in=self._formed_in[rows],
+        )
+
+    def _in_batches(self, rows: slice) -> NDArray[np.bool_]:
+        """For each request, whether its batch is in those rows."""
+        return (self._requests.batch >= rows.start) & (self._requests.batch < rows.stop)
 
     def _sizes(self) -> Column:
         """How many requests each batch holds."""
