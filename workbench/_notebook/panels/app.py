@@ -8,7 +8,7 @@ from workbench._base.display import Table
 from workbench._notebook.panels.batching import BatchingPanel
 from workbench._notebook.panels.config import ConfigPanel
 from workbench._notebook.panels.draw import DrawPanel, reads_digits
-from workbench._notebook.panels.panel import Panel, State
+from workbench._notebook.panels.panel import Panel, State, panel_notices
 from workbench._notebook.panels.repository import RepositoryPanel
 from workbench._notebook.panels.request import RequestPanel
 from workbench._notebook.panels.runs import RunsPanel
@@ -114,4 +114,4 @@ class App(Panel):
 def _warnings_first(model: "Model") -> list[str]:
     """The header folds a long list, and what an export did matters less than what runs where."""
     exported = model._server._export_notes.get(model.name, [])
-    return sorted(model.notices, key=exported.__contains__)
+    return panel_notices(sorted(model.notices, key=exported.__contains__))

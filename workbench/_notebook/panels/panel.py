@@ -159,6 +159,12 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+def panel_notices(notices: list[str]) -> list[str]:
+    """A model's notices as a panel shows them, with a slider in place of a call."""
+    call = r"call configure\(max_batch_size=(\d+)\)"
+    return [re.sub(call, r"set Maximum batch to \1 in the Batching tab", text) for text in notices]
+
+
 def free_path(subject: str, suffix: str) -> Path:
     """An unused, timestamped path in the kernel's folder, for a file that a panel saves."""
     stem = re.sub(r"[^\w.-]+", "-", subject)[:60].strip("-.") or "workbench"

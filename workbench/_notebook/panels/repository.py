@@ -6,7 +6,7 @@ from workbench._base.display import Table
 from workbench._base.errors import WorkbenchError
 from workbench._models.adding.sources import Format
 from workbench._notebook.panels import keras_models
-from workbench._notebook.panels.panel import Panel, State
+from workbench._notebook.panels.panel import Panel, State, panel_notices
 
 if TYPE_CHECKING:
     from workbench._api import Server
@@ -28,6 +28,7 @@ class RepositoryPanel(Panel):
         models = [
             {
                 **model,
+                "notices": panel_notices(model["notices"]),
                 "files": model["files"][:_FILES_SHOWN],
                 "unloaded": self._is_unloaded(model["name"]),
                 "file_count": len(model["files"]),

@@ -1,0 +1,14 @@
+"""A notice in a panel names the panel's own controls."""
+
+import numpy as np
+
+
+def test_the_advice_to_batch_names_the_slider(server):
+    model = server.add("centred", lambda x: x - x.mean(), example=np.ones((1, 2), np.float32))
+    assert "configure(max_batch_size=32)" in str(model.notices)
+    app = server.app()
+    app._on_select("train", "centred")
+    card = server.repository_panel("centred")._describe()["models"][0]
+    for notices in (app._describe()["notices"], card["notices"]):
+        assert "set Maximum batch to 32" in str(notices)
+        assert "max_batch_size=" not in str(notices)
