@@ -95,7 +95,16 @@ def read(path: str | os.PathLike[str]) -> Recording | Run | Runs:
             raise _damaged(source, error) from None
 
 
-def _read_archive(archive: zipfile.ZipFile, source: Path) -> Recording | Run | Runs:
+def holds_runs(path: Path) -> bool:
+    """Whether the file's manifest is one of runs that `read` takes. No column is read."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return bool(_read_manifest(archive, path).keys() & {"run", "runs"})
+    except (OSError, WorkbenchError, *_DAMAGE):
+        return False
+
+
+def _read_manifest(archive: zipfile.ZipFile, source: Path) -> Json:
     if _MANIFEST not in archive.namelist():
         raise _foreign(source)
     unpacked = sum(member.file_size for member in archive.infolist())
@@ -109,6 +118,11 @@ def _read_archive(archive: zipfile.ZipFile, source: Path) -> Recording | Run | R
             f"{source} is in version {manifest['version']} of the format, and this workbench "
             f"reads up to version {VERSION}; update the workbench"
         )
+    return manifest
+
+
+def _read_archive(archive: zipfile.ZipFile, source: Path) -> Recording | Run | Runs:
+    manifest = _read_manifest(archive, source)
     reader = _Reader(archive, manifest["version"])
     if "recording" in manifest:
         return reader.recording(manifest["recording"], "")

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from workbench._base.display import Table
-from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.errors import RequestError
 from workbench._base.files import file_identity
 from workbench._lab.run import KEPT_RUNS, Run, RunHistory, Runs, describe_batching
-from workbench._lab.run_file import SUFFIX, read
+from workbench._lab.run_file import SUFFIX, holds_runs, read
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import Panel, State, explain, free_path
 from workbench._notebook.panels.panel_load import with_loads_paused
@@ -54,7 +54,7 @@ class RunsPanel(Panel):
             "failure": explain(benchmark.error) if benchmark and benchmark.error else None,
             "lines": lines,
             "percents": _PERCENTS,
-            "files": [file.name for file in islice(filter(_holds_runs, files), _LISTED_FILES)],
+            "files": [file.name for file in islice(filter(_can_open, files), _LISTED_FILES)],
             "kept": KEPT_RUNS,
             "dropped": self._history.dropped,
             "plotly": assets.plotly_reference() if lines and self._watched else None,
@@ -116,16 +116,10 @@ class RunsPanel(Panel):
         return self._history.runs._table()
 
 
-def _holds_runs(path: Path) -> bool:
-    try:
-        return _read_as_runs(path, file_identity(path.stat()))
-    except OSError:
-        return False
+def _can_open(path: Path) -> bool:
+    return path.is_file() and _holds_runs(path, file_identity(path.stat()))
 
 
-@lru_cache(maxsize=1024)  # each file is read once, and again only if it changes
-def _read_as_runs(path: Path, _identity: Hashable) -> bool:
-    try:
-        return isinstance(read(path), Run | Runs)
-    except WorkbenchError:
-        return False
+@lru_cache(maxsize=1024)  # the list is made twice a second
+def _holds_runs(path: Path, _identity: Hashable) -> bool:
+    return holds_runs(path)
