@@ -70,7 +70,7 @@ class ConfigPanel(ModelPanel):
     def _on_tune(self, text: str, settings: State) -> str:
         return self._model._core.slide(self._model.name, text, settings)
 
-    def _on_apply(self, text: str, base: str, overwrite: bool, force: bool) -> State:
+    def _on_apply(self, text: str, base: str, overwrite: bool, force: bool = False) -> State:
         saved = line_ends.in_form_of(base, text)
         apply = partial(self._model.apply, saved, base=base, overwrite=overwrite, force=force)
         outcome = self._outcome(apply)

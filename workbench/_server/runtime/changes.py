@@ -5,7 +5,7 @@ The protocol's loads and polling go straight to the `Runtime`, as they do in Tri
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -58,8 +58,8 @@ class Changes:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         # The latest edits of each model's file and of its draft. Either may carry on the other.
-        self._file_edits: dict[str, BatchingEdits] = {}
-        self._draft_edits: dict[str, BatchingEdits] = {}
+        self._file_edits: dict[str, tuple[Hashable, BatchingEdits]] = {}
+        self._draft_edits: dict[str, tuple[Hashable, BatchingEdits]] = {}
         self._overruled: dict[str, list[Finding]] = {}  # trials that failed, and were forced
 
     @contextmanager
@@ -127,18 +127,22 @@ class Changes:
             except BreakingChangeError as error:
                 error.way_ahead = f"take in the edited file with server.load({name!r})"
                 raise
-        self._file_edits[name] = edits
+        self._file_edits[name] = self._served_files(name), edits
         return applied
 
     def slide(self, name: str, text: str, settings: Mapping[str, Any]) -> str:
         """A draft after its sliders have moved. Nothing is applied."""
         edits = self._edits_ending_in(name, text).then(settings, by_slider=True)
-        self._draft_edits[name] = edits
+        self._draft_edits[name] = self._served_files(name), edits
         return edits.text
 
+    def _served_files(self, name: str) -> Hashable:
+        """With other files, the same text may serve another config, so edits start afresh."""
+        return tuple(v.plan.source.fingerprint for v in self._runtime.entry(name).served.values())
+
     def _edits_ending_in(self, name: str, text: str) -> BatchingEdits:
-        for edits in (self._file_edits.get(name), self._draft_edits.get(name)):
-            if edits and edits.text == text:
+        for files, edits in filter(None, (self._file_edits.get(name), self._draft_edits.get(name))):
+            if edits.text == text and files == self._served_files(name):
                 return edits
         entry = self._runtime.entry(name)
         config = served[max(served)].config if (served := entry.served) else None
