@@ -15,6 +15,7 @@ from tests.course.course import NOTEBOOKS, copy_checkout, read, with_answers
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 EXTRAS = {"07-bring-your-own-model": ["torch", "sklearn", "xgboost"], "08-to-production": ["ray"]}
+[TEXT] = [path for path in NOTEBOOKS if path.stem.startswith("09-")]
 stem = attrgetter("stem")
 
 
@@ -33,13 +34,15 @@ def shared_clone(tmp_path_factory):
     return new_clone(tmp_path_factory.mktemp("clone"))
 
 
-def run(path, clone):
+def run(path, clone, downloads=False):
     """Runs it, answers included, on the clone's own package. Gives each cell's source and text."""
     variables = os.environ | {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         "PYTHONPATH": str(clone),
         "IPYTHONDIR": str(clone / ".git/ipython"),
     }
+    if not downloads:
+        variables |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(clone / ".git/hub")}
     notebook = with_answers(path)
     client = NotebookClient(notebook, timeout=200)
     client.execute(cwd=clone / "notebooks", env=variables)
@@ -60,8 +63,16 @@ def text_of(output):
     return text
 
 
+def assert_embeddings_match(printed, model):
+    assert re.search(rf"(?m)^Using {model}", printed)
+    plain, padded = map(float, re.findall(r"(?i)lowest cosine similarity\D+(\d\.\d+)", printed))
+    assert min(plain, padded) > 0.99999
+
+
 def assert_names_what_it_skips(path, shown):
     printed = "\n".join(text for _, text in shown)
+    if path == TEXT:
+        assert_embeddings_match(printed, "the stand-in")
     named = re.findall(r'(?m)^Skipped.*pip install -e "\.\[(\w+)\]"', printed)
     assert named == [extra for extra in EXTRAS.get(path.stem, []) if not find_spec(extra)]
     if "tensorrt" in path.stem:
@@ -112,3 +123,9 @@ def test_after_the_first_has_changed_the_examples(path, first_lesson):
 )
 def test_with_its_extras(path, shared_clone):
     assert "Skipped" not in "".join(text for _, text in run(path, shared_clone))
+
+
+@pytest.mark.extra("huggingface", "transformers", "sentence_transformers")
+def test_the_text_lesson_with_the_real_model(shared_clone):
+    printed = "\n".join(text for _, text in run(TEXT, shared_clone, downloads=True))
+    assert_embeddings_match(printed, "sentence-transformers/all-MiniLM-L6-v2")

@@ -20,6 +20,7 @@ onnx.save(onnx.parser.parse_model(graph), "model.onnx")
 # Blocks that are only compiled, each by words that are in it.
 NOT_RUN = {
     "wb.serve_on_ray(": "it starts a cluster, which tests/deploy/test_ray.py does",
+    "from_pretrained(": "it downloads a model, which notebook 9 does",
     "import mxnet": "it needs MXNet's own Python, which test_mxnet.py has",
     "import cntk": "it needs CNTK's own Python",
     "from caffe2": "it needs Caffe2's own Python",

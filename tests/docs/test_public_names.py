@@ -23,10 +23,10 @@ FINDING = "severity message field line column"
 # Each class whose objects a user can hold.
 MEMBERS = {
     "_api.server:Server": """repository http_url grpc_url metrics_url notices running add load
-        unload index export app train_panel repository_panel stop""",
+        add_pipeline unload index export app train_panel repository_panel stop""",
     "_api.model:Model": f"""{MODEL} notices config_text check apply configure trace timeline explain
         cost_curve simulate stepper tune doctor logs debug editor simulator stepper_panel
-        config_draft config_history restore stored_versions serve_versions""",
+        config_draft config_history restore stored_versions serve_versions pad""",
     "_api.remote:Connection": "running close",
     "_api.remote:RemoteModel": MODEL,
     "_api.deploying:Deployment": "running close http_url replicas stop",
@@ -43,8 +43,9 @@ MEMBERS = {
     "_debug.log:Capture": "inputs id parameters time version batch error traceback send save",
     "_debug.log:SavedRequest": "path curl",
     "_debug.comparison:Comparison": """names notes outputs errors max_error predictions changed
-        accuracy worst node""",
-    "_debug.comparison:OutputPair": "names values errors max_error mean_error nans infinities",
+        accuracy cosine worst node""",
+    "_debug.comparison:OutputPair": """names values errors max_error mean_error nans infinities
+        cosine""",
     "_debug.probe:StepReport": "model version state start_ms duration_ms inputs outputs error",
     "_debug.input_checks:InputCheck": "findings unsure mended",
     "_debug.input_checks:InputFinding": "kind message fix",

@@ -16,6 +16,7 @@ _CLONE = Path(__file__).resolve().parents[2]
 _EXTRA_OF = {
     **dict.fromkeys(("tensorflow", "keras", "tf2onnx", "onnx", "onnxruntime"), ""),
     **{name: name for name in ("torch", "openvino", "paddle", "sklearn", "xgboost", "ray")},
+    "transformers": "huggingface",
     "joblib": "sklearn",
     "pandas": "sklearn",
     "pypmml": "pmml",

@@ -1,0 +1,98 @@
+"""The step that pads requests of different lengths into one batch."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from tests.api.test_pipelines import FREE, graph
+
+TEXTS = [[3], [1, 2, 3, 4, 5], [9, 8], [4, 4, 7]]
+REQUESTS = [{"ids": np.int64([ids]), "mask": np.int64([[1] * len(ids)])} for ids in TEXTS]
+# Each token's answer holds the mean of the tokens that are not masked. Only 0 to 9 are tokens.
+ENCODER = """g (int64[N, L] ids, int64[N, L] mask) => (float[N, L] each, float[N, 1] mean)
+<float[10] table = {10, 1, 2, 3, 4, 5, 6, 7, 8, 9}, int64[1] axis = {1}> {
+    values = Gather(table, ids)  weights = Cast<to = 1>(mask)  kept = Mul(values, weights)
+    total = ReduceSum(kept, axis)  count = ReduceSum(weights, axis)
+    mean = %s  each = Add(values, mean)
+}"""
+LOWEST = "g (int64[N, L] ids) => (int64[N, 1] y) { y = ReduceMin<axes = [1]>(ids) }"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with wb.serve(tmp_path_factory.mktemp("models"), **FREE) as running:
+        running.add("encoder", graph(ENCODER % "Div(total, count)"))
+        running.add("careless", graph(ENCODER % "ReduceMean<axes = [1]>(values)"))
+        running.add("lowest", graph(LOWEST))
+        running.add("fixed", lambda x: x, example=np.float32([[1, 2]]))
+        yield running
+
+
+def at_once(model, requests):
+    """Each request's answer, or its error."""
+    with ThreadPoolExecutor(len(requests)) as pool:
+        futures = [pool.submit(model.infer, request) for request in requests]
+    return [future.exception() or future.result() for future in futures]
+
+
+def wait_for_four(model):
+    model.configure(preferred_batch_size=[4], max_queue_delay_microseconds=60_000_000)
+
+
+def assert_right(answers, texts=TEXTS):
+    for answer, ids in zip(answers, texts, strict=True):
+        np.testing.assert_allclose(answer["mean"], [[np.mean(ids)]], rtol=1e-6)
+        np.testing.assert_allclose(answer["each"], [np.add(ids, np.mean(ids))], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("to", "length"), [("longest", 5), (8, 8), (4, 5)])
+def test_requests_of_any_length_reach_the_model_as_one_batch(server, to, length):
+    padded = server["encoder"].pad(to)
+    assert "padded answers equal unpadded ones" in padded.notices[0]
+    wait_for_four(padded)
+    assert_right(at_once(padded, REQUESTS))
+    masks = server["encoder"].logs().requests[0].inputs["mask"].tolist()
+    assert sorted(masks) == [[1] * n + [0] * (length - n) for n in (1, 2, 3, 5)]
+
+
+def test_a_bad_request_fails_alone(server):
+    padded = server["encoder"].pad()
+    wait_for_four(padded)
+    unknown = {"ids": np.int64([[77]]), "mask": np.int64([[1]])}
+    uneven = {"ids": np.int64([[1, 2, 3]]), "mask": np.int64([[1, 1]])}
+    *good, first, second = at_once(padded, [*REQUESTS[:2], unknown, uneven])
+    assert_right(good, TEXTS[:2])
+    assert isinstance(first, wb.WorkbenchError)
+    assert isinstance(second, wb.WorkbenchError)
+
+
+def test_a_model_with_no_mask_is_padded_with_a_value_that_is_harmless(server):
+    data = {"ids": TEXTS}
+    with pytest.raises(wb.WorkbenchError, match=r"padding changes the answers.*values="):
+        server["lowest"].pad(inputs=data)
+    padded = server["lowest"].pad(inputs=data, values={"ids": 99}, name="lowest_99")
+    wait_for_four(padded)
+    answers = at_once(padded, [[ids] for ids in TEXTS])
+    assert [answer["y"].item() for answer in answers] == [3, 1, 8, 4]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("careless", {}, "padding changes the answers of 'careless'"),
+        ("lowest", {}, "takes no mask"),
+        ("lowest", {"inputs": [[1, 2], [3, 4]]}, "at least two lengths"),
+        ("fixed", {}, "none varies"),
+        ("encoder", {"to": "max"}, "whole number"),
+        ("encoder", {"values": {"id": 1}}, "no input 'id'"),
+        ("encoder", {"values": {"ids": 50}}, "fails on a batch padded to 16"),
+        ("encoder", {"name": "lowest"}, "pad did not write"),
+    ],
+)
+def test_padding_that_would_be_wrong_is_refused(server, model, options, message):
+    before = list(server)
+    with pytest.raises(wb.WorkbenchError, match=message):
+        server[model].pad(**options)
+    assert list(server) == before
