@@ -4,7 +4,7 @@ import json
 import numpy as np
 import pytest
 
-from workbench._base.errors import RequestError, UnsupportedError
+from workbench._base.errors import RequestError
 from workbench._lab.load.inputs import build_requests, contract_for_load
 from workbench._triton.tensors import DTYPES
 
@@ -90,12 +90,6 @@ def test_a_model_without_batching_gets_no_batch_axis():
 def test_unusable_inputs_are_refused(inputs, shapes, batch_size, message):
     with pytest.raises(RequestError, match=message):
         build_requests(model(x=("UINT8", -1, 2)), inputs, shapes, batch_size)
-
-
-def test_a_sequence_model_is_refused():
-    metadata = {"name": "m", "inputs": [{"name": "x", "datatype": "FP32", "shape": [1]}]}
-    with pytest.raises(UnsupportedError, match="takes sequences"):
-        contract_for_load(metadata, {"sequence_batching": {}})
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("binary", "json"),
         help="how tensors travel over HTTP, both ways (default: binary, if the server can)",
     )
+    add(
+        "--sequence-length",
+        type=int,
+        metavar="N",
+        help="requests in each sequence, for a sequence model (default: 20, or as in the file)",
+    )
+    add(
+        "--streaming",
+        "--async",
+        "-a",
+        action="store_true",
+        help="accepted and not needed: a decoupled model is always measured over streams",
+    )
     add("--token-file", type=as_path, metavar="FILE", help="holds the server's bearer token")
     add("--ssl-grpc-use-ssl", action="store_true", help="the same as -u grpcs://HOST:PORT")
     add(
@@ -161,6 +174,7 @@ def _start(args: argparse.Namespace) -> "Benchmark":
         inputs=sources[0] if len(sources) == 1 else [Path(source) for source in sources],
         shapes=dict(args.shape or ()),
         batch_size=args.batch_size,
+        sequence_length=args.sequence_length,
     )
 
 
@@ -217,6 +231,10 @@ def _check_writable(path: Path) -> None:
 def _write_csv(path: Path, runs: Sequence["Run"]) -> None:
     level = "Request Rate" if runs[0].settings.traffic.rate else "Concurrency"
     rows: list[list[object]] = [[level, *_CSV_COLUMNS], *map(_csv_row, runs)]
+    if runs[0].responses is not None:
+        rates = [f"{run.responses_per_second:g}" for run in runs]
+        for row, rate in zip(rows, ["Response Throughput", *rates], strict=True):
+            row.insert(2, rate)
     if any(run.marks for run in runs):
         for row, marks in zip(
             rows, ["Marks", *(", ".join(run.marks) for run in runs)], strict=True

@@ -43,6 +43,7 @@ MAX_BYTES = 2**30  # of a file's content, unpacked
 _MAX_MANIFEST_BYTES = 32 * 2**20
 _FORMAT = "inference-workbench runs"
 _MANIFEST = "workbench.json"
+_STREAM_TIMES = ("first_response_ms", "between_responses_ms")
 _INTEGERS, _FLOATS = "<i8", "<f8"
 # All that reading a cut, altered or mistyped member can raise.
 _DAMAGE = (
@@ -167,6 +168,7 @@ class _Writer:
         plain = ("name", "seconds", "requests", "errors", "latency_ms", "kept_up", "notices")
         return {
             **{key: getattr(run, key) for key in plain},
+            **{key: getattr(run, key) for key in ("responses", *_STREAM_TIMES)},
             "marks": run.marks,
             "steps": list(run.steps.values()),
             "settings": vars(settings) | {"traffic": pattern},
@@ -215,7 +217,7 @@ class _Reader:
     def run(self, data: Json, folder: str) -> Run:
         sent, finished = (self._column(f"{folder}{n}_times", _FLOATS) for n in ("send", "finish"))
         _require(len(sent) == len(finished), "its times differ in length")
-        latency, recording = data["latency_ms"], data["recording"]
+        recording, responses = data["recording"], data.get("responses")
         marks = [NOT_CHECKED] if self._version == 1 else data["marks"]
         _require(isinstance(marks, list), "its marks are no list")
         return Run(
@@ -223,7 +225,7 @@ class _Reader:
             float(data["seconds"]),
             int(data["requests"]),
             int(data["errors"]),
-            {k: math.nan if latency[k] is None else float(latency[k]) for k in LATENCY_KEYS},
+            _spread(data["latency_ms"]),
             sent,
             finished,
             bool(data["kept_up"]),
@@ -233,6 +235,8 @@ class _Reader:
             self.recording(recording, folder) if recording else None,
             tuple(map(str, marks)),
             Steps(map(_step_figures, data.get("steps", ()))),
+            None if responses is None else int(responses),
+            *(None if responses is None else _spread(data[key]) for key in _STREAM_TIMES),
         )
 
     def _settings(self, data: Json, folder: str) -> Settings:
@@ -325,6 +329,10 @@ def _require_within(name: str, indices: Array, count: int) -> None:
 def _known(kind: Any, data: Json) -> Json:
     """Return the entries of `data` that are fields of the dataclass `kind`."""
     return {field.name: data[field.name] for field in fields(kind) if field.name in data}
+
+
+def _spread(data: Json) -> dict[str, float]:
+    return {key: math.nan if data[key] is None else float(data[key]) for key in LATENCY_KEYS}
 
 
 def _whole(numbers: list[Any]) -> tuple[int, ...]:

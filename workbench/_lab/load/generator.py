@@ -28,6 +28,7 @@ from workbench._lab.load.messages import (
     WindowEdge,
 )
 from workbench._lab.load.senders import GrpcSender, HttpSender
+from workbench._lab.load.sequences import Sequences
 from workbench._lab.load.settling import PAUSE_AFTER_FAILURE, SteadyStateDetector
 
 _REPORT_SECONDS = 0.25
@@ -41,8 +42,10 @@ class Generator:
         self._publish = publish
         self._loop = asyncio.get_running_loop()
         kind = GrpcSender if spec.protocol == "grpc" else HttpSender
-        self._sender = kind(spec, self._answered)
+        self._sender = kind(spec, self._answered, self._responded)
         self._payloads = itertools.cycle(spec.payloads)
+        self._sequences = Sequences(spec.sequences) if spec.sequences else None
+        self._response_times: dict[int, list[float]] = {}
         self._closed_loop = spec.traffic.concurrency is not None
         self._schedule = iter(()) if self._closed_loop else spec.traffic._schedule()
         self._next_due = next(self._schedule, math.inf)
@@ -125,8 +128,11 @@ class Generator:
         else:
             longest_wait = self._now() - self._oldest_due()
         self._sending = False
+        self._end_sequences()
         # Leave the server's queue empty for whatever is measured next.
         seconds = _SHORT_WAIT_SECONDS if longest_wait else _WAIT_SECONDS
+        if self._sequences and self._stopped:  # or they would hold their slots until they time out
+            self._stopped, seconds = False, _SHORT_WAIT_SECONDS
         await self._wait_for(lambda: not self._unanswered, seconds)
         self._flush(self._now())
         return FinalReport(None, False, window.seconds, marks, len(self._unanswered), longest_wait)
@@ -187,7 +193,16 @@ class Generator:
     def _send(self, due: float, now: float) -> None:
         self._tickets += 1
         self._unanswered[self._tickets] = due, now
-        self._sender.send(self._tickets, next(self._payloads))
+        if self._sequences:
+            step, parameters = self._sequences.next_step(self._tickets, last=not self._sending)
+            payload = self._sender.with_parameters(self._spec.payloads[step], parameters)
+        else:
+            payload = next(self._payloads)
+        self._sender.send(self._tickets, payload)
+
+    def _end_sequences(self) -> None:
+        while self._sequences and self._sequences.waiting and not self._sending:
+            self._send(self._now(), self._now())
 
     def _send_again(self) -> None:
         if self._sending:
@@ -222,11 +237,22 @@ class Generator:
         else:
             signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-6))
 
+    def _responded(self, ticket: int) -> None:
+        self._response_times.setdefault(ticket, []).append(self._now())
+
     def _answered(self, ticket: int, failure: Failure | None) -> None:
-        now = self._now()
+        finished = now = self._now()
         due, _ = self._unanswered.pop(ticket)
-        self._report.requests.extend((due, now, failure is None))
+        if (times := self._response_times.pop(ticket, None)) and failure is None:
+            for index, (before, at) in enumerate(itertools.pairwise([due, *times])):
+                self._report.responses.extend((due, at - before, index == 0))
+            finished = times[-1]
+            self._report.tail_seconds += now - finished
+        self._report.requests.extend((due, finished, failure is None))
         self._window.answered(due, now, failure is None)
+        if self._sequences:
+            self._sequences.answered(ticket, failure is None, closing=not self._sending)
+            self._end_sequences()
         if failure is None:
             self._failures = 0
         else:

@@ -1,15 +1,18 @@
 """The requests that a load sends in turn: made up, or cut from a user's data set."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench._base.errors import RequestError, UnsupportedError, WorkbenchError
+from workbench._base.errors import RequestError, WorkbenchError
 from workbench._base.ranges import whole_number
+from workbench._lab.load.messages import SequencePlan
 from workbench._triton.config.contract import Contract, TensorConfig
-from workbench._triton.data_sets import DataSet, requests_of
+from workbench._triton.data_sets import DataSet, paths_in, requests_of, streams_of
 from workbench._triton.data_sets import rows_in as rows_in
 from workbench._triton.input_data import Shapes, check_size, parse_shape, shape_needed
 from workbench._triton.samples import sample_input, usual_dims
@@ -18,6 +21,7 @@ from workbench._triton.tensors import Tensors, dtype_of, format_shape
 Inputs: TypeAlias = DataSet | None  # or "random" or "zero"
 _STRING_LENGTH = 128  # as in perf_analyzer
 _STRING_COUNT = 256
+_SEQUENCE_LENGTH = 20  # as in perf_analyzer
 
 
 def contract_for_load(metadata: dict[str, Any], config: dict[str, Any]) -> Contract:
@@ -25,12 +29,6 @@ def contract_for_load(metadata: dict[str, Any], config: dict[str, Any]) -> Contr
     contract = Contract.from_metadata(metadata, config)
     if not contract.inputs:
         raise WorkbenchError(f"the server names no inputs for the model '{contract.model}'")
-    decoupled = config.get("model_transaction_policy", {}).get("decoupled")
-    if decoupled or "sequence_batching" in config:
-        raise UnsupportedError(
-            f"'{contract.model}' {'streams its responses' if decoupled else 'takes sequences'}, "
-            "and a load sends only single requests that have one response"
-        )
     return contract
 
 
@@ -80,6 +78,43 @@ def build_requests(
     return requests
 
 
+def sequence_plan(
+    model: Contract,
+    configs: Sequence[dict[str, Any]],
+    count: int,
+    inputs: Inputs,
+    shapes: Mapping[str, Sequence[int]] | None,
+    length: int | None,
+) -> SequencePlan | None:
+    """How `count` requests form sequences, or None if the model needs none from its clients.
+
+    `configs` are the model's and its members'. Unless `length` is given, a file's streams are the
+    sequences.
+    """
+    batchers = [each["sequence_batching"] for each in configs if "sequence_batching" in each]
+    batchers = [each for each in batchers if not each.get("iterative_sequence")]
+    if not batchers:
+        if length is not None:
+            raise RequestError(f"'{model.model}' takes no sequences; leave out the sequence length")
+        return None
+    if length is None and not is_made_up(inputs) and (paths := paths_in(inputs)):
+        chosen = {name: parse_shape(model, name, shape) for name, shape in (shapes or {}).items()}
+        lengths = [len(stream) for stream in streams_of(model, paths, chosen)]
+    else:
+        length = whole_number(
+            "sequence_length", _SEQUENCE_LENGTH if length is None else length, 1, 10**6
+        )
+        lengths = [length] * math.ceil(count / length)
+    steps = itertools.cycle(range(count))
+    text_ids = any(
+        control.get("data_type") == "TYPE_STRING"
+        for batcher in batchers
+        for tensor in batcher.get("control_input", [])
+        for control in tensor.get("control", [])
+    )
+    return SequencePlan([list(itertools.islice(steps, each)) for each in lengths], text_ids)
+
+
 def _size(tensors: Tensors) -> int:
     return sum(
         array.nbytes + (sum(map(len, array.flat)) if array.dtype == object else 0)
@@ -89,6 +124,8 @@ def _size(tensors: Tensors) -> int:
 
 def _dims(model: Contract, tensor: TensorConfig) -> tuple[int, ...]:
     dims = tensor.dims
+    if model.decoupled and tensor.datatype in ("INT32", "INT64") and dims != (-1,):
+        tensor = replace(tensor, name="tokens")  # a prompt, whatever it is called
     if not model.batched and all(each.dims[:1] == (-1,) for each in model.inputs.values()):
         # One row, as a model that lost its batch axis expects.
         return (1, *usual_dims(tensor, dims[1:]))

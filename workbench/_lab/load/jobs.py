@@ -53,10 +53,10 @@ class Load(ShownAsTable, Job[Run]):
         send times to replay, in seconds. Latency then counts from the scheduled time.
     protocol, binary: "http" or "grpc"; `binary=False` sends JSON tensors over HTTP.
     version: the model's version; the newest unless given.
-    inputs: "random" (the default) or "zero"; an array, a dict of arrays or a list of such dicts to
-        send in turn; or the path of a file or folder as for perf_analyzer's --input-data.
+    inputs: "random" (the default) or "zero"; or a data set, as `requests_of` reads it.
     shapes: {input name: shape without the batch axis}, for inputs of variable size.
-    batch_size: the rows in each request. Unless it is given, arrays are sent whole.
+    batch_size: the rows in each request. Unless it is given, arrays that fit are sent whole.
+    sequence_length: for a sequence model, the requests in each sequence; 20.
     warmup: seconds at the start that the Run leaves out. Unless it is given, they last until the
         first round of requests is answered. A replay has none.
     timeout: the load fails if a request has no answer for this many seconds; 600.

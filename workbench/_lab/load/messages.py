@@ -16,6 +16,15 @@ OTHER_FILES = 32  # that the generator opens beside its connections
 
 # An HTTP status with its body, a gRPC code with its details, or None with the network's reason.
 Failure: TypeAlias = tuple[int | str | None, bytes]
+Parameters: TypeAlias = dict[str, int | str | bool]
+# A made-up parameter in a JSON payload, long enough for a sequence's real ones to replace it.
+PARAMETERS_GAP = "sequence" * 12
+
+
+@dataclass(frozen=True)
+class SequencePlan:
+    scripts: list[list[int]]  # for each sequence in turn, the indices of its payloads
+    text_ids: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,8 @@ class LoadSpec:
     timeout: float
     most_unanswered: int  # in an open loop
     access: Access = field(default_factory=Access)
+    streams: bool = False  # each request may have any number of responses
+    sequences: SequencePlan | None = None
 
 
 @dataclass
@@ -43,6 +54,10 @@ class Report:
     epoch: float = 0.0  # `end` on the wall clock
     # Three numbers for each request: when it was due, when it finished, and 1 if it succeeded.
     requests: "array[float]" = field(default_factory=lambda: array("d"))
+    # Three for each response to a stream that succeeded: when its request was due, the seconds
+    # since then or since the response before, and 1 if it was the first.
+    responses: "array[float]" = field(default_factory=lambda: array("d"))
+    tail_seconds: float = 0.0  # the total for which streams stayed open after their last response
     first_failure: Failure | None = None
     late_seconds: float = 0.0  # the total by which the generator sent requests late
     held: int = 0  # requests that waited because too many were unanswered

@@ -18,7 +18,8 @@ from google.protobuf.json_format import ParseDict
 from workbench._lab.figures import CACHED, OVERLOADED, SHARED, UNSETTLED, figure
 from workbench._lab.load.messages import Event, Failure, FinalReport, LoadSpec, Report, WindowEdge
 from workbench._lab.load.settling import LITTLE_TOLERANCE, PAUSE_AFTER_FAILURE, REFUSED_SHARE
-from workbench._lab.run import LATENCY_KEYS, PERCENTILES, ServerSide
+from workbench._lab.load.spread import Spread
+from workbench._lab.run import ServerSide
 from workbench._lab.steps import StepFigures, Steps
 from workbench._models.loading.pipeline_steps import pipeline_steps
 from workbench._triton.config import ModelConfig
@@ -29,8 +30,6 @@ _Reading = dict[str | None, Statistics]  # None is the model under load, and the
 _NEGLIGIBLE_SHARE = 0.01  # less other traffic or fewer cache hits than this move no figure
 _REFUSALS = (429, 503, "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 KEPT_REQUESTS = 250_000
-# Past that many, percentiles come from a histogram: 1 µs to over a week, in steps of 0.5%.
-_EDGES_MS = np.geomspace(1e-3, 1e9, 5541)
 _STEPS = ("queue", "compute_input", "compute_infer", "compute_output")
 
 
@@ -71,19 +70,19 @@ class WindowTotals:
     def __init__(self, start: float = 0.0, kept_requests: int = KEPT_REQUESTS) -> None:
         self.start, self.end = start, math.inf
         self.requests = 0  # successes in the window
+        self.responses = 0  # of those, if they were streams
         self.errors = 0
+        self.latencies, self.first_responses, self.gaps = (Spread(kept_requests) for _ in range(3))
         self.answers = 0  # all since its start
         self.first_failure: Failure | None = None
         self.longest_ms = 0.0
         self._limit = kept_requests
         self._failed_in_window = 0
-        self._from_before: list[Array] = []
-        self._answered_after: list[Array] = []
-        self._timed = 0  # the successes behind the latencies
+        self._from_before: list[tuple[Array, Array]] = []
+        self._answered_after: list[tuple[Array, Array]] = []
         self._kept: deque[Array] = deque()
         self._kept_count = 0
-        self._histogram = np.zeros(len(_EDGES_MS), np.int64)
-        self._total_ms = 0.0
+        self._tail_seconds = 0.0
         self._failing_seconds = 0.0
         self._late_seconds = 0.0
         self._cpu_seconds = 0.0
@@ -92,38 +91,47 @@ class WindowTotals:
     def add(self, report: Report) -> None:
         columns = _columns(report)
         due, _, succeeded = columns
+        responses = np.frombuffer(report.responses).reshape(-1, 3).T
+
+        def due_between(first: float, last: float) -> tuple[Array, Array]:
+            a, b = (each[:, (first <= each[0]) & (each[0] < last)] for each in (columns, responses))
+            return a, b
+
         self.answers += len(due)
         self.first_failure = self.first_failure or report.first_failure
         if self.end < math.inf:
-            self._answered_after.append(columns[:, (self.start <= due) & (due < self.end)])
+            self._answered_after.append(due_between(self.start, self.end))
             return
         self.requests += int(succeeded.sum())
         self._failed_in_window += len(due) - int(succeeded.sum())
+        self.responses += responses.shape[1]
+        self._tail_seconds += report.tail_seconds
         self._late_seconds += report.late_seconds
         self._cpu_seconds += report.cpu_seconds
         self._held += report.held
-        if (early := due < self.start).any():
-            self._from_before.append(columns[:, early])
-        self._count(columns[:, ~early])
+        if (due < self.start).any():
+            self._from_before.append(due_between(-math.inf, self.start))
+        self._count(*due_between(self.start, math.inf))
 
     def close(self, end: float) -> None:
         self.end = end
 
     def finish(self, completed: bool) -> None:
         """`completed` says that every request that was due in the window has been added."""
-        any_due = self._kept_count or any(each.size for each in self._answered_after)
-        for columns in self._answered_after if completed and any_due else self._from_before:
-            self._count(columns)
+        any_due = self._kept_count or any(each.size for each, _ in self._answered_after)
+        for tables in self._answered_after if completed and any_due else self._from_before:
+            self._count(*tables)
 
-    def _count(self, columns: Array) -> None:
+    def _count(self, columns: Array, responses: Array) -> None:
         due, finished, succeeded = columns
         latencies = _latencies_ms(columns)
-        self._timed += len(latencies)
+        self.latencies.add(latencies)
+        _, waits, are_first = responses
+        self.first_responses.add(waits[are_first == 1] * 1000)
+        self.gaps.add(waits[are_first == 0] * 1000)
         self.errors += len(due) - len(latencies)
-        self._total_ms += float(latencies.sum())
         self.longest_ms = latencies.max(initial=self.longest_ms)
         self._failing_seconds += float((finished - due + PAUSE_AFTER_FAILURE)[succeeded == 0].sum())
-        np.add.at(self._histogram, np.searchsorted(_EDGES_MS[:-1], latencies), 1)
         if columns.size:
             self._kept.append(columns)
             self._kept_count += columns.shape[1]
@@ -131,15 +139,7 @@ class WindowTotals:
                 self._kept_count -= self._kept.popleft().shape[1]
 
     def latency_ms(self) -> dict[str, float]:
-        if not self._timed:
-            return dict.fromkeys(LATENCY_KEYS, math.nan)
-        if self._kept_count == self._timed + self.errors:
-            percentiles = np.percentile(_latencies_ms(np.hstack(self._kept)), PERCENTILES)
-        else:
-            ranks = np.array(PERCENTILES) / 100 * self._timed
-            percentiles = _EDGES_MS[np.searchsorted(self._histogram.cumsum(), ranks)]
-        values = [self._total_ms / self._timed, *percentiles.tolist()]
-        return dict(zip(LATENCY_KEYS, values, strict=True))
+        return self.latencies.figures()
 
     def times(self) -> tuple[Array, Array]:
         """The send and finish times of the latest requests, in the order of sending."""
@@ -149,9 +149,11 @@ class WindowTotals:
 
     def littles_law_warning(self, clients: int, seconds: float) -> str:
         """Return a warning unless throughput times latency equals the number of clients."""
-        if not (counted := self._timed + self.errors) or not seconds:
+        if not (counted := self.latencies.count + self.errors) or not seconds:
             return ""
-        each_seconds = (self._total_ms / 1000 + self._failing_seconds) / counted
+        each_seconds = (
+            self.latencies.total_ms / 1000 + self._failing_seconds + self._tail_seconds
+        ) / counted
         implied = (self.requests + self._failed_in_window) / seconds * each_seconds
         if abs(implied / clients - 1) <= LITTLE_TOLERANCE:
             return ""
@@ -162,11 +164,11 @@ class WindowTotals:
 
     def generator_warnings(self, most_unanswered: int) -> list[str]:
         """Return a warning for each way in which the generator did not send as asked."""
-        if not self._timed:
+        if not self.latencies.count:
             return []
         found = []
-        late_ms = self._late_seconds * 1000 / (self._timed + self.errors)
-        if late_ms > max(0.25, 0.1 * self._total_ms / self._timed):
+        late_ms = self._late_seconds * 1000 / (self.latencies.count + self.errors)
+        if late_ms > max(0.25, 0.1 * self.latencies.total_ms / self.latencies.count):
             found.append(
                 f"The generator could not keep up: requests left {figure(late_ms)} ms late on "
                 "average, and the latencies include that. Lower the rate or free a CPU core."

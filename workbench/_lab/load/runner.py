@@ -18,6 +18,7 @@ from workbench._lab.load.inputs import (
     contract_for_load,
     is_made_up,
     rows_in,
+    sequence_plan,
     size_notices,
 )
 from workbench._lab.load.messages import (
@@ -30,6 +31,7 @@ from workbench._lab.load.messages import (
     WindowEdge,
 )
 from workbench._lab.load.observation import LoadObserver, Members, batching_from_json
+from workbench._lab.load.payloads import choose_wire, encode
 from workbench._lab.load.process import generate, most_connections
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording, recording_from_trace
@@ -41,11 +43,9 @@ from workbench._triton.client import (
     Endpoint,
     Version,
     failures,
-    http,
     version_number,
     version_text,
 )
-from workbench._triton.tensors import Tensors
 
 _TIMEOUT_SECONDS = 600  # the server gives a batch 300, and a request may wait behind another
 _LOOKUP_SECONDS = 10.0
@@ -83,6 +83,7 @@ class Options(TypedDict, total=False):
     inputs: Inputs
     shapes: Mapping[str, Sequence[int]] | None
     batch_size: int | None
+    sequence_length: int | None
     warmup: float | None
     timeout: float
     name: str
@@ -117,28 +118,31 @@ class LoadRunner:
         )
         timeout = options.get("timeout", _TIMEOUT_SECONDS)
         self._timeout = number("timeout", timeout, 0.01, MAX_SECONDS)
-        self._address = endpoint.address(options.get("protocol"))
         self._endpoint = endpoint
         self._version = options.get("version")
-        binary = options.get("binary")
-        if binary not in (None, True, False):
-            raise RequestError(f"binary must be True or False, not {binary!r}")
-        if self._address.protocol == "grpc" and binary is False:
-            raise RequestError("gRPC has no JSON tensors; use HTTP, or send binary tensors")
+        inputs, shapes = options.get("inputs"), options.get("shapes")
         with self._client() as client:
-            metadata = client.metadata(model, self._version)
-            contract = contract_for_load(metadata, self._optional(client.config))
-            if binary is None:
-                binary = self._address.protocol == "grpc" or client.takes_binary()
-        requests = build_requests(
-            contract, options.get("inputs"), options.get("shapes"), options.get("batch_size")
+            metadata, config = client.metadata(model, self._version), self._optional(client.config)
+            contract = contract_for_load(metadata, config)
+            contract.model = model  # a gateway may know it by another name than its server
+            requests = build_requests(contract, inputs, shapes, options.get("batch_size"))
+            self._address, self._binary = choose_wire(
+                client, contract, requests, options.get("protocol"), options.get("binary")
+            )
+            config_of = partial(self._optional, client.config)
+            configs = [config, *map(config_of, Members(config, config_of).calls)]
+        self._streams = contract.decoupled
+        self._sequences = sequence_plan(
+            contract, configs, len(requests), inputs, shapes, options.get("sequence_length")
         )
-        self._made_up_inputs = is_made_up(options.get("inputs"))
-        self._size_notices = size_notices(contract, options.get("inputs"), options.get("shapes"))
-        self._binary = bool(binary)
+        self._made_up_inputs = is_made_up(inputs)
+        self._size_notices = size_notices(contract, inputs, shapes)
         rows = [rows_in(contract, request) for request in requests]
         self._rows, self._most_rows = sum(rows) / len(rows), max(rows)
-        self._payloads = [self._encode(request) for request in requests]
+        version, gap = version_text(self._version), self._sequences is not None
+        self._payloads = [
+            encode(self._address, contract, version, each, self._binary, gap) for each in requests
+        ]
 
     def check(self, traffic: Traffic) -> None:
         """Refuse more HTTP clients than the limit on open files allows."""
@@ -195,6 +199,8 @@ class LoadRunner:
         steps = (recording and recording.steps) or members.figures(*observer.readings())
         if server and members.calls:  # an ensemble's own statistics leave out its steps' queues
             server = replace(server, queue_ms=server.queue_ms + steps._total("queue_ms"))
+        if self._streams and totals.requests and not totals.responses:
+            notices.append("No request got a response. Your own inputs may make the model answer.")
         version = version_number(self._version)
         settings = Settings(
             self.model, traffic, self._address.protocol, self._binary, self._rows, version, batching
@@ -212,6 +218,9 @@ class LoadRunner:
             name=self.name,
             recording=recording,
             marks=tuple(marks),
+            responses=totals.responses if self._streams else None,
+            first_response_ms=totals.first_responses.figures() if self._streams else None,
+            between_responses_ms=totals.gaps.figures() if self._streams else None,
             steps=steps,
         )
 
@@ -230,21 +239,6 @@ class LoadRunner:
         except WorkbenchError:
             return {}
 
-    def _encode(self, request: Tensors) -> bytes:
-        address, version = self._address, version_text(self._version)
-        if address.protocol == "grpc":
-            from workbench._triton.client import grpc
-
-            return bytes(grpc.encode_request(self.model, version, request).SerializeToString())
-        headers, body = http.encode_request(request, binary=self._binary)
-        headers |= {"Host": address.authority, "Content-Length": str(len(body))}
-        headers |= address.access.headers
-        lines = [
-            f"POST {address.prefix}{http.model_path(self.model, version)}/infer HTTP/1.1",
-            *(f"{name}: {value}" for name, value in headers.items()),
-        ]
-        return "\r\n".join(lines).encode() + b"\r\n\r\n" + body
-
     def _spec(self, traffic: Traffic) -> LoadSpec:
         address, timing, most = self._address, self.timing, MAX_UNANSWERED
         if traffic._replayed:
@@ -262,6 +256,8 @@ class LoadRunner:
             timeout=self._timeout,
             most_unanswered=most,
             access=address.access,
+            streams=self._streams,
+            sequences=self._sequences,
         )
 
     def _check(self, final: FinalReport) -> None:

@@ -1,24 +1,34 @@
 """The generator's two ways of sending a request that is already encoded."""
 
 import asyncio
+import json
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, cast
 
 import httptools
 
-from workbench._lab.load.messages import Failure, LoadSpec
+from workbench._lab.load.messages import PARAMETERS_GAP, Failure, LoadSpec, Parameters
 
 Answered = Callable[[int, Failure | None], None]
+Responded = Callable[[int], None]
 _ERROR_BYTES = 16384
+_GAP = b'"%s":0' % PARAMETERS_GAP.encode()
+_ERROR_EVENT = re.compile(rb'data: *{ *"error" *:')
+_SERVICE = "/inference.GRPCInferenceService"
 
 
 class Sender(ABC):
-    """Calls `answered` once for each ticket, and never from inside `send`."""
+    """Calls `answered` once for each ticket, and never from inside `send`.
 
-    def __init__(self, spec: LoadSpec, answered: Answered) -> None:
+    Before that, it calls `responded` for each response of a stream.
+    """
+
+    def __init__(self, spec: LoadSpec, answered: Answered, responded: Responded) -> None:
         self.spec = spec
+        self.responded = responded
         self.answered = answered
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -29,6 +39,9 @@ class Sender(ABC):
     @abstractmethod
     def send(self, ticket: int, payload: bytes) -> None: ...
 
+    @abstractmethod
+    def with_parameters(self, payload: bytes, parameters: Parameters) -> bytes: ...
+
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -38,8 +51,8 @@ class Sender(ABC):
 class HttpSender(Sender):
     """One request at a time on each connection, and as many connections as that takes."""
 
-    def __init__(self, spec: LoadSpec, answered: Answered) -> None:
-        super().__init__(spec, answered)
+    def __init__(self, spec: LoadSpec, answered: Answered, responded: Responded) -> None:
+        super().__init__(spec, answered, responded)
         self.idle: list[_Connection] = []
         self._host = spec.host
         self._tls: dict[str, Any] = {}
@@ -62,6 +75,9 @@ class HttpSender(Sender):
                 connection.send(ticket, payload)
                 return
         self._spawn(self._open_and_send(ticket, payload))
+
+    def with_parameters(self, payload: bytes, parameters: Parameters) -> bytes:
+        return payload.replace(_GAP, json.dumps(parameters)[1:-1].encode().ljust(len(_GAP)), 1)
 
     async def _open_and_send(self, ticket: int, payload: bytes) -> None:
         try:
@@ -95,6 +111,7 @@ class _Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._ticket: int | None = None
         self._error_body = b""
+        self._line = b""  # the start of the line of a stream that is arriving
         self._lost_because = b"it closed the connection"
 
     def send(self, ticket: int, payload: bytes) -> None:
@@ -120,13 +137,23 @@ class _Connection(asyncio.Protocol):
     def on_body(self, body: bytes) -> None:
         if self._parser.get_status_code() != 200:
             self._error_body = (self._error_body + body)[:_ERROR_BYTES]
+        elif self._sender.spec.streams and self._ticket is not None:
+            *lines, rest = (self._line + body).split(b"\n")
+            self._line = rest[:_ERROR_BYTES]
+            for line in lines:
+                if _ERROR_EVENT.match(line):
+                    self._error_body = self._error_body or line[:_ERROR_BYTES]
+                elif line.startswith(b"data:"):
+                    self._sender.responded(self._ticket)
 
     def on_message_complete(self) -> None:
         ticket, status = self._ticket, self._parser.get_status_code()
         if ticket is None or status < 200:
             return
+        if status == 200 and self._error_body:  # a stream that failed after its first response
+            status = 500
         failure = None if status == 200 else (status, self._error_body)
-        self._ticket, self._error_body = None, b""
+        self._ticket, self._error_body, self._line = None, b"", b""
         if self._parser.should_keep_alive():
             self._sender.idle.append(self)
         else:
@@ -135,15 +162,22 @@ class _Connection(asyncio.Protocol):
 
 
 class GrpcSender(Sender):
-    """Every request on one channel, with no encoding or decoding of messages."""
+    """Every request on one channel, as bytes. A streaming request has a stream of its own."""
 
-    def __init__(self, spec: LoadSpec, answered: Answered) -> None:
+    def __init__(self, spec: LoadSpec, answered: Answered, responded: Responded) -> None:
         import grpc
 
-        super().__init__(spec, answered)
+        super().__init__(spec, answered, responded)
+        if spec.streams or spec.sequences:  # otherwise no message is read or changed
+            from tritonclient.grpc import service_pb2
+
+            from workbench._triton.protocol.grpc_infer import write_parameters
+
+            self._messages, self._write_parameters = service_pb2, write_parameters
         self._channel = spec.access.grpc_channel(grpc.aio, spec.host, spec.port, spec.tls)
         self._metadata = tuple(spec.access.headers.items())
-        self._infer: Any = self._channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        self._infer: Any = self._channel.unary_unary(f"{_SERVICE}/ModelInfer")
+        self._stream: Any = self._channel.unary_stream(f"{_SERVICE}/ModelStreamInfer")
         self._rpc_error = grpc.aio.AioRpcError
 
     async def connect(self, connections: int) -> None:
@@ -156,9 +190,29 @@ class GrpcSender(Sender):
     def send(self, ticket: int, payload: bytes) -> None:
         self._spawn(self._call(ticket, payload))
 
+    def with_parameters(self, payload: bytes, parameters: Parameters) -> bytes:
+        extra = self._messages.ModelInferRequest()
+        self._write_parameters(extra.parameters, dict(parameters))
+        return payload + bytes(extra.SerializeToString())  # protobuf merges the two
+
+    async def _read_stream(self, ticket: int, payload: bytes) -> Failure | None:
+        """On the wire, one message and then the end of input is the same as a unary request."""
+        failure = None
+        async for wire in self._stream(payload, metadata=self._metadata):
+            message = self._messages.ModelStreamInferResponse.FromString(wire)
+            if message.error_message:
+                failure = failure or ("UNKNOWN", message.error_message.encode())
+            elif message.infer_response.outputs:
+                self.responded(ticket)
+        return failure
+
     async def _call(self, ticket: int, payload: bytes) -> None:
+        failure = None
         try:
-            await self._infer(payload, metadata=self._metadata)
+            if self.spec.streams:
+                failure = await self._read_stream(ticket, payload)
+            else:
+                await self._infer(payload, metadata=self._metadata)
         except self._rpc_error as error:
             code, details = error.code().name, error.details() or ""
             # A busy server and an absent one give the same code, but only one has a connection.
@@ -167,4 +221,4 @@ class GrpcSender(Sender):
             else:
                 self.answered(ticket, (code, details.encode()))
         else:
-            self.answered(ticket, None)
+            self.answered(ticket, failure)

@@ -1,0 +1,137 @@
+"""Loads on decoupled models and on sequence models."""
+
+import csv
+import json
+import time
+
+import numpy as np
+import pytest
+
+import workbench as wb
+from workbench._cli import main
+
+TENSORS = """backend: "python" max_batch_size: 2
+input { name: "X" data_type: TYPE_INT32 dims: 1 }
+output { name: "Y" data_type: TYPE_INT32 dims: 1 }
+"""
+SEQUENCES = """sequence_batching {
+  max_sequence_idle_microseconds: 600000000
+  control_input { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } }
+}"""
+WRITES_DOWN = """import json, triton_python_backend_utils as pb
+class TritonPythonModel:
+    def execute(self, requests):
+        responses = []
+        for request in requests:
+            x = pb.get_input_tensor_by_name(request, "X").as_numpy()
+            if request.correlation_id():
+                with open(%r, "a") as file:
+                    step = [request.correlation_id(), request.flags(), x.item()]
+                    print(json.dumps(step), file=file)
+            responses.append(pb.InferenceResponse([pb.Tensor("Y", x)]))
+        return responses
+"""
+START, END = 1, 2
+
+
+def tokens(n):
+    time.sleep(0.02)
+    for number in range(abs(int(n[0]))):
+        time.sleep(0.002)
+        yield number
+    if n[0] < 0:
+        raise ValueError("out of tokens")
+    time.sleep(0.01)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("m")
+    (folder / "steps/1").mkdir(parents=True)
+    (folder / "steps/config.pbtxt").write_text(TENSORS + SEQUENCES)
+    (folder / "steps/1/model.py").write_text(WRITES_DOWN % str(folder / "seen"))
+    with wb.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server:
+        server.add("tokens", tokens, example=np.array([1]))
+        yield server
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_stream_is_timed_to_its_first_and_last_response(server, protocol, tmp_path):
+    options = {"inputs": [{"n": [5]}, {"n": [-2]}], "arrivals": [0, 0.01, 0.02, 0.03]}
+    run = server["tokens"].start_load(protocol=protocol, **options).result()
+    assert (run.requests, run.errors, run.responses) == (2, 2, 10)
+    assert "out of tokens" in run.notices[-1]
+    assert run.responses_per_second == pytest.approx(5 * run.throughput)
+    first, between = run.first_response_ms["mean"], run.between_responses_ms["mean"]
+    assert first > 22
+    assert run.latency_ms["mean"] == pytest.approx(first + 4 * between)
+
+    run.save(tmp_path / "a.wbrun")
+    saved = wb.read(tmp_path / "a.wbrun")
+    assert (saved.responses, saved.first_response_ms) == (10, run.first_response_ms)
+    assert saved.between_responses_ms == run.between_responses_ms
+    [row] = csv.DictReader(wb.compare(saved).to_csv().splitlines())
+    assert float(row["first_response_mean_ms"]) == pytest.approx(first, rel=1e-4)
+
+
+def test_perf_reports_responses_a_second(server, tmp_path, capsys):
+    file = tmp_path / "out.csv"
+    main(
+        [
+            "perf",
+            "-m",
+            "tokens",
+            "-u",
+            server.http_url,
+            "--async",
+            "--streaming",
+            "-p",
+            "100",
+            "-f",
+            str(file),
+        ]
+    )
+    [row] = csv.DictReader(file.read_text().splitlines())
+    assert float(row["Response Throughput"]) == pytest.approx(
+        8 * float(row["Inferences/Second"]), rel=1e-3
+    )
+    assert "First ms" in capsys.readouterr().out
+
+
+def sequences_seen(server):
+    """Each sequence's values. Every one must have been started once and ended once."""
+    by_id = {}
+    for line in (file := server.repository / "seen").read_text().splitlines():
+        name, flags, value = json.loads(line)
+        by_id.setdefault(name, []).append((flags, value))
+    file.unlink()
+    for steps in by_id.values():
+        flags = [flags for flags, _ in steps]
+        assert flags == ([START, *[0] * (len(flags) - 2), END] if flags[1:] else [START | END])
+    return [[value for _, value in steps] for steps in by_id.values()]
+
+
+def test_more_clients_than_slots_take_turns_and_a_stop_ends_every_sequence(server):
+    load = server["steps"].start_load(3, sequence_length=4, protocol="grpc", warmup=0)
+    while not (load.windows or load.done):
+        time.sleep(0.02)
+    load.stop()
+    assert load.result().errors == 0
+    lengths = [len(values) for values in sequences_seen(server)]
+    assert max(lengths) == 4
+    assert sum(length < 4 for length in lengths) <= 3
+
+
+def test_the_streams_of_a_file_are_the_sequences(server, tmp_path):
+    scripts = [[1, 2, 3], [7]]
+    (file := tmp_path / "d.json").write_text(
+        json.dumps({"data": [[{"X": [x]} for x in each] for each in scripts]})
+    )
+    assert server["steps"].start_load(1, inputs=file, seconds=0.2, warmup=0).result().errors == 0
+    *whole, _ = sequences_seen(server)
+    assert whole == (scripts * len(whole))[: len(whole)]
+
+
+def test_a_sequence_length_is_refused_for_other_models(server):
+    with pytest.raises(wb.WorkbenchError, match="takes no sequences"):
+        server["tokens"].start_load(sequence_length=3)
