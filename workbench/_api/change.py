@@ -1,15 +1,19 @@
 """A change of config, and the history of a model's configs."""
 
 import difflib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from time import perf_counter
 
 from workbench._base.display import ShownAsTable, Table, TableOf
+from workbench._lab.simulation.tuning import in_folder
 from workbench._models.repository import ModelFolder
 from workbench._models.repository.config_history import read_history
 from workbench._server import Applied
 from workbench._triton.config import Finding
+
+_UNCHANGED = "what is served did not change"
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,9 +80,20 @@ def history_of(folder: ModelFolder) -> ConfigHistory:
 
 
 def change_of(applied: Applied, started: float) -> Change:
-    summary = applied.summary or "what is served did not change"
+    summary = applied.summary or _UNCHANGED
     diff = diff_of(applied.before, applied.after)
     return Change(summary, diff, perf_counter() - started, applied.warnings, applied.notes)
+
+
+def combined(changes: Mapping[str, Change]) -> Change:
+    """The changes to several models, by their names, as one."""
+    made = {name: change for name, change in changes.items() if change.diff}
+    return Change(
+        "; ".join(f"{name}: {each.summary}" for name, each in made.items()) or _UNCHANGED,
+        "\n".join(in_folder(name, each.diff) for name, each in made.items()),
+        max(each.seconds for each in changes.values()),
+        [warning for each in made.values() for warning in each.warnings],
+    )
 
 
 def diff_of(before: str, after: str) -> str:

@@ -15,11 +15,11 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._api import probing
-from workbench._api.change import Change, ConfigHistory, change_of, diff_of, history_of
+from workbench._api.change import Change, ConfigHistory, change_of, combined, diff_of, history_of
 from workbench._api.padding import add_padding
 from workbench._api.versions import StoredVersions, checked_choice, stored_versions
 from workbench._base.display import ShownAsTable, Table
-from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
+from workbench._base.errors import RequestError, UnavailableError, UnsupportedError, WorkbenchError
 from workbench._base.ranges import number
 from workbench._debug.log import Capture, Log
 from workbench._debug.probe import Probe
@@ -29,13 +29,14 @@ from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOpti
 from workbench._lab.load.runner import LocalServer
 from workbench._lab.recording import Recording, recording_from_trace
 from workbench._lab.run import RunHistory, Runs
-from workbench._lab.simulation.costs import CostCurve
+from workbench._lab.simulation.costs import CostCurve, StepCurves
 from workbench._lab.simulation.measured_model import MeasuredModel
 from workbench._lab.simulation.measurement_cache import MeasurementCache, Preparation
 from workbench._lab.simulation.scenarios import cases_of, traffic_of
 from workbench._lab.simulation.simulator import Prediction, Predictions, Simulator
 from workbench._lab.simulation.stepping import Stepper
-from workbench._lab.simulation.tuning import ConfigEditor, Tuner
+from workbench._lab.simulation.stream_stepping import stepper_for
+from workbench._lab.simulation.tuning import ConfigEditor, Edits, Tuner
 from workbench._models.doctor import Depth, Report
 from workbench._models.loading.versions import serving
 from workbench._models.repository.config_draft import read_draft
@@ -463,11 +464,13 @@ class Model(BaseModel):
 
     # Predicting
 
-    def cost_curve(self, *, inputs: Inputs = None, shapes: Shapes = None) -> CostCurve:
+    def cost_curve(self, *, inputs: Inputs = None, shapes: Shapes = None) -> CostCurve | StepCurves:
         """Time batches of each size on a private copy of the model, and return the `CostCurve`.
 
         It takes a second or two. `inputs` and `shapes` say what to run, as for `start_load`. Later
-        predictions use the latest curve.
+        predictions use the latest curve. If the inputs differ in length, the curve is their mean.
+        For a model that streams it times one iteration. For an ensemble it returns a dict with the
+        curve of each model.
         """
         return self._measurement_cache.curve(
             self._measured_model(inputs, shapes), threading.Event(), fresh=True
@@ -483,6 +486,10 @@ class Model(BaseModel):
         preferred_batch_size: Sequence[int] | Iterable[Sequence[int]] | None = None,
         max_batch_size: int | Iterable[int] | None = None,
         instance_count: int | Iterable[int] | None = None,
+        pad_to: int | str | Iterable[int | str | None] | None = None,
+        steps: Mapping[str, Mapping[str, Any]] | None = None,
+        batching: str | Iterable[str] | None = None,
+        output_lengths: int | Iterable[int] | None = None,
         cost: Cost = None,
         inputs: Inputs = None,
         shapes: Shapes = None,
@@ -501,9 +508,15 @@ class Model(BaseModel):
         `max_queue_delay_microseconds`, `preferred_batch_size`, `max_batch_size` and
         `instance_count` are as for `configure`; those that you leave out stay as they are served.
 
+        `pad_to` predicts what `pad` would give: it is a length, or "longest". For an ensemble,
+        `steps` holds these five settings by model, as in {"encoder": {"instance_count": [1, 2]}}.
+
+        For a model that streams, `batching` is "static" or "continuous". `output_lengths` lists
+        the numbers of responses that requests get, in place of those that `inputs` get.
+
         `cost` is a `CostCurve`, or milliseconds by batch size, to use in place of the measured
-        cost. `inputs` and `shapes` say what to measure with, if random inputs do not suit the
-        model.
+        cost. `inputs` and `shapes` say what to send, as for `start_load`. Give real inputs if
+        their lengths vary, or if random ones do not suit the model.
         """
         subject = self._measured_model(inputs, shapes)
         cases = cases_of(
@@ -518,6 +531,10 @@ class Model(BaseModel):
             preferred_batch_size=preferred_batch_size,
             max_batch_size=max_batch_size,
             instance_count=instance_count,
+            pad_to=pad_to,
+            steps=steps,
+            batching=batching,
+            output_lengths=output_lengths,
         )
         return self._preparation(subject, cost).result().predict(cases)
 
@@ -526,15 +543,21 @@ class Model(BaseModel):
     ) -> Stepper:
         """Return a `Stepper`, which runs this model's batcher by hand, one event at a time.
 
-        `settings` are any of the arguments of `configure`. `cost`, `inputs` and `shapes` are as for
-        `simulate`.
+        `settings` are any of the arguments of `configure`, and `batching`. That, `cost`, `inputs`
+        and `shapes` are as for `simulate`.
         """
         subject = self._measured_model(inputs, shapes)
+        if subject.steps:
+            raise UnsupportedError(
+                f"'{self.name}' is an ensemble and forms no batches itself; step through one of "
+                f"its models: {', '.join(subject.base_config.steps)}"
+            )
         setup = subject.base_config.changed(settings)
-        curve = _curve(cost) or self._measurement_cache.curve(
+        curve = _curve(cost, subject) or self._measurement_cache.curve(
             subject, threading.Event(), fresh=False
         )
-        return Stepper(self.name, setup, curve)
+        assert isinstance(curve, CostCurve)
+        return stepper_for(self.name, setup, curve)
 
     def tune(
         self,
@@ -554,13 +577,21 @@ class Model(BaseModel):
         With `concurrency`, the best config has the most throughput. With a `rate`, it has the
         lowest p99. `arrivals`, `seed`, `inputs` and `shapes` are as for `simulate`. If you give a
         `cost` in place of the model's own, the best configs are not checked by measurement.
+
+        For an ensemble it searches the settings of all its models together.
         """
         budget = number("p99_ms", p99_ms, 0.001, 3_600_000)
         if not isinstance(arrivals, str | None):
             raise RequestError("tune takes 'poisson', 'even' or 'bursty' as arrivals, with a rate")
         traffic = traffic_of(concurrency, rate, arrivals, seed)
-        prepare = partial(self._prepare, self._measured_model(inputs, shapes), _curve(cost))
-        editor = ConfigEditor(diff_of, lambda text, base: self.apply(text, base=base))
+        subject = self._measured_model(inputs, shapes)
+        if subject.base_config.streams:
+            raise UnsupportedError(
+                f"'{self.name}' streams its responses, and the tuner's budget is for one response; "
+                "compare its settings in the simulator"
+            )
+        prepare = partial(self._prepare, subject, _curve(cost, subject))
+        editor = ConfigEditor(diff_of, self._apply_edits, self._core.served_text)
         tuner = Tuner(prepare, traffic, budget, editor)
         self._server._jobs.add(tuner)
         return tuner
@@ -720,10 +751,15 @@ class Model(BaseModel):
 
     def _measured_model(self, inputs: Inputs, shapes: Shapes) -> MeasuredModel:
         self._wait_until_loaded()
-        return MeasuredModel(self._core, self.name, inputs, shapes)
+        return MeasuredModel.of(self._core, self.name, inputs, shapes)
+
+    def _apply_edits(self, edits: Edits) -> Change:
+        """Change the batching of this model, or of this ensemble's models: of all or of none."""
+        changes = self._server._apply_all(edits)
+        return changes.get(self.name) or combined(changes)
 
     def _preparation(self, subject: MeasuredModel, cost: Cost) -> Preparation:
-        preparation = Preparation(partial(self._prepare, subject, _curve(cost)))
+        preparation = Preparation(partial(self._prepare, subject, _curve(cost, subject)))
         self._server._jobs.add(preparation)
         return preparation
 
@@ -770,7 +806,9 @@ class LiveLog(Log):
         return data | {"text/plain": repr(self), "text/html": self._repr_html_()}, metadata
 
 
-def _curve(cost: Cost) -> CostCurve | None:
+def _curve(cost: Cost, subject: MeasuredModel) -> CostCurve | None:
+    if cost is not None and subject.steps:
+        raise RequestError("one cost curve cannot stand for an ensemble's steps; leave out cost")
     return cost if isinstance(cost, CostCurve | None) else CostCurve(cost)
 
 

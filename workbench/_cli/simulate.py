@@ -1,4 +1,4 @@
-"""Measure one model, then predict what clients would get from it."""
+"""Measure one model or ensemble, then predict what clients would get from it."""
 
 import argparse
 import json
@@ -17,6 +17,8 @@ from workbench._cli.values import shape
 if TYPE_CHECKING:
     from workbench._lab.simulation.simulator import Prediction
 
+_STEP_FIGURES = ("queue_ms", "compute_ms", "mean_batch_size", "busy")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -29,6 +31,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--preferred-batch-size", type=_sizes, metavar="N,N", help="instead of the config's")
     add("--max-batch-size", type=int, metavar="N", help="instead of the config's")
     add("--instance-count", type=int, metavar="N", help="instead of the config's")
+    add("--pad-to", type=_length, metavar="N", help="pad each batch to N, or to its 'longest'")
+    add(
+        "--step",
+        type=_step_setting,
+        action="append",
+        default=[],
+        metavar="MODEL:SETTING=VALUE",
+        help="one of those settings for a model of an ensemble, as in encoder:instance_count=2",
+    )
+    add("--batching", choices=("static", "continuous"), help="for a model that streams")
+    add("--output-lengths", type=_sizes, metavar="N,N", help="responses that its requests get")
     add(
         "--shape",
         type=shape,
@@ -53,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _predict(args: argparse.Namespace) -> tuple["Prediction", object]:
     from workbench._api import Server
+    from workbench._lab.simulation.costs import StepCurves
     from workbench._lab.simulation.scenarios import SETTINGS, traffic_of
     from workbench._lab.simulation.simulator import Prediction
     from workbench._server import RuntimeOptions
@@ -61,18 +75,32 @@ def _predict(args: argparse.Namespace) -> tuple["Prediction", object]:
     traffic_of(args.concurrency, args.rate, args.arrivals, seed=0)
     folder = _model_folder(args.model_folder)
     options = RuntimeOptions(startup_models=(), drain_seconds=5)
+    steps: dict[str, dict[str, Any]] = {}
+    for model, setting, value in args.step:
+        steps.setdefault(model, {})[setting] = value
     with Server([folder.parent], options, NetworkOptions(Listen(0), None, None)) as server:
-        prediction = server.load(folder.name).simulate(
+        served = server.load(folder.name)
+        settings = {name: getattr(args, name) for name in (*SETTINGS, "pad_to")}
+        given = [name for name, value in settings.items() if value is not None]
+        if given and served._served(None).steps:
+            raise RequestError(
+                f"an ensemble has no {given[0]} of its own; write --step MODEL:{given[0]}=VALUE"
+            )
+        prediction = served.simulate(
             args.concurrency,
             rate=args.rate,
             arrivals=args.arrivals,
             inputs=args.input_data,
             shapes=dict(args.shape),
-            requests=20_000,
-            **{name: getattr(args, name) for name in SETTINGS},
+            requests=None if served._served(None).decoupled or args.output_lengths else 20_000,
+            steps=steps or None,
+            batching=args.batching,
+            output_lengths=args.output_lengths,
+            **settings,
         )
     assert isinstance(prediction, Prediction)
-    return prediction, prediction._simulator.curve
+    simulator = prediction._simulator
+    return prediction, StepCurves(simulator.curves) if prediction.steps else simulator.curve
 
 
 def _model_folder(given: Path) -> Path:
@@ -106,10 +134,22 @@ def _as_json(prediction: "Prediction") -> dict[str, Any]:
     def rounded(value: float) -> float | None:
         return None if math.isnan(value) else round(value, 4)
 
+    def spread(times: dict[str, float] | None) -> dict[str, float | None] | None:
+        return {key: rounded(ms) for key, ms in times.items()} if times else None
+
+    rate = prediction.responses_per_second
     return {
         "throughput": rounded(prediction.throughput),
-        "latency_ms": {key: rounded(ms) for key, ms in prediction.latency_ms.items()},
+        "latency_ms": spread(prediction.latency_ms),
+        "responses_per_second": rate and rounded(rate),
+        "first_response_ms": spread(prediction.first_response_ms),
+        "between_responses_ms": spread(prediction.between_responses_ms),
         "mean_batch_size": rounded(prediction.mean_batch_size),
+        "padding": rounded(prediction.padding),
+        "steps": {
+            name: {key: rounded(getattr(step, key)) for key in _STEP_FIGURES}
+            for name, step in prediction.steps.items()
+        },
         "errors": prediction.errors,
         "settings": prediction.settings,
         "marks": list(prediction.marks),
@@ -122,3 +162,16 @@ def _sizes(text: str) -> list[int]:
         return [int(size) for size in text.split(",") if size.strip()]
     except ValueError:
         raise argparse.ArgumentTypeError(f"'{text}' is not whole numbers such as 4,8") from None
+
+
+def _length(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _step_setting(text: str) -> tuple[str, str, object]:
+    place, equals, value = text.partition("=")
+    model, _, setting = place.strip().rpartition(":")
+    if not (model and equals):
+        raise argparse.ArgumentTypeError(f"write it like encoder:instance_count=2, not {text!r}")
+    setting = setting.replace("-", "_")
+    return model, setting, (_sizes if setting == "preferred_batch_size" else _length)(value.strip())

@@ -287,7 +287,7 @@ def figure_rows(result: "Run | Prediction", batch_shares: str = "") -> list[tupl
         ("Latency, ms", spread(result.latency_ms)),
         ("Requests", f"{result.requests:,} in {result.seconds:.1f} s, {result.errors:,} errors"),
     ]
-    if isinstance(result, Run) and result.first_response_ms and result.between_responses_ms:
+    if result.first_response_ms and result.between_responses_ms:
         rows[2:2] = [
             ("Responses", f"{figure(result.responses_per_second)} a second"),
             ("First response, ms", spread(result.first_response_ms)),

@@ -301,10 +301,8 @@ class ServerCore:
         private_server: int | None = None,
     ) -> TraceColumns:
         """The batches that ended between those times; only the latest, past `most` requests."""
-        entry_of = (
-            (lambda _: self._open[private_server].entry) if private_server else self._runtime.entry
-        )
-        return trace_columns(lambda each: entry_of(each).trace, name, since_ns, until_ns, most)
+        runtime = self._open[private_server].runtime if private_server else self._runtime
+        return trace_columns(lambda each: runtime.entry(each).trace, name, since_ns, until_ns, most)
 
     def log_lines(self, name: str) -> list[LogLine]:
         return self._runtime.backends.python.log(name).lines()
@@ -366,24 +364,35 @@ class ServerCore:
     def time_batches(
         self,
         instances: int,
-        row: Tensors,
-        sizes: Sequence[int],
+        batches: Sequence[Sequence[Tensors]],
         *,
         instance: int = 0,
         rounds: int = 1,
         seconds: float = 0,
     ) -> BatchTimes:
-        """Time batches of each size, for at least that many rounds and that many seconds."""
-        times: BatchTimes = self._open[instances].time(instance, row, sizes, rounds, seconds)
+        """Time each batch, for at least that many rounds and that many seconds."""
+        times: BatchTimes = self._open[instances].time(instance, batches, rounds, seconds)
         return times
 
-    def open_private_server(self, name: str) -> tuple[int, str]:
+    def open_private_server(self) -> tuple[int, str]:
         """Its handle and its HTTP address."""
-        server = PrivateServer(name, self._loader())
+        server = PrivateServer(self._runtime)
         return self._keep(server), server.url
 
     def serve_privately(self, server: int, name: str, version: int, text: str) -> None:
         self._open[server].serve(self._plan(name, version, text))
+
+    def step_inputs(self, server: int, ensemble: str, inputs: Tensors) -> dict[str, Tensors]:
+        """What each step gets when an ensemble on a private server is sent these inputs."""
+        found: dict[str, Tensors] = self._open[server].step_inputs(ensemble, inputs)
+        return found
+
+    def response_times(
+        self, server: int, name: str, inputs: Sequence[Tensors], most: int | None
+    ) -> list[list[int]]:
+        """When each response comes, if a model on a private server is sent these all at once."""
+        times: list[list[int]] = self._open[server].response_times(name, inputs, most)
+        return times
 
     def hold_collections(self) -> int:
         """Put off the full garbage collections of the server's process, for a measurement."""

@@ -3,22 +3,28 @@
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
+from queue import Empty, SimpleQueue
 
 from workbench._base.cpus import own_seconds
-from workbench._base.errors import ModelError
+from workbench._base.errors import ModelError, with_panel_text
 from workbench._models.loading.instances import build_instances, close_instances, execute
 from workbench._models.loading.options import RuntimeOptions
+from workbench._models.loading.pipeline_steps import step_names
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.warmup import unanswered
 from workbench._server.frontends.listeners import Listeners
 from workbench._server.frontends.operations import LogSettings
 from workbench._server.results import BatchTimes
+from workbench._server.runtime.ensemble import EnsembleVersion, FollowedRequest, fit_batch_axis
 from workbench._server.runtime.loader import Loader
 from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config.contract import Contract
-from workbench._triton.messages import InferRequest
+from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.network import Listen, NetworkOptions
 from workbench._triton.tensors import Tensors
+
+_LONGEST_STREAM_SECONDS = 60
 
 
 class PrivateInstances:
@@ -36,14 +42,14 @@ class PrivateInstances:
         return response.outputs
 
     def time(
-        self, instance: int, row: Tensors, sizes: Sequence[int], rounds: int, seconds: float
+        self, instance: int, batches: Sequence[Sequence[Tensors]], rounds: int, seconds: float
     ) -> BatchTimes:
-        """Run each size in turn, for at least that many rounds and that many seconds."""
-        samples: dict[int, list[tuple[int, int]]] = {size: [] for size in sizes}
+        """Run each batch in turn, for at least that many rounds and that many seconds."""
+        samples: list[list[tuple[int, int]]] = [[] for _ in batches]
         cpu, began = own_seconds(), time.perf_counter()
-        while len(samples[sizes[0]]) < rounds or time.perf_counter() < began + seconds:
-            for size, times in samples.items():
-                times.append(self._time(instance, [self._request(row) for _ in range(size)]))
+        while len(samples[0]) < rounds or time.perf_counter() < began + seconds:
+            for batch, times in zip(batches, samples, strict=True):
+                times.append(self._time(instance, list(map(self._request, batch))))
         elapsed = time.perf_counter() - began
         return BatchTimes(samples, elapsed, own_seconds() - cpu)
 
@@ -55,10 +61,7 @@ class PrivateInstances:
         responses, executing, splitting = execute(self._built[instance].instance, requests)
         ended = time.perf_counter_ns()
         if error := next((each.error for each in responses if each and each.error), None):
-            raise ModelError(
-                f"cannot time '{self._contract.model}', because a batch of {len(requests)} failed: "
-                f"{error}\nIf made-up inputs do not suit it, give real ones as inputs="
-            )
+            raise _failed(self._contract.model, f"a batch of {len(requests)}", error)
         return ended - began, splitting - executing
 
     def _request(self, inputs: Tensors) -> InferRequest:
@@ -68,20 +71,87 @@ class PrivateInstances:
 
 
 class PrivateServer:
-    """A second server for one model, on a free HTTP port. Its configs stay in memory."""
+    """A second server on a free HTTP port, for one model or ensemble. Configs stay in memory."""
 
-    def __init__(self, name: str, loader: Loader) -> None:
-        self._loader = loader
+    def __init__(self, main: Runtime) -> None:
         with ExitStack() as stack:
-            runtime = Runtime([], RuntimeOptions(drain_seconds=5))
+            self.runtime = runtime = Runtime([], RuntimeOptions(drain_seconds=5))
             runtime.start()
             stack.callback(runtime.stop)
             network = NetworkOptions(Listen(0), None, None, max_input_bytes=1 << 30)
             listeners = Listeners(runtime, network, LogSettings())
             stack.callback(listeners.stop)
-            self.entry, self.url = runtime.entry(name), listeners.urls["HTTP"]
+            self.url = listeners.urls["HTTP"]
             self.close = stack.pop_all().close
+        # With the main server's backends, because only they hold the functions that were added.
+        self._loader = Loader(main.backends, main.options, runtime.route)
 
     def serve(self, plan: Plan) -> None:
-        self._loader.swap(self.entry, [plan])
+        self._loader.swap(self.runtime.entry(plan.source.config.name), [plan])
         self._loader.wait_until_drained()
+
+    def response_times(
+        self, model: str, inputs: Sequence[Tensors], most: int | None
+    ) -> list[list[int]]:
+        """Send these at once. Gives the nanoseconds to each one's responses, up to `most`."""
+        inbox = SimpleQueue[tuple[int, InferResponse, int]]()
+
+        def receive(index: int, response: InferResponse) -> None:
+            inbox.put((index, response, time.perf_counter_ns()))
+
+        requests = [InferRequest(model, None, dict(each), streaming=True) for each in inputs]
+        times: list[list[int]] = [[] for _ in requests]
+        began, running = time.perf_counter_ns(), len(requests)
+        try:
+            for index, request in enumerate(requests):
+                request.respond = partial(receive, index)
+                self.runtime.submit(request)
+            while running:
+                left = _LONGEST_STREAM_SECONDS - (time.perf_counter_ns() - began) / 1e9
+                if left < 0:
+                    raise Empty
+                index, response, at = inbox.get(timeout=left)
+                running -= response.final
+                if requests[index].cancelled:
+                    continue
+                if response.error:
+                    raise _failed(model, "a request", response.error)
+                if response.outputs:
+                    times[index].append(at - began)
+                    requests[index].cancelled = len(times[index]) == most
+        except Empty:
+            raise ModelError(
+                f"cannot time '{model}', because a stream did not end within "
+                f"{_LONGEST_STREAM_SECONDS} seconds; give inputs that get shorter answers"
+            ) from None
+        finally:
+            for request in requests:
+                request.cancelled = True
+        return times
+
+    def step_inputs(self, ensemble: str, inputs: Tensors) -> dict[str, Tensors]:
+        """What each step is sent when the ensemble gets these inputs, by the step's name."""
+        request, inbox = FollowedRequest(ensemble, None, dict(inputs)), SimpleQueue[InferResponse]()
+        request.respond = inbox.put
+        self.runtime.submit(request)
+        if error := inbox.get().error:
+            raise _failed(ensemble, "a request", error)
+        found = {}
+        names = step_names(request.steps)
+        for name, step, visit in zip(names, request.steps, request.visited(), strict=True):
+            if visit is None:
+                continue
+            member = self.runtime.route(step.model, step.version)
+            expected = member.contract.inputs
+            given = {n: fit_batch_axis(a, expected.get(n)) for n, a in visit.inputs.items()}
+            if isinstance(member, EnsembleVersion):
+                found |= {f"{name}/{n}": t for n, t in self.step_inputs(step.model, given).items()}
+            else:
+                found[name] = given
+        return found
+
+
+def _failed(model: str, what: str, error: Exception) -> ModelError:
+    cause = f"cannot time '{model}', because {what} failed: {error}"
+    hint = "If made-up inputs do not suit it, give real ones as inputs="
+    return with_panel_text(ModelError(f"{cause}\n{hint}"), cause)

@@ -69,8 +69,8 @@ class Reply:
 
 @dataclass(frozen=True)
 class BatchTimes:
-    """For each batch size, the nanoseconds of each run: in all, and in the model itself."""
+    """For each batch, the nanoseconds of each run: in all, and in the model itself."""
 
-    samples: dict[int, list[tuple[int, int]]]
+    samples: list[list[tuple[int, int]]]
     seconds: float
     cpu_seconds: float

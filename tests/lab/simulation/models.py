@@ -61,3 +61,77 @@ def sleeper(folder, batch_ms, request_ms):
     """A Python model that waits, as it would for a GPU."""
     source = _SLEEPER.format(batch_ms=batch_ms, request_ms=request_ms)
     (_store(folder, "python", 16, 16) / "model.py").write_text(source)
+
+
+def ensemble(folder, **steps):
+    """Each step is a model from `sleeper` or `joiner`, with those that it reads; "x" is the input.
+
+    The last one gives the output.
+    """
+    (folder / "1").mkdir(parents=True)
+    tensors = _TENSORS.format(inputs=16, outputs=16).partition("dynamic_batching")[0]
+    text = f'platform: "ensemble" max_batch_size: 1 {tensors} ensemble_scheduling {{\n'
+    for name, reads in steps.items():
+        text += f'step {{ model_name: "{name}" model_version: -1\n'
+        for key, tensor in zip(("x", "other"), reads.split(), strict=False):
+            text += f'  input_map {{ key: "{key}" value: "{tensor}" }}\n'
+        output = "y" if name == list(steps)[-1] else name
+        text += f'  output_map {{ key: "y" value: "{output}" }} }}\n'
+    (folder / "config.pbtxt").write_text(text + "}")
+
+
+def joiner(folder, batch_ms, request_ms):
+    """A sleeper with a second input."""
+    sleeper(folder, batch_ms, request_ms)
+    with (folder / "config.pbtxt").open("a") as config:
+        config.write('input { name: "other" data_type: TYPE_FP32 dims: 16 }')
+
+
+_STREAMER = """
+import time
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+
+
+class TritonPythonModel:
+    left = {{}}
+
+    def execute(self, requests):
+        keys = [each.correlation_id() or id(each) for each in requests]
+        while True:
+            new = [(key, each) for key, each in zip(keys, requests) if key not in self.left]
+            for key, request in new:
+                self.left[key] = pb_utils.get_input_tensor_by_name(request, "x").as_numpy().item()
+            time.sleep(({batch_ms} + {request_ms} * (len(requests) + 2 * len(new))) / 1000)
+            for key, request in zip(keys, requests):
+                if self.left[key]:
+                    self.left[key] -= 1
+                    response = pb_utils.InferenceResponse([pb_utils.Tensor("y", np.float32([[0]]))])
+                    request.get_response_sender().send(response, 0 if self.left[key] else FINAL)
+                if self.left[key] and {continuous}:
+                    request.set_release_flags(pb_utils.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+            if {continuous} or not any(self.left[key] for key in keys):
+                break
+        for key in keys:
+            if not self.left[key]:
+                del self.left[key]
+"""
+
+
+def streamer(folder, batch_ms, request_ms, continuous, places=8):
+    """It sends as many responses as its input says. A request's first iteration costs more."""
+    source = _STREAMER.format(batch_ms=batch_ms, request_ms=request_ms, continuous=continuous)
+    (_store(folder, "python", 1, 1) / "model.py").write_text(source)
+    text = (folder / "config.pbtxt").read_text().replace("size: 32", f"size: {places}")
+    if continuous:
+        text = text.replace(
+            "dynamic_batching { }", "sequence_batching { iterative_sequence: true }"
+        )
+    (folder / "config.pbtxt").write_text(text + "model_transaction_policy { decoupled: true }")
+
+
+def asking_for(lengths):
+    return [{"x": np.float32([[length]])} for length in lengths]

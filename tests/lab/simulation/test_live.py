@@ -15,8 +15,9 @@ import workbench as wb
 from tests.lab.simulation.models import dense_network, sleeper
 from workbench._lab.recording import REASONS
 from workbench._lab.simulation import tuning
-from workbench._lab.simulation.engine import BatchSpeed, Engine, Overheads
-from workbench._server.runtime.loader import Loader
+from workbench._lab.simulation.engine import BatchSpeed, Device, Engine, Overheads
+from workbench._server.runtime import loader
+from workbench._server.scheduling import Batcher
 
 PORTS = {"http_port": 0, "grpc_port": 0, "metrics_port": 0}
 
@@ -64,8 +65,8 @@ def test_replaying_a_live_trace_gives_the_same_batches(server, settings):
     starts = np.lexsort((first_queued(recording), batches.assigned))
     held = iter((batches.released - batches.assigned)[starts].tolist())
     pace = BatchSpeed(lambda rows: next(held), slowdowns=[1] * 3, crowding=[0] * 3)
-    engine = Engine(period.settings, period.instances, pace, Overheads())
-    kinds = [(rows, (), 0) for rows in requests.rows[arrivals].tolist()]
+    engine = Engine(Batcher(period.settings), period.instances, Device(pace), Overheads())
+    kinds = [(rows, (), 0, 0) for rows in requests.rows[arrivals].tolist()]
     engine.schedule(requests.queued[arrivals].tolist(), kinds)
     engine.run(len(recording))
 
@@ -176,7 +177,7 @@ def test_a_prediction_begun_as_a_config_goes_live_is_about_that_config(server, m
     dense_network(server.repository / "dense", [4, 4])
     model, seen = server.load("dense"), []
     watcher = threading.Thread(target=lambda: seen.append(served_delay(model)))
-    swap = Loader.swap
+    swap = loader._go_live
 
     def swap_and_linger(*arguments):
         summary = swap(*arguments)
@@ -184,7 +185,7 @@ def test_a_prediction_begun_as_a_config_goes_live_is_about_that_config(server, m
         watcher.join(0.2)
         return summary
 
-    monkeypatch.setattr(Loader, "swap", swap_and_linger)
+    monkeypatch.setattr(loader, "_go_live", swap_and_linger)
     model.configure(max_queue_delay_microseconds=700)
     watcher.join()
     assert seen == [700]

@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from workbench._lab.run import Run
 from workbench._lab.simulation.costs import interpolate
 from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.measured_model import MeasuredModel
-from workbench._lab.simulation.outcome import Outcome
-from workbench._lab.simulation.scenarios import ConfigVariant, Workload
+from workbench._lab.simulation.outcome import Costs, Outcome
+from workbench._lab.simulation.pipeline_engine import PipelineCosts
+from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Workload
 from workbench._lab.traffic import Traffic
 from workbench._triton.tensors import Array
 
@@ -47,12 +48,15 @@ _FIT_ROUNDS = 2
 _FIT_REQUESTS = 600
 _SECONDS = 0.5
 _TIMING = LoadTiming(warmup=0.1, seconds=_SECONDS)  # only requests sent after the warm-up count
+_PIPELINE_TIMING = LoadTiming(warmup=0.2, seconds=1)
+_PIPELINE_CROWD = 9
 _SLOWEST_NS = 150_000_000  # a probe with a longer round would not finish in time
 _CROWD = 48
 _WAITING_US = 4000
 _USUAL_OVERHEAD_NS = 100_000  # for one request; it only sets how hard a probe pushes
 _STALL_NS = 300_000  # anything that takes this much longer than usual was held up
 _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the batches
+SomeCosts = TypeVar("SomeCosts", ModelCosts, PipelineCosts)
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,8 @@ class CalibrationRun:
 
 
 def fit(
-    costs: ModelCosts, overheads: Overheads, probes: Sequence[CalibrationRun]
-) -> tuple[ModelCosts, Overheads]:
+    costs: SomeCosts, overheads: Overheads, probes: Sequence[CalibrationRun]
+) -> tuple[SomeCosts, Overheads]:
     """Scale the estimates to fit the probes, by Gauss-Newton on their logarithms.
 
     A value that no probe depends on keeps its first estimate.
@@ -90,10 +94,9 @@ def fit(
     return _scaled(costs, overheads, point)
 
 
-def _errors(probe: CalibrationRun, costs: ModelCosts, overheads: Overheads) -> list[float]:
-    outcome = Outcome(
-        probe.variant, replace(probe.workload, requests=_FIT_REQUESTS), costs, overheads
-    )
+def _errors(probe: CalibrationRun, costs: Costs, overheads: Overheads) -> list[float]:
+    workload = replace(probe.workload, requests=_FIT_REQUESTS // len(probe.variant.models))
+    outcome = Outcome(probe.variant, workload, costs, overheads)
     # Nothing but hiccups moves the mean of a sparse load away from its median.
     key = "mean" if probe.workload.traffic.concurrency else "p50"
     ratios = [outcome.latency_ms[each] / probe.run.latency_ms[each] for each in (key, "p99")]
@@ -102,18 +105,25 @@ def _errors(probe: CalibrationRun, costs: ModelCosts, overheads: Overheads) -> l
     return [middle / _MEAN_NOISE, (tail - middle) / _TAIL_NOISE * min(1, probe.run.requests / 200)]
 
 
-def _scaled(costs: ModelCosts, overheads: Overheads, point: Array) -> tuple[ModelCosts, Overheads]:
+def _scaled(costs: SomeCosts, overheads: Overheads, point: Array) -> tuple[SomeCosts, Overheads]:
     by = {
         name: math.exp(spread * x)
         for (name, spread), x in zip(_UNCERTAINTY.items(), point, strict=True)
     }
+    if isinstance(costs, PipelineCosts):
+        models = {name: _scaled_costs(each, by) for name, each in costs.models.items()}
+        return replace(costs, models=models), _scaled_overheads(overheads, by)
+    return _scaled_costs(costs, by), _scaled_overheads(overheads, by)
+
+
+def _scaled_costs(costs: ModelCosts, by: Mapping[str, float]) -> ModelCosts:
     alone = costs.timing(1)
     timings = {
         count: timing.times(by["compute"] * (1 if timing is alone else by["fewer threads"]))
         for count, timing in costs.timings.items()
     }
     jitter = [each * by["hiccups"] if each > 0 else each for each in costs.jitter]
-    costs = replace(
+    return replace(
         costs,
         timings=timings,
         jitter=jitter,
@@ -121,8 +131,10 @@ def _scaled(costs: ModelCosts, overheads: Overheads, point: Array) -> tuple[Mode
         crowding=by["crowding"],
         cooling=costs.cooling * by["cooling"],
     )
-    old = overheads
-    return costs, replace(
+
+
+def _scaled_overheads(old: Overheads, by: Mapping[str, float]) -> Overheads:
+    return replace(
         old,
         client=int(old.client * by["request"]),
         decode=int(old.decode * by["request"]),
@@ -144,30 +156,82 @@ def calibrate(
     stopping: threading.Event,
     on_progress: Callable[[float], None],
 ) -> tuple[ModelCosts, Overheads]:
-    wanted, probes = _probes(model, costs), {}
+    if costs.timing(1).by_length:  # a short probe would meet too few of the lengths
+        model = model.given([model.requests[_typical([[spec] for spec in model.request_specs])]])
+    probes = _send(model, _probes(model, costs), _TIMING, stopping, on_progress)
+    with model.without_full_gc():
+        return learn(costs, probes)
+
+
+def calibrate_pipeline(
+    model: MeasuredModel,
+    costs: PipelineCosts,
+    stopping: threading.Event,
+    on_progress: Callable[[float], None],
+) -> tuple[PipelineCosts, Overheads]:
+    """`model` has the requests that `costs.journeys` describes."""
+    probed = costs
+    if any(each.timing(1).by_length for each in costs.models.values()):
+        index = _typical(costs.journeys)
+        model = model.given([model.requests[index]])
+        probed = replace(costs, journeys=[costs.journeys[index]])
+
+    def settings(instances: int) -> dict[str, Any]:
+        return {"steps": {n: model.members[n].no_waiting(instances) for n in costs.models}}
+
+    wanted = {"lone": (Traffic._of(concurrency=1), settings(1))}
+    alone_ns = sum(each.timing(1).at(1) for each in costs.models.values())
+    if alone_ns < _SLOWEST_NS:
+        crowd = Traffic._of(concurrency=_PIPELINE_CROWD if 3 * alone_ns < _SLOWEST_NS else 3)
+        wanted |= {"crowd": (crowd, settings(1)), "pair": (crowd, settings(2))}
+    probes = _send(model, wanted, _PIPELINE_TIMING, stopping, on_progress)
+    lone, busy = (probes.get(name, probes["lone"]).run.recording for name in ("lone", "crowd"))
+    assert lone and busy and lone._pipeline and busy._pipeline
+    alone, crowded = lone._pipeline.members, busy._pipeline.members
+    overheads = _overheads(lone, busy, [(alone[name], crowded[name]) for name in costs.models])
+    lengths = {s.model: spec[3] for s, spec in zip(costs.steps, probed.journeys[0], strict=True)}
+    live = {name: _live_costs(c, alone[name], lengths[name]) for name, c in costs.models.items()}
+    with model.without_full_gc():
+        fitted, overheads = fit(replace(probed, models=live), overheads, list(probes.values()))
+    return replace(fitted, journeys=costs.journeys), overheads
+
+
+def _typical(journeys: Sequence[Sequence[RequestSpec]]) -> int:
+    """The position of the input of median length."""
+    order = np.argsort([sum(spec[3] for spec in specs) for specs in journeys], kind="stable")
+    return int(order[len(order) // 2])
+
+
+def _send(
+    model: MeasuredModel,
+    wanted: Mapping[str, tuple[Traffic, dict[str, Any]]],
+    timing: LoadTiming,
+    stopping: threading.Event,
+    on_progress: Callable[[float], None],
+) -> dict[str, CalibrationRun]:
+    probes = {}
     with model.open_private_server() as server:
         for done, (name, (traffic, settings)) in enumerate(wanted.items(), 1):
             variant = model.base_config.changed(settings)
-            run = server.measure(variant, traffic, _TIMING, stopping)
+            run = server.measure(variant, traffic, timing, stopping)
             if stopping.is_set():
                 raise CancelledError("the calibration was stopped")
             # The latency of an overloaded open loop tells only how long it ran.
             if not (traffic.rate and OVERLOADED in run.marks):
                 probes[name] = CalibrationRun(variant, Workload(traffic, model.request_specs), run)
             on_progress(done / (len(wanted) + 1))
-    with model.without_full_gc():
-        return learn(costs, probes)
+    return probes
 
 
 def learn(costs: ModelCosts, probes: Mapping[str, CalibrationRun]) -> tuple[ModelCosts, Overheads]:
     lone, crowd = probes["lone"].run, probes.get("crowd", probes["lone"]).run
     assert lone.recording is not None and crowd.recording is not None
-    overheads = _overheads(lone.recording, crowd.recording)
+    overheads = _overheads(lone.recording, crowd.recording, [(lone.recording, crowd.recording)])
     overheads = replace(overheads, stalls=_stalls(lone.recording))
     if sparse := probes.get("sparse"):
         lag = _outside_ns(sparse.run) - _outside_ns(lone)
         overheads = replace(overheads, lag=max(overheads.lag, lag))
-    costs = _live_costs(costs, lone.recording)
+    costs = _live_costs(costs, lone.recording, probes["lone"].workload.request_specs[0][3])
     if waiting := probes.get("waiting"):
         delay = waiting.variant.batching.delay_ns
         excess = (waiting.run.latency_ms["p50"] - lone.latency_ms["p50"]) * 1e6 - delay
@@ -179,13 +243,8 @@ def _probes(model: MeasuredModel, costs: ModelCosts) -> dict[str, tuple[Traffic,
     rows, limit = max(spec[0] for spec in model.request_specs), model.config.max_batch_size
 
     def settings(instances: int, delay: int = 0, alone: bool = False) -> dict[str, Any]:
-        if not limit:
-            return {"instance_count": instances}
-        return {
-            "instance_count": instances,
-            "max_queue_delay_microseconds": delay,
-            "preferred_batch_size": [1] if alone else [],
-        }
+        waiting = {"max_queue_delay_microseconds": delay, "preferred_batch_size": [1] * alone}
+        return model.no_waiting(instances) | (waiting if limit else {})
 
     def round_ns(clients: int, size: int) -> float:
         size = max(rows, min(size, clients * rows))
@@ -210,32 +269,32 @@ def _probes(model: MeasuredModel, costs: ModelCosts) -> dict[str, tuple[Traffic,
     return probes
 
 
-def _live_costs(costs: ModelCosts, lone: Recording) -> ModelCosts:
+def _live_costs(costs: ModelCosts, lone: Recording, length: int) -> ModelCosts:
     """Add what a live server costs a batch: between requests, caches cool and cores sleep."""
     batches = lone._batches
     took = batches.splitting - batches.executing
-    expected = np.array([interpolate(costs.timing(1).ns, rows) for rows in batches.rows])
+    expected = np.array([costs.timing(1).at(rows, length) for rows in batches.rows])
     extra = float(np.median(took - expected))
     jitter = ((took - expected - extra) / np.sqrt(np.median(took) + 1))[-_JITTER_SAMPLES:]
     return replace(costs, jitter=tuple(jitter.tolist()), extra=extra)
 
 
-def _overheads(lone: Recording, crowd: Recording) -> Overheads:
-    requests, batches = lone._requests, lone._batches
-    wakes = batches.started - batches.assigned
+def _overheads(
+    lone: Recording, crowd: Recording, models: Sequence[tuple[Recording, Recording]]
+) -> Overheads:
+    """`models` has the same two recordings for each model that ran batches."""
+    requests = lone._requests
+    wakes = np.concatenate([each._batches.started - each._batches.assigned for each, _ in models])
     wakes = np.minimum(wakes, np.median(wakes) + _STALL_NS)
     wake = int(wakes.mean())
     first_decode = int(np.median(requests.queued - requests.received))
-    finish = int(np.median(batches.released - batches.splitting))
     decodes, replies = _back_to_back(crowd._requests.received), _reply_gaps(crowd)
     decode = min(int(np.median(decodes)), 2 * first_decode) if len(decodes) else first_decode
     enqueues = _back_to_back(crowd._requests.queued)
     enqueue = min(int(np.median(enqueues)), decode) if len(enqueues) else 0
     reply = int(np.median(replies)) if len(replies) else decode // 2
-    busy, sizes = crowd._batches, np.maximum(crowd._sizes() - 1, 1)
-    each = max(0, int(np.median((busy.released - busy.splitting - finish) / sizes)))
-    gather = int(np.median(batches.executing - batches.started))
-    gather_each = max(0, int(np.percentile((busy.executing - busy.started - gather) / sizes, 10)))
+    work = [_batch_work(*recordings) for recordings in models]
+    gather, gather_each, finish, each = map(int, np.mean(work, axis=0))
     return Overheads(
         client=reply * 3 // 2,  # it reads as well as writes
         wire=wake,
@@ -253,6 +312,16 @@ def _overheads(lone: Recording, crowd: Recording) -> Overheads:
         wake_jitter=_factors(wakes),
         work_jitter=_factors(replies),
     )
+
+
+def _batch_work(lone: Recording, crowd: Recording) -> tuple[int, int, int, int]:
+    """The time to gather a lone request and each further one, then the same to finish them."""
+    batches, busy, sizes = lone._batches, crowd._batches, np.maximum(crowd._sizes() - 1, 1)
+    gather = int(np.median(batches.executing - batches.started))
+    gather_each = int(np.percentile((busy.executing - busy.started - gather) / sizes, 10))
+    finish = int(np.median(batches.released - batches.splitting))
+    each = int(np.median((busy.released - busy.splitting - finish) / sizes))
+    return gather, max(0, gather_each), finish, max(0, each)
 
 
 def _stalls(lone: Recording) -> tuple[tuple[int, int], ...]:

@@ -56,6 +56,8 @@ class CostCurve(ShownAsTable):
         self._slowdown = number("slowdown", slowdown, 1, 10)
         self._model = ""
         self._notes: Sequence[str] = ()
+        self._by_length: dict[int, CostCurve] = {}
+        self._longest = 0  # the greatest length that was timed
 
     @classmethod
     def _of_model(
@@ -69,6 +71,11 @@ class CostCurve(ShownAsTable):
     def ms(self) -> dict[int, float]:
         """The milliseconds for each batch size that was given or measured."""
         return dict(self._ms)
+
+    @property
+    def by_length(self) -> "dict[int, CostCurve]":
+        """The curve at each input length that was timed. It is empty unless lengths differed."""
+        return dict(self._by_length)
 
     @property
     def slowdown(self) -> float:
@@ -107,11 +114,11 @@ class CostCurve(ShownAsTable):
         return Simulator.ideal(self).simulate(concurrency, **options)
 
     def stepper(self, **settings: Any) -> "Stepper":
-        """Return a Stepper with this cost. `settings` are the batching settings of `configure`."""
-        from workbench._lab.simulation.stepping import Stepper
+        """Return a Stepper with this cost. `settings` are as for `Model.stepper`."""
+        from workbench._lab.simulation.stream_stepping import stepper_for
 
         base_config = BaseConfig.plain(max(self._ms), variable_shapes=True)
-        return Stepper(self._name, base_config.changed(settings), self)
+        return stepper_for(self._name, base_config.changed(settings), self)
 
     @property
     def _name(self) -> str:
@@ -135,11 +142,31 @@ class CostCurve(ShownAsTable):
 
     def _table(self) -> Table:
         rows = [
-            (size, f"{ms:,.3f}", figure(size / ms * 1000), f"{self._gain(size):.1f}x")
+            (
+                size,
+                f"{ms:,.3f}",
+                figure(size / ms * 1000),
+                f"{self._gain(size):.1f}x",
+                *(f"{curve(size):,.3f}" for curve in self._by_length.values()),
+            )
             for size, ms in self._ms.items()
         ]
         notes = [self._verdict(), *self._notes]
         if self.measured or self._slowdown > 1:
             notes.insert(1, f"A second busy instance makes a batch {self._slowdown:.2f}x as long.")
         title = f"Cost of {self._model}, measured" if self.measured else "Cost as typed in"
-        return Table(("Batch size", "ms", "Rows/s", "Gain"), rows, title, notes)
+        lengths = [f"ms at length {length:,}" for length in self._by_length]
+        return Table(("Batch size", "ms", "Rows/s", "Gain", *lengths), rows, title, notes)
+
+
+class StepCurves(ShownAsTable, dict[str, CostCurve]):
+    """The CostCurve of each model in an ensemble, by its name."""
+
+    def _table(self) -> Table:
+        rows = [
+            (name, f"{curve(1):,.3f}", f"{curve.best_gain:.1f}x", curve.best_batch_size)
+            for name, curve in self.items()
+        ]
+        return Table(
+            ("Model", "One row, ms", "Best gain", "At batch size"), rows, "Cost of each step"
+        )

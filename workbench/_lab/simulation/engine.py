@@ -8,11 +8,12 @@ sends requests.
 import heapq
 import math
 from bisect import insort
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import cycle
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +21,7 @@ from numpy.typing import ArrayLike
 from workbench._base.cpus import core_count
 from workbench._lab.simulation.costs import CostCurve, interpolate
 from workbench._lab.simulation.scenarios import RequestSpec
-from workbench._server.scheduling import NEVER, Action, Batch, Batcher, BatchSettings
+from workbench._server.scheduling import NEVER, Action, Batch, Policy
 
 _TAKING_TURNS = 1.6  # two instances that slow each other this much share one resource
 _CHILLED_NS = 500_000  # after this long idle, a core has gone to sleep and its caches are cold
@@ -55,24 +56,36 @@ class Overheads:
 class BatchSpeed:
     """How fast batches run under one instance count."""
 
-    cost: Callable[[int], float]  # of a batch with that many rows that has the machine to itself
+    # Of a batch that has the machine to itself, by its rows and, given `length`, its length.
+    cost: Callable[..., float]
     slowdowns: Sequence[float]  # by how many batches are running
     # The share of the server's and the client's CPU time that running batches lose, likewise.
     crowding: Sequence[float]
     # Added in turn, times the root of the cost: a longer batch meets more hiccups, which even out.
     jitter: Sequence[float] = (0.0,)
     cooling: float = 0  # added to a batch for each nanosecond that its instance stood idle
+    length: Callable[[Sequence["SimulatedRequest"]], Hashable] | None = None
 
 
 @dataclass(frozen=True)
 class BatchTiming:
     """A model's batches on an instance with some number of threads."""
 
-    ns: Mapping[int, float]  # by batch size
+    ns: Mapping[int, float]  # by batch size, as a mean over the inputs
     cores: float = 0  # how many a running batch keeps busy
+    by_length: Mapping[int, Mapping[int, float]] = field(default_factory=dict)  # if lengths differ
+
+    def at(self, rows: float, length: float = 0) -> float:
+        if not (length and self.by_length):
+            return interpolate(self.ns, rows)
+        return interpolate({n: interpolate(ns, rows) for n, ns in self.by_length.items()}, length)
 
     def times(self, factor: float) -> "BatchTiming":
-        return BatchTiming({size: ns * factor for size, ns in self.ns.items()}, self.cores)
+        def scaled(times: Mapping[int, float]) -> dict[int, float]:
+            return {size: ns * factor for size, ns in times.items()}
+
+        by_length = {length: scaled(times) for length, times in self.by_length.items()}
+        return replace(self, ns=scaled(self.ns), by_length=by_length)
 
 
 @dataclass(frozen=True)
@@ -86,6 +99,8 @@ class ModelCosts:
     cooling: float = 0  # as in `BatchSpeed`
     sharing: float = 1  # a factor on the slowdowns
     crowding: float = 1  # a factor on what other threads' work costs a running batch
+    # A batch of mixed lengths costs as their mean at 0, and as their longest at 1.
+    pads: float = 1
 
     @classmethod
     def from_curve(cls, curve: CostCurve) -> "ModelCosts":
@@ -96,12 +111,17 @@ class ModelCosts:
     def timing(self, instances: int) -> BatchTiming:
         return self.timings[min(self.timings, key=lambda count: abs(math.log(count / instances)))]
 
-    def speed(self, instances: int) -> BatchSpeed:
+    def speed(
+        self, instances: int, pad_to: int | None = None, added: tuple[int, int] = (0, 0)
+    ) -> BatchSpeed:
+        """`added` is further time for each batch, and for each row in it."""
         timing, cores = self.timing(instances), core_count()
+        extra, each = self.extra + added[0], added[1]
+        length = partial(_length, self.pads if pad_to is None else 1, pad_to or 0)
         counts = range(instances + 1)
         demands = [running * timing.cores for running in counts]
         return BatchSpeed(
-            cache(lambda rows: max(1, interpolate(timing.ns, rows) + self.extra)),
+            cache(lambda rows, length=0: max(1, timing.at(rows, length) + extra + each * rows)),
             [
                 max(1, self.sharing * self._slowdown(running, timing.cores / cores))
                 if running > 1
@@ -114,15 +134,26 @@ class ModelCosts:
             ],
             self.jitter,
             self.cooling,
+            length if timing.by_length else None,
         )
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.slowdown >= _TAKING_TURNS
 
     def _slowdown(self, running: int, share: float) -> float:
         """`share` is the part of the CPU that one batch needs."""
-        if self.slowdown >= _TAKING_TURNS:
+        if self.takes_turns:
             return self.slowdown * running / 2
         if not share:
             return 1 + (self.slowdown - 1) * (running - 1)
         return self.slowdown * max(1, running * share) / max(1, 2 * share)
+
+
+def _length(pads: float, least: int, requests: Sequence["SimulatedRequest"]) -> int:
+    lengths = [request.length for request in requests]
+    mean = sum(lengths) / len(lengths)
+    return max(least, round(mean + pads * (max(lengths) - mean)))
 
 
 class SimulatedRequest:
@@ -130,7 +161,7 @@ class SimulatedRequest:
 
     __slots__ = (
         *("answered", "arrives", "priority", "queued_ns", "received", "replied", "rows"),
-        *("sent", "shape_key"),
+        *("length", "sent", "shape_key"),
     )
     timeout_ns = 0
     received: int
@@ -141,7 +172,7 @@ class SimulatedRequest:
     def __init__(self, sent: int, arrives: int, spec: RequestSpec) -> None:
         self.sent = sent
         self.arrives = arrives
-        self.rows, self.shape_key, self.priority = spec
+        self.rows, self.shape_key, self.priority, self.length = spec
 
 
 @dataclass(slots=True)
@@ -160,16 +191,20 @@ class Device:
     def __init__(self, speed: BatchSpeed) -> None:
         self._cost, self._slowdowns, self._crowdings = speed.cost, speed.slowdowns, speed.crowding
         self._cooling, self.crowding = speed.cooling, 0.0
-        self._jitter = cycle(speed.jitter)
+        self._jitter, self._length = cycle(speed.jitter), speed.length
+        self._own_slowdowns = speed.slowdowns
         self.running: list[tuple[float, int, Execution]] = []
         self._work = 0.0
         self._since = 0
-        self._idle_since = [0] * len(speed.slowdowns)  # by instance: each has its own weights
+        self._idle_since = defaultdict[int, int](int)  # by instance: each has its own weights
         self.due = NEVER  # when the next batch ends
 
     def start(self, execution: Execution, now: int) -> None:
         running, batch = self.running, execution.batch
-        cost = self._cost(batch.rows)
+        if self._length:
+            cost = self._cost(batch.rows, self._length(batch.requests))
+        else:
+            cost = self._cost(batch.rows)
         work = cost + cost**0.5 * next(self._jitter)
         if self._cooling:
             work += self._cooling * min(now - self._idle_since[batch.instance], _COLD_NS)
@@ -197,6 +232,14 @@ class Device:
         self._work -= lost / self._slowdowns[len(self.running)]
         self.due += int(lost)
 
+    def slow_down(self, factor: float, now: int) -> None:
+        """Run that many times slower from now on, because other models' batches run too."""
+        if running := len(self.running):
+            self._work += (now - self._since) / self._slowdowns[running]
+        self._slowdowns = [factor * each for each in self._own_slowdowns]
+        if running:
+            self._plan(now)
+
     def _plan(self, now: int) -> None:
         running = self.running
         self._since, self.crowding = now, self._crowdings[len(running)]
@@ -204,14 +247,29 @@ class Device:
         self.due = now + int(left + 0.5) if left > 0 else now
 
 
+class Computing(Protocol):
+    """What the engine needs of a Device."""
+
+    due: int
+    crowding: float
+
+    def start(self, execution: Execution, now: int) -> None: ...
+
+    def finish(self) -> Execution: ...
+
+    def crowd(self, cpu_ns: int) -> None: ...
+
+
 class Engine:
     """Plays out the event loop, the instance threads and the client, one event at a time."""
 
+    _new_request = SimulatedRequest
+    expires = False  # whether any queue has a timeout
+
     def __init__(
-        self, settings: BatchSettings, instances: int, speed: BatchSpeed, overheads: Overheads
+        self, policy: Policy[Any], instances: int, device: Computing, overheads: Overheads
     ) -> None:
-        self._policy: Batcher[SimulatedRequest] = Batcher(settings)
-        self._device = Device(speed)
+        self._policy, self._device = policy, device
         self._overheads = overheads
         self._wakes = cycle([int(overheads.wake * each) for each in overheads.wake_jitter])
         self._stalls = cycle(overheads.stalls or [(0, NEVER)])
@@ -247,13 +305,12 @@ class Engine:
         busy = np.arange(len(sent)) * (overheads.client // 2)
         idle = np.maximum.accumulate(sent + lags.astype(np.int64) - busy)
         arrivals = idle + busy + overheads.client // 2
-        self._inbox += map(SimulatedRequest, sent.tolist(), arrivals.tolist(), self._request_specs)
+        self._inbox += map(self._new_request, sent.tolist(), arrivals.tolist(), self._request_specs)
 
     def run(self, requests: int) -> None:
         """Run until that many requests are answered or refused, or nothing is left to happen."""
         policy, device, inbox, threads = self._policy, self._device, self._inbox, self._threads
         late, handover = self._overheads.late, self._overheads.handover
-        expires = _has_timeouts(policy.settings)
         while self._settled < requests or self._computed:  # a refusal may be the last to settle
             now, loop_due = self._now, self._computed_at
             if inbox and inbox[0].arrives < loop_due:
@@ -266,7 +323,7 @@ class Engine:
             if loop_due < now:
                 loop_due = now + handover
             due = policy.wake_ns + late
-            if expires:
+            if self.expires:
                 due = min(due, policy.expiry_ns)
             if threaded := threads and threads[0][0] <= due:
                 due = threads[0][0]
@@ -329,7 +386,7 @@ class Engine:
             now += reply
             request.answered = free = (now + wire if now > free else free) + half
             if self._closed_loop:
-                sent = SimulatedRequest(free, free := free + half, next(self._request_specs))
+                sent = self._new_request(free, free := free + half, next(self._request_specs))
                 if self.refused:  # a retry may be due later than this
                     self._send(sent)
                 else:
@@ -356,12 +413,16 @@ class Engine:
         execution.splitting = now
         execution.ended = now = now + fixed + each * len(batch.requests)
         execution.released = self._now = now
+        self._hand_on(execution, now)
+        if actions := self._policy.release(batch.instance, now):
+            self._carry_out(actions, self._wake, awake=batch.instance)
+
+    def _hand_on(self, execution: Execution, now: int) -> None:
+        """Give the requests of a batch that has ended to the event loop to answer."""
         self.executions.append(execution)
         if not self._computed:
             self._computed_at = now
-        self._computed += batch.requests
-        if actions := self._policy.release(batch.instance, now):
-            self._carry_out(actions, self._wake, awake=batch.instance)
+        self._computed += execution.batch.requests
 
     def _begin(self, execution: Execution, now: int) -> None:
         fixed, each = self._overheads.gather
@@ -387,11 +448,5 @@ class Engine:
         self._settled += 1
         if self._closed_loop:
             self._send(
-                SimulatedRequest(now + _RETRY_NS, now + _RETRY_NS, next(self._request_specs))
+                self._new_request(now + _RETRY_NS, now + _RETRY_NS, next(self._request_specs))
             )
-
-
-def _has_timeouts(settings: BatchSettings) -> bool:
-    return any(
-        each.timeout_ns for each in (settings.queue_policy, *settings.level_policies.values())
-    )

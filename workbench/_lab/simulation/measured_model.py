@@ -1,62 +1,98 @@
 """A served model, and private copies of it that can be measured without disturbing it."""
 
 import hashlib
+import random
 import threading
+import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from workbench._base.collector import no_full_collections
-from workbench._base.errors import UnsupportedError
+from workbench._base.errors import CancelledError, UnsupportedError
 from workbench._lab.figures import SHARED
-from workbench._lab.load.inputs import Inputs, build_requests, rows_in
+from workbench._lab.load.inputs import Inputs, build_requests, rows_in, size_notices
 from workbench._lab.load.runner import LoadRunner, LocalServer, Options
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run
-from workbench._lab.simulation.scenarios import BaseConfig, ConfigVariant, RequestSpec
+from workbench._lab.simulation.scenarios import BaseConfig, ConfigVariant, RequestSpec, length_of
 from workbench._lab.traffic import Traffic
+from workbench._models.loading.pipeline_steps import pipeline_steps
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Endpoint
+from workbench._triton.config import ModelConfig
 from workbench._triton.config.proto import copy_of
 from workbench._triton.tensors import Tensors, to_raw
 
 DISTURBING_REQUESTS = 20  # to the real server, while a private copy is measured
+_FOLLOWED_INPUTS, _FOLLOWING_SECONDS = 200, 3
 _SHARED = (
     "The server had other traffic during this run, which took time from it. Stop that traffic."
 )
 
 
 class MeasuredModel:
-    """The newest served version of a model, with its config as it was when this was made."""
+    """A served version of a model, with its config as it was when this was made.
+
+    An ensemble has `steps`, and `members` by name, nested ensembles among them. A member has no
+    requests until it is `given` those that reach it.
+    """
 
     def __init__(
         self,
         core: ServerCore,
-        name: str,
-        inputs: Inputs = None,
-        shapes: Mapping[str, Sequence[int]] | None = None,
+        served: ServedModel,
+        text: str,
+        requests: Sequence[Tensors] = (),
+        notices: Sequence[str] = (),
     ) -> None:
-        served, text = core.served_with_text(name)
         _check_supported(served)
-        self.name = name
+        self.name: str = served.config.name
         self.config = served.config
         self.version = served.version
         self.core = core
         self._served = served
-        self.base_config = BaseConfig(text, self._complete)
-        contract = served.contract
-        self.requests = build_requests(contract, inputs, shapes)
-        variable = [each.name for each in contract.inputs.values() if -1 in each.dims]
-        ragged = {each.name for each in contract.inputs.values() if each.ragged}
-        self.request_specs: list[RequestSpec] = [
-            (
-                rows_in(contract, request),
-                tuple((n, request[n].shape[1:]) for n in variable if n in request.keys() - ragged),
-                0,
-            )
-            for request in self.requests
-        ]
+        self.requests, self.notices = list(requests), notices
+        self.request_specs = [self.spec_of(request) for request in requests]
+        self.members: dict[str, MeasuredModel] = {}
+        self.steps = pipeline_steps(served.config, self._add_member)
+        bases = {step.model: self.members[step.model].base_config for step in self.steps}
+        self.base_config: BaseConfig = BaseConfig(text, self._complete, bases, served.decoupled)
+
+    @classmethod
+    def of(
+        cls,
+        core: ServerCore,
+        name: str,
+        inputs: Inputs = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
+    ) -> "MeasuredModel":
+        """The newest version, with the requests that a load would send."""
+        served, text = core.served_with_text(name)
+        requests = build_requests(served.contract, inputs, shapes)
+        return cls(core, served, text, requests, size_notices(served.contract, inputs, shapes))
+
+    def given(self, requests: Sequence[Tensors]) -> "MeasuredModel":
+        """The same model and configs, with other requests."""
+        other = copy(self)
+        other.__dict__.pop("identity", None)
+        other.requests, other.request_specs = list(requests), list(map(self.spec_of, requests))
+        return other
+
+    def spec_of(self, request: Tensors) -> RequestSpec:
+        contract = self._served.contract
+        rows = rows_in(contract, request)
+        shapes = {name: array.shape[contract.batched :] for name, array in request.items()}
+        key = tuple(
+            (name, shapes[name])
+            for name, each in contract.inputs.items()
+            if name in shapes and -1 in each.dims and not each.ragged
+        )
+        text = sum(len(each) for a in request.values() if a.dtype == object for each in a.flat)
+        return rows, key, 0, length_of(self.config, shapes) or text // rows
 
     @cached_property
     def identity(self) -> Hashable:
@@ -73,12 +109,18 @@ class MeasuredModel:
             config.SerializeToString(deterministic=True),
             frozenset(placement.gpu for placement in self._served.placements),
             _digest(self.requests),
+            tuple(member.identity for member in self.members.values()),
         )
 
     @property
     def threads(self) -> int:
         """How many threads each served instance may use."""
         return self._served.placements[0].threads
+
+    def no_waiting(self, instances: int) -> dict[str, Any]:
+        """Settings under which a request waits only for a free instance."""
+        batching = {"max_queue_delay_microseconds": 0, "preferred_batch_size": []}
+        return {"instance_count": instances} | (batching if self.config.max_batch_size else {})
 
     def without_full_gc(self) -> AbstractContextManager[None]:
         """Hold off full garbage collections during a simulation, if they would pause the server."""
@@ -89,7 +131,7 @@ class MeasuredModel:
 
     @contextmanager
     def open_private_server(self) -> Iterator["PrivateServer"]:
-        handle, url = self.core.open_private_server(self.name)
+        handle, url = self.core.open_private_server()
         try:
             yield PrivateServer(self, handle, Endpoint(url, None))
         finally:
@@ -97,7 +139,19 @@ class MeasuredModel:
 
     def _complete(self, text: str) -> ConfigVariant:
         plan = self.plan(text)
-        return ConfigVariant(text, plan.config, len(plan.placements))
+        return ConfigVariant(text, plan.config, max(1, len(plan.placements)))
+
+    def _add_member(self, name: str, version: int | None) -> ModelConfig:
+        served = self.core.served(name, version)
+        if name not in self.members:
+            self.members[name] = MeasuredModel(
+                self.core, served, self.core.served_with_text(name)[1]
+            )
+        if self.members[name].version != served.version:
+            raise UnsupportedError(
+                f"'{self.name}' uses two versions of '{name}', and the simulator takes only one"
+            )
+        return served.config
 
 
 class PrivateServer:
@@ -105,6 +159,28 @@ class PrivateServer:
 
     def __init__(self, model: MeasuredModel, handle: int, endpoint: Endpoint) -> None:
         self._model, self._handle, self._endpoint = model, handle, endpoint
+
+    def serve(self, variant: ConfigVariant) -> None:
+        # A nested ensemble is listed before its members, and needs them only to answer.
+        for model in (*self._model.members.values(), self._model):
+            own = variant if model is self._model else variant.steps.get(model.name)
+            text = (own or model.base_config).text
+            model.core.serve_privately(self._handle, model.name, model.version, text)
+
+    def response_times(self, requests: Sequence[Tensors], most: int | None) -> list[list[int]]:
+        return self._model.core.response_times(self._handle, self._model.name, requests, most)
+
+    def follow_inputs(self, stopping: threading.Event) -> dict[int, dict[str, Tensors]]:
+        """What each step of an ensemble gets for a sample of its inputs, by their positions."""
+        model, found = self._model, dict[int, dict[str, Tensors]]()
+        deadline, count = time.monotonic() + _FOLLOWING_SECONDS, len(model.requests)
+        for index in random.Random(0).sample(range(count), min(count, _FOLLOWED_INPUTS)):
+            if stopping.is_set():
+                raise CancelledError("the measurement was stopped")
+            found[index] = model.core.step_inputs(self._handle, model.name, model.requests[index])
+            if time.monotonic() > deadline:
+                break
+        return dict(sorted(found.items()))
 
     def measure(
         self,
@@ -114,7 +190,7 @@ class PrivateServer:
         stopping: threading.Event,
     ) -> Run:
         model, core = self._model, self._model.core
-        core.serve_privately(self._handle, model.name, model.version, variant.text)
+        self.serve(variant)
         options: Options = {"inputs": model.requests, "warmup": timing.warmup}
         local = LocalServer(core, model.name, self._handle)
         load = LoadRunner(self._endpoint, model.name, timing, options, local)
@@ -138,14 +214,18 @@ def _digest(requests: Sequence[Tensors]) -> bytes:
 
 def _check_supported(served: ServedModel) -> None:
     config = served.config
-    if config.HasField("ensemble_scheduling"):
-        members = ", ".join(dict.fromkeys(s.model_name for s in config.ensemble_scheduling.step))
-        raise UnsupportedError(
-            f"'{config.name}' is an ensemble and forms no batches itself; "
-            f"try one of its models: {members}"
+    sequences = config.sequence_batching
+    if config.HasField("sequence_batching") and not sequences.iterative_sequence:
+        why = "takes sequences, and the simulator knows only requests that stand alone"
+    elif sequences.iterative_sequence and not served.decoupled:
+        why = (
+            "sends one response after all its iterations, so they cannot be timed; give their "
+            "cost as a CostCurve, and call its simulate with output_lengths"
         )
-    if served.decoupled or config.HasField("sequence_batching"):
-        raise UnsupportedError(
-            f"'{config.name}' {'streams its responses' if served.decoupled else 'takes sequences'}"
-            ", and the simulator knows only single requests that have one response"
+    elif served.decoupled and served.steps:
+        why = (
+            "is an ensemble that streams, which the simulator does not know; try one of its models"
         )
+    else:
+        return
+    raise UnsupportedError(f"'{config.name}' {why}")

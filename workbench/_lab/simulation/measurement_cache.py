@@ -12,12 +12,14 @@ import psutil
 from workbench._base.cpus import own_seconds
 from workbench._base.errors import CancelledError
 from workbench._base.jobs import Job
-from workbench._lab.simulation.calibration import calibrate
-from workbench._lab.simulation.costs import CostCurve
+from workbench._lab.simulation.calibration import calibrate, calibrate_pipeline
+from workbench._lab.simulation.costs import CostCurve, StepCurves
 from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.measured_model import DISTURBING_REQUESTS, MeasuredModel
-from workbench._lab.simulation.profiling import Profile, Profiler
+from workbench._lab.simulation.outcome import Costs
+from workbench._lab.simulation.profiling import AnyProfile, Profile, profile
 from workbench._lab.simulation.simulator import Prepare, Simulator
+from workbench._lab.simulation.stream_profiling import StreamProfile, calibrate_stream
 
 _PROFILE_SHARE = 0.3  # of the time to prepare
 _DISTURBING_SHARE = 0.15
@@ -34,8 +36,8 @@ _OTHER_TRAFFIC = (
 @dataclass
 class _Measurements:
     identity: Hashable
-    profile: Profile
-    calibrated: tuple[ModelCosts, Overheads] | None = None
+    profile: AnyProfile
+    calibrated: tuple[Costs, Overheads] | None = None
     warnings: set[str] = field(default_factory=set)
 
 
@@ -46,9 +48,11 @@ class MeasurementCache:
         self._lock = threading.Lock()  # two measurements at once would spoil each other
         self._measured: _Measurements | None = None
 
-    def curve(self, model: MeasuredModel, stopping: threading.Event, fresh: bool) -> CostCurve:
+    def curve(
+        self, model: MeasuredModel, stopping: threading.Event, fresh: bool
+    ) -> CostCurve | StepCurves:
         with self._exclusive(stopping):
-            return self._profiled(model, stopping, fresh).profile.curves[model.threads]
+            return self._profiled(model, stopping, fresh).profile.curve_for(model)
 
     def is_ready_for(self, model: MeasuredModel) -> bool:
         """Whether `simulator` would have nothing to measure."""
@@ -67,19 +71,21 @@ class MeasurementCache:
             if measured.calibrated is None:
                 on_progress(_PROFILE_SHARE)
                 with _noting_disturbance(model, measured.warnings):
-                    measured.calibrated = calibrate(
+                    measured.calibrated = _calibrate(
                         model,
-                        measured.profile.costs,
+                        measured.profile,
                         stopping,
                         lambda share: on_progress(_PROFILE_SHARE + (1 - _PROFILE_SHARE) * share),
                     )
-        curve, (costs, overheads) = measured.profile.curves[model.threads], measured.calibrated
+        curve, (costs, overheads) = measured.profile.curve_for(model), measured.calibrated
         from_given_cost = cost is not None and cost is not curve
         if cost is not None and from_given_cost:
             curve, costs = cost, ModelCosts.from_curve(cost)
-        warnings = tuple(measured.warnings)
+        curves = curve if isinstance(curve, StepCurves) else {model.name: curve}
+        warnings = (*measured.warnings, *model.notices)
+        outputs = measured.profile.specs if isinstance(measured.profile, StreamProfile) else ()
         return Simulator(
-            model.base_config, curve, costs, overheads, model, from_given_cost, warnings
+            model.base_config, curves, costs, overheads, model, from_given_cost, warnings, outputs
         )
 
     def _profiled(
@@ -89,10 +95,10 @@ class MeasurementCache:
             return measured
         warnings: set[str] = set()
         with _noting_disturbance(model, warnings):
-            profile = Profiler(model, stopping).run()
-        for curve in set(profile.curves.values()):
+            found = profile(model, stopping)
+        for curve in found.all_curves():
             curve._notes = [*curve._notes, *warnings]
-        self._measured = _Measurements(model.identity, profile, warnings=warnings)
+        self._measured = _Measurements(model.identity, found, warnings=warnings)
         return self._measured
 
     def _valid_for(self, model: MeasuredModel) -> _Measurements | None:
@@ -110,6 +116,20 @@ class MeasurementCache:
             yield
         finally:
             self._lock.release()
+
+
+def _calibrate(
+    model: MeasuredModel,
+    found: AnyProfile,
+    stopping: threading.Event,
+    on_progress: Callable[[float], None],
+) -> tuple[Costs, Overheads]:
+    if isinstance(found, Profile):
+        return calibrate(model, found.costs, stopping, on_progress)
+    if isinstance(found, StreamProfile):
+        return calibrate_stream(model, found, stopping, on_progress)
+    followed = model.given([model.requests[index] for index in found.followed])
+    return calibrate_pipeline(followed, found.costs, stopping, on_progress)
 
 
 @contextmanager

@@ -6,42 +6,63 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from workbench._base.errors import RequestError
 from workbench._lab.figures import OVERLOADED, UNSETTLED
 from workbench._lab.load.settling import REFUSED_SHARE, drift_and_error
-from workbench._lab.recording import REASON_CODES, Batches, Period, Recording, Requests
+from workbench._lab.recording import (
+    ENSEMBLE,
+    REASON_CODES,
+    Batches,
+    Calls,
+    Period,
+    Pipeline,
+    Recording,
+    Requests,
+)
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES
-from workbench._lab.simulation.engine import Engine, Execution, ModelCosts, Overheads
+from workbench._lab.simulation.engine import (
+    BatchSpeed,
+    Device,
+    Engine,
+    Execution,
+    ModelCosts,
+    Overheads,
+)
+from workbench._lab.simulation.pipeline_engine import PipelineCosts, PipelineEngine
 from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Workload
+from workbench._lab.simulation.stream_engine import StreamEngine
 from workbench._lab.traffic import Traffic
+from workbench._server.scheduling import Batcher
 from workbench._triton.tensors import Array
 
 _WARMUP_SHARE = 0.1
 _TOLERANCE = 0.25  # as for a measurement of fixed length
 _SATURATED_ROUNDS = 4
 _LONGER = (1, 4, 16)
+Costs: TypeAlias = ModelCosts | PipelineCosts
 
 
 class Outcome:
     """The figures of one simulation. Like a measurement's, they leave out a warm-up."""
 
     def __init__(
-        self, variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
+        self, variant: ConfigVariant, workload: Workload, costs: Costs, overheads: Overheads
     ) -> None:
+        self._variant, self._costs = variant, costs
         _check_rows(variant, workload.request_specs)
         traffic, count = workload.traffic, workload.count()
-        engine = Engine(
-            variant.batching, variant.instances, costs.speed(variant.instances), overheads
-        )
+        self._engine = engine = _engine(variant, costs, overheads)
+        specs = list(map(variant.as_queued, workload.request_specs))
         last_sent = 0
         if traffic.concurrency:
-            engine.start_clients(traffic.concurrency, workload.request_specs)
+            engine.start_clients(traffic.concurrency, specs)
         else:
             times = np.rint(np.fromiter(traffic._schedule(), float, count) * 1e9)
-            engine.schedule(times, workload.request_specs)
+            engine.schedule(times, specs)
             last_sent = int(times[-1])
         engine.run(count)
         self.executions = engine.executions
@@ -57,10 +78,8 @@ class Outcome:
         self.errors = sum(request.answered >= began for request in engine.refused)
         self.seconds = (int(ended.max(initial=0)) - began) / 1e9
         self.throughput = self.requests / self.seconds if self.seconds else 0.0
-        self.latency_ms = dict.fromkeys(LATENCY_KEYS, math.nan)
-        if self.requests:
-            values = [float(latencies.mean()), *np.percentile(latencies, PERCENTILES).tolist()]
-            self.latency_ms = dict(zip(LATENCY_KEYS, values, strict=True))
+        self.latency_ms = _spread(latencies)
+        self._counted = answered[skipped:]
         self.marks: tuple[str, ...] = ()
         if self.errors > REFUSED_SHARE * self.requests:
             self.marks = (OVERLOADED,)
@@ -72,13 +91,11 @@ class Outcome:
                 self.marks = (UNSETTLED,)
 
     def _is_past_capacity(
-        self, variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
+        self, variant: ConfigVariant, workload: Workload, costs: Costs, overheads: Overheads
     ) -> bool:
         """Compare with a saturated server, since a slight overload grows too slowly to see."""
-        rate, room = (
-            workload.traffic.rate or 0,
-            variant.instances * max(1, variant.config.max_batch_size),
-        )
+        rate = workload.traffic.rate or 0
+        room = sum(m.instances * max(1, m.config.max_batch_size) for m in variant.models.values())
         if self.errors or not self.latency_ms["mean"] / 1000 * rate > 2 * room:
             return False
         crowd = Workload(Traffic(_SATURATED_ROUNDS * room), workload.request_specs, 600)
@@ -86,7 +103,52 @@ class Outcome:
         return not saturated.errors and rate > saturated.throughput
 
     def batch_sizes(self) -> dict[int, int]:
-        return dict(sorted(Counter(map(attrgetter("batch.rows"), self._measured)).items()))
+        engine = self._engine
+        batches = engine.log.executions if isinstance(engine, StreamEngine) else self._measured
+        return dict(sorted(Counter(map(attrgetter("batch.rows"), batches)).items()))
+
+    def responses(self) -> int:
+        return sum(request.length for request in self._counted)
+
+    def stream_ms(self) -> tuple[dict[str, float], dict[str, float]]:
+        """The times to the first response and between responses. Each travels as the last did."""
+        requests: list[Any] = self._counted
+        first = [r.responses[0] + r.answered - r.responses[-1] - r.sent for r in requests]
+        gaps = [b - a for request in requests for a, b in itertools.pairwise(request.responses)]
+        return _spread(np.array(first) / 1e6), _spread(np.array(gaps) / 1e6)
+
+    def padding(self) -> float:
+        """The share of the positions computed by models that pad which held only padding."""
+        real = computed = 0
+        for name, model in self._variant.models.items():
+            for each in self._executions_of(name) if model.pad_to is not None else ():
+                requests = each.batch.requests
+                real += sum(request.rows * request.length for request in requests)
+                computed += each.batch.rows * max(model.pad_to or 0, *(r.length for r in requests))
+        return 1 - real / computed if computed else 0.0
+
+    def largest(self, model: str) -> tuple[int, int]:
+        """The most rows in a batch of that model, and the greatest length that it ran at."""
+        if self._variant.streams:
+            return max(self.batch_sizes(), default=1), 0
+        batches = [each.batch for each in self._executions_of(model)]
+        lengths = {request.length for batch in batches for request in batch.requests}
+        least = self._variant.models[model].pad_to or 0
+        return max((batch.rows for batch in batches), default=1), max({least, *lengths})
+
+    def recording(self, name: str) -> Recording:
+        engine, costs = self._engine, self._costs
+        if isinstance(engine, PipelineEngine) and isinstance(costs, PipelineCosts):
+            return _pipeline_recording(name, self._variant, engine, costs)
+        if isinstance(engine, StreamEngine):
+            return recording_of(name, self._variant, engine.log.for_recording())
+        return recording_of(name, self._variant, self.executions)
+
+    def _executions_of(self, model: str) -> Sequence[Execution]:
+        engine = self._engine
+        return (
+            engine.step_executions[model] if isinstance(engine, PipelineEngine) else self._measured
+        )
 
     def server_ms(self) -> tuple[float, float]:
         """A request's mean time in the queue and in its batch."""
@@ -99,8 +161,37 @@ class Outcome:
         return float(queue.sum() / self.requests / 1e6), float(compute.sum() / self.requests / 1e6)
 
 
+def _engine(variant: ConfigVariant, costs: Costs, overheads: Overheads) -> Engine:
+    if isinstance(costs, PipelineCosts):
+        for specs, step in zip(zip(*costs.journeys, strict=True), costs.steps, strict=True):
+            _check_rows(variant.steps[step.model], specs)
+        speeds = {n: _speed(step, costs.of(n), overheads) for n, step in variant.steps.items()}
+        engine: Engine = PipelineEngine(variant, costs, speeds, overheads)
+    elif variant.streams:
+        engine = StreamEngine(variant, costs, overheads)
+    else:
+        device = Device(_speed(variant, costs, overheads))
+        engine = Engine(Batcher(variant.batching), variant.instances, device, overheads)
+    engine.expires = any(
+        policy.timeout_ns
+        for model in variant.models.values()
+        for policy in (model.batching.queue_policy, *model.batching.level_policies.values())
+    )
+    return engine
+
+
+def _speed(variant: ConfigVariant, costs: ModelCosts, overheads: Overheads) -> BatchSpeed:
+    if variant.pad_to is None:
+        return costs.speed(variant.instances)
+    # The step that pads is a model.py, which calls the model. So a batch crosses between processes
+    # four times, and each request is read and answered once more on each side.
+    message = overheads.decode + overheads.enqueue + overheads.reply
+    added = (4 * (overheads.wake + overheads.turn + message), 2 * message)
+    return costs.speed(variant.instances, variant.pad_to, added)
+
+
 def settled_outcome(
-    variant: ConfigVariant, workload: Workload, costs: ModelCosts, overheads: Overheads
+    variant: ConfigVariant, workload: Workload, costs: Costs, overheads: Overheads
 ) -> Outcome:
     """Near its capacity a queue takes long to settle, so this simulates more until it has."""
     for factor in _LONGER:
@@ -108,6 +199,13 @@ def settled_outcome(
         if UNSETTLED not in (outcome := Outcome(variant, longer, costs, overheads)).marks:
             break
     return outcome
+
+
+def _spread(times: Array) -> dict[str, float]:
+    if not len(times):
+        return dict.fromkeys(LATENCY_KEYS, math.nan)
+    values = [float(times.mean()), *np.percentile(times, PERCENTILES).tolist()]
+    return dict(zip(LATENCY_KEYS, values, strict=True))
 
 
 def _column(things: Iterable[object], name: str) -> Array:
@@ -121,7 +219,31 @@ def _after_warmup(sizes: Array, answered: int, traffic: Traffic) -> int:
     return first if first < len(sizes) else 0
 
 
-def recording_of(model: str, variant: ConfigVariant, executions: Sequence[Execution]) -> Recording:
+def _pipeline_recording(
+    name: str, variant: ConfigVariant, engine: PipelineEngine, costs: PipelineCosts
+) -> Recording:
+    rows = {each.batch.requests[0]: row for row, each in enumerate(engine.executions)}
+    members, calls = {}, []
+    for model, executions in engine.step_executions.items():
+        first = engine.owners.index(model)
+        members[model] = recording_of(model, variant.steps[model], executions, first)
+        requests: list[Any] = [r for each in executions for r in each.batch.requests]
+        calls += [
+            (request.step, rows[request.journey.request], row)
+            for row, request in enumerate(requests)
+            if request.journey.request in rows
+        ]
+    pipeline = Pipeline(list(costs.steps), members, Calls.of(calls))
+    return recording_of(name, variant, engine.executions, pipeline=pipeline)
+
+
+def recording_of(
+    model: str,
+    variant: ConfigVariant,
+    executions: Sequence[Execution],
+    first_instance: int = 0,
+    pipeline: Pipeline | None = None,
+) -> Recording:
     shapes: dict[object, int] = {}
     requests = [
         (
@@ -133,7 +255,8 @@ def recording_of(model: str, variant: ConfigVariant, executions: Sequence[Execut
     ]
     batches = [
         (
-            *(batch.instance, REASON_CODES[batch.reason], batch.rows, batch.merged),
+            batch.instance - first_instance,
+            *(REASON_CODES[ENSEMBLE if pipeline else batch.reason], batch.rows, batch.merged),
             *(batch.formed_ns, batch.started_ns, each.started, each.executing),
             *(each.splitting, each.ended, each.released),
         )
@@ -149,11 +272,14 @@ def recording_of(model: str, variant: ConfigVariant, executions: Sequence[Execut
         shapes=[shape if isinstance(shape, tuple) else () for shape in shapes] or [()],
         backend=variant.config.backend,
         simulated=True,
+        pipeline=pipeline,
     )
 
 
 def _check_rows(variant: ConfigVariant, request_specs: Sequence[RequestSpec]) -> None:
     rows, limit = max(spec[0] for spec in request_specs), variant.config.max_batch_size
+    if rows > 1 and variant.streams:
+        raise RequestError("a stream is simulated with one row in each request; give such inputs")
     if rows > max(1, limit):
         raise RequestError(
             f"this traffic has a request of {rows} rows, which max_batch_size {limit} would "

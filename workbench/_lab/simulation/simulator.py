@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,10 +16,10 @@ from workbench._lab.figures import OVERLOADED, UNSETTLED, figure, with_marks
 from workbench._lab.load.runner import checked_seconds
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording
-from workbench._lab.run import Run, describe_batching, figure_rows
+from workbench._lab.run import Run, figure_rows
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import ModelCosts, Overheads
-from workbench._lab.simulation.outcome import Outcome, recording_of, settled_outcome
+from workbench._lab.simulation.outcome import Costs, Outcome, settled_outcome
 from workbench._lab.simulation.scenarios import (
     BaseConfig,
     Case,
@@ -27,8 +27,12 @@ from workbench._lab.simulation.scenarios import (
     RequestSpec,
     Workload,
     cases_of,
+    describe_settings,
+    is_by_step,
 )
 from workbench._lab.simulation.stepping import Stepper
+from workbench._lab.simulation.stream_stepping import stepper_for
+from workbench._lab.steps import Steps
 from workbench._lab.traffic import Traffic
 
 if TYPE_CHECKING:
@@ -39,22 +43,40 @@ _NOTICES = {
     "how long it lasts.",
     UNSETTLED: "The simulated latency had not settled by the end. Simulate more requests.",
 }
-SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
+_SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
 _COMPARED = ("mean", "p50", "p99")
-_ONE_ROW: Sequence[RequestSpec] = ((1, (), 0),)
+_STEP_FIGURES = {
+    "queue_ms": "queue, ms",
+    "compute_ms": "compute, ms",
+    "mean_batch_size": "mean batch",
+}
+_LABELS = {
+    "throughput": "Requests/s",
+    "responses_per_second": "Responses/s",
+    "first_response": "First response, ms",
+}
+_PIPELINE_REQUESTS = 2000
+_ONE_ROW: Sequence[RequestSpec] = ((1, (), 0, 0),)
 
 
 class Prediction(ShownAsTable):
     """The simulated figures of one config under one kind of traffic.
 
-    `settings` holds the config's batching settings, and `traffic` what was sent. `throughput`,
-    `latency_ms`, `requests`, `errors`, `seconds`, `batch_sizes`, `queue_ms`, `compute_ms` and
-    `marks` mean what they do in a Run. `overloaded` is True if requests came faster than they were
-    answered, or were refused.
+    `settings` holds the config's batching settings or, for an ensemble, those of each model by its
+    name. `traffic` is what was sent. `throughput`, `latency_ms`, `requests`, `errors`, `seconds`,
+    `batch_sizes`, `queue_ms`, `compute_ms`, `steps` and `marks` mean what they do in a Run.
+    `overloaded` is True if requests came faster than they were answered, or were refused.
+
+    For streams it also has a Run's `responses`, `first_response_ms` and `between_responses_ms`,
+    which are otherwise None.
     """
 
     def __init__(self, simulator: "Simulator", variant: ConfigVariant, workload: Workload) -> None:
         self._simulator, self._variant = simulator, variant
+        if variant.streams:
+            workload = workload.streaming(simulator.outputs)
+        elif variant.steps:
+            workload = replace(workload, usual=_PIPELINE_REQUESTS)
         simulate = Outcome if workload.requests else settled_outcome
         outcome = simulate(variant, workload, simulator.costs, simulator.overheads)
         self.settings: dict[str, Any] = variant.settings
@@ -68,7 +90,45 @@ class Prediction(ShownAsTable):
         self.overloaded: bool = OVERLOADED in self.marks
         self.batch_sizes: dict[int, int] = outcome.batch_sizes()
         self.queue_ms, self.compute_ms = outcome.server_ms()
-        self._executions = outcome.executions
+        self._outcome = outcome
+        self.responses: int | None = outcome.responses() if variant.streams else None
+        times = outcome.stream_ms() if variant.streams else (None, None)
+        self.first_response_ms, self.between_responses_ms = times
+        self._has_given_lengths = bool(workload.output_lengths)
+        self.steps: Steps = self.recording.steps if variant.steps else Steps()
+        if self.steps:
+            self.queue_ms, self.compute_ms = map(self.steps._total, ("queue_ms", "compute_ms"))
+
+    @property
+    def responses_per_second(self) -> float | None:
+        """Responses a second over all requests, or None for a model that does not stream."""
+        return None if self.responses is None else self.responses / (self.seconds or math.inf)
+
+    @cached_property
+    def padding(self) -> float:
+        """The share of the computed positions that `pad_to` fills with padding, from 0 to 1."""
+        return self._outcome.padding()
+
+    @property
+    def _why_not_measurable(self) -> str:
+        if self._is_padded:
+            return (
+                "no model here pads as this prediction does; serve one with pad() and benchmark it"
+            )
+        if self._variant.supposed:
+            return (
+                f"this model's code does not do {self.settings['batching']} batching, so there is "
+                "nothing to measure; benchmark a model that does"
+            )
+        if self._has_given_lengths:
+            return (
+                "the model decides how long its outputs are; to measure, leave out output_lengths"
+            )
+        return ""
+
+    @property
+    def _is_padded(self) -> bool:
+        return any(model.pad_to is not None for model in self._variant.models.values())
 
     @property
     def mean_batch_size(self) -> float:
@@ -76,17 +136,25 @@ class Prediction(ShownAsTable):
         rows = sum(size * count for size, count in self.batch_sizes.items())
         return rows / (sum(self.batch_sizes.values()) or math.nan)
 
-    @property
+    @cached_property
     def notices(self) -> tuple[str, ...]:
         """Sentences on how far the prediction can be trusted."""
-        notices = self._simulator.notices(max(self.batch_sizes, default=1))
+        notices = self._simulator.notices()
+        for name, curve in self._simulator.curves.items():
+            rows, length = self._outcome.largest(name)
+            whose = f"{name}'s " if self._variant.steps else ""
+            if rows > max(curve.ms):
+                notices.append(f"The cost of {whose}batches above {max(curve.ms)} is extrapolated.")
+            if length > curve._longest > 0:
+                guess = "is extrapolated" if curve.by_length else "is taken to be the same"
+                notices.append(f"The cost of {whose}lengths above {curve._longest:,} {guess}.")
         return (*notices, *(_NOTICES[mark] for mark in self.marks))
 
     @cached_property
     def recording(self) -> Recording:
         """A Recording of each simulated request and batch."""
         with self._simulator.without_full_gc():
-            return recording_of(self._simulator.name, self._variant, self._executions)
+            return self._outcome.recording(self._simulator.name)
 
     def measure(self, seconds: float | None = None) -> "Measurement":
         """Run this config and traffic for real on a private server, and return a Measurement job.
@@ -94,12 +162,16 @@ class Prediction(ShownAsTable):
         It measures for `seconds`. Left out, it runs until the figures settle, or to the end of a
         replay. The job's result is a Comparison.
         """
+        if why := self._why_not_measurable:
+            raise RequestError(why)
         measurement = Measurement(self, checked_seconds(seconds))
         self._simulator.register_job(measurement)
         return measurement
 
     def _table(self) -> Table:
-        rows = [*figure_rows(self), ("Config", describe_batching(self.settings))]
+        rows = [*figure_rows(self), *self.steps._rows()]
+        rows += [("Padding", f"{self.padding:.0%} of what is computed")] * self._is_padded
+        rows.append(("Config", describe_settings(self.settings)))
         title = f"Simulated: {self._simulator.name}, {with_marks(self.traffic, self.marks)}"
         return Table(("Figure", "Value"), rows, title, self.notices)
 
@@ -108,28 +180,49 @@ class Predictions(TableOf[Prediction]):
     """A sequence of predictions, shown side by side in one table."""
 
     def _table(self) -> Table:
-        header = ["Traffic", *SETTING_HEADER, "Requests/s", "Mean ms", "p50 ms", "p99 ms"]
-        header += ["Mean batch", "Errors"]
+        names, settings = setting_columns([each.settings for each in self])
+        columns: dict[str, Callable[[Prediction], str]] = {
+            "Requests/s": lambda each: figure(each.throughput),
+            "Mean ms": lambda each: figure(each.latency_ms["mean"]),
+            "p50 ms": lambda each: figure(each.latency_ms["p50"]),
+            "p99 ms": lambda each: figure(each.latency_ms["p99"]),
+            "Mean batch": lambda each: (
+                ", ".join(figure(step.mean_batch_size) for step in each.steps.values())
+                or figure(each.mean_batch_size)
+            ),
+        }
+        if any(each.first_response_ms for each in self):
+            del columns["p50 ms"]
+            columns["Responses/s"] = lambda each: figure(each.responses_per_second)
+            columns["First ms"] = lambda each: figure((each.first_response_ms or {}).get("mean"))
+        if any(each._is_padded for each in self):
+            columns["Padding"] = lambda each: f"{each.padding:.0%}"
+        columns["Errors"] = lambda each: f"{each.errors:,}"
+        header = ["Traffic", *names, *columns]
         rows = [
-            (
-                with_marks(each.traffic, each.marks),
-                *setting_cells(each.settings),
-                figure(each.throughput),
-                *(figure(each.latency_ms[key]) for key in _COMPARED),
-                figure(each.mean_batch_size),
-                f"{each.errors:,}",
-            )
-            for each in self
+            (with_marks(each.traffic, each.marks), *cells, *(f(each) for f in columns.values()))
+            for each, cells in zip(self, settings, strict=True)
         ]
         notes = dict.fromkeys(notice for each in self for notice in each.notices)
         title = f"Simulated: {self[0]._simulator.name}" if self else "No predictions"
         return Table(header, rows, title, list(notes))
 
 
-def setting_cells(settings: dict[str, Any]) -> tuple[object, ...]:
+def setting_columns(configs: Sequence[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
+    """A header, and each config's cells. An ensemble has a column for each model that differs."""
+    if configs and is_by_step(first := configs[0]):
+        names = [name for name in first if any(each[name] != first[name] for each in configs)]
+        return names, [[describe_settings(each[name]) for name in names] for each in configs]
+    added = {"pad_to": "Padded to", "batching": "Batching"}
+    keys = [key for key in added if any(key in each for each in configs)]
+    rows = [[*_setting_cells(each), *(each.get(key, "-") for key in keys)] for each in configs]
+    return [*_SETTING_HEADER, *(added[key] for key in keys)], rows
+
+
+def _setting_cells(settings: dict[str, Any]) -> tuple[object, ...]:
     delay, preferred = settings["max_queue_delay_microseconds"], settings["preferred_batch_size"]
     return (
-        "no batching" if delay is None else f"{delay:,}",
+        ("-" if "batching" in settings else "no batching") if delay is None else f"{delay:,}",
         ", ".join(map(str, preferred or "-")),
         settings["max_batch_size"],
         settings["instance_count"],
@@ -145,7 +238,10 @@ class Comparison(ShownAsTable):
 
     @property
     def error(self) -> dict[str, float]:
-        """The relative error of throughput, mean, p50 and p99. 0.1 means predicted 10% too high."""
+        """The relative error of throughput, mean, p50 and p99. 0.1 means predicted 10% too high.
+
+        Streams also have responses_per_second, and first_response for its mean.
+        """
         return {
             key: predicted / measured - 1 if measured else math.nan
             for key, (predicted, measured) in self._pairs().items()
@@ -156,21 +252,39 @@ class Comparison(ShownAsTable):
         latencies = {
             key: (predicted.latency_ms[key], measured.latency_ms[key]) for key in _COMPARED
         }
-        return {"throughput": (predicted.throughput, measured.throughput), **latencies}
+        pairs = {"throughput": (predicted.throughput, measured.throughput), **latencies}
+        if (first := predicted.first_response_ms) and (real := measured.first_response_ms):
+            rates = predicted.responses_per_second or 0, measured.responses_per_second or 0
+            pairs |= {
+                "responses_per_second": rates,
+                "first_response": (first["mean"], real["mean"]),
+            }
+        return pairs
 
     def _table(self) -> Table:
         predicted, error = self.predicted, self.error
         rows = [
             (
-                "Requests/s" if key == "throughput" else f"Latency {key}, ms",
+                _LABELS.get(key, f"Latency {key}, ms"),
                 *map(figure, pair),
                 "-" if math.isnan(error[key]) else f"{error[key]:+.0%}",
             )
             for key, pair in self._pairs().items()
         ]
-        sizes = (predicted.mean_batch_size, self.measured.mean_batch_size)
-        rows.append(("Mean batch", *map(figure, sizes), ""))
-        config = describe_batching(predicted.settings)
+        if not predicted.steps:
+            sizes = (predicted.mean_batch_size, self.measured.mean_batch_size)
+            rows.append(("Mean batch", *map(figure, sizes), ""))
+        rows += [
+            (
+                f"{name}: {label}",
+                *(figure(getattr(s, key)) for s in (predicted.steps[name], real)),
+                "",
+            )
+            for name, real in self.measured.steps.items()
+            for key, label in _STEP_FIGURES.items()
+            if name in predicted.steps
+        ]
+        config = describe_settings(predicted.settings)
         title = f"{predicted._simulator.name}, {predicted.traffic}: {config}"
         notes = [*(_NOTICES[mark] for mark in predicted.marks), *self.measured.notices]
         columns = (
@@ -220,24 +334,36 @@ class Simulator:
     """A config, a model's costs and a server's overheads, from which predictions are made."""
 
     base_config: BaseConfig
-    curve: CostCurve
-    costs: ModelCosts
+    curves: Mapping[str, CostCurve]  # of each model that forms batches, by its name
+    costs: Costs
     overheads: Overheads
     model: "MeasuredModel | None" = None
     from_given_cost: bool = True  # the user gave the curve, so no model here has that cost
     warnings: Sequence[str] = ()  # about the measurements behind it
+    outputs: Sequence[RequestSpec] = ()  # a streaming model's requests, with their outputs' lengths
     register_job: Callable[[Job[Any]], None] = lambda job: None  # so that jobs end with the server
 
     @classmethod
     def ideal(cls, curve: CostCurve) -> "Simulator":
         config = BaseConfig.plain(max(curve.ms))
-        return cls(config, curve, ModelCosts.from_curve(curve), Overheads())
+        return cls(
+            config,
+            {config.changed({}).config.name: curve},
+            ModelCosts.from_curve(curve),
+            Overheads(),
+        )
+
+    @property
+    def curve(self) -> CostCurve:
+        """That of a single model."""
+        (curve,) = self.curves.values()
+        return curve
 
     @property
     def name(self) -> str:
         if self.model and not self.from_given_cost:
             return self.model.name
-        return self.curve._name
+        return ", ".join({curve._name: None for curve in self.curves.values()})
 
     @property
     def request_specs(self) -> Sequence[RequestSpec]:
@@ -255,16 +381,17 @@ class Simulator:
     def without_full_gc(self) -> AbstractContextManager[None]:
         return self.model.without_full_gc() if self.model else nullcontext()
 
-    def stepper(self, **settings: Any) -> Stepper:
-        return Stepper(self.name, self.base_config.changed(settings), self.curve)
+    def stepper(self, step: str | None = None, **settings: Any) -> Stepper:
+        """For an ensemble, `step` names the model whose batcher it is."""
+        if step:
+            return Stepper(step, self.base_config.steps[step].changed(settings), self.curves[step])
+        return stepper_for(self.name, self.base_config.changed(settings), self.curve)
 
-    def notices(self, largest_batch: int) -> list[str]:
+    def notices(self) -> list[str]:
         notices = list(self.warnings)
         if self.from_given_cost:
             server = "this server's overheads" if self.model else "a server with no overheads"
             notices.append(f"Simulated from {self.name} and {server}; no device ran this.")
-        if largest_batch > (known := max(self.curve.ms)):
-            notices.append(f"The cost of batches above {known} is extrapolated.")
         return notices
 
     def model_to_measure(self) -> "MeasuredModel":

@@ -8,11 +8,10 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError
 from workbench._base.ranges import number, whole_number
 from workbench._lab.recording import Recording
-from workbench._lab.run import describe_batching
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import Device, Execution, ModelCosts, SimulatedRequest
 from workbench._lab.simulation.outcome import recording_of
-from workbench._lab.simulation.scenarios import ConfigVariant
+from workbench._lab.simulation.scenarios import MAX_OUTPUT_LENGTH, ConfigVariant, describe_settings
 from workbench._server.scheduling import NEVER, Action, Batch, Batcher, BatchSettings, Reason
 
 _MOST_AT_ONCE = 1024
@@ -34,13 +33,21 @@ class Stepper(ShownAsTable):
     the three returns the stepper, so calls can be chained. `settings` holds its batching settings.
     """
 
+    _new_request = SimulatedRequest
+
+    @staticmethod
+    def _new_policy(variant: ConfigVariant) -> Any:
+        return Batcher(variant.batching)
+
     def __init__(self, name: str, variant: ConfigVariant, curve: CostCurve) -> None:
         self.settings: dict[str, Any] = variant.settings
         self._name, self._variant = name, variant
-        self._policy: Batcher[SimulatedRequest] = Batcher(variant.batching)
+        self._policy: Batcher[SimulatedRequest] = self._new_policy(variant)
         self._device = Device(ModelCosts.from_curve(curve).speed(variant.instances))
         self._numbers: dict[SimulatedRequest, int] = {}  # from 1, in the order of sending
         self._finished: list[Execution] = []
+        self._answered: dict[SimulatedRequest, int] = {}  # and when
+        self._first_responses: dict[SimulatedRequest, int] = {}
         self._shapes: dict[SimulatedRequest, int] = {}
         self._now = 0
         self._log: list[tuple[float, str]] = []
@@ -71,7 +78,7 @@ class Stepper(ShownAsTable):
     @property
     def queue(self) -> list[dict[str, Any]]:
         """The requests that are in no batch yet: number, rows, shape and waited_ms."""
-        return [self._request(request) for request in self._policy.queued]
+        return [self._request(request) for request in self._queued()]
 
     @property
     def line(self) -> list[dict[str, Any]]:
@@ -82,7 +89,7 @@ class Stepper(ShownAsTable):
         policy = self._policy
         return [
             self._batch(batch) | {"open": is_open, "can_grow": is_open and can_grow(policy)}
-            for batch in policy.line
+            for batch in (() if self._variant.is_continuous else policy.line)
             for is_open in [batch is policy.open_batch]
         ]
 
@@ -100,33 +107,52 @@ class Stepper(ShownAsTable):
     @property
     def latencies_ms(self) -> dict[int, float]:
         """The latency of each answered request in milliseconds, by the request's number."""
-        return {
-            self._numbers[request]: (each.ended - request.sent) / 1e6
-            for each in self._finished
-            for request in each.batch.requests
-        }
+        return self._since_sent(self._answered)
+
+    @property
+    def first_response_ms(self) -> dict[int, float]:
+        """How long each request waited for its first response, by its number."""
+        return self._since_sent(self._first_responses or self._answered)
 
     @property
     def recording(self) -> Recording:
         """A Recording of the batches that have finished."""
         return recording_of(self._name, self._variant, self._finished)
 
-    def send(self, count: int = 1, *, rows: int = 1, shape: int = 1, priority: int = 0) -> Self:
+    def send(
+        self,
+        count: int = 1,
+        *,
+        rows: int = 1,
+        shape: int = 1,
+        priority: int = 0,
+        output_length: int = 1,
+    ) -> Self:
         """Make `count` requests arrive now, one after another, and return the stepper.
 
         Each has `rows` rows. `shape` is a number that stands for its input's shape; only requests
         of equal shape can share a batch. `priority` is its level, where 0 is the config's default.
+        For a model that streams, `output_length` is how many responses it gets.
         """
+        streams = self._variant.streams
         count = whole_number("count", count, 1, _MOST_AT_ONCE)
-        rows = whole_number("rows", rows, 1, max(1, self._variant.config.max_batch_size))
+        rows = whole_number(
+            "rows", rows, 1, 1 if streams else max(1, self._variant.config.max_batch_size)
+        )
+        output_length = whole_number("output_length", output_length, 1, MAX_OUTPUT_LENGTH)
+        if output_length > 1 and not streams:
+            raise RequestError(
+                "this stepper's requests have one response each; for streams, make it with "
+                "batching='static' or batching='continuous'"
+            )
         shape = whole_number("shape", shape, 1, 2**31)
         priority = whole_number("priority", priority, 0, 2**31)
         if shape != 1 and not self._variant.batching.variable_shapes:
             raise RequestError("this config's inputs have fixed shapes, so leave out shape")
         requests, actions = [], list[Action[SimulatedRequest]]()
         for _ in range(count):
-            request = SimulatedRequest(
-                self._now, self._now, (rows, (("input", (shape,)),), priority)
+            request = self._new_request(
+                self._now, self._now, (rows, (("input", (shape,)),), priority, output_length)
             )
             request.received = request.queued_ns = self._now
             self._numbers[request] = len(self._numbers) + 1
@@ -145,17 +171,8 @@ class Stepper(ShownAsTable):
             return self._record([opening], self._policy.advance(due))
         execution = self._device.finish()
         execution.ended = execution.released = due
-        self._finished.append(execution)
-        batch = execution.batch
-        for request in batch.requests:
-            request.replied = due
-        least, most = (pick(due - each.sent for each in batch.requests) for pick in (min, max))
-        latency = " to ".join(dict.fromkeys(map(milliseconds, (least, most))))
-        opening = (
-            f"Instance {batch.instance} answered {self._named(batch.requests)} with a latency of "
-            f"{latency}, of which the batch ran for {milliseconds(due - batch.started_ns)}."
-        )
-        return self._record([opening], self._policy.release(batch.instance, due))
+        sentences = self._end(execution)
+        return self._record(sentences, self._policy.release(execution.batch.instance, due))
 
     def wait(self, ms: float) -> Self:
         """Let `ms` milliseconds pass, with every event due in them, and return the stepper."""
@@ -166,6 +183,29 @@ class Stepper(ShownAsTable):
         self._now = end
         return self._record([f"{milliseconds(passing)} passed."])
 
+    def _queued(self) -> list[SimulatedRequest]:
+        return self._policy.queued
+
+    def _end(self, execution: Execution) -> list[str]:
+        self._finished.append(execution)
+        batch, now = execution.batch, self._now
+        for request in batch.requests:
+            request.replied = self._answered[request] = now
+        return [
+            f"Instance {batch.instance} answered {self._named(batch.requests)} with a latency of "
+            f"{latency_range(batch.requests, now)}, of which the batch ran for "
+            f"{milliseconds(now - batch.started_ns)}."
+        ]
+
+    def _started(self, batch: Batch[SimulatedRequest]) -> list[str]:
+        return [batch_started(batch, self._named(batch.requests), self._policy.settings)]
+
+    def _why_waiting(self) -> list[str]:
+        return why_waiting(self._policy, self._named)
+
+    def _since_sent(self, times: dict[SimulatedRequest, int]) -> dict[int, float]:
+        return {self._numbers[request]: (at - request.sent) / 1e6 for request, at in times.items()}
+
     def _due(self) -> int:
         return min(self._policy.wake_ns, self._policy.expiry_ns, self._device.due)
 
@@ -175,12 +215,11 @@ class Stepper(ShownAsTable):
         for action in actions:
             if isinstance(action, Batch):
                 self._device.start(Execution(action, self._now, self._now), self._now)
-                taken = self._named(action.requests)
-                sentences.append(batch_started(action, taken, self._policy.settings))
+                sentences += self._started(action)
             else:
                 refused = self._named([action.request]).capitalize()
                 sentences.append(f"{refused} was refused: {action.error}.")
-        sentences += why_waiting(self._policy, self._named)
+        sentences += self._why_waiting()
         self._log.append((self.now_ms, " ".join(sentences)))
         return self
 
@@ -203,7 +242,11 @@ class Stepper(ShownAsTable):
 
     def _table(self) -> Table:
         def listed(requests: list[dict[str, Any]]) -> str:
-            return f"[{' '.join(str(request['number']) for request in requests)}]"
+            return f"[{' '.join(map(label, requests))}]"
+
+        def label(request: dict[str, Any]) -> str:
+            form = "{number}:{responses}/{output_length}" if self._variant.streams else "{number}"
+            return form.format(**request)
 
         rows = [
             ("Queue", listed(self.queue) if self.queue else "empty"),
@@ -213,12 +256,17 @@ class Stepper(ShownAsTable):
                 for number, batch in enumerate(self.instances)
             ),
         ]
-        title = f"Simulated, at {milliseconds(self._now)}: {describe_batching(self.settings)}"
+        title = f"Simulated, at {milliseconds(self._now)}: {describe_settings(self.settings)}"
         return Table(("Where", "Requests"), rows, title, [self.story])
 
 
 def milliseconds(ns: int) -> str:
     return f"{ns / 1e6:,.3f}".rstrip("0").rstrip(".") + " ms"
+
+
+def latency_range(requests: Sequence[SimulatedRequest], now: int) -> str:
+    least, most = (pick(now - each.sent for each in requests) for pick in (min, max))
+    return " to ".join(dict.fromkeys(map(milliseconds, (least, most))))
 
 
 def named(numbers: Sequence[int]) -> str:
@@ -253,7 +301,7 @@ def can_grow(policy: Batcher[SimulatedRequest]) -> bool:
     batch = trial.open_batch
     assert batch
     now = max(each.queued_ns for each in (*batch.requests, *trial.queued))
-    request = SimulatedRequest(now, now, (1, batch.requests[0].shape_key, 0))
+    request = SimulatedRequest(now, now, (1, batch.requests[0].shape_key, 0, 0))
     request.queued_ns = now = max(now, batch.formed_ns)
     trial.arrive(request, now)
     return request in batch.requests

@@ -3,22 +3,31 @@
 import contextlib
 import itertools
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, TypeAlias
 
+from workbench._base.cpus import core_count
 from workbench._base.display import ShownAsTable, Table
-from workbench._base.errors import CancelledError, RequestError, WorkbenchError
+from workbench._base.errors import CancelledError, ConflictError, RequestError, WorkbenchError
 from workbench._base.jobs import Job
 from workbench._base.ranges import MAX_REPLICAS
 from workbench._lab.figures import OVERLOADED, figure, with_marks
 from workbench._lab.load.settling import LoadTiming
-from workbench._lab.run import Run, describe_batching
+from workbench._lab.run import Run
 from workbench._lab.simulation.outcome import Outcome, settled_outcome
-from workbench._lab.simulation.scenarios import BaseConfig, ConfigVariant, Workload
-from workbench._lab.simulation.simulator import SETTING_HEADER, Prepare, Simulator, setting_cells
+from workbench._lab.simulation.pipeline_engine import PipelineCosts
+from workbench._lab.simulation.scenarios import (
+    BaseConfig,
+    ConfigVariant,
+    Workload,
+    describe_settings,
+    is_by_step,
+)
+from workbench._lab.simulation.simulator import Prepare, Simulator, setting_columns
 from workbench._lab.traffic import Traffic
+from workbench._triton.config import parse
 
 _DELAY_SHARES = (0, 0.01, 0.03, 0.1, 0.3)  # of the budget
 _INSTANCE_COUNTS = (1, 2, 4)
@@ -31,6 +40,9 @@ _TOTAL_SECONDS = 55
 _WORTH_A_CHANGE = 0.05  # smaller gains are lost in the noise of a measurement
 _ALIKE = 0.02  # a config that is listed later has to be this much better
 _REPLICA_REQUESTS = 2000
+_PIPELINE_REQUESTS = 600
+_SPARE_CORES = 0.5  # a model that mostly waits still measures as a small part of a core
+Edits: TypeAlias = Mapping[str, tuple[str, str]]  # by model: a new config, and the one it came from
 
 
 @dataclass(frozen=True)
@@ -50,7 +62,8 @@ Figures: TypeAlias = Run | Outcome | _KeptFigures
 class Point:
     """One config that the tuner tried.
 
-    `settings` are its batching settings, and `throughput`, `p99_ms` and `marks` are simulated.
+    `settings` are its batching settings, by model for an ensemble. `throughput`, `p99_ms` and
+    `marks` are simulated.
     `measured` is its real Run, if it had one. `meets_budget` goes by that run if there is one, and
     is False for marked figures. `current` is True for the config being served, and `on_frontier` if
     no other point has both more throughput and a lower p99.
@@ -135,6 +148,16 @@ def _batchings(
             }
 
 
+def step_candidates(
+    simulator: Simulator, name: str, goal: Goal, concurrency: int | None
+) -> list[ConfigVariant]:
+    """The candidates for one model of an ensemble. Each takes the ensemble's largest request."""
+    base, largest = simulator.base_config.steps[name], max(simulator.curves[name].ms)
+    current, *others = candidates(base, goal, largest, concurrency)
+    least = min(current.config.max_batch_size, parse(simulator.base_config.text).max_batch_size)
+    return [current, *(each for each in others if each.config.max_batch_size >= least)]
+
+
 def mark_frontier(points: Sequence[Point]) -> None:
     """Flag the points that no other beats in both figures. Marked ones count only if all are."""
     best = 0.0
@@ -148,10 +171,11 @@ def mark_frontier(points: Sequence[Point]) -> None:
 
 @dataclass(frozen=True)
 class ConfigEditor:
-    """The model's functions that show a change of config and apply it."""
+    """The functions that show a change of config, apply such changes, and read what is served."""
 
     diff: Callable[[str, str], str]
-    apply: Callable[[str, str], Any]  # the new text, and the text that it was made from
+    apply: Callable[[Edits], Any]
+    served: Callable[[str], str | None]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -175,7 +199,8 @@ class Tuning(ShownAsTable):
     notices: tuple[str, ...]
     replicas: int | None
     _finalists: list[Point]
-    _apply: Callable[[], Any] | None
+    _edits: Edits
+    _editor: ConfigEditor
 
     @property
     def current(self) -> Point:
@@ -187,25 +212,41 @@ class Tuning(ShownAsTable):
         """The points that no other beats in both throughput and p99, by rising p99."""
         return sorted((each for each in self.points if each.on_frontier), key=lambda p: p.p99_ms)
 
+    @property
+    def applied(self) -> bool:
+        """Whether the winner is what the server is serving now."""
+        edits, served = self._edits, self._editor.served
+        return bool(edits) and all(served(name) == text for name, (text, _) in edits.items())
+
     def apply(self) -> Any:
-        """Serve the winner, save it to config.pbtxt and return the Change, like `Model.apply`."""
-        if self._apply is None:
+        """Serve the winner, save it to config.pbtxt and return the Change, like `Model.apply`.
+
+        For an ensemble, it changes all the models that need it, or none of them.
+        """
+        if not self._edits:
             raise RequestError(f"there is no config to apply. {self.verdict}")
-        return self._apply()
+        try:
+            return self._editor.apply(self._edits)
+        except ConflictError:
+            raise ConflictError(
+                "The config has changed since this search began, so its result may no longer "
+                "hold. Search again."
+            ) from None
 
     def _table(self) -> Table:
-        header = ["", *SETTING_HEADER, "Simulated requests/s", "p99 ms"]
+        names, settings = setting_columns([point.settings for point in self._finalists])
+        header = ["", *names, "Simulated requests/s", "p99 ms"]
         measured = any(point.measured for point in self._finalists)
         header += ["Measured requests/s", "p99 ms"] * measured
         rows = []
-        for point in self._finalists:
+        for point, config in zip(self._finalists, settings, strict=True):
             label = "winner" if point is self.winner else "current" if point.current else ""
             cells = [figure(point.throughput), with_marks(figure(point.p99_ms), point.marks)]
             if measured:
                 run = point.measured
                 p99 = with_marks(figure(run.latency_ms["p99"]), run.marks) if run else "-"
                 cells += [figure(run.throughput if run else None), p99]
-            rows.append((label, *setting_cells(point.settings), *cells))
+            rows.append((label, *config, *cells))
         title = f"The best config for {self.traffic}, of {len(self.points)} tried"
         notes = [self.verdict, *self.notices, *["apply() makes this change:"] * bool(self.winner)]
         return Table(header, rows, f"{title}, p99 within {self.p99_ms:g} ms", notes, self.diff)
@@ -216,6 +257,10 @@ class _Trial:
     variant: ConfigVariant
     point: Point
     simulated: Figures
+
+    @property
+    def instances(self) -> list[int]:
+        return [model.instances for model in self.variant.models.values()]
 
     def figures(self, measured: bool) -> Figures:
         return self.point.measured if measured and self.point.measured else self.simulated
@@ -259,51 +304,96 @@ class Tuner(ShownAsTable, Job[Tuning]):
         self.progress, self.stage = 1.0, "Done"
         return self._conclude(simulator, finalists)
 
+    def _described(self, trial: _Trial) -> str:
+        return _described(trial.point.settings, self._trials[0].point.settings)
+
     def _on_progress(self, share: float) -> None:
         self.progress = 0.25 * share
 
     def _search(self, simulator: Simulator) -> None:
-        traffic, goal = self._traffic, self._goal
-        workload = Workload(traffic, simulator.request_specs, _SEARCH_REQUESTS)
         self.progress, self.stage = 0.25, "Simulating configs"
-        variants = list(
-            candidates(simulator.base_config, goal, max(simulator.curve.ms), traffic.concurrency)
-        )
+        costs = simulator.costs
+        if isinstance(costs, PipelineCosts):
+            variants, requests = self._pipelines(simulator, costs), _PIPELINE_REQUESTS
+        else:
+            variants, requests = self._configs(simulator), _SEARCH_REQUESTS
+        workload = Workload(self._traffic, simulator.request_specs, requests)
         deadline = monotonic() + _SEARCH_SECONDS
-        for index, variant in enumerate(variants):
-            if index and (self._stopping.is_set() or monotonic() > deadline):
-                self._notices.append(f"The search ended after {index} of {len(variants)} configs.")
+        for variant, share in variants:
+            if self._trials and (self._stopping.is_set() or monotonic() > deadline):
+                self._notices.append(f"The search ended early, after {len(self._trials)} configs.")
                 break
-            if max(1, variant.config.max_batch_size) < max(
-                spec[0] for spec in workload.request_specs
-            ):
+            try:
+                run = settled_outcome(variant, workload, costs, simulator.overheads)
+            except RequestError:  # its max_batch_size would refuse some of the requests
+                if not self._trials:
+                    raise
                 continue
-            run = settled_outcome(variant, workload, simulator.costs, simulator.overheads)
             figures = _KeptFigures(run.throughput, run.latency_ms, run.errors, run.marks)
-            point = Point(
-                variant.settings,
-                run.throughput,
-                run.latency_ms["p99"],
-                goal.met(figures),
-                not index,
-            )
+            met, p99 = self._goal.met(figures), run.latency_ms["p99"]
+            point = Point(variant.settings, run.throughput, p99, met, not self._trials)
             point.marks = run.marks
             self._trials.append(_Trial(variant, point, figures))
-            self.progress = 0.25 + 0.25 * (index + 1) / len(variants)
+            self.progress = 0.25 + 0.25 * share
         mark_frontier(self.points)
+
+    def _configs(self, simulator: Simulator) -> Iterator[tuple[ConfigVariant, float]]:
+        """Each config to try, with the share of the search that is then done."""
+        largest, clients = max(simulator.curve.ms), self._traffic.concurrency
+        variants = list(candidates(simulator.base_config, self._goal, largest, clients))
+        return ((each, done / len(variants)) for done, each in enumerate(variants, 1))
+
+    def _pipelines(
+        self, simulator: Simulator, costs: PipelineCosts
+    ) -> Iterator[tuple[ConfigVariant, float]]:
+        """Likewise for an ensemble. It reads the trials so far, and goes on from the best.
+
+        First all the models change together, since two that limit it equally gain nothing one at a
+        time. Then each in turn tries its plain candidates, and lastly all of them.
+        """
+        current = simulator.base_config.changed({})
+        cores = max(core_count(), costs.cores_needed(current)) + _SPARE_CORES
+        slowest_first = sorted(simulator.curves, key=lambda name: -simulator.curves[name](1))
+        options = {
+            name: step_candidates(simulator, name, self._goal, self._traffic.concurrency)
+            for name in slowest_first
+        }
+        plain = {name: list(filter(_is_plain, each)) for name, each in options.items()}
+        turns = [*plain.items(), *plain.items(), *options.items()]
+        seen = []
+
+        def untried(variants: Iterable[ConfigVariant]) -> Iterator[ConfigVariant]:
+            for variant in variants:
+                if variant.settings not in seen and costs.cores_needed(variant) <= cores:
+                    seen.append(variant.settings)
+                    yield variant
+
+        for variant in untried([current, *_changed_together(current, plain)]):
+            yield variant, 0
+        for turn, (name, steps) in enumerate(turns):
+            best = self._simplest_of_the_best(self._trials)[0].variant
+            for variant in untried(best.with_step(name, step) for step in steps):
+                yield variant, turn / len(turns)
+
+    def _simplest_of_the_best(self, trials: Sequence[_Trial]) -> list[_Trial]:
+        """Those that do about as well as any, by how many models they change and then in order."""
+        goal, served = self._goal, self._trials[0].variant.steps
+        *tier, score = max(goal.rank(trial.simulated) for trial in trials)
+        bar = (*tier, score * (1 - _ALIKE))
+        return sorted(
+            (trial for trial in trials if goal.rank(trial.simulated) >= bar),
+            key=lambda trial: sum(s.text != served[n].text for n, s in trial.variant.steps.items()),
+        )
 
     def _finalists(self) -> list[_Trial]:
         """The current config and the best others, taking the simplest of those that do alike."""
-        goal, (current, *others) = self._goal, self._trials
+        current, *others = self._trials
         chosen = [current]
         while others and len(chosen) <= _FINALISTS:
-            *tier, score = max(goal.rank(trial.simulated) for trial in others)
-            bar = (*tier, score * (1 - _ALIKE))
-            alike = [trial for trial in others if goal.rank(trial.simulated) >= bar]
+            alike = self._simplest_of_the_best(others)
             chosen.append(alike[0])
             # Measuring its twins would tell nothing new, unless their instances differ.
-            count = alike[0].variant.instances
-            others = [t for t in others if t not in alike or t.variant.instances != count]
+            others = [t for t in others if t not in alike or t.instances != alike[0].instances]
         return chosen
 
     def _measure(self, simulator: Simulator, finalists: list[_Trial]) -> None:
@@ -318,7 +408,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
                 if self._stopping.is_set() or needed > left:
                     self._notices.append(f"Only {index} of {len(finalists)} were measured.")
                     return
-                self.stage = f"Measuring {describe_batching(trial.point.settings)}"
+                self.stage = f"Measuring {self._described(trial)}"
                 # Half of what is left, so that one which never settles leaves time for the others.
                 limit = min(
                     max(needed, left / min(2, len(finalists) - index)) - 2, LoadTiming.limit
@@ -326,9 +416,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
                 timing = LoadTiming(least=seconds, limit=limit)
                 run = server.measure(trial.variant, self._traffic, timing, self._stopping)
                 if run.requests and not self._stopping.is_set():
-                    trial.point.measured = replace(
-                        run, name=describe_batching(trial.point.settings)
-                    )
+                    trial.point.measured = replace(run, name=self._described(trial))
                     trial.point.meets_budget = self._goal.met(run)
                 self.progress = 0.5 + 0.5 * (index + 1) / len(finalists)
 
@@ -350,9 +438,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
         ]
         best = max(winners or judged, key=lambda trial: goal.rank(trial.figures(real)))
         wins = bool(winners)
-        verdict = _verdict(
-            goal, before, best.figures(real), describe_batching(best.point.settings), wins
-        )
+        verdict = _verdict(goal, before, best.figures(real), self._described(best), wins)
         replicas, advice = (1 if self._traffic.rate else None), ""
         if self._traffic.rate and not wins and misses:
             variants = [trial.variant for trial in finalists]
@@ -360,18 +446,28 @@ class Tuner(ShownAsTable, Job[Tuning]):
                 replicas, advice = count_replicas(simulator, variants, self._traffic, goal)
         marked = [run for trial in measured if (run := trial.point.measured) and run.marks]
         warnings = [f"With {run.name}: {run.notices[0]}" for run in marked]
-        base, text = simulator.base_config.text, best.variant.text
+        # Unchanged models are listed too, so that a later edit to any of them is a conflict.
+        bases = simulator.base_config.steps
+        edits = {
+            name: (model.text, bases.get(name, simulator.base_config).text)
+            for name, model in best.variant.models.items()
+            if wins
+        }
+        diffs = {
+            n: self._editor.diff(base, text) for n, (text, base) in edits.items() if text != base
+        }
         return Tuning(
             self._traffic,
             goal.p99_ms,
             self.points,
             best.point if wins else None,
             f"{'Measured' if real else 'Simulated'}: {verdict} {advice}".rstrip(),
-            self._editor.diff(base, text) if wins else "",
-            (*simulator.notices(1), *self._notices, *warnings),
+            "\n".join(in_folder(name, diff) if bases else diff for name, diff in diffs.items()),
+            (*simulator.notices(), *self._notices, *warnings),
             replicas,
             [trial.point for trial in finalists],
-            (lambda: self._editor.apply(text, base)) if wins else None,
+            edits,
+            self._editor,
         )
 
     def _table(self) -> Table:
@@ -381,6 +477,38 @@ class Tuner(ShownAsTable, Job[Tuning]):
         state = "Stopped." if stopped else f"Failed: {self.error}" if self.error else self.stage
         title = f"Tuning for {self._traffic}, p99 within {self._goal.p99_ms:g} ms"
         return Table(("Configs tried",), [(len(self._trials),)], title, [state])
+
+
+def in_folder(model: str, diff: str) -> str:
+    """The diff of a config, with its model named in the two lines of its heading."""
+    return diff.replace(" config.pbtxt", f" {model}/config.pbtxt", 2)
+
+
+def _is_plain(step: ConfigVariant) -> bool:
+    """Whether it has no delay and no preferred size of its own."""
+    batching = step.batching
+    return not batching.delay_ns and batching.preferred in ((), (batching.max_batch_size,))
+
+
+def _changed_together(
+    current: ConfigVariant, options: Mapping[str, Sequence[ConfigVariant]]
+) -> Iterator[ConfigVariant]:
+    """Each model at its largest batches, with one number of instances for the n slowest."""
+    for count, slowest in itertools.product(_INSTANCE_COUNTS, range(len(options) + 1)):
+        variant = current
+        for index, (name, steps) in enumerate(options.items()):
+            wanted = count if index < slowest else current.steps[name].instances
+            if fitting := [step for step in steps if step.instances == wanted]:
+                largest = max(fitting, key=lambda step: step.batching.max_batch_size)
+                variant = variant.with_step(name, largest)
+        yield variant
+
+
+def _described(settings: dict[str, Any], served: dict[str, Any]) -> str:
+    """For an ensemble, only the models that differ from what is served."""
+    if is_by_step(settings):
+        settings = {name: each for name, each in settings.items() if each != served[name]}
+    return describe_settings(settings) or "the current config"
 
 
 def _verdict(goal: Goal, current: Figures, best: Figures, settings: str, wins: bool) -> str:
@@ -425,7 +553,7 @@ def count_replicas(
     if best is None:
         sentences.append(f"Simulated, even {MAX_REPLICAS:,} replicas would miss it.")
     elif best != current:
-        settings = describe_batching(variants[counts.index(best)].settings)
+        settings = _described(variants[counts.index(best)].settings, variants[0].settings)
         sentences.append(f"With {settings}, {best} replicas would do in simulation.")
     return current, " ".join(sentences)
 

@@ -36,6 +36,7 @@ def describe_cost(curve: CostCurve) -> State:
         "notes": table.notes,
         "sizes": list(curve.ms),
         "ms": list(curve.ms.values()),
+        "by_length": [(n, list(each.ms.values())) for n, each in curve.by_length.items()],
         "alone_ms": curve(1),
         "slowdown": curve.slowdown,
         "measured": curve.measured,

@@ -19,7 +19,7 @@ import { forecastView } from "./shared/forecast_view.js";
 import { formatNumber } from "./shared/format.js";
 import { notReady } from "./shared/not_ready.js";
 import { definePanel, latestOnly } from "./shared/panel.js";
-import { stepperView } from "./shared/stepper_view.js";
+import { batchingKind, stepperView } from "./shared/stepper_view.js";
 import { tunerView } from "./shared/tuner_view.js";
 
 const MODES = [
@@ -69,7 +69,9 @@ export default definePanel("simulator", (panel) => {
   const traffic = trafficControls(choose);
   const knobs = batchingControls("oninput", (settings) => choose({}, settings));
   const goal = goalControls(act);
-  const desk = h(".wb-side.wb-desk", {}, traffic.element, knobs.element, goal);
+  const subject = subjectControls(choose);
+  const settings = h(".wb-stack", {}, subject.element, knobs.element);
+  const desk = h(".wb-side.wb-desk", {}, traffic.element, settings, goal);
   const applying = applyControls(panel, messages);
   const source = h("span");
   const progress = progressBar("Measuring the model");
@@ -80,7 +82,7 @@ export default definePanel("simulator", (panel) => {
   const cost = costView(panel, editor.element);
   const bar = h(".wb-spread.wb-bar", {}, h(".wb-row", {}, mode, source), applying.element);
   const views = [forecast.element, stepper.element, tuner.element, cost.element];
-  const ready = h(".wb-stack", {}, bar, desk, messages.element, views);
+  const ready = h(".wb-stack", {}, bar, desk, messages.element, applying.outcome, views);
   const instead = h(".wb-stack");
   fill(panel.body, instead, ready);
 
@@ -90,7 +92,7 @@ export default definePanel("simulator", (panel) => {
     stepper.element.hidden = mode.value !== "step";
     tuner.element.hidden = !(tuning && state.search);
     traffic.element.hidden = mode.value === "step";
-    knobs.element.hidden = applying.element.hidden = tuning;
+    settings.hidden = applying.element.hidden = tuning;
     goal.hidden = !tuning;
     desk.classList.toggle("wb-one-row", mode.value === "step");
     traffic.arrange();
@@ -101,6 +103,7 @@ export default definePanel("simulator", (panel) => {
     mode.value = state.choices.mode;
     traffic.set(state.choices);
     knobs.set(state.settings);
+    subject.set(state);
     arrange();
   }
 
@@ -123,10 +126,11 @@ export default definePanel("simulator", (panel) => {
   };
 });
 
-function sourceOf({ typed, cost, progress }) {
+function sourceOf({ typed, cost, progress, choices }) {
   if (progress !== null) return ["busy", "Measuring the model"];
   if (typed) return ["warning", "Simulated from a typed-in cost; no device ran this"];
-  return ["idle", `Measured cost: batching gains up to ${cost.best_gain.toFixed(1)}×`];
+  const whose = choices.step ? ` of ${choices.step}` : "";
+  return ["idle", `Measured cost${whose}: batching gains up to ${cost.best_gain.toFixed(1)}×`];
 }
 
 function notPrepared(panel, { model, failure }, progress) {
@@ -170,6 +174,37 @@ function trafficControls(choose) {
   };
 }
 
+/** What only some models have: an ensemble's steps, padding, and the two ways to stream. */
+function subjectControls(choose) {
+  const step = h("select.wb-input", { onchange: () => choose({ step: step.value }) });
+  const padding = h("select.wb-input", {
+    onchange: () => choose({}, { pad_to: Number(padding.value) || padding.value || null }),
+  });
+  const kind = batchingKind((settings) => choose({}, settings));
+  const [steps, pads] = [field("Settings of", step), field("Padding", padding)];
+  const element = h(".wb-row.wb-subject", {}, steps, pads, kind.element);
+  return {
+    element,
+    set({ choices, steps: names, settings, longest }) {
+      setOptions(
+        step,
+        names.map((name) => [name, name]),
+      );
+      setOptions(padding, [
+        ["", "None"],
+        ["longest", "Each batch to its longest"],
+        [String(longest), `Every request to ${longest}`],
+      ]);
+      step.value = choices.step;
+      padding.value = settings.pad_to ?? "";
+      kind.set(settings);
+      steps.hidden = !names.length;
+      pads.hidden = !longest;
+      element.hidden = [steps, pads, kind.element].every((each) => each.hidden);
+    },
+  };
+}
+
 function goalControls(act) {
   const budget = h("input.wb-input", { type: "number", min: 0, step: "any", value: 20 });
   const start = button("Search", () => act("tune", { p99_ms: Number(budget.value) }), {
@@ -187,20 +222,23 @@ function applyControls(panel, messages) {
   const revert = button("Reset to served", () => panel.call("revert").catch(messages.fail), {
     kind: "link",
   });
-  const apply = button("Apply", async () => {
-    try {
-      const summary = await panel.call("apply");
-      messages.show(note("good", `Live, and saved in config.pbtxt: ${summary}`));
-    } catch (error) {
-      messages.fail(error);
-    }
+  const apply = button("Apply", () => {
+    messages.clear();
+    return panel.call("apply").catch(messages.fail);
   });
-  apply.title = "Put these settings on the live model";
+  const outcome = h(".wb-stack.wb-messages", { role: "status" });
   return {
     element: h(".wb-row", {}, revert, apply),
-    update({ changed }) {
+    outcome,
+    update({ changed, supposed, applied }) {
       revert.hidden = !changed;
-      enable(apply, changed);
+      enable(apply, changed && !supposed);
+      apply.title = supposed
+        ? "This needs another model, which no setting can give"
+        : "Put these settings on the live model";
+      refill(outcome, [applied, changed], () =>
+        applied && !changed ? note("good", `Live, and saved in config.pbtxt: ${applied}`) : null,
+      );
     },
   };
 }
@@ -243,7 +281,8 @@ function costEditor(panel) {
   const heading = h(".wb-spread.wb-bar", {}, origin, example, again);
   return {
     element: h(".wb-stack", {}, heading, typing, messages.element),
-    update({ typed, cost }) {
+    update({ typed, cost, steps }) {
+      origin.hidden = steps.length > 0;
       const points = cost.sizes.map((size, at) => `${size}: ${cost.ms[at]}`).join(", ");
       const now = JSON.stringify([typed, points, cost.slowdown]);
       if (now === known) return;

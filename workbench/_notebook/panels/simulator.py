@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+from dataclasses import asdict
 from functools import partial
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
@@ -10,16 +11,25 @@ import numpy as np
 
 from workbench._base.display import Table
 from workbench._base.errors import CancelledError, RequestError, WorkbenchError
-from workbench._lab.recording import Batches, Recording, Requests, recording_from_trace
+from workbench._lab.recording import (
+    Batches,
+    Calls,
+    Column,
+    Pipeline,
+    Recording,
+    Requests,
+    recording_from_trace,
+)
 from workbench._lab.run import Run
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.measurement_cache import Preparation
+from workbench._lab.simulation.scenarios import SETTINGS, ConfigVariant
 from workbench._lab.simulation.simulator import Measurement, Prediction, Simulator
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.cost import describe_cost, parse_cost
 from workbench._notebook.panels.panel import ModelPanel, State, explain
 from workbench._notebook.panels.panel_load import loads_paused, with_loads_paused
-from workbench._notebook.panels.stepper import UndoableStepper, edited
+from workbench._notebook.panels.stepper import UndoableStepper, fitting
 from workbench._notebook.panels.timeline import pack
 from workbench._notebook.panels.tuner import TuningView
 
@@ -27,6 +37,7 @@ if TYPE_CHECKING:
     from workbench._api import Model, Server
     from workbench._api.model import Cost, Shapes
     from workbench._lab.load.inputs import Inputs
+    from workbench._server import ServerCore
 
 # Measuring a replay takes as long as the traffic did.
 _REPLAYED_SECONDS = 10
@@ -40,7 +51,7 @@ class PredictionView:
 
     def __init__(self, prediction: Prediction, simulator: Simulator) -> None:
         self.prediction = prediction
-        self._key = prediction.settings, prediction.traffic, simulator.curve
+        self._key = prediction.settings, prediction.traffic, simulator.curves
         self._predicted = _figures(prediction, prediction.overloaded)
         self._measurement: Measurement | None = None
         self._measured: State | None = None
@@ -64,6 +75,7 @@ class PredictionView:
             "predicted": self._predicted,
             "traffic": str(self.prediction.traffic),
             "overloaded": self.prediction.overloaded,
+            "supposed": bool(self.prediction._why_not_measurable),
         }
         if not (measurement := self._measurement):
             return state
@@ -91,7 +103,11 @@ class SimulatorPanel(ModelPanel):
         self._cost = cost if isinstance(cost, CostCurve | None) else CostCurve(cost)
         self._samples: State = {"inputs": inputs, "shapes": shapes}
         self._choices: State = {"mode": "predict", "kind": "clients", "clients": 16, "rate": 500}
-        self._edits: State = {}  # where the sliders differ from what is served
+        # Where the sliders differ from what is served: by model for an ensemble, else under "".
+        self._edits: dict[str, State] = {}
+        self._step = ""  # whose sliders are shown
+        self._variant: ConfigVariant | None = None
+        self._applied: tuple[str, list[str | None]] = "", []  # a summary, and what was then served
         self._replay: Recording | None = None
         self._prepared_for: object = None
         self._preparation: Preparation | None = None
@@ -120,13 +136,21 @@ class SimulatorPanel(ModelPanel):
         }
         if not (self._simulator and self._undoable):
             return state
-        settings = self._undoable.stepper.settings
+        assert self._variant
+        simulator, variant = self._simulator, self._variant
+        curve = simulator.curves[self._step] if self._step else simulator.curve
+        supposed = variant.supposed or any(m.pad_to is not None for m in variant.models.values())
+        summary, texts = self._applied
         return state | {
-            "choices": self._choices,
-            "settings": settings,
-            "changed": settings != self._served,
-            "typed": self._simulator.from_given_cost,
-            "cost": describe_cost(self._simulator.curve),
+            "choices": self._choices | {"step": self._step},
+            "steps": list(simulator.curves) if variant.steps else [],
+            "settings": self._undoable.settings,
+            "longest": max(curve.by_length, default=0) if self._can_pad() else 0,
+            "changed": variant.settings != self._served,
+            "supposed": supposed,
+            "applied": summary if texts == self._served_texts() else "",
+            "typed": simulator.from_given_cost,
+            "cost": describe_cost(curve),
             "forecast": self._forecast and self._forecast.describe(),
             "refusal": self._prediction_error,
             "lesson": self._undoable.describe(),
@@ -134,11 +158,18 @@ class SimulatorPanel(ModelPanel):
             "plotly": assets.plotly_reference(),
         }
 
+    def _can_pad(self) -> bool:
+        config = self._undoable and self._undoable.stepper._variant.config
+        return bool(config and config.max_batch_size and any(-1 in t.dims for t in config.input))
+
+    def _served_texts(self) -> list[str | None]:
+        names = [self._model.name, *(self._simulator.curves if self._simulator else ())]
+        return [self._model._core.served_text(name) for name in names]
+
     def _follow(self) -> None:
         """Keep up with what is served. A change of batching alone needs no new measurement."""
         model = self._model
-        files = model._core.served(model.name).source.fingerprint
-        served = model.versions, model.config, files
+        served = _sources(model._core, model.name)
         if served != self._prepared_for:
             self._prepared_for = served
             self._prepare()
@@ -169,18 +200,32 @@ class SimulatorPanel(ModelPanel):
                 preparation.result()
 
     def _adopt(self, simulator: Simulator) -> None:
-        served = simulator.stepper().settings
+        served = simulator.base_config.changed({}).settings
         if served != self._served:
             self._edits = {}
-        self._simulator, self._served = simulator, served
-        self._undoable = UndoableStepper(partial(simulator.stepper, **self._edits))
+        self._simulator, self._served, self._undoable = simulator, served, None
+        if not simulator.base_config.steps:
+            self._step = ""
+        elif self._step not in simulator.curves:
+            self._step = max(simulator.curves, key=lambda name: simulator.curves[name](1))
+        self._edit({})
         self._predict()
+
+    def _edit(self, change: State) -> None:
+        """Change the settings of the model that is shown. If they are refused, nothing changes."""
+        assert self._simulator
+        edits = self._edits | {self._step: self._edits.get(self._step, {}) | change}
+        self._variant = self._simulator.base_config.changed(_as_arguments(edits))
+        make = partial(self._simulator.stepper, self._step, **fitting(edits[self._step]))
+        before = self._undoable
+        self._undoable = before.changed(make, change) if before else UndoableStepper(make)
+        self._edits = edits
 
     def _predict(self) -> None:
         assert self._simulator
         before, self._forecast, self._prediction_error = self._forecast, None, None
         try:
-            prediction = self._simulator.simulate(**self._traffic(), **self._edits)
+            prediction = self._simulator.simulate(**self._traffic(), **_as_arguments(self._edits))
             assert isinstance(prediction, Prediction)
             self._forecast = PredictionView(prediction, self._simulator)
         except WorkbenchError as error:
@@ -213,11 +258,10 @@ class SimulatorPanel(ModelPanel):
             self._choices = self._choices | choices
             if choices.get("kind") == "recorded":
                 self._replay = self._latest_traffic()
-            if settings:
-                edits = edited(self._edits, settings, self._undoable.stepper.settings)
-                self._undoable = UndoableStepper(partial(self._simulator.stepper, **edits))
-                self._edits = edits
-            if settings or choices.keys() - {"mode"}:
+            self._step = choices.get("step", self._step)
+            if settings or "step" in choices:
+                self._edit(settings)
+            if settings or choices.keys() - {"mode", "step"}:
                 self._predict()
             self._refresh()
 
@@ -227,8 +271,17 @@ class SimulatorPanel(ModelPanel):
             if self._simulator:
                 self._adopt(self._simulator)
 
-    def _on_apply(self) -> str:
-        return self._model.configure(**self._edits).summary
+    def _on_apply(self) -> None:
+        assert self._simulator and self._variant
+        if bases := self._simulator.base_config.steps:
+            edits = {
+                name: (each.text, bases[name].text) for name, each in self._variant.steps.items()
+            }
+            change = self._model._apply_edits(edits)
+        else:
+            settings = _as_arguments(self._edits)
+            change = self._model.configure(**{name: settings.get(name) for name in SETTINGS})
+        self._applied = change.summary, self._served_texts()
 
     def _on_cost(self, text: str | None, slowdown: float = 1) -> None:
         """None goes back to the model's own cost."""
@@ -253,6 +306,8 @@ class SimulatorPanel(ModelPanel):
     def _on_tune(self, p99_ms: float) -> None:
         if self._choices["kind"] == "recorded":
             raise RequestError("The tuner takes clients or a rate, so choose other traffic.")
+        if not p99_ms > 0:
+            raise RequestError("The p99 budget must be more than 0 ms.")
         with self._lock:
             self._on_stop_tuning()
             options = self._traffic() | self._samples
@@ -274,6 +329,19 @@ class SimulatorPanel(ModelPanel):
         return Table([], [], f"Simulator of {self._model.name}", [hint])
 
 
+def _as_arguments(edits: dict[str, State]) -> State:
+    if "" in edits:
+        return fitting(edits[""])
+    return {"steps": {name: fitting(each) for name, each in edits.items()}}
+
+
+def _sources(core: "ServerCore", name: str, version: int | None = None) -> object:
+    """What changes with the files or the config of a model, or of an ensemble's members."""
+    served = core.served(name, version)
+    members = [_sources(core, step.model, step.version) for step in served.steps]
+    return served.version, served.config, served.source.fingerprint, members
+
+
 def _figures(source: Prediction | Run, overloaded: bool) -> State:
     # In an overload the middle's requests wait behind batches that are not drawn with them.
     drawn = source.recording and _excerpt(source.recording, from_start=overloaded)
@@ -281,6 +349,10 @@ def _figures(source: Prediction | Run, overloaded: bool) -> State:
         "throughput": source.throughput,
         **source.latency_ms,
         "mean_batch_size": source.mean_batch_size,
+        "responses_per_second": source.responses_per_second,
+        "first_response": source.first_response_ms and source.first_response_ms["mean"],
+        "steps": [asdict(step) for step in source.steps.values()],
+        "padding": 100 * source.padding if isinstance(source, Prediction) else 0,
         "errors": source.errors,
         "marks": source.marks,
         "notices": source.notices,
@@ -290,17 +362,39 @@ def _figures(source: Prediction | Run, overloaded: bool) -> State:
 
 def _excerpt(recording: Recording, from_start: bool) -> Recording:
     """Whole batches, usually from the middle, few enough to send at each move of a slider."""
-    requests, batches = recording._requests, recording._batches
-    count = len(batches.rows)
-    wanted = min(count, max(12, count * _DRAWN_REQUESTS // len(recording)))
+    count = len(recording._batches.rows)
+    steps = len(recording._pipeline.steps) if recording._pipeline else 1
+    wanted = min(count, max(12, count * _DRAWN_REQUESTS // len(recording) // steps))
     first = 0 if from_start else (count - wanted) // 2
-    kept = np.flatnonzero((requests.batch >= first) & (requests.batch < first + wanted))
-    return Recording(
+    return _batches_between(recording, first, first + wanted)[0]
+
+
+def _batches_between(recording: Recording, first: int, end: int) -> tuple[Recording, Column]:
+    """Those batches with the steps behind them, and the rows that their requests had."""
+    requests, batches = recording._requests, recording._batches
+    kept = np.flatnonzero((requests.batch >= first) & (requests.batch < end))
+    excerpt = Recording(
         recording.model,
         Requests(*(column[kept] for column in requests._replace(batch=requests.batch - first))),
-        Batches(*(column[first : first + wanted] for column in batches)),
+        Batches(*(column[first:end] for column in batches)),
         recording._periods,
         recording._instances,
         shapes=recording._shapes,
         simulated=recording.simulated,
+        pipeline=recording._pipeline and _steps_between(recording._pipeline, first, end),
     )
+    return excerpt, kept
+
+
+def _steps_between(pipeline: Pipeline, first: int, end: int) -> Pipeline:
+    """It leaves out calls from Python code, as the simulator does."""
+    step, batch, request = pipeline.calls
+    direct = np.array([not each.caller for each in pipeline.steps])[step]
+    step, batch, request = (c[direct & (batch >= first) & (batch < end)] for c in pipeline.calls)
+    models, members = np.array([each.model for each in pipeline.steps])[step], {}
+    for name, member in pipeline.members.items():
+        used = member._requests.batch[request[models == name]]
+        span = (used.min(), used.max() + 1) if len(used) else (0, 0)
+        members[name], rows = _batches_between(member, *span)
+        request[models == name] = np.searchsorted(rows, request[models == name])
+    return Pipeline(pipeline.steps, members, Calls(step, batch - first, request))

@@ -2,18 +2,19 @@
 
 from workbench._base.display import Table
 from workbench._base.errors import CancelledError
-from workbench._lab.run import describe_batching
+from workbench._lab.simulation.scenarios import describe_settings
 from workbench._lab.simulation.tuning import Point, Tuner, Tuning
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import Panel, State, explain
 
+_UNSHOWN = ("--- ", "+++ config.pbtxt")  # an ensemble's diff keeps the lines that name its models
+
 
 class TuningView:
-    """A tuning job or its result, and whether the page has applied the winner."""
+    """A tuning job or its result."""
 
     def __init__(self, subject: Tuner | Tuning) -> None:
         self.subject = subject
-        self._applied: str | None = None
 
     def stop(self) -> None:
         if isinstance(self.subject, Tuner):
@@ -22,7 +23,7 @@ class TuningView:
     def apply(self) -> None:
         subject = self.subject
         tuning = subject.result() if isinstance(subject, Tuner) else subject
-        self._applied = tuning.apply().summary
+        tuning.apply()
 
     def describe(self) -> State:
         """What `tunerView` in the page takes."""
@@ -55,8 +56,8 @@ class TuningView:
             "notices": tuning.notices,
             "header": table.header,
             "rows": table.rows,
-            "diff": tuning.diff.splitlines()[2:],
-            "applied": self._applied,
+            "diff": [line for line in tuning.diff.splitlines() if not line.startswith(_UNSHOWN)],
+            "applied": tuning.applied,
         }
 
 
@@ -68,7 +69,7 @@ class TunerPanel(Panel):
         super().__init__()
 
     def _wants_refresh(self) -> bool:
-        return bool(self._state.get("running"))
+        return bool(self._state.get("running") or self._state.get("diff"))  # "Applied" may change
 
     def _describe(self) -> State:
         return self._search.describe() | {"plotly": assets.plotly_reference()}
@@ -86,7 +87,7 @@ class TunerPanel(Panel):
 def _point(point: Point, winner: Point | None) -> State:
     run = point.measured
     return {
-        "config": describe_batching(point.settings),
+        "config": describe_settings(point.settings),
         "simulated": [point.p99_ms, point.throughput],
         "measured": run and [run.latency_ms["p99"], run.throughput],
         "marks": {"simulated": point.marks, "measured": run.marks if run else ()},

@@ -23,8 +23,8 @@ export function costView(panel, editor = null) {
   };
 }
 
-function costFigure({ sizes, ms, alone_ms }) {
-  const [widest, tallest] = [sizes.at(-1), 1.15 * Math.max(...ms)];
+function costFigure({ sizes, ms, alone_ms, by_length }) {
+  const [widest, tallest] = [sizes.at(-1), 1.15 * Math.max(...ms, ...by_length.flatMap(([, y]) => y))];
   const gains = sizes.map((size, at) => (size * alone_ms) / ms[at]);
   return {
     series: [
@@ -45,6 +45,14 @@ function costFigure({ sizes, ms, alone_ms }) {
         line: { dash: "dot" },
         hoverinfo: "skip",
       },
+      ...[by_length[0], by_length.at(-1)].filter(Boolean).map(([length, y], at) => ({
+        name: `length ${length}`,
+        color: 3 + at,
+        x: sizes,
+        y,
+        line: { width: 1 },
+        hovertemplate: `%{x} rows of length ${length} take %{y:.3~r} ms<extra></extra>`,
+      })),
     ],
     x: { range: [0, 1.04 * widest], title: { text: "rows in the batch", standoff: 4 } },
     y: { range: [0, tallest] },

@@ -1,6 +1,6 @@
 // A prediction's figures and timeline, over those of the measurement that checks it.
 
-import { button, enable, h, note, progressBar, refill } from "./dom.js";
+import { button, enable, h, note, progressBar, refill, setText } from "./dom.js";
 import { countOf, formatNumber, withMarks } from "./format.js";
 import { unpackRecording } from "./timeline_data.js";
 import { timelineView } from "./timeline_view.js";
@@ -11,6 +11,17 @@ const FIGURES = [
   ["p50", "p50, ms"],
   ["p99", "p99, ms"],
   ["mean_batch_size", "Mean batch"],
+];
+const STREAM_FIGURES = [
+  ["responses_per_second", "Responses/s"],
+  ["first_response", "First response, ms"],
+  ...FIGURES.filter(([key]) => ["mean", "p99", "mean_batch_size"].includes(key)),
+];
+const STEP_FIGURES = [
+  ["Queue, ms", (step) => formatNumber(step.queue_ms)],
+  ["Compute, ms", (step) => formatNumber(step.compute_ms)],
+  ["Mean batch", (step) => formatNumber(step.mean_batch_size)],
+  ["Busy", (step) => `${Math.round(100 * step.busy)}%`],
 ];
 
 /** `update(state)` takes the simulator panel's state. */
@@ -23,12 +34,8 @@ export function forecastView(panel, onMeasure) {
   const [predictedRow, measuredRow, errorRow] = ["Simulated", "Measured", "Error"].map(rowOf);
   const offer = h("td", { colspan: FIGURES.length }, hint, progress.element);
   const offerRow = h("tr.wb-unmeasured", {}, h("td", {}, measure), offer);
-  const header = h(
-    "tr",
-    {},
-    h("td"),
-    FIGURES.map(([, label]) => h("th.wb-label", {}, label)),
-  );
+  const header = h("tr");
+  const steps = h("table.wb-table", { "aria-label": "Steps" });
   const table = h("table.wb-figures", {}, header, predictedRow, measuredRow, errorRow, offerRow);
   const notices = h(".wb-stack.wb-messages");
   const overload = h("span.wb-badge.wb-error", {}, "Overloaded: the queue keeps growing");
@@ -42,16 +49,18 @@ export function forecastView(panel, onMeasure) {
     table.hidden = !forecast;
     overload.hidden = !forecast?.overloaded;
     const unbadged = predicted?.marks.filter((mark) => mark !== "overloaded");
-    showRow(predictedRow, predicted, formatNumber, unbadged);
-    showRow(measuredRow, measured, formatNumber, measured?.marks);
-    showRow(errorRow, measured?.error, signedPercent);
-    enable(measure, !typed && !measuring);
+    const columns = columnsFor(predicted);
+    refill(header, columns, () => [h("td"), columns.map(([, text]) => h("th.wb-label", {}, text))]);
+    showRow(predictedRow, columns, predicted, formatNumber, unbadged);
+    showRow(measuredRow, columns, measured, formatNumber, measured?.marks);
+    showRow(errorRow, columns, measured?.error, signedPercent);
+    steps.hidden = !predicted?.steps.length;
+    refill(steps, [predicted?.steps, measured?.steps], stepRows);
+    enable(measure, !typed && !forecast?.supposed && !measuring);
     progress.element.hidden = !measuring;
     progress.set(forecast?.progress);
     hint.hidden = measuring;
-    refill(hint, [typed, Boolean(measured), forecast?.traffic], () =>
-      measureHint(typed, measured, forecast?.traffic),
-    );
+    setText(hint, measureHint(typed, forecast ?? {}));
     const warnings = [predicted, measured].flatMap(warningsOf);
     refill(notices, [refusal, failure, warnings], () => [
       refusal && note("info", refusal),
@@ -61,10 +70,29 @@ export function forecastView(panel, onMeasure) {
     predictedTimeline.show(predicted?.timeline);
     measuredTimeline.show(measured?.timeline);
   }
-  return { element: h(".wb-stack", {}, table, timelines, notices), update };
+  return { element: h(".wb-stack", {}, table, steps, timelines, notices), update };
 }
 
-function measureHint(typed, measured, traffic) {
+function columnsFor(figures) {
+  if (figures?.first_response) return STREAM_FIGURES;
+  const usual = FIGURES.filter(([key]) => key !== "mean_batch_size" || !figures?.steps.length);
+  return figures?.padding ? [...usual, ["padding", "Padding, %"]] : usual;
+}
+
+/** Each step's simulated figures, with the measured ones in brackets. */
+function stepRows([predicted, measured]) {
+  const row = (step) => {
+    const real = measured?.find(({ name }) => name === step.name);
+    const cell = ([, text]) => h("td", {}, text(step), real && ` (measured ${text(real)})`);
+    return h("tr", {}, h("td", {}, step.name), STEP_FIGURES.map(cell));
+  };
+  const labels = ["Step", ...STEP_FIGURES.map(([label]) => label)];
+  const heading = labels.map((label) => h("th", {}, label));
+  return [h("tr", {}, heading), predicted?.map(row)];
+}
+
+function measureHint(typed, { supposed, measured, traffic }) {
+  if (supposed) return "This model does not work in that way, so there is nothing to measure.";
   if (typed) return "The typed-in cost is not this model's, so there is nothing to measure.";
   if (measured) return "An error with a plus sign means that the prediction was too high.";
   return `Run this setting for real, on a private copy of the model (${traffic}).`;
@@ -81,9 +109,9 @@ function signedPercent(share) {
   return `${percent < 0 ? "−" : "+"}${Math.abs(percent)}%`;
 }
 
-function showRow(row, figures, format, marks = []) {
+function showRow(row, columns, figures, format, marks = []) {
   row.hidden = !figures;
-  const texts = FIGURES.map(([key]) => [key, figures?.[key] == null ? "" : format(figures[key])]);
+  const texts = columns.map(([key]) => [key, figures?.[key] == null ? "" : format(figures[key])]);
   const label = withMarks(row.ariaLabel, marks);
   refill(row, [label, texts], () => [
     h("th.wb-label", { scope: "row" }, label),

@@ -1,10 +1,28 @@
 // The batcher as a picture: numbered requests move from the queue to the line to an instance.
 
-import { button, enable, h, refill, setText } from "./dom.js";
+import { button, enable, h, refill, segmented, setText } from "./dom.js";
 import { countOf, formatNumber } from "./format.js";
 
 const MOST_TOKENS = 32; // in one place; the rest are counted
 const MOST_SLOTS = 16;
+const OUTPUT_LENGTHS = { short: 2, long: 6 };
+
+/** The choice of static or continuous batching, which shows only for streams. */
+export function batchingKind(onEdit) {
+  const kinds = [
+    ["static", "Static batching"],
+    ["continuous", "Continuous batching"],
+  ];
+  const choice = segmented("Kind of batching", kinds, () => onEdit({ batching: choice.value }));
+  const element = h(".wb-row", {}, choice);
+  return {
+    element,
+    set({ batching }) {
+      element.hidden = !batching;
+      choice.value = batching;
+    },
+  };
+}
 
 /** `update(lesson)` takes what `Lesson.describe` gives. Its buttons call the action `move`. */
 export function stepperView(panel, messages) {
@@ -56,14 +74,23 @@ function stepperButtons(panel, messages) {
   const senders = [1, 3].map((count) =>
     button(`Send ${count}`, () => move("send", { count }), { repeats: true }),
   );
+  const streams = Object.entries(OUTPUT_LENGTHS).map(([name, output_length]) =>
+    button(`Send ${name} (${output_length})`, () => move("send", { output_length }), {
+      repeats: true,
+      title: `A request that gets ${output_length} responses, one in each iteration`,
+    }),
+  );
+  const sending = [senders, streams, odd];
   return {
-    element: h(".wb-row", {}, senders, odd, wait, next, h("span.wb-grow"), back, restart),
+    element: h(".wb-row", {}, sending, wait, next, h("span.wb-grow"), back, restart),
     update({ settings, shapes, next_ms, moves }) {
       // A round part of the delay, so that a second request can arrive while the first waits.
       const delay = settings.max_queue_delay_microseconds;
       pause = delay ? 10 ** Math.floor(Math.log10(delay / 2)) / 1000 : 1;
       setText(wait, `Wait ${clockTime(pause)}`);
-      odd.hidden = !shapes;
+      odd.hidden = !shapes || Boolean(settings.batching);
+      for (const each of senders) each.hidden = Boolean(settings.batching);
+      for (const each of streams) each.hidden = !settings.batching;
       enable(next, next_ms !== null);
       for (const each of [back, restart]) enable(each, moves > 0);
     },
@@ -95,13 +122,19 @@ function stagePlaces(lesson) {
     place(
       "Answered",
       answered ? `${answered} in all, mean ${formatNumber(mean_ms)} ms` : "and how long each took",
-      h(".wb-tokens", {}, lesson.answers.map(answerToken)),
+      h(".wb-tokens", {}, lesson.answers.map((answer) => answerToken(answer, lesson.first_ms))),
     ),
   ];
 }
 
-function requestToken({ number, shape = 1 }) {
-  return h("span.wb-request", { "data-request": number, "data-odd": shape !== 1 }, number);
+function requestToken({ number, shape = 1, responses, output_length: length }) {
+  const attributes = { "data-request": number, "data-odd": shape !== 1 };
+  const token = h("span.wb-request", attributes, number);
+  if (!length) return token;
+  const done = responses === length;
+  // Its answer has left, so this only marks the place that a static batch keeps idle.
+  if (done) return h(".wb-answer", {}, h("span.wb-slot.wb-kept"), h("span", {}, "idle"));
+  return h(".wb-answer", {}, token, h("span", {}, `${responses} of ${length}`));
 }
 
 function requestTokens(requests, slots = 0) {
@@ -115,8 +148,10 @@ function requestTokens(requests, slots = 0) {
   );
 }
 
-function answerToken([number, ms]) {
-  return h(".wb-answer", {}, requestToken({ number }), h("span", {}, `${formatNumber(ms)} ms`));
+function answerToken([number, ms], firsts) {
+  const first = firsts && h("span.wb-muted", {}, `first ${formatNumber(firsts[number])}`);
+  const latency = h("span", {}, `${formatNumber(ms)} ms`);
+  return h(".wb-answer", {}, requestToken({ number }), latency, first);
 }
 
 /** How much of the delay the oldest request has used up. */

@@ -50,7 +50,7 @@ function tuningOutcome(search, apply) {
   const cells = (tag, row) => row.map((cell) => h(tag, {}, cell));
   const body = rows.map((row) => h("tr", { "data-role": row[0] }, cells("td", row)));
   const action = applied
-    ? h("span.wb-badge.wb-good", { title: applied }, "Applied")
+    ? h("span.wb-badge.wb-good", {}, "Applied")
     : button("Apply the winner", apply, { kind: "primary" });
   const offer = h(
     ".wb-card.wb-stack.wb-offer",
@@ -67,6 +67,7 @@ function tuningOutcome(search, apply) {
 }
 
 function changedLine(line) {
+  if (line.startsWith("+++ ")) return h("strong", {}, `${line.slice(4)}\n`);
   const hunk = line.match(/^@@ .* \+(\d+)/);
   if (hunk) return h(".wb-muted", {}, `Line ${hunk[1]}`);
   return h({ "+": ".wb-good", "-": ".wb-error" }[line[0]] ?? "div", {}, line);
