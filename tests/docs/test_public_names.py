@@ -59,13 +59,16 @@ MEMBERS = {
     "_models.doctor.report:Applied": "file title diff",
     "_models.doctor.report:Report": "ok findings changes fix",
     "_lab.explanation:Explanation": "",
-    "_lab.explanation:Insight": "kind title text advice",
+    "_lab.explanation:Insight": "kind title text advice step",
     "_lab.load.jobs:Benchmark": f"{JOB} progress stage runs",
     "_lab.load.jobs:Load": f"{JOB} windows",
     "_lab.recording:Recording": """model simulated requests batches timeline explain save
-        to_perfetto""",
+        to_perfetto steps""",
     "_lab.run:Run": f"""{FIGURES} name send_times finish_times kept_up timeline explain save
-        responses responses_per_second first_response_ms between_responses_ms""",
+        responses responses_per_second first_response_ms between_responses_ms steps""",
+    "_lab.steps:Steps": "",
+    "_lab.steps:StepFigures": """name model queue_ms compute_ms mean_batch_size busy calls after
+        caller""",
     "_lab.run:Runs": "to_csv plot save",
     "_lab.run:Settings": "model version traffic protocol binary batch_size batching",
     "_lab.simulation.costs:CostCurve": """ms slowdown measured best_batch_size best_gain simulate

@@ -68,7 +68,8 @@ def with_steps(window: TraceWindow, own: list[Insight]) -> list[Insight]:
     limit = _innermost(limit, loads)
     others = [load for load in notable if load is not limit]
     causes = [cause for load in (limit, *others) for cause in load.causes()]
-    found = [_limit(limit, loads, window), *causes]
+    first = _limit(limit, loads, window)
+    found = [first, *(replace(c, advice="") if c.advice in first.advice else c for c in causes)]
     in_steps = sum(load.time for load in loads)
     path = _path(window, times, in_steps)
     if window.recording._is_ensemble:

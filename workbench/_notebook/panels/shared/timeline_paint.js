@@ -212,11 +212,14 @@ function paintBars(scene, batch) {
     part(ink.reply, ended, x(requests.replied[request]) - ended);
     part(ink.compute, started, length);
     for (const call of criticalPath(data, batch)) {
-      part(ink.queue, x(call.queued), x(call.started) - x(call.queued));
+      const [from, width] = [x(call.queued), x(call.started) - x(call.queued)];
+      context.clearRect(from, y, width, thickness); // or a faded bar would mix the two colours
+      part(ink.queue, from, width);
       if (thickness < 11 || call.step.caller) continue;
       const label = { align: "center", within: x(call.ended) - x(call.started) - 4 };
       const middle = x((call.started + call.ended) / 2);
-      write(scene, call.step.name, middle, y + thickness / 2 + 0.5, ink.onSeries, label);
+      const color = context.globalAlpha < 1 ? ink.text : ink.onSeries;
+      write(scene, call.step.name, middle, y + thickness / 2 + 0.5, color, label);
     }
   });
 }
