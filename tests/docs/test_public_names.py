@@ -63,7 +63,7 @@ MEMBERS = {
     "_lab.load.jobs:Benchmark": f"{JOB} progress stage runs",
     "_lab.load.jobs:Load": f"{JOB} windows",
     "_lab.recording:Recording": """model simulated requests batches timeline explain save
-        to_perfetto steps""",
+        responses places to_perfetto steps""",
     "_lab.run:Run": f"""{FIGURES} name send_times finish_times kept_up timeline explain save
         responses responses_per_second first_response_ms between_responses_ms steps""",
     "_lab.steps:Steps": "",

@@ -91,17 +91,27 @@ def explain(recording: Recording) -> Explanation:
         text = f"{recording.model} has answered no request yet. Send some, such as by start_load()."
         return Explanation(text, [])
     window = TraceWindow(recording)
-    insights = [insight for _, insight in weighed_insights(window)]
+    weighed, breakdown, count = weighed_insights(window), _breakdown(window), window.count
+    if recording._streams:
+        from workbench._lab import stream_explanation
+
+        streams = stream_explanation.StreamWindow(window)
+        if not (count := streams.count):
+            text = f"No stream to {recording.model} has run to its end yet. Wait for one to finish."
+            return Explanation(text, [])
+        breakdown = stream_explanation.stream_breakdown(streams)
+        if count >= _FEWEST_REQUESTS:
+            weighed += stream_explanation.weighed_stream_insights(streams)
+    insights = [insight for _, insight in sorted(weighed, key=lambda each: -each[0])]
     if recording._pipeline:
         from workbench._lab.step_explanation import with_steps
 
         insights = with_steps(window, insights)
-    if not (recording._is_ensemble and insights):
-        insights.append(_breakdown(window))
+    if recording._streams or not (recording._is_ensemble and insights):
+        insights.append(breakdown)
     noun = "simulated request" if recording.simulated else "request"
     scope = (
-        f"From the last {counted(window.count, noun)} to {recording.model}, "
-        f"over {duration(window.span)}."
+        f"From the last {counted(count, noun)} to {recording.model}, over {duration(window.span)}."
     )
     return Explanation(scope, insights)
 
@@ -110,7 +120,9 @@ def weighed_insights(window: TraceWindow) -> list[tuple[float, Insight]]:
     """What the rules find in one model's batches, heaviest first."""
     if window.count < _FEWEST_REQUESTS or window.recording._is_ensemble:
         return []
-    return sorted((found for rule in _RULES if (found := rule(window))), key=lambda each: -each[0])
+    # The other rules take a batch's time for the whole of its requests' work.
+    rules = (_waiting_in_vain, _unequal_shapes) if window.recording._streams else _RULES
+    return sorted((found for rule in rules if (found := rule(window))), key=lambda each: -each[0])
 
 
 def _breakdown(window: TraceWindow) -> Insight:

@@ -98,6 +98,55 @@ class Calls(NamedTuple):
         return cls(*_columns(rows, len(cls._fields)))
 
 
+class Turns(NamedTuple):
+    """Two more columns for `Requests`, where a request has a row for each batch that it ran in."""
+
+    request: Column  # an index into the spans
+    slot: Column  # its place on the instance, under sequence batching
+
+
+class Spans(NamedTuple):
+    """One int64 column for each field, with a row for each request however many batches it took."""
+
+    received: Column
+    queued: Column
+    started: Column  # its first batch, which may be from before the recording
+    ended: Column  # 0 if it failed, was cancelled or was still running
+
+
+class Responses(NamedTuple):
+    """One int64 column for each field. Each request's responses are in order."""
+
+    request: Column  # an index into the spans
+    at: Column  # the model sent it
+
+
+class Streams(NamedTuple):
+    """What a recording also holds for a decoupled or an iterative model."""
+
+    turns: Turns
+    spans: Spans
+    responses: Responses
+
+    def first_and_last(self) -> tuple[Column, Column]:
+        """The times of each request's first and last responses, or its end if it had none."""
+        first, last = self.spans.ended.copy(), self.spans.ended.copy()
+        request, at = self.responses
+        for times, order in ((first, 1), (last, -1)):
+            answered, index = np.unique(request[::order], return_index=True)
+            times[answered] = at[::order][index]
+        return first, last
+
+    def _of_rows(self, kept: NDArray[np.bool_]) -> "Streams":
+        used, request = np.unique(self.turns.request[kept], return_inverse=True)
+        own = np.isin(self.responses.request, used)
+        return Streams(
+            Turns(request, self.turns.slot[kept]),
+            Spans(*(column[used] for column in self.spans)),
+            Responses(np.searchsorted(used, self.responses.request[own]), self.responses.at[own]),
+        )
+
+
 @dataclass(frozen=True)
 class Pipeline:
     """The steps behind an ensemble's requests, or behind a Python model's calls to others."""
@@ -162,6 +211,7 @@ class Recording(ShownAsTable):
         simulated: bool = False,
         pipeline: Pipeline | None = None,
         formed_in: Column | None = None,
+        streams: Streams | None = None,
     ) -> None:
         """Keep the columns as they are. Rows may come in any order, but `periods` must be sorted.
 
@@ -178,6 +228,7 @@ class Recording(ShownAsTable):
         self._backend = backend
         self._encoding = encoding
         self._pipeline = pipeline
+        self._streams = streams
         if formed_in is None:
             later = [period.since for period in self._periods[1:]]
             formed_in = np.searchsorted(later, batches.assigned, "right")
@@ -185,20 +236,58 @@ class Recording(ShownAsTable):
 
     def __len__(self) -> int:
         """The number of requests."""
-        return len(self._requests.batch)
+        return len(self._streams.spans.ended if self._streams else self._requests.batch)
 
     @property
     def requests(self) -> dict[str, Array]:
         """A dict of columns with a row for each request, as `pandas.DataFrame` takes it.
 
         They are received_ms, queued_ms and replied_ms, counted from the first arrival, then rows,
-        priority and batch, which is a row number in `batches`.
+        priority and batch, which is a row number in `batches`. For a stream, batch is its first
+        here, and replied_ms is its last response, or NaN if it did not run to its end.
         """
-        requests = self._requests
+        requests = self._whole_requests
+        times = self._in_ms(requests, "received", "queued", "replied")
+        if self._streams:
+            times["replied_ms"][self._streams.spans.ended == 0] = np.nan
+        return times | {n: getattr(requests, n).copy() for n in ("rows", "priority", "batch")}
+
+    @property
+    def responses(self) -> dict[str, Array]:
+        """A dict of columns with a row for each response: request and at_ms.
+
+        request is a row number in `requests`. A model that does not stream gives each one response.
+        """
+        alone = Responses(np.arange(len(self)), self._requests.replied)
+        responses = self._streams.responses if self._streams else alone
+        return {"request": responses.request.copy(), **self._in_ms(responses, "at")}
+
+    @property
+    def places(self) -> dict[str, Array]:
+        """A dict of columns with a row for each request in each batch: request, batch and slot.
+
+        The first two are row numbers in `requests` and `batches`. An iterative model has a request
+        in many batches. slot is its place on the instance under sequence batching, and otherwise 0.
+        """
+        alone = Turns(np.arange(len(self)), np.zeros(len(self), np.int64))
+        request, slot = self._streams.turns if self._streams else alone
         return {
-            **self._in_ms(requests, "received", "queued", "replied"),
-            **{name: getattr(requests, name).copy() for name in ("rows", "priority", "batch")},
+            "request": request.copy(),
+            "batch": self._requests.batch.copy(),
+            "slot": slot.copy(),
         }
+
+    @cached_property
+    def _whole_requests(self) -> Requests:
+        """One row for each request, from its arrival to its last response."""
+        if not self._streams:
+            return self._requests
+        turns, spans, _ = self._streams
+        by_time = np.argsort(self._batches.started[self._requests.batch], kind="stable")
+        rows = by_time[np.unique(turns.request[by_time], return_index=True)[1]]
+        return Requests(*(column[rows] for column in self._requests))._replace(
+            received=spans.received, queued=spans.queued, replied=self._streams.first_and_last()[1]
+        )
 
     @property
     def batches(self) -> dict[str, Array]:
@@ -245,13 +334,13 @@ class Recording(ShownAsTable):
 
     @property
     def _origin(self) -> int:
-        return int(self._requests.received.min()) if len(self) else 0
+        return int(self._whole_requests.received.min()) if len(self) else 0
 
     @cached_property
     def _is_ensemble(self) -> bool:
         return bool((self._batches.reason[-1:] == REASON_CODES[ENSEMBLE]).any())
 
-    def _in_ms(self, columns: Requests | Batches, *names: str) -> dict[str, Array]:
+    def _in_ms(self, columns: Requests | Batches | Responses, *names: str) -> dict[str, Array]:
         return {f"{name}_ms": (getattr(columns, name) - self._origin) / 1e6 for name in names}
 
     def _excerpt(self, first: int, count: int) -> "Recording":
@@ -270,6 +359,7 @@ class Recording(ShownAsTable):
             simulated=self.simulated,
             pipeline=self._pipeline and self._pipeline._behind(rows),
             formed_in=self._formed_in[rows],
+            streams=self._streams and self._streams._of_rows(kept),
         )
 
     def _in_batches(self, rows: slice) -> NDArray[np.bool_]:

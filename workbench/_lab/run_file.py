@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -29,6 +29,10 @@ from workbench._lab.recording import (
     Pipeline,
     Recording,
     Requests,
+    Responses,
+    Spans,
+    Streams,
+    Turns,
 )
 from workbench._lab.run import BATCHING_KEYS, LATENCY_KEYS, Run, Runs, ServerSide, Settings
 from workbench._lab.steps import StepFigures, Steps
@@ -180,7 +184,10 @@ class _Writer:
         self._table(f"{folder}requests", recording._requests)
         self._table(f"{folder}batches", recording._batches)
         self._column(f"{folder}batches/period", recording._formed_in, _INTEGERS)
+        for name, table in (recording._streams._asdict() if recording._streams else {}).items():
+            self._table(f"{folder}{name}", table)
         return {
+            "streams": bool(recording._streams),
             "model": recording.model,
             "simulated": recording.simulated,
             "backend": recording._backend,
@@ -200,7 +207,7 @@ class _Writer:
             "members": [self.recording(each, f"{folder}members/{n}/") for n, each in members],
         }
 
-    def _table(self, folder: str, columns: Requests | Batches | Calls) -> None:
+    def _table(self, folder: str, columns: NamedTuple) -> None:
         for name, values in columns._asdict().items():
             self._column(f"{folder}/{name}", values, _INTEGERS)
 
@@ -292,7 +299,17 @@ class _Reader:
             simulated=bool(data["simulated"]),
             pipeline=self._pipeline(pipeline, folder, len(batches.rows)) if pipeline else None,
             formed_in=formed_in,
+            streams=self._streams(folder, len(requests.batch)) if data.get("streams") else None,
         )
+
+    def _streams(self, folder: str, rows: int) -> Streams:
+        turns = Turns(*self._table(f"{folder}turns", Turns._fields))
+        spans = Spans(*self._table(f"{folder}spans", Spans._fields))
+        responses = Responses(*self._table(f"{folder}responses", Responses._fields))
+        every = np.array_equal(np.unique(turns.request), np.arange(len(spans.ended)))
+        _require(every and len(turns.request) == rows, "its streams do not fit its requests")
+        _require_within("stream", responses.request, len(spans.ended))
+        return Streams(turns, spans, responses)
 
     def _pipeline(self, data: Json, folder: str, batches: int) -> Pipeline:
         members = {
@@ -307,7 +324,7 @@ class _Reader:
             own, member = calls.step == number, members[step.model]
             _require(batches_of.keys() >= {*step.after}, "its steps are out of order")
             _require_within("batch", calls.batch[own], batches_of[step.caller])
-            _require_within("request", calls.request[own], len(member))
+            _require_within("request", calls.request[own], len(member._requests.batch))
             batches_of[step.name] = len(member._batches.rows)
         return Pipeline(steps, members, calls)
 

@@ -287,4 +287,4 @@ def test_an_unbatched_function_takes_the_shapes_and_the_load_that_a_batched_one_
     assert model.infer([[1], [3]])["output"].tolist() == [[-1], [1]]
     assert list(model.cost_curve().ms) == [1]
     (run,) = model.benchmark(1, seconds=0.2).result()
-    assert any("was sent with size 1" in notice for notice in run.notices)
+    assert any("were made up: 'x' as [1," in notice for notice in run.notices)
