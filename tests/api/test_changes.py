@@ -76,14 +76,14 @@ def add_sub(tmp_path_factory):
         ('"INPUT0"', '"INPUT_0"', 10),
         ('"OUTPUT1"', '"DIFFERENCE"', 29),
         ('"OUTPUT0"\n    data_type: TYPE_INT32', '"OUTPUT0"\n    data_type: TYPE_FP32', 25),
-        ("dims: [ 16 ]", "dims: [ -1, 16 ]", None),
+        ("dims: [ 16 ]", "dims: [ -1, 16 ]", 12),
     ],
 )
 def test_tensors_that_the_code_does_not_have_are_stopped(add_sub, old, new, line):
     text, statistics = add_sub.config_text, add_sub.statistics()
     with pytest.raises(wb.WorkbenchError, match=r"(?s)trial request failed.*force=True") as caught:
         add_sub.apply(text.replace(old, new, 1))
-    assert caught.value.findings[0].line in ([line] if line else [12, 26])
+    assert caught.value.findings[0].line == line
     assert add_sub.config_text == text
     assert add_sub.statistics() == statistics
     assert not add_sub.logs().failures

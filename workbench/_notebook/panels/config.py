@@ -9,7 +9,6 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from workbench._api.change import Change
 from workbench._base.display import Table
 from workbench._base.errors import WorkbenchError
 from workbench._models.doctor.editor import DraftDoctor
@@ -20,6 +19,7 @@ from workbench._server import BreakingChangeError
 
 if TYPE_CHECKING:
     from workbench._api import Model
+    from workbench._api.change import Change
 
 
 class ConfigPanel(ModelPanel):
@@ -93,7 +93,7 @@ class ConfigPanel(ModelPanel):
     def _on_restore(self, revision: int | None, force: bool) -> State:
         return self._outcome(partial(self._model.restore, revision, force=force))
 
-    def _outcome(self, make_change: Callable[[], Change]) -> State:
+    def _outcome(self, make_change: Callable[[], "Change"]) -> State:
         served = self._model._core.served_text(self._model.name)
         try:
             change = make_change()

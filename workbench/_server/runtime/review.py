@@ -65,10 +65,8 @@ def review(runtime: "Runtime", entry: ModelEntry, plans: list[Plan]) -> Review:
     try:
         for plan in plans:
             if _needs_trial(plan, bool(changes), is_new=plan.source.version not in served):
-                for fault in _new_faults(runtime, entry, old, plan):
-                    cause = f" ({told[0]})" if told and not fault.field else ""
-                    message = f"a trial request failed{cause}: {fault.message}"
-                    result.own_failures.append(error(message, fault.field or blamed))
+                faults = _new_faults(runtime, entry, old, plan)
+                result.own_failures += [_finding_of(fault, changes) for fault in faults]
     except InconclusiveError as cause:
         result.notes.append(f"The change was not tried on a request, because {cause}.")
     result.own_failures = list(dict.fromkeys(result.own_failures))
@@ -135,6 +133,15 @@ def _needs_trial(plan: Plan, tensors_changed: bool, is_new: bool) -> bool:
         return tensors_changed or is_new
     # A new function or module has just been run on its example.
     return plan.source.config.backend in ("function", "pytorch") and tensors_changed and not is_new
+
+
+def _finding_of(fault: Fault, changes: list[tuple[str, str]]) -> Finding:
+    """At the fault's own tensor if that was edited, and otherwise at the first that was."""
+    edited = {path.partition(".")[0] for path, _ in changes}
+    if not changes or fault.field.partition(".")[0] in edited:
+        return error(f"a trial request failed: {fault.message}", fault.field)
+    path, told = changes[0]
+    return error(f"a trial request failed{f' ({told})' * bool(told)}: {fault.message}", path)
 
 
 def _new_faults(runtime: "Runtime", entry: ModelEntry, old: Plan, new: Plan) -> list[Fault]:
