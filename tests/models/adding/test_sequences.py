@@ -111,6 +111,18 @@ def test_only_a_length_that_the_module_lets_vary_is_free(server, torch, file_for
     assert shapes(model, "inputs") == {"INPUT__0": [-1, 6]}
 
 
+def test_a_check_of_a_fixed_size_does_not_make_the_test_batches_that_large(server, torch):
+    rows = []
+
+    def forward(pixels):
+        assert pixels.shape[1] == 224
+        rows.append(int(pixels.shape[0]))
+        return pixels * 2
+
+    server.add("picture", traced(torch, forward), example=torch.rand(1, 224))
+    assert max(rows) == 32
+
+
 def test_onnx_keeps_the_names_and_the_free_axes_of_an_existing_config(server, torch):
     network, pictures = torch.nn.Conv2d(1, 2, 3), np.ones((2, 1, 9, 7), np.float32)
     model = server.add("filter", network, example=torch.zeros(1, 1, 5, 5))

@@ -29,7 +29,7 @@ _Value = TypeVar("_Value")
 _Axes: TypeAlias = dict[str, list[int]]  # those of each input that are free, beside the first
 # A trace is also tried at these sizes, as it may have kept a size that Python read.
 _LENGTHS, _ROWS = (1, 2, 70, 300), (2, 32)
-_MAX_LENGTH, _MAX_ROWS = 2048, 256
+_SHORT, _MAX_LENGTH, _MAX_ROWS = 8, 2048, 256
 _OTHER_WAYS = "add what torch.export.export gives, or serve it as a function"
 
 
@@ -56,8 +56,9 @@ class TorchModuleImporter(ModelImporter):
             if not array.size or not array.ndim or array.dtype.kind not in "biuf":
                 raise LoadError(f"the example's '{name}' must hold numbers, batch axis first")
         self._outputs = self._run(self._example)  # a wrong example shows before anything is written
+        self._rows = len(next(iter(self._example.values())))
         self._free = self._sequence_axes()
-        self._thresholds: set[int] | None = None  # None unless it is traced
+        self._comparisons: set[tuple[int, int]] | None = None  # None unless it is traced
 
     def _prepared(self, module: Any) -> Any:
         return module
@@ -141,7 +142,7 @@ class TorchModuleImporter(ModelImporter):
                 f"{why}, and a trace disagrees with the live one on other inputs, since its Python "
                 f"code reads their values ({choices.readers[0]}); {fix}"
             )
-        self._thresholds = choices.thresholds
+        self._comparisons = choices.comparisons
 
     def _export_onnx(self, tensors: dict[str, Any], source: ModelSource) -> None:
         import torch
@@ -214,16 +215,10 @@ class TorchModuleImporter(ModelImporter):
     def test_inputs(self, config: ModelConfig) -> list[Tensors]:
         free, specs = self._free_in(config), Contract(config).inputs.values()
         takes_rows = all(spec.model_shape[:1] == (-1,) for spec in specs)
-        others: list[tuple[int, int | None]] = [*self._other_lengths(free)]
-        if self._thresholds is not None:
-            near = {each + step for each in self._thresholds for step in (-1, 0, 1)}
-            lengths = {*_LENGTHS, *(n for n in near if 0 < n <= _MAX_LENGTH)} if free else ()
-            others += [(1, length) for length in sorted(lengths)]
-            others += [(n, None) for n in sorted({*_ROWS, *near}) if 0 < n <= _MAX_ROWS]
         batches = [self._example, *map(self._batch, batch_sizes() if config.max_batch_size else ())]
+        others = [*self._other_lengths(free), *self._sizes_for_trace(free)]
         if not takes_rows:
-            rows = len(next(iter(self._example.values())))
-            others = [(rows, length) for _, length in others if length]
+            others = [(self._rows, length) for _, length in others if length]
         batches += self._accepted(others, free)
         return [_as_configured(config, "input", each) for each in batches]
 
@@ -236,6 +231,24 @@ class TorchModuleImporter(ModelImporter):
         """Rows and lengths around the example's."""
         sizes = [self._example[name].shape[axis] for name in free for axis in free[name]]
         return [(3, length) for n in sizes[:1] for length in ((n + 1) // 2, n - 1, n + 1, 2 * n)]
+
+    def _sizes_for_trace(self, free: _Axes) -> list[tuple[int, int | None]]:
+        """Rows and lengths that reach the branches which the example did not take."""
+        if self._comparisons is None:
+            return []
+        own = {self._example[name].shape[axis] for name in free for axis in free[name]}
+        rows, lengths = set(_ROWS), set(_LENGTHS if free else ())
+        for size, number in self._comparisons:
+            near = (number - 1, number, number + 1)
+            if size == self._rows:
+                rows.update(n for n in near if 0 < n <= _MAX_ROWS)
+            if free and (size in own or size != number):  # or else a fixed size was checked
+                lengths.update(n for n in near if 0 < n <= _MAX_LENGTH)
+        # Many rows of a long example can take gigabytes.
+        short = (
+            _SHORT if own and min(own) > _SHORT and self._accepted([(1, _SHORT)], free) else None
+        )
+        return [*((1, n) for n in sorted(lengths)), *((n, short) for n in sorted(rows))]
 
     def _accepted(self, sizes: Sequence[tuple[int, int | None]], free: _Axes) -> list[Tensors]:
         """A batch for each number of rows and length that the live module takes."""

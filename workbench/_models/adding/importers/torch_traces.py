@@ -12,7 +12,8 @@ _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 @dataclass
 class Choices:
     readers: list[str] = field(default_factory=list)  # the methods that read the inputs' values
-    thresholds: set[int] = field(default_factory=set)  # the numbers that sizes are compared with
+    # Each size that was compared with a number, and that number.
+    comparisons: set[tuple[int, int]] = field(default_factory=set)
 
 
 def choices_in(module: Any, tensors: tuple[Any, ...]) -> Choices:
@@ -34,8 +35,10 @@ def choices_in(module: Any, tensors: tuple[Any, ...]) -> Choices:
             name, given = getattr(function, "__name__", ""), tree_leaves((args, kwargs))
             result = function(*args, **(kwargs or {}))
             if not any(id(each) in from_input for each in given):
-                if name.strip("_") in _COMPARISONS:
-                    choices.thresholds.update(each for each in given if type(each) is int)
+                if name.strip("_") in _COMPARISONS and len(args) == 2:
+                    size, number = args
+                    if type(number) is int and size.dtype == torch.int64 and not size.ndim:
+                        choices.comparisons.add((int(size), number))
             elif name in readers:
                 choices.readers.append(name)
             elif name not in _SHAPE_READERS and not isinstance(result, torch.Size):
