@@ -265,9 +265,10 @@ def advice_on_shapes(recording: Recording) -> str:
         )
     model = f"server[{recording.model!r}]"
     return (
-        f"Pad the requests: {model}.pad() pads each batch to its longest, and pad(to=...) to one "
-        "length. Both check that the answers stay the same. Padding to a few lengths barely "
-        "helps, because a batch closes at the first change of shape."
+        f"Pad the requests: {model}.pad() serves a step that pads each batch to its longest, or "
+        "with to=... to one length. It checks that the answers stay the same. Use it in this "
+        "model's place. Padding to a few lengths barely helps, because a batch closes at the "
+        "first change of shape."
     )
 
 

@@ -172,7 +172,7 @@ class Run(ShownAsTable):
         total = sum(self.batch_sizes.values())
         rows = figure_rows(self, "".join(f"; {n / total:.0%} of size {k}" for k, n in commonest))
         rows += self.steps._rows()
-        if self.settings.batching:
+        if _has_batcher(self.settings):
             rows.append(("Config", describe_batching(self.settings.batching)))
         title = f"{_title(self.settings)}, {with_marks(self.settings.traffic, self.marks)}"
         title = f"{self.name}: {title}" if self.name else title
@@ -221,7 +221,8 @@ class Runs(TableOf[Run]):
                 figure(run.throughput),
                 *(figure(run.latency_ms[key]) for key in ("mean", "p50", "p95", "p99")),
                 *_stream_cells(run) * streams,
-                *map(figure, (run.queue_ms, run.compute_ms, run.mean_batch_size)),
+                *map(figure, (run.queue_ms, run.compute_ms)),
+                mean_batch_cell(run),
                 f"{run.errors:,}",
                 *[", ".join(run.marks)] * marked,
             )
@@ -296,8 +297,25 @@ def figure_rows(result: "Run | Prediction", batch_shares: str = "") -> list[tupl
     if result.mean_batch_size is not None:
         times = f"queue {figure(result.queue_ms)}, compute {figure(result.compute_ms)}"
         rows.append(("In the server, ms", times))
-        rows.append(("Batches", f"mean size {figure(result.mean_batch_size)}{batch_shares}"))
+        if not _batches_in_steps(result):
+            rows.append(("Batches", f"mean size {figure(result.mean_batch_size)}{batch_shares}"))
     return rows
+
+
+def mean_batch_cell(result: "Run | Prediction") -> str:
+    """An ensemble forms no batches itself, so it shows those of its steps, in order."""
+    steps = result.steps.values() if _batches_in_steps(result) else [result]
+    return ", ".join(figure(each.mean_batch_size) for each in steps)
+
+
+def _batches_in_steps(result: "Run | Prediction") -> bool:
+    recording = result.recording
+    return bool(result.steps) and (recording is None or recording._is_ensemble)
+
+
+def _has_batcher(settings: Settings) -> bool:
+    """False for an ensemble, which has no instances, and if the server hides its configs."""
+    return bool(settings.batching.get("instance_count"))
 
 
 def describe_batching(batching: dict[str, Any]) -> str:
@@ -428,8 +446,9 @@ def _identity(run: Run) -> tuple[object, ...]:
 
 
 def _default_name(run: Run) -> str:
-    if not (batching := run.settings.batching):
+    if not _has_batcher(run.settings):
         return run.settings.model
+    batching = run.settings.batching
     delay, count = batching["max_queue_delay_microseconds"], batching["instance_count"]
     parts = ["no batching"]
     if delay is not None:

@@ -105,17 +105,17 @@ def _limit(load: _Load, loads: list[_Load], window: TraceWindow) -> Insight:
         text += f" The busiest other step was {busiest.name}, at {busiest.steps[0].busy:.0%}."
     advice = f"In {step.model}: {_remedy(load)}"
     if step.caller or not window.recording._is_ensemble:
-        caller = step.caller or window.recording.model
-        text += f" An instance of {caller} does nothing else while it waits for that call."
-        if not load.saturated and _queues(caller, loads, window):
-            advice += f" Requests also queue for {caller}, so give it more instances."
+        name = step.caller or window.recording.model
+        caller = {s.name: each.window for each in loads for s in each.steps}.get(name, window)
+        if caller.busy >= SATURATED and caller.queue >= 0.25 * caller.latency:
+            text += (
+                f" Requests also queued {duration(caller.queue)} for {name}, whose instances do "
+                "nothing else while they wait for this call."
+            )
+            # A caller that batches would only make smaller batches with more instances.
+            if not load.saturated and caller.sizes.mean() < 2:
+                advice += f" In {name}: Add instances, so that more calls are under way at once."
     return Insight("limiting_step", f"{load.name} limits the pipeline", text, advice, load.name)
-
-
-def _queues(caller: str, loads: list[_Load], window: TraceWindow) -> bool:
-    names = {step.name: load.window for load in loads for step in load.steps}
-    own = names.get(caller, window)
-    return own.busy >= SATURATED and own.queue >= 0.25 * own.latency
 
 
 def _remedy(load: _Load) -> str:

@@ -68,11 +68,11 @@ def trace_columns(
         requests = (request for record in own for request in record.requests)
         request_rows |= {id(request): row for row, request in enumerate(requests)}
     calls: list[int] = []
-    for number, step in enumerate(tree.steps.values()):
+    steps = tree.called_by("")
+    for number, step in enumerate(steps):
         rows = batch_rows[tree.steps[step.caller].model if step.caller else None]
         for batch, call in zip(*tree.calls[step.name], strict=True):
             calls += (number, rows[batch], request_rows[id(call.request)])
-    steps = list(tree.steps.values())
     return replace(columns, steps=steps, members=members, calls=_table(calls, 3))
 
 
@@ -109,6 +109,11 @@ class _CallTree:
                     callers[name][call.batch] = None
         for name, own in callers.items():
             self.follow(list(own), name)
+
+    def called_by(self, caller: str) -> list[PipelineStep]:
+        """Its steps, each followed by those that it calls."""
+        own = [step for step in self.steps.values() if step.caller == caller]
+        return [each for step in own for each in (step, *self.called_by(step.name))]
 
     def _add(self, call: Call, prefix: str, caller: str) -> PipelineStep:
         outer, nested, _ = call.step.partition("/")

@@ -16,7 +16,7 @@ from workbench._lab.figures import OVERLOADED, UNSETTLED, figure, with_marks
 from workbench._lab.load.runner import checked_seconds
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording
-from workbench._lab.run import Run, figure_rows
+from workbench._lab.run import Run, figure_rows, mean_batch_cell
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.outcome import Costs, Outcome, settled_outcome
@@ -186,10 +186,7 @@ class Predictions(TableOf[Prediction]):
             "Mean ms": lambda each: figure(each.latency_ms["mean"]),
             "p50 ms": lambda each: figure(each.latency_ms["p50"]),
             "p99 ms": lambda each: figure(each.latency_ms["p99"]),
-            "Mean batch": lambda each: (
-                ", ".join(figure(step.mean_batch_size) for step in each.steps.values())
-                or figure(each.mean_batch_size)
-            ),
+            "Mean batch": mean_batch_cell,
         }
         if any(each.first_response_ms for each in self):
             del columns["p50 ms"]

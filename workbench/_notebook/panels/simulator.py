@@ -7,17 +7,10 @@ from functools import partial
 from time import perf_counter_ns
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from workbench._base.display import Table
 from workbench._base.errors import CancelledError, RequestError, WorkbenchError
 from workbench._lab.recording import (
-    Batches,
-    Calls,
-    Column,
-    Pipeline,
     Recording,
-    Requests,
     recording_from_trace,
 )
 from workbench._lab.run import Run
@@ -366,35 +359,4 @@ def _excerpt(recording: Recording, from_start: bool) -> Recording:
     steps = len(recording._pipeline.steps) if recording._pipeline else 1
     wanted = min(count, max(12, count * _DRAWN_REQUESTS // len(recording) // steps))
     first = 0 if from_start else (count - wanted) // 2
-    return _batches_between(recording, first, first + wanted)[0]
-
-
-def _batches_between(recording: Recording, first: int, end: int) -> tuple[Recording, Column]:
-    """Those batches with the steps behind them, and the rows that their requests had."""
-    requests, batches = recording._requests, recording._batches
-    kept = np.flatnonzero((requests.batch >= first) & (requests.batch < end))
-    excerpt = Recording(
-        recording.model,
-        Requests(*(column[kept] for column in requests._replace(batch=requests.batch - first))),
-        Batches(*(column[first:end] for column in batches)),
-        recording._periods,
-        recording._instances,
-        shapes=recording._shapes,
-        simulated=recording.simulated,
-        pipeline=recording._pipeline and _steps_between(recording._pipeline, first, end),
-    )
-    return excerpt, kept
-
-
-def _steps_between(pipeline: Pipeline, first: int, end: int) -> Pipeline:
-    """It leaves out calls from Python code, as the simulator does."""
-    step, batch, request = pipeline.calls
-    direct = np.array([not each.caller for each in pipeline.steps])[step]
-    step, batch, request = (c[direct & (batch >= first) & (batch < end)] for c in pipeline.calls)
-    models, members = np.array([each.model for each in pipeline.steps])[step], {}
-    for name, member in pipeline.members.items():
-        used = member._requests.batch[request[models == name]]
-        span = (used.min(), used.max() + 1) if len(used) else (0, 0)
-        members[name], rows = _batches_between(member, *span)
-        request[models == name] = np.searchsorted(rows, request[models == name])
-    return Pipeline(pipeline.steps, members, Calls(step, batch - first, request))
+    return recording._excerpt(first, wanted)

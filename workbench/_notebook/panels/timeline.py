@@ -85,7 +85,9 @@ class TimelinePanel(ModelPanel):
         last_ns = self._model._core.last_batch_ns(self._model.name, now - _REPLYING_NS)
         if last_ns is None:  # an ensemble's graph is drawn before its first request
             if (recording := self._recording(0))._pipeline and not len(recording):
-                self._picture = _picture_of(recording, 0, self._origin_ns)
+                picture = _picture_of(recording, 0, self._origin_ns)
+                self._serial += picture != self._picture  # the page redraws on a new state
+                self._picture = picture
             return
         was_active, self._active = self._active, now - last_ns < _IDLE_NS
         seen = bool(self._ends) and self._ends[-1][1] == last_ns
