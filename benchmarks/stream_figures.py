@@ -31,6 +31,7 @@ def with_perf_analyzer(server, clients, folder):
     command += ["-i", "grpc", "-u", server.grpc_url, "--async", "--streaming", "-p", "2000"]
     command += ["--concurrency-range", str(clients), "--input-data", data, "--shape", "count:1"]
     command += ["-f", table, "--profile-export-file", profile, "--stability-percentage", "999"]
+    profile.unlink(missing_ok=True)  # it refuses to replace one
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     [row] = csv.DictReader(table.read_text().splitlines())
     requests = json.loads(profile.read_text())["experiments"][0]["requests"]
