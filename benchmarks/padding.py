@@ -53,9 +53,10 @@ def main(rounds, seconds):
         for to, pipeline, predicted in zip(PAD_TO, pipelines, predictions, strict=True):
             pairs = zip(pipeline.runs, pipelines[0].runs, strict=True)
             gain = median(run.throughput / plain.throughput for run, plain in pairs)
+            expected = predicted.throughput / predictions[0].throughput
             print(
                 f"{to!s:9} {median(run.throughput for run in pipeline.runs):10.0f} {gain:5.2f}x "
-                f"{predicted.throughput / predictions[0].throughput:10.2f}x {predicted.padding:9.0%}"
+                f"{expected:10.2f}x {predicted.padding:9.0%}"
             )
 
 

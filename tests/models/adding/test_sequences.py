@@ -62,6 +62,25 @@ def test_a_transformers_model_takes_any_batch_and_length(
         np.testing.assert_allclose(answer, expected[name].detach().numpy(), atol=1e-4)
 
 
+@FORMATS
+@pytest.mark.extra("huggingface", "transformers")
+def test_a_decoder_stays_causal_though_its_example_is_one_token(server, torch, file_format):
+    network = tiny("T5ForConditionalGeneration", d_ff=8, num_decoder_layers=1).eval()
+    example = {"input_ids": IDS, "decoder_input_ids": np.int64([[0]])}
+    model = server.add(f"t5-{file_format}", network, example=example, format=file_format)
+    for decoded in (IDS[:, :1], IDS[:, :4]):
+        expected = network(torch.tensor(IDS), decoder_input_ids=torch.tensor(decoded)).logits
+        answer = model.infer({"input_ids": IDS, "decoder_input_ids": decoded})["logits"]
+        np.testing.assert_allclose(answer, expected.detach().numpy(), atol=1e-4)
+
+
+@FORMATS
+def test_an_example_of_zeros_does_not_hide_what_a_trace_kept(server, torch, file_format):
+    baked = traced(torch, lambda ids: ids.sum(1) / int(ids.shape[1]))
+    with pytest.raises(wb.WorkbenchError, match="disagrees with the live one"):
+        server.add("zeros", baked, example=0 * IDS, format=file_format)
+
+
 @pytest.mark.extra("huggingface", "transformers")
 @pytest.mark.parametrize(
     ("example", "message"),

@@ -85,7 +85,11 @@ class TorchModuleImporter(ModelImporter):
     def write(self, source: ModelSource) -> None:
         import torch
 
-        tensors = {name: torch.tensor(array) for name, array in self._example.items()}
+        example = self._example
+        if any(example[name].shape[1] == 1 for name in self._free):
+            # Attention takes a short cut for one token, such as a decoder's first.
+            example = next(iter(self._accepted([(self._rows, _SHORT)], self._free)), example)
+        tensors = {name: torch.tensor(array) for name, array in example.items()}
         is_onnx = self.filename == "model.onnx"
         with warnings.catch_warnings(action="ignore"), torch.no_grad():  # that it is deprecated
             try:
@@ -268,11 +272,11 @@ class TorchModuleImporter(ModelImporter):
             size = (length or 0) + name.startswith("decoder_")
             shape = [rows, *(size if at in axes else n for at, n in enumerate(array.shape) if at)]
             spec = _spec(name, tuple(shape), array)
-            if role_of(spec) == "positions":
-                array, _ = sample_input(random, spec, shape)
-            elif _is_mask(name, array) and array.ndim == 2 and axes:
+            if _is_mask(name, array) and array.ndim == 2 and axes:
                 # Some rows are padded, to catch a trace that left the mask out.
                 array = np.arange(size) < np.maximum(size - np.arange(rows)[:, None], 1)
+            elif role_of(spec) == "positions" or (axes and (array == array.flat[0]).all()):
+                array, _ = sample_input(random, spec, shape)  # one id, repeated, shows little
             else:
                 array = np.resize(array, shape)
                 if array.dtype.kind == "f":  # an example is often all zeros
