@@ -232,7 +232,7 @@ export function paintBlock(scene, batch, nextX) {
   context.beginPath();
   context.roundRect(from, top, length, blockHeight, Math.min(4, length / 3));
   context.fill();
-  if (blockHeight < 12 || from + length <= scene.left) return;
+  if (blockHeight < 10 || from + length <= scene.left) return;
   // Words stay readable where the shapes behind them are faded.
   const faded = context.globalAlpha < 1;
   context.globalAlpha = 1;

@@ -35,7 +35,7 @@ export function pathStory(data, batch, call) {
     const queue = sum(({ queued, started }) => started - queued);
     const compute = sum(({ started, ended }) => ended - started);
     const name = passed.name + (calls.length > 1 ? ` ×${calls.length}` : "");
-    return [h("strong", {}, name), ` queue ${queue}, compute ${compute}`, h("br")];
+    return [h("strong", {}, name), ` ${queue} + ${compute}`, h("br")];
   });
   return [
     storyPart(
@@ -43,7 +43,7 @@ export function pathStory(data, batch, call) {
       h("strong", {}, formatSpan(to[batch] - from[batch])),
       " in the server",
     ),
-    storyPart("Critical path", steps),
+    storyPart("Critical path: queue + compute", steps),
     storyPart(
       `Its batch in ${step.name}: ${countOf(size, "request")}`,
       h("strong", {}, `${capitalized(label)}. `),

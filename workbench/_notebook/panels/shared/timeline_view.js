@@ -105,7 +105,7 @@ export function timelineView(panel, options = {}) {
       if (batch === null) return;
       const [from, to] = [data.batches.from[batch], data.batches.to[batch]];
       if (from < view.from || to > view.from + view.span) {
-        setView(data.batches.assigned[batch] - view.span / 2);
+        setView(data.batches.assigned[batch] - lead());
       }
       onMove?.();
     },
@@ -119,7 +119,9 @@ export function timelineView(panel, options = {}) {
     },
   };
 
-  const middleBatch = () => batchNear(data, view.from + view.span / 2);
+  // How far into the view a chosen batch leaves. An ensemble's request has its whole way ahead.
+  const lead = () => view.span * (data.ensemble ? 0.15 : 0.5);
+  const middleBatch = () => batchNear(data, view.from + lead());
 
   function centerOfInterest() {
     const left = chosen === null ? NaN : data.batches.assigned[chosen];
