@@ -1,8 +1,8 @@
-"""How far predictions are from measurements: python benchmarks/prediction.py [--seed N]
+"""How far predictions are from measurements: python benchmarks/prediction.py [SUITE] [--seed N]
 
-Settings are drawn at random, and none is one that calibration uses. In each round, each model is
-calibrated afresh, and then each of its settings is predicted and measured. Run it on an idle
-machine; a round takes under three minutes.
+The suites are single models (the default), pipelines and streams. Settings are drawn at random, and
+none is one that calibration uses. In each round, each model is calibrated afresh, and then each of
+its settings is predicted and measured. On an idle machine a round takes under three minutes.
 """
 
 import argparse
@@ -10,7 +10,9 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle, islice, pairwise
 from pathlib import Path
 from statistics import median
@@ -18,16 +20,17 @@ from statistics import median
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import workbench as wb
-from tests.lab.simulation.models import dense_network, sleeper
+from tests.lab.simulation.models import (
+    asking_for,
+    dense_network,
+    ensemble,
+    joiner,
+    sleeper,
+    spinner,
+    streamer,
+)
 from workbench._lab.simulation.measurement_cache import OtherPrograms
 
-MODELS = {
-    "tutorial": lambda folder: dense_network(folder, [784, 128, 10]),
-    "wide": lambda folder: dense_network(folder, [784, 2048, 2048, 10]),
-    "sleeper": lambda folder: sleeper(folder, batch_ms=4, request_ms=0.25),
-}
-LOADS = ("few clients", "many clients", "light rate", "many clients", "heavy rate")
-TARGETS = {"throughput": 0.09, "mean": 0.09, "p99": 0.20}
 QUIET = 0.08  # the share of the CPU that other programs may use
 
 
@@ -44,21 +47,46 @@ def undisturbed(work, deadline):
             return result, share
 
 
-def calibrate(model, deadline):
-    _, share = undisturbed(lambda: (model.cost_curve(), model.simulate(2)), deadline)
+def calibrate(model, inputs, deadline):
+    def afresh():
+        model.cost_curve(inputs=inputs)
+        model.simulate(2, inputs=inputs)
+
+    _, share = undisturbed(afresh, deadline)
     print(f"{model.name} is calibrated; others used {share:.0%}", flush=True)
 
 
-def draw(model, load, chance):
+def draw_batching(chance):
     limit = chance.choice([4, 8, 16, 32])
-    settings = {
+    return {
         "max_batch_size": limit,
         "max_queue_delay_microseconds": chance.choice([0, 100, 500, 2000, 5000]),
         "preferred_batch_size": chance.choice([[], [], [limit // 2], [limit // 4, limit // 2]]),
         "instance_count": chance.choice([1, 1, 2]),
     }
+
+
+def draw_steps(model, chance):
+    """The step that computes keeps one instance, so that a core stays free."""
+    steps = {name: draw_batching(chance) for name in model.simulate(1).settings}
+    for name, settings in steps.items():
+        if chance.random() < 0.3:
+            settings |= {"max_batch_size": 1, "preferred_batch_size": []}
+        if name.endswith("spin"):
+            settings["instance_count"] = 1
+    return {"steps": steps}
+
+
+def draw_places(model, chance):
+    delay = {"max_queue_delay_microseconds": chance.choice([0, 2000, 10_000])}
+    return {"max_batch_size": chance.choice([2, 4, 6, 8]), "inputs": STREAM_INPUTS, **delay}
+
+
+def with_traffic(model, settings, load, chance):
     if load == "few clients":
         return settings | {"concurrency": chance.choice([2, 3, 4, 6])}
+    if load == "some clients":
+        return settings | {"concurrency": chance.choice([10, 12, 16])}
     if load == "many clients":
         return settings | {"concurrency": chance.choice([16, 24, 32, 64])}
     share = chance.uniform(0.1, 0.35) if load == "light rate" else chance.uniform(0.35, 0.7)
@@ -67,8 +95,83 @@ def draw(model, load, chance):
     return settings | {"rate": round(capacity * share), "arrivals": arrivals}
 
 
+def pipeline(**steps):
+    """Each step has its kind, the steps that it reads, and its ms for a batch and for a request."""
+
+    def store(folder):
+        def named(names):
+            return " ".join(n if n == "x" else f"{folder.name}_{n}" for n in names.split())
+
+        for name, (kind, _, *ms) in steps.items():
+            kind(folder.with_name(named(name)), *ms)
+        ensemble(folder, **{named(name): named(step[1]) for name, step in steps.items()})
+
+    return store
+
+
+@dataclass
+class Suite:
+    models: dict  # what stores each in a folder
+    draw: Callable  # a model's settings
+    loads: tuple
+    targets: dict
+    settings: int  # for each model
+    seconds: float = 2
+    inputs: list | None = None
+
+
+STREAM_INPUTS = asking_for(random.Random(0).choices([3, 5, 8, 12, 30], k=23))
+SUITES = {
+    "models": Suite(
+        {
+            "tutorial": lambda folder: dense_network(folder, [784, 128, 10]),
+            "wide": lambda folder: dense_network(folder, [784, 2048, 2048, 10]),
+            "sleeper": lambda folder: sleeper(folder, batch_ms=4, request_ms=0.25),
+        },
+        lambda model, chance: draw_batching(chance),
+        ("few clients", "many clients", "light rate", "many clients", "heavy rate"),
+        {"throughput": 0.09, "mean": 0.09, "p99": 0.20},
+        settings=15,
+    ),
+    "pipelines": Suite(
+        {
+            "chain": pipeline(
+                a=(sleeper, "x", 2, 0.2), spin=(spinner, "a", 3, 0.5), c=(sleeper, "spin", 6, 0.1)
+            ),
+            "fan-out": pipeline(
+                a=(sleeper, "x", 3, 0.1),
+                b=(sleeper, "a", 8, 0.5),
+                c=(sleeper, "a", 4, 1),
+                d=(joiner, "b c", 2, 0),
+            ),
+            "join": pipeline(
+                a=(sleeper, "x", 10, 0.2), b=(sleeper, "x", 2, 1.5), c=(joiner, "a b", 5, 0.3)
+            ),
+        },
+        draw_steps,
+        ("few clients", "many clients", "light rate", "some clients", "heavy rate"),
+        {"throughput": 0.10, "mean": 0.10},
+        settings=8,
+    ),
+    "streams": Suite(
+        {
+            "static": lambda folder: streamer(folder, 4, 0.25, continuous=False),
+            "iterative": lambda folder: streamer(folder, 4, 0.25, continuous=True),
+            "quick": lambda folder: streamer(folder, 2, 0.1, continuous=True),
+        },
+        draw_places,
+        ("few clients", "some clients", "light rate", "many clients", "heavy rate"),
+        {"responses": 0.10, "first": 0.10},
+        settings=8,
+        seconds=3,
+        inputs=STREAM_INPUTS,
+    ),
+}
+
+
 @dataclass
 class Setting:
+    suite: Suite
     model: str
     load: str
     arguments: dict
@@ -76,12 +179,23 @@ class Setting:
 
     def judge(self, model, deadline):
         predicted = model.simulate(**self.arguments)
-        comparison, share = undisturbed(lambda: predicted.measure(2).result(), deadline)
-        measured, error = figures(comparison.measured), comparison.error
-        self.rounds.append((figures(predicted), measured))
-        cells = "".join(f"{measured[key]:10,.2f} {error[key]:+5.0%}" for key in TARGETS)
-        config = " ".join(map(str, predicted.settings.values()))
-        print(f"{model.name:9}{predicted.traffic!s:17}{config:20}{cells}{share:6.0%}", flush=True)
+        check = partial(predicted.measure, self.suite.seconds)
+        comparison, share = undisturbed(lambda: check().result(), deadline)
+        self.rounds.append([self.figures(each) for each in (predicted, comparison.measured)])
+        measured, error = self.rounds[-1][1], self.errors()[-1]
+        cells = "".join(f"{measured[key]:10,.2f} {error[key]:+5.0%}" for key in error)
+        configs = predicted.settings.values() if predicted.steps else [predicted.settings]
+        config = "; ".join(" ".join(map(str, each.values())) for each in configs)
+        print(f"{model.name:10}{predicted.traffic!s:17}{cells}{share:6.0%}  {config}", flush=True)
+
+    def figures(self, run):
+        first = run.first_response_ms and run.first_response_ms["mean"]
+        known = {
+            "throughput": run.throughput,
+            "responses": run.responses_per_second,
+            "first": first,
+        }
+        return {key: (known | run.latency_ms)[key] for key in self.suite.targets}
 
     def errors(self):
         return [error_of(*pair) for pair in self.rounds]
@@ -89,30 +203,26 @@ class Setting:
     def error_of_medians(self):
         """With much of the machine's noise taken out of both sides."""
         sides = zip(*self.rounds, strict=True)
-        return error_of(*({key: median(f[key] for f in side) for key in TARGETS} for side in sides))
+        return error_of(*({key: median(f[key] for f in side) for key in side[0]} for side in sides))
 
     def drifts(self):
         """The error of taking one round's measurement as the prediction for the next."""
         return [error_of(*pair) for pair in pairwise(measured for _, measured in self.rounds)]
 
 
-def figures(run):
-    return {"throughput": run.throughput, **run.latency_ms}
-
-
 def error_of(predicted, measured):
-    return {key: predicted[key] / measured[key] - 1 for key in TARGETS}
+    return {key: predicted[key] / measured[key] - 1 for key in measured}
 
 
 def summarize(name, errors):
     cells = []
-    for key in TARGETS:
+    for key in errors[0]:
         sizes = [abs(error[key]) for error in errors]
         cells.append(f"{key} {median(sizes):.1%} (worst {max(sizes):.0%})")
     print(f"{name:24}{len(errors):4} errors: {', '.join(cells)}")
 
 
-def report(settings):
+def report(settings, targets):
     print("\nMedian error")
     for group in dict.fromkeys([each.model for each in settings] + [s.load for s in settings]):
         members = [each for each in settings if group in (each.model, each.load)]
@@ -122,16 +232,17 @@ def report(settings):
     if drifts := [drift for each in settings for drift in each.drifts()]:
         summarize("the rounds' medians", [each.error_of_medians() for each in settings])
         summarize("measurement to the next", drifts)
-    for key, target in TARGETS.items():
+    for key, target in targets.items():
         met = median(abs(error[key]) for error in errors) < target
         print(f"Target for {key}, under {target:.0%}: {'met' if met else 'MISSED'}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=SUITES, default="models")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--settings", type=int, default=15, help="for each model")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--settings", type=int, help="for each model")
+    parser.add_argument("--models", nargs="+", help="some of the suite's")
     parser.add_argument(
         "--patience",
         type=float,
@@ -140,23 +251,33 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=1, help="several also show the noise")
     args = parser.parse_args()
+    suite = SUITES[args.suite]
+    names = args.models or list(suite.models)
     deadline = time.monotonic() + args.patience
     chance, drawn = random.Random(args.seed), {}
-    print("Measured requests/s, mean ms and p99 ms, each with the prediction's error.")
+    print(f"Measured {', '.join(suite.targets)}, each with the prediction's error.")
+    print("Then come the share of the CPU that other programs used, and the config.")
     print("A config is the delay in µs, preferred sizes, max batch and instances.")
-    print("The last column is the share of the CPU that other programs used.")
     with tempfile.TemporaryDirectory() as root:
-        for name in args.models:
-            MODELS[name](Path(root, name))
+        for name in names:
+            suite.models[name](Path(root, name))
         with wb.serve(root, http_port=0, grpc_port=0, metrics_port=0) as server:
-            for name in args.models * args.rounds:
-                calibrate(server[name], deadline)
+            for name in names * args.rounds:
+                model = server[name]
+                calibrate(model, suite.inputs, deadline)
                 if name not in drawn:
-                    loads = islice(cycle(LOADS), args.settings)
-                    drawn[name] = [Setting(name, x, draw(server[name], x, chance)) for x in loads]
+                    drawn[name] = [
+                        Setting(
+                            suite,
+                            name,
+                            load,
+                            with_traffic(model, suite.draw(model, chance), load, chance),
+                        )
+                        for load in islice(cycle(suite.loads), args.settings or suite.settings)
+                    ]
                 for setting in drawn[name]:
-                    setting.judge(server[name], deadline)
-    report([setting for settings in drawn.values() for setting in settings])
+                    setting.judge(model, deadline)
+    report([setting for settings in drawn.values() for setting in settings], suite.targets)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,16 @@ def ensemble(folder, **steps):
     (folder / "config.pbtxt").write_text(text + "}")
 
 
+def spinner(folder, batch_ms, request_ms):
+    """A Python model that keeps one core busy for that long."""
+    sleeper(folder, batch_ms, request_ms)
+    source = folder / "1/model.py"
+    spin = (
+        "def spin(s):\n    end = time.thread_time() + s\n    while time.thread_time() < end: pass\n"
+    )
+    source.write_text(source.read_text().replace("time.sleep", "spin") + spin)
+
+
 def joiner(folder, batch_ms, request_ms):
     """A sleeper with a second input."""
     sleeper(folder, batch_ms, request_ms)

@@ -1,6 +1,5 @@
 """Inputs of varying length: what they cost, how they split batches, and what padding would do."""
 
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -101,8 +100,8 @@ def test_a_real_model_is_timed_and_simulated_with_its_mix(text):
 
 @pytest.mark.slow
 def test_a_guessed_size_is_mentioned(server):
-    model = server.add("centred", lambda x: time.sleep(0) or x - x.mean(), example=np.ones((3, 2)))
+    model = server.add("centred", lambda x: x - x.mean(), example=np.ones((3, 2)))
     notice = model.benchmark(1, seconds=0.1).result()[0].notices[-1]
-    assert "size 1" in notice
+    assert "were made up" in notice
     assert notice in repr(model.cost_curve())
-    assert notice in model.simulate(1).notices
+    assert notice in model.simulate(1, requests=100).notices

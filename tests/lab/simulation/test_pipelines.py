@@ -175,8 +175,8 @@ def test_a_step_is_timed_with_what_the_steps_before_give_it(server):
     def repeat(count):
         return {"ids": np.ones((len(count), count.max()), np.float32)}
 
-    example = np.int64([[3]])
-    server.add("repeat", repeat, example=example)
+    model = server.add("repeat", repeat, example=np.int64([[3]]))
+    model.apply(model.config_text.replace("[ 3 ]", "[ -1 ]"))
     graph = "g (float[N, L] ids) => (float[N, L] y) { y = Neg(ids) }"
     server.add(
         "encode", onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
