@@ -79,7 +79,7 @@ class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
                     yield module, name, value  # a submodule, which the other side must import
 
     def _copies(self, module: ModuleType) -> bool:
-        return type(module) is ModuleType and _is_users(module.__name__)
+        return type(module) is ModuleType and is_users(module.__name__)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -93,20 +93,20 @@ class FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._modules.append(value)
             if self._copies(value):
                 return _itself, (self._namespace(vars(value)),)
-        if isinstance(value, _CACHED_FUNCTION) and _is_users(value.__module__):
+        if isinstance(value, _CACHED_FUNCTION) and is_users(value.__module__):
             return _new_cached, (value.__wrapped__, value.cache_parameters())
         if issubclass(type(value), type):
             return self._reduce_class(value)
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType):
-            is_importable = reduced is NotImplemented and not _is_users(value.__module__)
+            is_importable = reduced is NotImplemented and not is_users(value.__module__)
             return NotImplemented if is_importable else self._reduce_function(value)
         return reduced
 
     def _reduce_function(self, function: Any) -> tuple[Any, ...]:
         names = "name qualname module doc defaults kwdefaults annotations dict"
         attributes = {f"__{name}__": getattr(function, f"__{name}__") for name in names.split()}
-        used = {step.argval for step in _instructions(function.__code__, "LOAD_GLOBAL LOAD_NAME")}
+        used = {step.argval for step in instructions(function.__code__, "LOAD_GLOBAL LOAD_NAME")}
         namespace = function.__globals__
         variables = {name: namespace[name] for name in used & namespace.keys()}
         parts = function.__code__, self._namespace(namespace), function.__closure__
@@ -139,7 +139,7 @@ def load_afresh(pickled: bytes) -> Any:
 
     Those that this process had imported already are left as they were.
     """
-    own = [name for name in list(sys.modules) if name != "__main__" and _is_users(name)]
+    own = [name for name in list(sys.modules) if name != "__main__" and is_users(name)]
     earlier = {name: sys.modules.pop(name) for name in own}
     try:
         importlib.invalidate_caches()
@@ -159,7 +159,7 @@ class _Namespace:
         return _new_module, ({name: self._variables[name] for name in names},)
 
 
-def _is_users(module_name: object) -> bool:
+def is_users(module_name: object) -> bool:
     """Whether a module is Python source from outside Python itself and the installed packages."""
     package = str(module_name).partition(".")[0]
     if package == "__main__" or package not in sys.modules:
@@ -182,7 +182,7 @@ def _holds_installed_packages(folder: Path) -> bool:
 def _by_value(name: str) -> Iterator[None]:
     with _registering:
         is_new = name in sys.modules and name not in cloudpickle.list_registry_pickle_by_value()
-        if registers := is_new and _is_users(name):
+        if registers := is_new and is_users(name):
             cloudpickle.register_pickle_by_value(sys.modules[name])
         try:
             yield
@@ -191,12 +191,12 @@ def _by_value(name: str) -> Iterator[None]:
                 cloudpickle.unregister_pickle_by_value(sys.modules[name])
 
 
-def _instructions(code: CodeType, operations: str) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType, operations: str) -> Iterator[dis.Instruction]:
     """Also those of the functions that are defined inside it."""
     yield from (each for each in dis.get_instructions(code) if each.opname in operations.split())
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant, operations)
+            yield from instructions(constant, operations)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -294,12 +294,12 @@ class _ThrowawayPickler(FunctionPickler):
             package = str(getattr(value, "__module__", "")).partition(".")[0]
             name = getattr(value, "__name__", "") if callable(value) else ""
             return modules & {package} | writers & {str(name)}
-        imported = {step.argval.partition(".")[0] for step in _instructions(value, "IMPORT_NAME")}
+        imported = {step.argval.partition(".")[0] for step in instructions(value, "IMPORT_NAME")}
         # An import inside the function would reach the user's real module, not its copy.
         return (
             modules & imported
-            | set(filter(_is_users, imported & sys.modules.keys()))
-            | _EFFECT_BUILTINS & {step.argval for step in _instructions(value, "LOAD_GLOBAL")}
+            | set(filter(is_users, imported & sys.modules.keys()))
+            | _EFFECT_BUILTINS & {step.argval for step in instructions(value, "LOAD_GLOBAL")}
             | writers & _names_in(value)
         )
 

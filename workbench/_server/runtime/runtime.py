@@ -38,6 +38,7 @@ class Runtime:
         self.options = options
         self.catalog = Catalog(repositories)
         self.backends = Backends(self)
+        self.backends.python.usage_records = options.usage_records
         self.loader = Loader(self.backends, options, self.route)
         self._entries: dict[str, ModelEntry] = {}
         self._serials = count(1)

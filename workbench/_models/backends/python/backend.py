@@ -35,6 +35,7 @@ from workbench._models.backends.python.instance import (
 )
 from workbench._models.backends.python.messages import Failure, FailureError
 from workbench._models.backends.python.metrics import CustomMetrics
+from workbench._models.backends.python.observer import OBSERVING_RUNNER, RECORDS
 from workbench._models.backends.python.services import InstanceContext, Services, as_load_error
 from workbench._triton.config import ConfigError, ModelConfig, from_json, signature_of, to_json
 from workbench._triton.config.proto import copy_of
@@ -86,6 +87,7 @@ class PythonBackend(Backend):
     def __init__(self, host: Host) -> None:
         super().__init__()
         self.host = host
+        self.usage_records: Path | None = None
         self._metrics = CustomMetrics()
         self._environments = Environments()
         self._logs: dict[str, ModelLog] = {}
@@ -118,7 +120,10 @@ class PythonBackend(Backend):
         return signature_of(self.complete(source, Autofill()))
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        return self.start(source, placement, PYTHON_RUNNER, initialize_args(source, placement))
+        runner, arguments = PYTHON_RUNNER, initialize_args(source, placement)
+        if self.usage_records:
+            runner, arguments[RECORDS] = OBSERVING_RUNNER, str(self.usage_records)
+        return self.start(source, placement, runner, arguments)
 
     def start(
         self, source: ModelSource, placement: Placement, runner: str, arguments: object
