@@ -96,8 +96,15 @@ def test_text_of_any_length_passes_through_a_pipeline_learnt_from_one_word(tmp_p
 
     with wb.serve(tmp_path, process=process, **FREE) as server:
         server.add("copy", graph("g (int64[N, L] ids) => (int64[N, L] y) { y = Identity(ids) }"))
-        pipeline = server.add_pipeline("letters", [tokenize, "copy", count], example=["hi"])
-        assert answers(pipeline, [["a longer text"], ["abc"]]) == {"output": [[26], [6]]}
+        pipeline = server.add_pipeline("letters", [tokenize, "copy", count], example="hi")
+        assert answers(pipeline, ["a longer text", "abc"]) == {"output": [[26], [6]]}
+        assert answers(pipeline, "four") == {"output": [[8]]}
+
+
+def test_a_function_gets_an_unbatched_answer_as_one_row(server):
+    server.add("flat", graph("g (float[2] a) => (float[2] b) { b = Neg(a) }"))
+    pipeline = server.add_pipeline("after_flat", ["flat", lambda b: b.sum(axis=1)])
+    assert answers(pipeline, [1, 2]) == {"output": [[-3]]}
 
 
 def test_several_examples_show_which_axes_vary(server):
@@ -121,6 +128,8 @@ def test_several_examples_show_which_axes_vary(server):
         ("bad", ["double"], {"outputs": "z"}, "no tensor 'z'"),
         ("bad", ["double"], {"wires": ["x"]}, "wires must be a dict"),
         ("bad", ["double"], {"example": {"X": ROW}}, "no step reads the example's 'X'"),
+        ("bad", [lambda x: np.float64(x), "double"], {"example": ROW}, "nothing before it fits"),
+        ("bad", ["double", lambda y: np.float64(y), "tenfold"], {}, "nothing before it fits"),
         ("bad", [lambda x: x], {}, "example= must hold it"),
         ("double", ["triple"], {}, "did not write; choose another name"),
     ],

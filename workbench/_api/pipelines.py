@@ -130,6 +130,7 @@ class _Builder:
 
     def _learn(self, member: Member) -> None:
         call, values = self._calls[member], self._inputs_of(member)
+        values |= {key: a[None] for key, a in values.items() if _lacks_rows(member.reads[key])}
         is_lone = list(values) == list(member.inputs)[:1]  # np.tanh takes no names
         try:
             function, signature, rows = learn_function(
@@ -152,7 +153,7 @@ class _Builder:
         """An axis is free if its source says so, or if it differs between the examples."""
         assert spec.shape
         if source.spec:
-            shapes = [source.spec.shape]
+            shapes = [(-1,) * _lacks_rows(source) + source.spec.shape]
         else:
             shapes = [as_array(self._given(each, source)).shape for each in self._examples]
         sizes = zip(spec.shape, *(s for s in shapes if len(s) == len(spec.shape)), strict=True)
@@ -200,7 +201,13 @@ class _Builder:
             for name, read in member.reads.items():
                 if read is tensor:
                     return contract.to_tensors({name: value})[name]
-        return as_array(value)
+        return as_array([value] if isinstance(value, str | bytes) else value)
+
+
+def _lacks_rows(tensor: Tensor) -> bool:
+    """Whether it has no batch axis, in which case a function gets it as one row."""
+    spec = tensor.spec
+    return spec is not None and (len(spec.shape) < 2 or spec.shape[0] not in (-1, 1))
 
 
 def _with_axes(value: Array, spec: TensorConfig) -> Array:

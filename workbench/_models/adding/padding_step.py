@@ -4,6 +4,7 @@
 parameter PADDING in config.pbtxt holds the arguments of `Padder`.
 """
 
+import importlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -64,9 +65,8 @@ class Padder:
 
 class TritonPythonModel:
     def initialize(self, args: Mapping[str, str]) -> None:
-        import triton_python_backend_utils  # not at the top, as `model.pad()` imports this file
-
-        self.pb_utils: Any = triton_python_backend_utils
+        # Not at the top, since `model.pad()` imports this file where that module may be missing.
+        self.pb_utils = importlib.import_module("triton_python_backend_utils")
         parameters = json.loads(args["model_config"])["parameters"]
         self.padder = Padder(**json.loads(parameters["PADDING"]["string_value"]))
 

@@ -99,14 +99,15 @@ class Wiring:
     def _connect_by_fit(self, member: Member) -> None:
         spare = self._spare(member)
         missing = [name for name in member.inputs if name not in {*member.reads, *member.optional}]
-        if not missing and len(member.reads) == 1:
+        follows_function = any(tensor.unnamed for tensor in spare)
+        if spare and not missing and len(member.reads) == 1:
             # In [f(x), g(x)] the two names are the same by chance, and g takes f's result.
             [(name, tensor)] = member.reads.items()
-            is_loose = member.inputs[name] is None or any(each.unnamed for each in spare)
+            is_loose = member.inputs[name] is None or follows_function
             if is_loose and tensor.maker is None and not self._wire(member, name):
-                missing = [name]
+                missing, member.reads = [name], {}
         fitting = {name: [t for t in spare if _fits(t, member.inputs[name])] for name in missing}
-        if not member.reads and not any(fitting.values()):  # it may be a second branch
+        if not (member.reads or follows_function or any(fitting.values())):  # a second branch?
             fitting = {
                 name: [t for t in self._tensors() if t.maker and _fits(t, member.inputs[name])]
                 for name in missing

@@ -167,7 +167,10 @@ class Contract:
         has_gaps = self.tabular and (np.ma.is_masked(value) or getattr(value, "dtype", None) == "O")
         if name not in self.inputs or (hasattr(value, "dtype") and not has_gaps):
             return wire_array(name, value)
-        return cast(name, self.inputs[name].datatype, value, tabular=self.tabular)
+        spec = self.inputs[name]
+        array = cast(name, spec.datatype, value, tabular=self.tabular)
+        is_texts = spec.datatype == "BYTES" and spec.shape == (-1, 1) and array.ndim < 2
+        return array.reshape(-1, 1) if is_texts else array
 
     def _from_frame(self, frame: Any) -> Any:
         """A column for each input, or else one matrix, which the model reads by position."""

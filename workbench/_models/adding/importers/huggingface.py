@@ -43,7 +43,7 @@ class TransformersImporter(TorchModuleImporter):
     def _call(self, tensors: dict[str, Any]) -> dict[str, Any]:
         import torch
 
-        outputs = {}
+        outputs: dict[str, Any] = {}
         for name, value in self._module(**tensors, return_dict=True).items():
             layers = enumerate(value) if isinstance(value, tuple) else ()
             outputs |= {name: value, **{f"{name}_{index}": each for index, each in layers}}
