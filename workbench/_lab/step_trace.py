@@ -72,7 +72,8 @@ class StepTrace:
         """Whether a call is on its caller's critical path, the chain that decided when that ended.
 
         The chain is followed back from the call that ended last. Before an ensemble's step comes
-        the last of those that it waits for. Before a Python model's call comes the last to end.
+        the last of those that it waits for. Before a Python model's call, or a step's
+        later iteration, comes the last call to end.
         """
         numbers = {step.name: number for number, step in enumerate(self.steps)}
         earlier: list[set[int]] = []  # at any distance, since a cached step leaves no call
@@ -84,13 +85,13 @@ class StepTrace:
         owners = self.caller_batch * (len(self.steps) + 1) + caller + 1
         columns = (order, owners[order], self.step[order], self.queued[order], self.ended[order])
         critical = np.zeros(len(order), bool)
-        current, needs, began = -1, set[int](), 0
-        for call, owner, step_number, queued, ended in zip(
-            *(c.tolist() for c in columns), strict=True
-        ):
-            if owner != current or (step_number in needs if needs else ended <= began):
+        current = following = began = -1
+        for call, owner, number, queued, ended in np.transpose(columns).tolist():
+            needs = earlier[following]
+            in_turn = ended <= began and (number == following or not needs)
+            if owner != current or number in needs or in_turn:
                 critical[call] = True
-                current, needs, began = owner, earlier[step_number], queued
+                current, following, began = owner, number, queued
         return critical
 
     def waited(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
