@@ -60,6 +60,8 @@ class InferRequest:
     sequence_start: bool = False
     sequence_end: bool = False
     slot: int = 0  # the place on its instance that its sequence holds
+    iteration: int = 0  # how often an iterative sequence has run it before
+    rescheduled: bool = False  # the model has just run it, and asks to get it again
     trace: RequestTrace | None = None  # set once it has run
 
 

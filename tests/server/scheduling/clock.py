@@ -56,7 +56,7 @@ def play(policy, requests, run_ms, instances=1):
     outcome, running, pending = Outcome(), [], list(reversed(requests))
     for instance in range(instances):
         policy.release(instance, 0)
-    while pending or policy.waiting:
+    while pending or running or policy.waiting:
         next_end = running[0][0] if running else NEVER
         next_arrival = pending[-1].queued_ns if pending else NEVER
         now = min(next_end, next_arrival, policy.wake_ns, policy.expiry_ns)

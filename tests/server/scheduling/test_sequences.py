@@ -14,6 +14,9 @@ class Step(Arrival):
     sequence_start: bool = False
     sequence_end: bool = False
     slot: int = -1
+    cancelled: bool = False
+    rescheduled: bool = False
+    iteration: int = 0
 
 
 def steps(text):

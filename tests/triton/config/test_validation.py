@@ -216,11 +216,10 @@ def test_ignored_fields_get_one_warning_each():
         "optimization.cuda.busy_wait_events",
         "instance_group[0].host_policy",
         "instance_group[0].rate_limiter",
-        "sequence_batching.iterative_sequence",
         "model_metrics",
         'parameters["unread"]',
     }
-    assert len(without_effect(config, None)) == 6
+    assert len(without_effect(config, None)) == 5
 
 
 def test_honoured_fields_get_no_warning():

@@ -243,6 +243,7 @@ class Dispatcher:
         reduce_timer_slack()
         policy, finished = self._policy, False
         record: BatchRecord | None = None
+        rescheduled: list[InferRequest] = []
         on_cpu = worker.placement.gpu is None
         affinity = (
             CpuAffinity() if self._pin_cpus and on_cpu and worker.instance.may_be_pinned else None
@@ -254,6 +255,9 @@ class Dispatcher:
                     now = perf_counter_ns()
                     if record:
                         record.released_ns, record = now, None
+                    while rescheduled:  # they hold slots, which limit them already
+                        self._sizes[rescheduled.pop()] = _OVERHEAD_BYTES
+                        self._queued_bytes += _OVERHEAD_BYTES
                     if finished and not worker.retired:
                         actions = policy.release(worker.number, now)
                     else:
@@ -273,6 +277,7 @@ class Dispatcher:
                     record, finished = self._run(worker, batch), True
                     if affinity and record:
                         affinity.after_batch(len(batch.requests), record.ended_ns)
+                    rescheduled = [request for request in batch.requests if request.rescheduled]
                     batch.requests = []  # or an idle instance would hold their tensors
         finally:
             worker.instance.close()

@@ -6,6 +6,7 @@ kind of version is the ensemble, in ensemble.py.
 """
 
 import logging
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -200,6 +201,7 @@ class BackendVersion(ServedVersion):
         else:
             self._sequences = None
             policy = Batcher(BatchSettings.of(self.config))
+        self._iterative: bool = self.config.sequence_batching.iterative_sequence
         self._works_in_place = self.config.backend == "function"
         self._order = ResponseOrder()
         self._dispatcher = Dispatcher(
@@ -275,6 +277,8 @@ class BackendVersion(ServedVersion):
     def _schedule(self, request: InferRequest) -> None:
         if self._sequences:
             self._sequences.check(request)
+        if self._iterative:
+            request.respond = _UntilFinal(request.respond)
         try:
             self._dispatcher.submit(request)
         except UnavailableError as error:
@@ -292,17 +296,20 @@ class BackendVersion(ServedVersion):
     def _reserve_order(self, batch: Batch[InferRequest]) -> None:
         if self._ordered:
             for request in batch.requests:
-                self._order.reserve(request)
+                if not request.iteration:
+                    self._order.reserve(request)
 
     def _run(self, worker: Worker, batch: Batch[InferRequest]) -> BatchRecord | None:
         started = perf_counter_ns()
         sequences = self._sequences
         # A sequence's later steps depend on this one, so even a cancelled step runs.
-        requests = batch.requests if sequences else self._drop_cancelled(batch.requests)
+        stepwise = sequences and not self._iterative
+        requests = batch.requests if stepwise else self._drop_cancelled(batch.requests)
         if not requests:
             return None
         if sequences:
             requests = sequences.prepare(worker.number, requests)
+        unwatched = [(each, each.respond) for each in requests] if self._iterative else ()
         kept = self._capture(requests)
         signature = requests[0].signature
         instance = worker.instance.for_signature(signature) if signature else worker.instance
@@ -314,6 +321,9 @@ class BackendVersion(ServedVersion):
             return None
         if sequences:
             sequences.keep_state(worker.number, requests, responses)
+            for request, respond in unwatched:
+                if request.rescheduled:  # its next batch watches it from here on
+                    request.respond = respond
         record = BatchRecord(
             self.version,
             worker.placement.name,
@@ -371,7 +381,7 @@ class BackendVersion(ServedVersion):
                 self._count_failure(request, response.error)
                 continue
             request.trace = trace = RequestTrace(
-                request.received_ns,
+                request.queued_ns if request.iteration else request.received_ns,
                 request.queued_ns,
                 request.rows,
                 request.shape_key,
@@ -398,6 +408,19 @@ def _read_only(tensors: Tensors) -> Tensors:
             views[name] = array.view()
             views[name].flags.writeable = False
     return views
+
+
+class _UntilFinal:
+    """Between two iterations, both the model and the scheduler can end a request. One wins."""
+
+    def __init__(self, respond: Callable[[InferResponse], None]) -> None:
+        self._respond, self._ended, self._lock = respond, False, threading.RLock()
+
+    def __call__(self, response: InferResponse) -> None:
+        with self._lock:
+            if not self._ended:
+                self._ended = response.final
+                self._respond(response)
 
 
 @dataclass(frozen=True)

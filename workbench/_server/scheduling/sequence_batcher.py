@@ -2,6 +2,10 @@
 
 A sequence hands one step at a time to its instance's own `Batcher`, so a batch never holds two
 steps of one sequence. The direct and oldest strategies differ in that batcher's settings.
+
+Under `iterative_sequence`, one request is a whole sequence. If it is marked `rescheduled` when its
+instance is released, it keeps its slot and is the sequence's next step. Otherwise the slot goes to
+the request that has waited longest, in time for the next batch. That is continuous batching.
 """
 
 import heapq
@@ -9,9 +13,10 @@ import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Generic, Protocol, TypeVar
 
-from workbench._base.errors import RequestError
+from workbench._base.errors import CancelledError, RequestError
 from workbench._server.scheduling.dynamic_batcher import Batcher
 from workbench._server.scheduling.policy import (
     NEVER,
@@ -33,6 +38,10 @@ class Step(Waiting, Protocol):
     sequence_start: bool
     sequence_end: bool
     slot: int
+    # Only an iterative sequence reads these.
+    cancelled: bool
+    rescheduled: bool
+    iteration: int
 
 
 Request = TypeVar("Request", bound=Step)
@@ -53,6 +62,8 @@ class SequenceBatcher(Generic[Request]):
         self._settings, self._slots = _strategy(config)
         idle_us = config.sequence_batching.max_sequence_idle_microseconds or _DEFAULT_IDLE_US
         self._idle_ns: int = idle_us * 1000
+        self._iterative: bool = config.sequence_batching.iterative_sequence
+        self._ids = count(1)
         self._batchers: dict[int, Batcher[Request]] = {}
         self._running: dict[int, list[Request]] = {}
         self._free: list[tuple[int, int]] = []  # lowest slot first, which spreads over instances
@@ -73,10 +84,14 @@ class SequenceBatcher(Generic[Request]):
 
     @property
     def next_instance(self) -> int | None:
-        return next((i for i in self._batchers if i not in self._running), None)
+        idle = (instance for instance in self._batchers if instance not in self._running)
+        return min(idle, key=lambda instance: self._batchers[instance].wake_ns, default=None)
 
     def arrive(self, request: Request, now: int) -> Sequence[Action[Request]]:
         self._catch_up(now)
+        if self._iterative and not request.sequence_id:
+            request.sequence_id = next(self._ids)
+            request.sequence_start, request.sequence_end = True, False
         sequence = self._open.get(request.sequence_id)
         if not request.sequence_id:
             self._refuse(
@@ -111,6 +126,8 @@ class SequenceBatcher(Generic[Request]):
         for request in self._running.pop(instance, ()):
             sequence = self._holders[request.slot, instance]
             sequence.busy = False
+            if self._iterative and request.rescheduled:
+                self._reschedule(sequence, request, now)
             self._continue(sequence, now)
         self._collect(self._batchers[instance].release(instance, now))
         return self._emit()
@@ -132,7 +149,7 @@ class SequenceBatcher(Generic[Request]):
             self._backlog.append(sequence)
         sequence.steps.append(request)
         self.waiting += 1
-        if request.sequence_end:
+        if request.sequence_end or self._iterative:
             sequence.ended = True
             del self._open[sequence.id]
         if sequence.place is None:
@@ -140,10 +157,18 @@ class SequenceBatcher(Generic[Request]):
         elif not sequence.busy:
             self._continue(sequence, now)
 
+    def _reschedule(self, sequence: _Sequence[Request], request: Request, now: int) -> None:
+        request.rescheduled = request.sequence_start = request.sequence_end = False
+        request.iteration += 1
+        request.queued_ns = now
+        sequence.steps.append(request)
+        self.waiting += 1
+
     def _continue(self, sequence: _Sequence[Request], now: int) -> None:
         """Start the next step of a sequence that holds a slot, or free the slot if it ended."""
         assert sequence.place
         self._idle_since.pop(sequence, None)
+        self._drop_cancelled(sequence)
         if sequence.steps:
             step = sequence.steps.popleft()
             step.slot, instance = sequence.place
@@ -159,9 +184,17 @@ class SequenceBatcher(Generic[Request]):
     def _assign_slots(self, now: int) -> None:
         while self._backlog and self._free:
             sequence = self._backlog.popleft()
-            sequence.place = heapq.heappop(self._free)
-            self._holders[sequence.place] = sequence
-            self._continue(sequence, now)
+            self._drop_cancelled(sequence)
+            if sequence.steps:
+                sequence.place = heapq.heappop(self._free)
+                self._holders[sequence.place] = sequence
+                self._continue(sequence, now)
+
+    def _drop_cancelled(self, sequence: _Sequence[Request]) -> None:
+        if self._iterative and sequence.steps and sequence.steps[0].cancelled:
+            self.waiting -= 1
+            error = CancelledError("the client left before its request was done")
+            self._actions.append(Refusal(sequence.steps.pop(), error))
 
     def _catch_up(self, now: int) -> None:
         while (due := self.expiry_ns) <= now:

@@ -54,7 +54,8 @@ _HONOURED = {
         default_priority_level default_queue_policy priority_queue_policy""",
     "ModelQueuePolicy": """
         timeout_action default_timeout_microseconds allow_timeout_override max_queue_size""",
-    "ModelSequenceBatching": "direct oldest max_sequence_idle_microseconds control_input state",
+    "ModelSequenceBatching": """
+        direct oldest max_sequence_idle_microseconds control_input state iterative_sequence""",
     "ModelSequenceBatching.StrategyDirect": "max_queue_delay_microseconds minimum_slot_utilization",
     "ModelSequenceBatching.StrategyOldest": """
         max_candidate_sequences preferred_batch_size max_queue_delay_microseconds

@@ -24,7 +24,7 @@ from workbench._models.backends.python.pb_utils import InferenceRequest, link
 from workbench._models.backends.python.services import InstanceContext, Services
 from workbench._models.backends.python.stub import Runner
 from workbench._triton.config import to_json
-from workbench._triton.messages import InferRequest
+from workbench._triton.messages import InferRequest, InferResponse
 
 _SENDER_SECONDS = 10
 
@@ -104,7 +104,10 @@ class LocalModel(Runner):
         messages = [waiting.add(request) for request in requests]
         responses = waiting.finish_batch(messages, self.execute(messages))
         for request, response in zip(requests, responses, strict=True):
-            if response:
+            if request.rescheduled:  # only this one batch is replayed
+                request.respond(InferResponse())
+                request.cancelled = True
+            elif response:
                 request.respond(response)
         deadline = time.monotonic() + _SENDER_SECONDS
         while waiting.awaited and time.monotonic() < deadline:  # a thread of the model's answers

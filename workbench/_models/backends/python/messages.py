@@ -30,7 +30,7 @@ class FailureError(Exception):
 class RequestMessage(NamedTuple):
     """An inference request, to the model or from it."""
 
-    key: int  # how the server knows a request that it sent
+    key: int  # how its sender knows it
     inputs: Packed
     id: str
     outputs: list[str]
@@ -47,6 +47,7 @@ class ResponseMessage(NamedTuple):
     parameters: dict[str, Any] | None = None
     # The lines of the model that made each tensor and, under "", the response.
     places: dict[str, SourceLine] | None = None
+    reschedule: bool = False  # this is no response: the model wants the request again
 
 
 def pack(tensors: Tensors) -> Packed:

@@ -114,7 +114,9 @@ class OpenRequests:
     def __init__(self, config: ModelConfig, log: Callable[[int, str], None]) -> None:
         self._contract = Contract(config)
         self._decoupled: bool = config.model_transaction_policy.decoupled
+        self._iterative: bool = config.sequence_batching.iterative_sequence
         self._log = log
+        self._rescheduled: dict[InferRequest, int] = {}  # their keys, between two iterations
         self._keys = count()
         self._open: dict[int, _OpenRequest] = {}
         self._lock = threading.Lock()
@@ -127,8 +129,10 @@ class OpenRequests:
         return any(request.queued_ns and not request.cancelled for request in requests)
 
     def add(self, request: InferRequest) -> RequestMessage:
-        key = next(self._keys)
-        self._open[key] = _OpenRequest(request)
+        if request.iteration:
+            key = self._resume(request)
+        else:
+            self._open[key := next(self._keys)] = _OpenRequest(request)
         shown = {name: v for name, v in request.parameters.items() if name not in _RESERVED}
         return RequestMessage(
             key,
@@ -141,14 +145,27 @@ class OpenRequests:
             request.timeout_ns // 1000,
         )
 
+    def _resume(self, request: InferRequest) -> int:
+        """A request keeps its key, so the sender from any of its iterations reaches it."""
+        with self._lock:
+            key = self._rescheduled.pop(request, None)
+            if key is None:  # it was ended or cancelled just as this batch started
+                self._open[key := next(self._keys)] = _OpenRequest(request)
+            self._open[key].in_batch = True
+        return key
+
     def finish_batch(
         self, messages: Sequence[RequestMessage], answers: Sequence[ResponseMessage | None]
     ) -> list[InferResponse | None]:
         """The responses that the end of a batch brings. The other requests stay open."""
         responses: list[InferResponse | None] = []
         with self._lock:
+            if self._rescheduled:
+                self._forget_cancelled()
             for message, answer in zip(messages, answers, strict=True):
                 entry = self._open.get(message.key)
+                if entry and answer and answer.reschedule:
+                    answer = self._reschedule(message.key, entry.request)
                 if entry and (answer := answer or self._forced_response(entry)):
                     del self._open[message.key]
                     responses.append(self._response(entry.request, answer))
@@ -157,6 +174,31 @@ class OpenRequests:
                     entry.in_batch = False
                 responses.append(None)
         return responses
+
+    def _reschedule(self, key: int, request: InferRequest) -> ResponseMessage | None:
+        """None, or the request's last answer if it cannot run again."""
+        if not request.queued_ns:  # a warm-up, or a filler for an empty slot
+            return ResponseMessage({})
+        if self._death:
+            return ResponseMessage({}, self._death)
+        if self._iterative and not request.sequence_end:
+            self._rescheduled[request], request.rescheduled = key, True
+            return None
+        fix = (
+            "send it without sequence_end"
+            if self._iterative
+            else "add sequence_batching { iterative_sequence: true } to its config"
+        )
+        message = (
+            "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model is "
+            f"not configured to handle such a flag; {fix}"
+        )
+        return ResponseMessage({}, Failure(message, "INVALID_ARG"))
+
+    def _forget_cancelled(self) -> None:
+        """The scheduler answers a request whose client leaves between two iterations."""
+        for request in [each for each in self._rescheduled if each.cancelled]:
+            del self._open[self._rescheduled.pop(request)]
 
     def respond(self, key: int, answer: ResponseMessage) -> None:
         """A response from the model's sender."""
@@ -167,7 +209,10 @@ class OpenRequests:
             response = self._response(entry.request, answer)
             if response.final:
                 del self._open[key]
+            ended_early = response.final and self._rescheduled.pop(entry.request, None) is not None
         entry.request.respond(response)
+        if ended_early:  # which frees its slot
+            entry.request.cancelled = True
 
     def abandon(self, key: int) -> None:
         """The model can no longer answer this one."""
@@ -187,8 +232,9 @@ class OpenRequests:
             self.respond(key, ResponseMessage({}, death))
 
     def is_cancelled(self, key: int) -> bool:
+        """Also true once the request has ended, since nobody waits for it then."""
         entry = self._open.get(key)
-        return entry is not None and entry.request.cancelled
+        return entry is None or entry.request.cancelled
 
     def _forced_response(self, entry: _OpenRequest) -> ResponseMessage | None:
         """The last answer to a request that the model will never finish."""
@@ -200,7 +246,8 @@ class OpenRequests:
             f"model '{self._contract.model}' let go of a request without ending it; call "
             "send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL) on its response sender"
         )
-        self._log(logging.WARNING, message)
+        if entry.request.queued_ns:
+            self._log(logging.WARNING, message)
         return ResponseMessage({}, None if entry.responded else Failure(message))
 
     def _response(self, request: InferRequest, answer: ResponseMessage) -> InferResponse:
@@ -253,12 +300,13 @@ class Services:
         self.requests = requests = OpenRequests(config, context.log)
         self.loading = True
         self.death: Failure | None = None
-        self._calls: set[InferRequest] = set()  # to other models, under way
+        self._calls: dict[int, InferRequest] = {}  # to other models, under way
         self._immediate: dict[str, Callable[..., Any]] = {
             "log": self.log,
             "respond": requests.respond,
             "abandon": requests.abandon,
             "is_cancelled": requests.is_cancelled,
+            "cancel": self._cancel,
             "is_model_ready": self._is_model_ready,
             "declare_metric": self._declare_metric,
             "change_metric": self._metrics.change,
@@ -284,7 +332,11 @@ class Services:
 
     def end(self, death: Failure) -> None:
         self.requests.end(death)
-        for request in self._calls.copy():
+        for key in self._calls.copy():
+            self._cancel(key)
+
+    def _cancel(self, key: int) -> None:
+        if request := self._calls.get(key):
             request.cancelled = True
 
     def _infer(
@@ -313,7 +365,7 @@ class Services:
 
         def respond(response: InferResponse) -> None:
             if response.final:
-                self._calls.discard(request)
+                self._calls.pop(message.key, None)
             failure = as_failure(response.error) if response.error else None
             answer = ResponseMessage(
                 pack(response.outputs), failure, response.final, response.parameters
@@ -321,11 +373,11 @@ class Services:
             reply(answer, response.final)
 
         request.respond = respond
-        self._calls.add(request)
+        self._calls[message.key] = request
         try:
             self._host.submit(request)
         except BaseException:
-            self._calls.discard(request)
+            self._calls.pop(message.key, None)
             raise
 
     def _is_model_ready(self, model: str, version: int) -> bool:

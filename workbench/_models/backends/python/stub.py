@@ -23,6 +23,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakValueDictionary
 
 from workbench._base.child_process import Channel, report_crashes, start_thread
 from workbench._models.backends.python import pb_utils
@@ -34,13 +35,18 @@ from workbench._models.backends.python.messages import (
 )
 from workbench._models.backends.python.pb_utils import InferenceRequest, InferenceResponse, link
 from workbench._models.backends.python.pb_utils.config import ConfigConflictError, ModelConfig
-from workbench._models.backends.python.pb_utils.inference import from_message, to_message
+from workbench._models.backends.python.pb_utils.inference import (
+    ResponseSender,
+    from_message,
+    to_message,
+)
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
     from concurrent.futures import Future
 
 _OUR_FILES = (str(Path(__file__).parent), "<frozen importlib")
+_AGAIN = ResponseMessage({}, reschedule=True)
 
 
 class Runner:
@@ -51,6 +57,8 @@ class Runner:
         self._class: Any = None
         self._model: Any = None
         self._decoupled = False
+        # Those of rescheduled requests, for as long as the model holds them.
+        self._senders: WeakValueDictionary[int, ResponseSender] = WeakValueDictionary()
 
     def load(self) -> None:
         module = self._guarded("on import", self._import)
@@ -85,6 +93,11 @@ class Runner:
     def execute(self, messages: list[RequestMessage]) -> list[ResponseMessage | None]:
         """None stands for a request that the model answers through its response sender."""
         requests = [from_message(message, self._decoupled) for message in messages]
+        if self._senders:
+            for request, message in zip(requests, messages, strict=True):
+                if sender := self._senders.pop(message.key, None):
+                    request._sender = sender
+                    sender._watch()
         if self._decoupled:
             for request in requests:  # so that one which the model drops is noticed
                 request.get_response_sender()
@@ -127,7 +140,7 @@ class Runner:
             mistake = "must return None in a decoupled model; use request.get_response_sender()"
             raise FailureError(self._mistake("execute", mistake))
         elif self._decoupled:
-            return [None] * len(requests)
+            result = [None] * len(requests)
         elif not isinstance(result, list):
             mistake = f"returned {_kind(result)}; return a list with a response for each request"
             raise FailureError(self._mistake("execute", mistake))
@@ -140,6 +153,8 @@ class Runner:
         return list(map(self._answer, requests, result))
 
     def _answer(self, request: InferenceRequest, response: object) -> ResponseMessage | None:
+        if request._reschedule:
+            return self._reschedule(request, response)
         if isinstance(response, InferenceResponse):
             return to_message(response)
         if response is None and request._sender:
@@ -149,6 +164,15 @@ class Runner:
             "return a list with a pb_utils.InferenceResponse for each"
         )
         return ResponseMessage({}, self._mistake("execute", mistake))
+
+    def _reschedule(self, request: InferenceRequest, response: object) -> ResponseMessage:
+        if response is not None:
+            mistake = f"returned {_kind(response)} for a rescheduled request; return None for it"
+            return ResponseMessage({}, self._mistake("execute", mistake))
+        if request._sender and request._key is not None:
+            request._sender._on_drop.detach()  # the next iteration can answer
+            self._senders[request._key] = request._sender
+        return _AGAIN
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], requests: list[InferenceRequest]) -> Any:
         if not self._decoupled:

@@ -2,9 +2,10 @@
 
 import json
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
@@ -32,6 +33,7 @@ TRITONSERVER_REQUEST_RELEASE_ALL = 1
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
 TRITONSERVER_MEMORY_GPU = 0
 TRITONSERVER_MEMORY_CPU = 1
+_call_keys = count()
 
 
 class InferenceResponse:
@@ -93,10 +95,13 @@ class ResponseSender:
         self._key, self._decoupled, self._link = key, decoupled, link.current
         self._used = self._closed = False
         self.sent: list[tuple[InferenceResponse | None, int]] = []
-        # Once the model has let go of the sender, nothing could end the client's wait.
-        self._on_drop = weakref.finalize(self, self._link.notify_later, "abandon", key)
+        self._watch()
+
+    def _watch(self) -> None:
+        """Once the model has let go of the sender, nothing could end the client's wait."""
+        self._on_drop = weakref.finalize(self, self._link.notify_later, "abandon", self._key)
         self._on_drop.atexit = False
-        if key is None:
+        if self._key is None:
             self._on_drop.detach()
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
@@ -113,7 +118,8 @@ class ResponseSender:
                 self._on_drop.detach()
 
     def is_cancelled(self) -> bool:
-        return self._key is not None and bool(self._link.call("is_cancelled", self._key))
+        is_open = self._key is not None and not self._closed
+        return is_open and bool(self._link.call("is_cancelled", self._key))
 
     def _check(self, response: object, flags: int) -> None:
         if not (response is None or isinstance(response, InferenceResponse)):
@@ -181,6 +187,34 @@ class InferenceTrace:
         return None
 
 
+class ResponseIterator:
+    """A decoupled call's responses. A loop resumes the last one, or starts again if that ended."""
+
+    def __init__(self, key: int, replies: SimpleQueue[ResponseMessage | Failure]) -> None:
+        self._key, self._replies, self._link = key, replies, link.current
+        self._received: list[InferenceResponse] = []
+        self._position, self._complete = 0, False
+
+    def __iter__(self) -> "ResponseIterator":
+        if self._complete and self._position == len(self._received):
+            self._position = 0
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if self._position == len(self._received):
+            if self._complete:
+                raise StopIteration
+            reply = self._replies.get()
+            self._complete = isinstance(reply, Failure) or reply.final
+            self._received.append(_from_reply(reply))
+        self._position += 1
+        return self._received[self._position - 1]
+
+    def cancel(self) -> None:
+        """Tell the called model that nobody waits any more. Its last responses still arrive."""
+        self._link.notify("cancel", self._key)
+
+
 class InferenceRequest:
     def __init__(
         self,
@@ -209,7 +243,7 @@ class InferenceRequest:
         self._flags, self._timeout = int(flags), int(timeout)
         self._parameters = json.dumps(plain_parameters(parameters)) if parameters else "{}"
         self._key: int | None = None  # only a request from the server has one
-        self._decoupled = True
+        self._decoupled, self._reschedule = True, False
         self._sender: ResponseSender | None = None
 
     def inputs(self) -> list[Tensor]:
@@ -242,6 +276,8 @@ class InferenceRequest:
         return InferenceTrace()
 
     def is_cancelled(self) -> bool:
+        if self._sender:
+            return self._sender.is_cancelled()
         return self._key is not None and bool(link.current.call("is_cancelled", self._key))
 
     def get_response_sender(self) -> ResponseSender:
@@ -250,36 +286,37 @@ class InferenceRequest:
         return self._sender
 
     def set_release_flags(self, flags: int) -> None:
-        if flags != TRITONSERVER_REQUEST_RELEASE_ALL:
-            raise TritonModelException(
-                "the workbench does not reschedule requests; "
-                "send every response through the request's response sender instead"
-            )
+        """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, a later batch holds this request again."""
+        self._reschedule = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
 
-    def exec(self, decoupled: bool = False) -> InferenceResponse | Iterator[InferenceResponse]:
+    def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         """Call another model. A failure is a response with `has_error()`, not an exception."""
         replies: SimpleQueue[ResponseMessage | Failure] = SimpleQueue()
-        self._start(replies.put, decoupled)
-        return _responses(replies) if decoupled else _from_reply(replies.get())
+        key = next(_call_keys)
+        self._start(key, replies.put, decoupled)
+        return ResponseIterator(key, replies) if decoupled else _from_reply(replies.get())
 
     def async_exec(self, decoupled: bool = False) -> Awaitable[Any]:
         import asyncio  # slow to import, and few models need it
 
         replies: SimpleQueue[ResponseMessage | Failure] = SimpleQueue()
+        key = next(_call_keys)
         first: Future[Any] = Future()
         first.set_running_or_notify_cancel()
 
         def receive(reply: ResponseMessage | Failure) -> None:
             replies.put(reply)
             if not first.done():
-                first.set_result(_responses(replies) if decoupled else _from_reply(reply))
+                first.set_result(
+                    ResponseIterator(key, replies) if decoupled else _from_reply(reply)
+                )
 
-        self._start(receive, decoupled)
+        self._start(key, receive, decoupled)
         return asyncio.wrap_future(first)
 
-    def _start(self, on_reply: Callable[[Any], None], decoupled: bool) -> None:
+    def _start(self, key: int, on_reply: Callable[[Any], None], decoupled: bool) -> None:
         message = RequestMessage(
-            0,
+            key,
             pack({tensor.name(): tensor.as_numpy() for tensor in self._inputs}),
             self._id,
             self._outputs,
@@ -298,14 +335,6 @@ def from_message(message: RequestMessage, decoupled: bool) -> InferenceRequest:
     request._parameters = message.parameters
     request._key, request._decoupled = message.key, decoupled
     return request
-
-
-def _responses(replies: SimpleQueue[ResponseMessage | Failure]) -> Iterator[InferenceResponse]:
-    while True:
-        reply = replies.get()
-        yield _from_reply(reply)
-        if isinstance(reply, Failure) or reply.final:
-            return
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
