@@ -371,7 +371,10 @@ def _step_figures(data: Json) -> StepFigures:
     return StepFigures(
         str(data["name"]),
         str(data["model"]),
-        *(float(data[key]) for key in ("queue_ms", "compute_ms", "mean_batch_size", "busy")),
+        queue_ms=float(data["queue_ms"]),
+        compute_ms=float(data["compute_ms"]),
+        mean_batch_size=float(data["mean_batch_size"]),
+        busy=float(data["busy"]),
         calls=float(data["calls"]),
         after=tuple(map(str, data["after"])),
         caller=str(data["caller"]),
