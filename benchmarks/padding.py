@@ -49,14 +49,14 @@ def main(rounds, seconds):
             for pipeline in pipelines:
                 pipeline.benchmark(CLIENTS, inputs=sentences, seconds=seconds).result()
 
-        print("pad_to    requests/s   gain   predicted   padding")
+        print("pad_to    requests/s   gain   predicted   gain   padding")
         for to, pipeline, predicted in zip(PAD_TO, pipelines, predictions, strict=True):
             pairs = zip(pipeline.runs, pipelines[0].runs, strict=True)
             gain = median(run.throughput / plain.throughput for run, plain in pairs)
             expected = predicted.throughput / predictions[0].throughput
             print(
                 f"{to!s:9} {median(run.throughput for run in pipeline.runs):10.0f} {gain:5.2f}x "
-                f"{expected:10.2f}x {predicted.padding:9.0%}"
+                f"{predicted.throughput:11.0f} {expected:5.2f}x {predicted.padding:9.0%}"
             )
 
 
