@@ -158,6 +158,13 @@ def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def short_number(value: float, digits: int = 4) -> str:
+    """A few significant digits, but all of the whole part: 12345 is not 1.234e+04."""
+    if 10 ** (digits - 1) <= abs(value) < 1e15:
+        return f"{value:.0f}"
+    return f"{value:.{digits}g}".replace("nan", "NaN")
+
+
 @cache
 def _styles() -> str:
     return " ".join(Path(__file__).with_name("display.css").read_text("utf-8").split())

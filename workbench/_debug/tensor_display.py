@@ -1,13 +1,13 @@
 """Shows a tensor as what it seems to be: scores, a picture, text or plain numbers."""
 
-import math
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from workbench._base.display import Child, count_of, tag
+from workbench._base.display import Child, count_of, short_number, tag
 from workbench._debug.images import tensor_picture
 from workbench._models.loading.agreement import is_float
 from workbench._triton.tensors import Array, datatype_of, format_shape
@@ -70,8 +70,29 @@ def summary(array: Array, listed: int = _LISTED_VALUES) -> str:
         return _listed(array)
     values = array.astype(np.float64)
     finite = values[np.isfinite(values)]
-    spread = finite.size and f"{finite.min():.4g} to {finite.max():.4g}, mean {finite.mean():.3g}"
-    return ", ".join(filter(None, (spread or "", non_finite(array))))
+    if not finite.size:
+        return non_finite(array)
+    spread = f"{short_number(finite.min())} to {short_number(finite.max())}"
+    mean = f"mean {short_number(finite.mean(), digits=3)}"
+    return ", ".join(filter(None, (spread, mean, non_finite(array))))
+
+
+def whole_text(array: Array) -> str:
+    """Every value with all its digits, in nested lists. A lone string is given as it is."""
+    if array.dtype != object:
+        numbers = array.astype(np.float32) if datatype_of(array.dtype) == "BF16" else array
+        return _nested(numbers.astype(str))
+    texts = [item.decode(errors="backslashreplace") for item in array.flat]
+    if len(texts) == 1:
+        return str(texts[0])
+    quoted = [json.dumps(text, ensure_ascii=False) for text in texts]
+    return _nested(np.array(quoted, object).reshape(array.shape))
+
+
+def _nested(words: Array, depth: int = 1) -> str:
+    if words.ndim < 2:
+        return f"[{', '.join(words.ravel().tolist())}]"
+    return "[" + (",\n" + " " * depth).join(_nested(row, depth + 1) for row in words) + "]"
 
 
 def picture(array: Array, name: str) -> Element | None:
@@ -120,7 +141,7 @@ def _bars(row: Array, labels: Sequence[str]) -> Element:
             [
                 tag("span.class", label, title=f"index {number}"),
                 tag(".bar", tag("i", style=f"width:{(score - low) / (high - low or 1):.1%}")),
-                tag("span.score", f"{score:.1%}" if shares else f"{score:.4g}"),
+                tag("span.score", f"{score:.1%}" if shares else short_number(score)),
             ]
             for number, label, score in top
         ),
@@ -130,7 +151,7 @@ def _bars(row: Array, labels: Sequence[str]) -> Element:
 def _listed(array: Array) -> str:
     values = array.flat[:_LISTED_VALUES]
     if is_float(array):
-        return ", ".join("NaN" if math.isnan(v) else f"{v:.4g}" for v in map(float, values))
+        return ", ".join(short_number(float(value)) for value in values)
     return ", ".join(map(str, values.tolist()))
 
 

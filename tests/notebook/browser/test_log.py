@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 from tests.debug.replay.broken import HELPER, SHARES
 from tests.models.python_backend.models import write
+from tests.notebook.browser.lab import LAPTOP
 
 ASK = """
 import contextlib, numpy as np
@@ -38,7 +39,7 @@ def test_from_a_failure_to_its_mend(lab, helper, screenshot):
     expect(panel.get_by_role("log")).to_contain_text("sharing among 2")
 
     failure.get_by_role("button", name="Save").click()
-    expect(panel.locator(".wb-messages")).to_contain_text("curl")
+    expect(panel.locator(".wb-messages").first).to_contain_text("curl")
     assert json.loads((lab.folder / "input.json").read_text())["inputs"][0]["data"] == [0]
     screenshot("log", panel)
 
@@ -50,7 +51,7 @@ def test_from_a_failure_to_its_mend(lab, helper, screenshot):
     helper.write_text(HELPER.replace("// people", "// max(people, 1)"))
     expect(panel.get_by_role("log")).to_contain_text("was reloaded")
     failure.get_by_role("button", name="Send again").click()
-    expect(panel.locator(".wb-messages")).to_contain_text("Y INT32 [1] = 84")
+    expect(panel.locator(".wb-messages").first).to_contain_text("Y INT32 [1] = 84")
 
     panel.get_by_role("button", name="Pause").click()
     expect(panel.get_by_role("button", name="Resume")).to_be_visible()
@@ -58,3 +59,36 @@ def test_from_a_failure_to_its_mend(lab, helper, screenshot):
     expect(panel.get_by_role("log")).not_to_contain_text("among 42")
     panel.get_by_role("button", name="Resume").click()
     expect(panel.get_by_role("log")).to_contain_text("among 42")
+
+
+def test_a_failure_leads_to_the_debug_tab_and_the_doctor_mends(lab, helper, open_tab, screenshot):
+    panel = open_tab("Request", "shares")
+    panel.get_by_role("radio", name="Values").check()
+    panel.get_by_label("Values for X").fill("0")
+    panel.get_by_role("button", name="Send", exact=True).click()
+    panel.get_by_role("button", name="Debug →").click()
+    expect(panel.locator(".wb-log-source").last).to_contain_text("return total // people")
+    expect(panel).to_contain_text('server["shares"].debug(')
+    expect(panel.get_by_label("Doctor")).to_contain_text("Nothing is wrong")
+
+    config = helper.parents[1] / "config.pbtxt"
+    sound = config.read_text()
+    config.write_text(sound.replace("backend", "backned"))
+    expect(panel.get_by_label("Doctor")).to_contain_text("shares/config.pbtxt:")
+    screenshot("debug")
+    panel.get_by_role("button", name="Fix:").click()
+    expect(panel.get_by_label("Doctor")).to_contain_text("Nothing is wrong")
+    assert config.read_text() == sound
+
+
+def test_the_tabs_stay_where_they_are_on_a_small_screen(lab, open_tab):
+    lab.page.set_viewport_size({"width": 1280, "height": 720})
+    places = set()
+    for model in ("mnist", "digit_preprocess", "add_sub"):
+        open_tab("Config", model)
+        tab = lab.page.get_by_role("tab", name="Debug", exact=True).and_(
+            lab.page.locator(".wb-tab")
+        )
+        places.add(tab.evaluate("tab => `${tab.offsetLeft} ${tab.offsetTop}`"))
+    lab.page.set_viewport_size(LAPTOP)
+    assert len(places) == 1

@@ -1,4 +1,5 @@
 import io
+import json
 
 import pytest
 from PIL import Image, ImageDraw
@@ -80,3 +81,39 @@ def test_reports_show_their_pictures(lab, ready, screenshot):
     output = lab.run("wb.check_inputs(255 * (1 - digits[:8]), digits[8:])")
     expect(output.locator("pre")).to_have_text(["x = x / 255", "x = 1 - x"])
     screenshot("check-inputs", output)
+
+
+def test_several_strings_and_an_answer_read_whole(lab, screenshot):
+    panel = lab.run(
+        "import numpy as np, tempfile\n"
+        "other = wb.serve(tempfile.mkdtemp(), http_port=0, grpc_port=0, metrics_port=0)\n"
+        "def count(words):\n"
+        "    return np.float32([12345 * len(word) + np.arange(40) / 4 for word in words.flat])\n"
+        "other.add('count', count, example=np.array([[b'a']], object)).request_panel()"
+    )
+    panel.get_by_role("radio", name="Lines").check()
+    panel.get_by_label("Lines for words").fill("a\nb, c\n")
+    panel.get_by_role("button", name="Send", exact=True).click()
+    expect(panel.get_by_label("The answer")).to_contain_text("12345 to 49390")
+    panel.get_by_text("The whole answer").click()
+    expect(panel.get_by_label("Every value")).to_contain_text("49389.75]]")
+    panel.locator(".wb-output").get_by_role("button", name="Copy").click()
+    copied = json.loads(lab.page.evaluate("navigator.clipboard.readText()"))
+    assert copied == [[12345 * size + step / 4 for step in range(40)] for size in (1, 4)]
+    panel.get_by_role("radio", name="Plot").check()
+    expect(panel.locator(".scatterlayer .trace")).to_have_count(2)
+    screenshot("request-whole", panel)
+    lab.execute("other.stop()")
+
+
+@pytest.mark.slow
+def test_load_and_measure_work_on_the_picture_pipeline(lab, ready, open_tab):
+    panel = open_tab("Batching", "digit_pipeline")
+    panel.get_by_role("button", name="Start load").click()
+    expect(panel.locator('[data-chart="Throughput"] .js-plotly-plot')).to_be_visible()
+    panel.get_by_role("button", name="Stop load").click()
+    panel = open_tab("Runs", "digit_pipeline")
+    panel.get_by_role("button", name="Measure").click()
+    expect(panel.locator(".js-plotly-plot").first).to_be_visible()
+    lab.execute("for job in list(server._jobs): job.stop()")
+    assert lab.value("server['digit_pipeline'].runs[0].errors") == 0

@@ -99,7 +99,7 @@ function tabStrip(panel, onSelect) {
 
   function add(key, label) {
     const [tabId, pageId] = [uniqueId(), uniqueId()];
-    const attributes = { role: "tab", id: tabId, "aria-controls": pageId };
+    const attributes = { role: "tab", id: tabId, "aria-controls": pageId, "data-tab": key };
     const tab = h("button.wb-tab", { ...attributes, onclick: () => onSelect(key) }, label);
     const page = h("div", { role: "tabpanel", id: pageId, "aria-labelledby": tabId });
     entries.set(key, { tab, page });

@@ -8,6 +8,7 @@ from workbench._base.display import Table
 from workbench._notebook.panels.batching import BatchingPanel
 from workbench._notebook.panels.config import ConfigPanel
 from workbench._notebook.panels.draw import DrawPanel, reads_digits
+from workbench._notebook.panels.log import LogPanel
 from workbench._notebook.panels.panel import Panel, State, panel_notices
 from workbench._notebook.panels.repository import RepositoryPanel
 from workbench._notebook.panels.request import RequestPanel
@@ -36,6 +37,7 @@ TABS = {
     "timeline": Tab("Timeline", TimelinePanel, per_model=True),
     "runs": Tab("Runs", RunsPanel, per_model=True),
     "simulate": Tab("Simulate", SimulatorPanel, per_model=True),
+    "debug": Tab("Debug", LogPanel, per_model=True),
 }
 _IN_PLACE_OF_DRAW = Tab("Request", RequestPanel, per_model=True)
 

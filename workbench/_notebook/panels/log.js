@@ -22,6 +22,7 @@ export default definePanel("log", (panel) => {
     tabindex: 0,
   });
   const requests = h(".wb-log-scroll", { role: "group", "aria-label": "Last requests" });
+  const doctor = doctorView(panel);
   const opened = new Map();
   let paused = false;
   const pause = button("Pause", () => act("pause", { paused: !paused }), { kind: "small" });
@@ -108,6 +109,7 @@ export default definePanel("log", (panel) => {
     panel.body,
     h(".wb-row", {}, title, pause),
     messages.element,
+    doctor.element,
     failures,
     h("section", {}, h("p.wb-label", {}, "Output"), output),
     h("section", {}, h("p.wb-label", {}, "Last requests, newest first"), requests),
@@ -115,12 +117,20 @@ export default definePanel("log", (panel) => {
 
   return (state) => {
     paused = state.paused;
+    doctor.show(state);
     setText(pause, paused ? "Resume" : "Pause");
     refill(title, [state.name, state.state], () => [
       h("strong.wb-log-name", {}, state.name),
       stateBadge(state.state),
     ]);
-    refill(failures, [state.load, state.failures, state.state], () => [
+    refill(failures, [state.load, state.failures, state.state, state.failing_steps], () => [
+      state.failing_steps.map((modelName) =>
+        note(
+          "warning",
+          `Requests have failed in the step ${modelName}. Its own log has the details.`,
+          panel.link(modelName, "debug", { modelName }),
+        ),
+      ),
       state.load && loadCard(state),
       state.failures.map((each, index) => failureCard(each, state.load ? -1 : index, state.name)),
     ]);
@@ -139,6 +149,44 @@ export default definePanel("log", (panel) => {
     );
   };
 });
+
+/** The doctor may load a copy of the model, so only the app's open tab calls it unasked. */
+function doctorView(panel) {
+  let due = true;
+  const messages = messageArea();
+  const verdict = h("span.wb-muted.wb-grow");
+  const findings = h(".wb-stack.wb-messages");
+  const act = (...message) => panel.call(...message).then(messages.clear, messages.fail);
+  const check = button("Check the model", () => act("check"), { kind: "small" });
+  const heading = h(".wb-row", {}, h("strong", {}, "Doctor"), verdict, check);
+  const element = h("section.wb-stack", { "aria-label": "Doctor" }, heading, messages.element, findings);
+
+  function findingNote({ severity, place, message, fixes }, finding, number) {
+    const buttons = fixes.map(([title, certain], fix) =>
+      button(`${certain ? "Fix" : "Option"}: ${title}`, () => act("fix", { number, finding, fix }), {
+        kind: "small",
+      }),
+    );
+    return note(severity, [h("code.wb-muted", {}, `${place}\n`), message], buttons);
+  }
+  return {
+    element,
+    show({ doctor, state }) {
+      if (doctor) due = true;
+      else if (due && panel.inApp && element.offsetParent && state !== "LOADING") {
+        due = false;
+        check.click();
+      }
+      const count = doctor?.findings.length;
+      const found = count ? countOf(count, "finding") : "Nothing is wrong in its files or config.";
+      setText(verdict, doctor ? found : "Checks the model's files and config.");
+      refill(findings, doctor, () => [
+        doctor?.fixed.map((title) => note("good", `Fixed: ${title}`)),
+        doctor?.findings.map((each, index) => findingNote(each, index, doctor.number)),
+      ]);
+    },
+  };
+}
 
 function loadCard({ load, name, state }) {
   const outcome = state === "READY" ? "The previous model goes on serving." : "";

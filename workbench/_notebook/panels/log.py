@@ -1,4 +1,4 @@
-"""The log panel: a model's failures, its output and the requests that it was sent."""
+"""The Debug tab: the doctor's findings, and a model's failures, output and last requests."""
 
 import logging
 import os
@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 from workbench._base.display import Table
 from workbench._base.errors import NotFoundError
 from workbench._debug.log import Capture, clock
-from workbench._notebook.panels.panel import ModelPanel, State
+from workbench._models.doctor import Report
+from workbench._notebook.panels.panel import ModelPanel, State, panel_notices
 
 if TYPE_CHECKING:
     from workbench._api import Model
@@ -20,7 +21,7 @@ _ANSWERS = 5
 
 
 class LogPanel(ModelPanel):
-    """Shows `model.logs()`."""
+    """Shows `model.logs()` and `model.doctor()`."""
 
     def __init__(self, model: "Model") -> None:
         self._logs = model.logs()
@@ -28,11 +29,14 @@ class LogPanel(ModelPanel):
         # Under load a request is gone from the log before a click on it arrives.
         self._shown: dict[str, Capture] = {}
         self._shown_before: dict[str, Capture] = {}
+        self._report: Report | None = None
+        self._reports = 0
+        self._examined: tuple[object, ...] = ()
         super().__init__(model)
 
     def _describe(self) -> State:
         if self._paused:
-            return {**self._state, "paused": True}
+            return {**self._state, "paused": True, "doctor": self._doctor()}
         self._shown_before, self._shown = self._shown, {}
         log = self._logs
         message, traceback = log._load_failure()
@@ -43,6 +47,8 @@ class LogPanel(ModelPanel):
         return {
             **self._status(),
             "paused": False,
+            "doctor": self._doctor(),
+            "failing_steps": self._failing_steps(),
             "python": any(config.backend == "python" for config in served),
             "load": message and {"message": message, "traceback": self._short(traceback)},
             "failures": [self._failure(each) for each in list(batches.values())[:_FAILURES]],
@@ -52,6 +58,45 @@ class LogPanel(ModelPanel):
                 for line in log.lines[-_LINES:]
             ],
         }
+
+    def _condition(self) -> tuple[object, ...]:
+        """When this changes, the doctor's findings may no longer hold."""
+        model = self._model
+        return model.state, model.reason, model.versions, model.config_text
+
+    def _doctor(self) -> State | None:
+        if (report := self._report) is None or self._examined != self._condition():
+            return None
+        root = self._model._server.repository
+        findings = [
+            {
+                "severity": each.severity,
+                "place": os.path.relpath(each.file, root) + f":{each.line}" * bool(each.line),
+                "message": panel_notices([each.message])[0],
+                "fixes": [[fix.title, fix.certain] for fix in each.fixes],
+            }
+            for each in report.findings
+        ]
+        fixed = [change.title for change in report.changes]
+        return {"number": self._reports, "findings": findings, "fixed": fixed}
+
+    def _keep(self, report: Report) -> None:
+        self._report, self._examined = report, self._condition()
+        self._reports += 1
+
+    def _on_check(self) -> None:
+        self._keep(self._model.doctor())
+
+    def _on_fix(self, number: int, finding: int, fix: int) -> None:
+        if self._report is None or number != self._reports:
+            raise NotFoundError("The findings have changed since. Choose the fix again.")
+        self._keep(self._report.fix(self._report.findings[finding].fixes[fix]))
+
+    def _failing_steps(self) -> list[str]:
+        """The members of an ensemble that have failures of their own, with the tracebacks."""
+        config, core = self._model._status().newest, self._model._core
+        members = {step.model_name for step in config.ensemble_scheduling.step} if config else ()
+        return sorted(name for name in members if core.failed_batches(name))
 
     def _failure(self, captures: list[Capture]) -> State:
         first = captures[-1]

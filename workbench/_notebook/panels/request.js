@@ -1,10 +1,14 @@
+import { chart } from "./shared/chart.js";
 import {
   button,
+  copyButton,
+  debugLink,
   emptyState,
   field,
   fill,
   h,
   messageArea,
+  note,
   refill,
   segmented,
   setOptions,
@@ -22,8 +26,14 @@ const SOURCES = {
   image: "Image",
   file: "File",
   text: "Text",
+  lines: "Lines",
   values: "Values",
   random: "Random",
+};
+const PLACEHOLDERS = {
+  text: "One string, of any length",
+  lines: "One string on each line",
+  values: "1, 2, 3  or  [[1, 2], [3, 4]]",
 };
 
 export default definePanel("probe", (panel) => {
@@ -33,6 +43,8 @@ export default definePanel("probe", (panel) => {
   const version = h("select.wb-input", { "aria-label": "Version" });
   const answer = h("div", { role: "region", "aria-label": "The answer" });
   const code = codeView(panel, messages);
+  const whole = wholeOutput(panel);
+  const debug = h("div", {}, debugLink());
 
   const send = latestOnly(async () => {
     const fields = Object.fromEntries(forms.map((form) => [form.name, form.read()]));
@@ -57,8 +69,8 @@ export default definePanel("probe", (panel) => {
     event.preventDefault();
     send();
   });
-  const result = h(".wb-stack", {}, messages.element, answer);
-  const live = h(".wb-stack", {}, h(".wb-split", {}, side, result), code.element);
+  const result = h(".wb-stack", {}, messages.element, debug, answer);
+  const live = h(".wb-stack", {}, h(".wb-split", {}, side, result), whole.element, code.element);
   const instead = h(".wb-stack");
   fill(panel.body, instead, live);
 
@@ -79,6 +91,8 @@ export default definePanel("probe", (panel) => {
     refill(answer, state.answer.report, (report) =>
       report ? reportNode(report) : emptyState("No answer yet", "Fill in the inputs and send them."),
     );
+    debug.hidden = !state.answer.failed;
+    whole.show(state);
     code.show(state.answer);
   };
 });
@@ -110,9 +124,9 @@ function inputForm(input, last, fileName, context) {
 
   function arrange() {
     const is = (...keys) => keys.includes(source.value);
-    text.hidden = !is("text", "values");
+    text.hidden = !(source.value in PLACEHOLDERS);
     text.ariaLabel = `${SOURCES[source.value]} for ${input.name}`;
-    text.placeholder = is("text") ? "Any text" : "1, 2, 3  or  [[1, 2], [3, 4]]";
+    text.placeholder = PLACEHOLDERS[source.value] ?? "";
     file.element.hidden = !is("image", "file");
     file.describe(is("image") ? null : input.file);
     range.hidden = !is("image");
@@ -180,6 +194,64 @@ function filePicker(name, fileName, { panel, messages, sendIfComplete, limits })
       const image = `Up to ${most} and ${limits.pixels / 1e6} megapixels`;
       setText(hint, kinds ? `${kinds}, up to ${most}` : image);
       picker.accept = kinds ? "" : "image/*";
+    },
+  };
+}
+
+/** One output of the last answer, with nothing left out. It is fetched only while it is open. */
+function wholeOutput(panel) {
+  let [number, plotly, plotted] = [null, null, null];
+  const messages = messageArea();
+  const text = h("pre.wb-whole", { tabindex: 0, role: "region", "aria-label": "Every value" });
+  const plot = chart(panel, "Values by index", { empty: "" });
+  const views = [
+    ["values", "Values"],
+    ["plot", "Plot"],
+  ];
+  const read = latestOnly(async () => {
+    if (!element.open || element.hidden) return;
+    const wanted = view.value;
+    messages.clear();
+    const result = await panel.call(wanted, { name: output.value }).catch(messages.fail);
+    plotted = wanted === "plot" ? result : null;
+    text.hidden = copy.hidden = wanted !== "values" || result === undefined;
+    setText(text, text.hidden ? "" : result);
+    paint();
+  });
+  const view = segmented("View", views, read);
+  const output = h("select.wb-input", { "aria-label": "Output", onchange: read });
+  const copy = copyButton(() => text.textContent);
+  const save = () =>
+    panel
+      .call("save", { name: output.value })
+      .then((file) => messages.show(note("good", `Saved ${file}.`)), messages.fail);
+  const bar = h(".wb-row", {}, output, view, copy, button("Save", save, { kind: "small" }));
+  const element = h(
+    "details.wb-output",
+    { ontoggle: read },
+    h("summary", {}, "The whole answer"),
+    h(".wb-stack", {}, bar, messages.element, text, plot.element),
+  );
+
+  function paint() {
+    plot.element.hidden = !plotted;
+    if (!plotted || !plotly) return;
+    const { rows, count } = plotted;
+    const mode = rows[0].length > 100 ? "lines" : "lines+markers";
+    const series = rows.map((y, row) => ({ y, mode, name: `Row ${row}`, color: row + 1 }));
+    plot.setSubtitle(count > rows.length ? `the first ${rows.length} of ${count} rows` : "");
+    plot.draw(plotly, { series, y: { exponentformat: "none" } });
+  }
+  return {
+    element,
+    show({ answer, plotly: reference }) {
+      const names = answer.outputs ?? [];
+      element.hidden = !names.length;
+      plotly = reference;
+      if (names.length) setOptions(output, names.map((name) => [name, name]));
+      if (answer.number !== number) read();
+      number = answer.number;
+      paint();
     },
   };
 }

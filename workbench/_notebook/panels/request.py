@@ -1,23 +1,35 @@
 """The request panel: a form built from any model's inputs, and what the model answers."""
 
+import math
 import re
 from typing import TYPE_CHECKING, Any, cast
 
 from workbench._base.display import Table, to_panel
 from workbench._base.errors import RequestError
+from workbench._base.files import write_file
 from workbench._base.images import MAX_PIXELS
 from workbench._debug.filling import default_pixels, default_shape, layout_of
 from workbench._debug.images import PIXEL_RANGES
 from workbench._debug.probe import Probe, StepReport, draw_graph
-from workbench._notebook.panels.panel import NO_CURL, UPLOAD_LIMIT_BYTES, AnyModelPanel, State
+from workbench._debug.tensor_display import whole_text
+from workbench._notebook.panels import assets
+from workbench._notebook.panels.panel import (
+    NO_CURL,
+    UPLOAD_LIMIT_BYTES,
+    AnyModelPanel,
+    State,
+    free_path,
+)
 from workbench._triton.config.contract import TensorConfig
-from workbench._triton.tensors import format_shape
+from workbench._triton.tensors import Array, format_shape
 
 if TYPE_CHECKING:
     from workbench._api.model import BaseModel, Model
 
 # Of the values and bytes in a request.
 _SHOWN_CODE_LIMIT, _COPIED_CODE_LIMIT = 20_000, 300_000
+_WHOLE_LIMIT = 300_000  # values or bytes of an output that the page is given
+_PLOTTED_ROWS = 4
 _NAMES_OF_FILES = re.compile("image|img|jpe?g|png|file|audio|encoded", re.IGNORECASE)
 
 
@@ -30,6 +42,7 @@ class RequestPanel(AnyModelPanel["BaseModel"]):
         self._fields: dict[str, State] = {}
         self._files: dict[str, tuple[str, bytes]] = {}
         self._sent = 0
+        self._has_plotted = False
         super().__init__(model)
 
     @property
@@ -50,6 +63,7 @@ class RequestPanel(AnyModelPanel["BaseModel"]):
             "files": {name: title for name, (title, _) in self._files.items()},
             "limits": {"bytes": UPLOAD_LIMIT_BYTES, "pixels": MAX_PIXELS},
             "answer": self._shown or {"report": self._empty_graph()},
+            "plotly": assets.plotly_reference() if self._has_plotted else None,
         }
 
     def _empty_graph(self) -> list[object] | None:
@@ -80,7 +94,33 @@ class RequestPanel(AnyModelPanel["BaseModel"]):
             "number": self._sent,
             "report": to_panel(probe._parts(named=False)),
             "code": _code(probe, _SHOWN_CODE_LIMIT),
+            "failed": probe.error is not None,
+            "outputs": list(probe.outputs),
         }
+
+    def _on_values(self, name: str) -> str:
+        return whole_text(self._output(name, _WHOLE_LIMIT))
+
+    def _on_plot(self, name: str) -> State:
+        """The first rows, each flattened. A column of single values is one row."""
+        array = self._output(name, _WHOLE_LIMIT)
+        if array.dtype == object or not array.size:
+            raise RequestError(f"{name} holds no numbers to plot. Choose Values to read it.")
+        self._has_plotted = True
+        rows = array.reshape(len(array) if array.squeeze().ndim > 1 else 1, -1)
+        return {"rows": rows[:_PLOTTED_ROWS].astype(float).tolist(), "count": len(rows)}
+
+    def _on_save(self, name: str) -> str:
+        path = free_path(f"{self._model.name}-{name}", ".txt")
+        write_file(path, whole_text(self._output(name)).encode())
+        return path.name
+
+    def _output(self, name: str, limit: float = math.inf) -> Array:
+        if not self._probe or name not in self._probe.outputs:
+            raise RequestError("That answer is gone. Press Send for a new one.")
+        if _size(array := self._probe[name]) > limit:
+            raise RequestError(f"{name} is too large to show here. Save writes it to a file.")
+        return array
 
     def _on_code(self) -> State:
         """The code of a request too large to write out at each send."""
@@ -96,6 +136,8 @@ class RequestPanel(AnyModelPanel["BaseModel"]):
             if name not in self._files:
                 raise RequestError(f"Choose a file for input '{name}', or make it Random.")
             return self._files[name][1]
+        if field["source"] == "lines":
+            return field["text"].rstrip("\n").split("\n")
         return None if field["source"] == "random" else field["text"]
 
     def _table(self) -> Table:
@@ -107,7 +149,10 @@ def _form(port: TensorConfig) -> State:
     """What the page needs to build one input's fields. The first source is chosen at first."""
     layout = layout_of(port)
     if port.datatype == "BYTES":
-        sources = ["file", "text"] if _NAMES_OF_FILES.search(port.name) else ["text", "file"]
+        texts = ["lines"] if max(port.shape, default=1) > 1 else ["text"]
+        if -1 in port.shape and "text" in texts:
+            texts.append("lines")
+        sources = ["file", *texts] if _NAMES_OF_FILES.search(port.name) else [*texts, "file"]
         sources.append("random")
     elif layout:
         sources = ["image", "file", "values", "random"]
@@ -136,11 +181,11 @@ def _sizes(name: str, field: State) -> list[int]:
     return [int(word) for word in words]
 
 
+def _size(array: Array) -> int:
+    return sum(map(len, array.flat)) if array.dtype == object else array.size
+
+
 def _code(probe: Probe, limit: int) -> State:
-    size = sum(
-        sum(map(len, array.flat)) if array.dtype == object else array.size
-        for array in probe.inputs.values()
-    )
-    if size > limit:
+    if sum(map(_size, probe.inputs.values())) > limit:
         return {}
     return {"curl": probe.curl if probe._endpoint.http_url else NO_CURL, "python": probe.python}

@@ -10,7 +10,7 @@ from weakref import WeakSet
 import numpy as np
 
 from workbench._base import forks
-from workbench._base.display import ShownAsTable, Table
+from workbench._base.display import ShownAsTable, Table, short_number
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.casting import wire_tensors
 from workbench._triton.client import failures
@@ -100,7 +100,7 @@ def _preview(array: Array) -> str:
     def show(item: object) -> str:
         if isinstance(item, bytes):
             return repr(item[:_SHOWN_BYTES]) + "…" * (len(item) > _SHOWN_BYTES)
-        return f"{item:.4g}" if isinstance(item, float) else str(item)
+        return short_number(item) if isinstance(item, float) else str(item)
 
     shown = ", ".join(map(show, array.flat[:_SHOWN_VALUES].tolist()))
     return shown + ", …" * (array.size > _SHOWN_VALUES)

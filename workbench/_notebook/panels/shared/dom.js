@@ -126,7 +126,20 @@ export function slider(label, usual, format, { oninput, onchange } = {}) {
 
 /** `tone` is "info", "good", "warning" or "error". */
 export function note(tone, text, ...actions) {
-  return h(`.wb-note.wb-${tone}`, {}, h("span.wb-note-text", {}, text), actions);
+  const debug = tone === "error" && debugLink();
+  return h(`.wb-note.wb-${tone}`, {}, h("span.wb-note-text", {}, text), actions, debug);
+}
+
+/** Opens the app's Debug tab, for the model that the nearest `data-model` names. */
+export function debugLink() {
+  const open = () => goTo(link, "debug", link.closest("[data-model]").dataset.model);
+  const link = button("Debug →", open, { kind: "link.wb-to-debug" });
+  return link;
+}
+
+/** Asks the app that holds `element` to open a tab. */
+export function goTo(element, tab, modelName) {
+  element.dispatchEvent(new CustomEvent("wb-go", { bubbles: true, detail: { tab, modelName } }));
 }
 
 /** A place for the outcome of the last action, read out by screen readers. */
