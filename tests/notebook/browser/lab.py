@@ -183,13 +183,9 @@ class Lab:
 
     def reload(self):
         self.command("docmanager:save")
-        # ipywidgets looks for a widget for 2 s, and misses one that comes back just as that ends.
-        for _ in range(3):
-            self.page.reload()
-            self.wait_for_kernel()
-            expect(self.page.get_by_text("Loading widget...")).to_have_count(0)
-            if not self.page.get_by_text("model not found").count():
-                break
+        self.page.reload()
+        self.wait_for_kernel()
+        expect(self.page.get_by_text("Loading widget...")).to_have_count(0)
 
     def take_noise(self):
         """The errors and stderr output of the kernel and of our scripts since the last call."""

@@ -100,7 +100,7 @@ class App(Panel):
         name = model_name if tab.per_model else None
         if tab.per_model and name is None:
             return None
-        if (key, name) not in self._panels:
+        if (key, name) not in self._panels or not self._panels[key, name]._is_reachable:
             subject = self._server if name is None else self._server[name]
             self._panels[key, name] = tab.build(subject)
         return f"anywidget:{self._panels[key, name].model_id}"

@@ -6,8 +6,9 @@ import threading
 from importlib.resources import files
 from pathlib import Path
 
-import anywidget
 import traitlets
+
+from workbench._notebook.panels.delivery import Widget
 
 _HERE = Path(__file__).parent
 _IMPORT = re.compile(r'^import \{[^}]*\} from "(\./[\w/]+\.js)";$', re.MULTILINE)
@@ -37,7 +38,15 @@ def styles(name: str) -> str:
     return _CSS_IMPORT.sub(lambda found: (_HERE / found[1]).read_text("utf-8"), text)
 
 
-class _Plotly(anywidget.AnyWidget):
+def reminder(panel_id: str) -> str:
+    """The HTML that goes before a panel, and shows only if the panel's kernel is gone."""
+    text = "Run this cell to show its panel. A panel needs the kernel that made it."
+    style = (_HERE / "reminder.css").read_text("utf-8")
+    attributes = f'class="wb-reminder" data-wb-panel="{panel_id}" hidden'
+    return f"<style>{style}</style><div {attributes}>{text}</div>"
+
+
+class _Plotly(Widget):
     """Holds plotly.js for every chart of a kernel; never displayed.
 
     As widget state it reaches each page once, a reloaded one too, and the page need not ask
@@ -56,7 +65,7 @@ def plotly_reference() -> str:
     """Send plotly.js if this kernel has not yet, and say where the page finds it."""
     global _plotly
     with _plotly_lock:
-        if _plotly is None or _plotly.comm is None:
+        if _plotly is None or not _plotly._is_reachable:
             source = files("plotly").joinpath("package_data/plotly.min.js").read_bytes()
             _plotly = _Plotly(gzipped=gzip.compress(source, compresslevel=1))
         return f"anywidget:{_plotly.model_id}"

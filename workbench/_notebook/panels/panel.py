@@ -9,6 +9,8 @@ A panel is `NAME.py`, `NAME.js` and, if it needs one, `NAME.css`. Two things cro
   `_on_load(name=...)` here, on a thread of its own, and resolves to what that returns. An
   exception becomes a message in the panel.
 
+Where pushes do not arrive, `delivery.py` carries both. So make other widgets only in `_describe`.
+
 To add a panel, write `_describe`, `_table` (the form without a widget front end) and the actions,
 and export `definePanel(...)` from the script. To make it a tab, add a row to `app.TABS`.
 """
@@ -17,18 +19,20 @@ import logging
 import re
 import threading
 import time
+import uuid
 import weakref
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
 
-import anywidget
 import orjson
 import traitlets
+from IPython.core.getipython import get_ipython
 
 from workbench._base.display import Table
 from workbench._base.errors import WorkbenchError
 from workbench._notebook.panels import assets
+from workbench._notebook.panels.delivery import Widget
 
 if TYPE_CHECKING:
     from workbench._api.model import BaseModel, Model  # noqa: F401 - named in a string below
@@ -44,11 +48,12 @@ UPLOAD_LIMIT_BYTES = 10_000_000
 _log = logging.getLogger("workbench")
 
 
-class Panel(anywidget.AnyWidget):
+class Panel(Widget):
     """Subclasses set their own attributes, then call `__init__`."""
 
     _refresh_seconds: ClassVar[float] = 0.5
 
+    _id = traitlets.Unicode().tag(sync=True)
     _state = traitlets.Dict().tag(sync=True)
     _watched = traitlets.Bool(False).tag(sync=True)
 
@@ -58,7 +63,8 @@ class Panel(anywidget.AnyWidget):
         self._owner = server
         self._lock = threading.RLock()
         self._ticking = False
-        super().__init__()
+        model_id = uuid.uuid4().hex
+        super().__init__(model_id=model_id, _id=model_id)
         self.on_msg(Panel._receive)
         self._refresh()
 
@@ -73,7 +79,13 @@ class Panel(anywidget.AnyWidget):
     def _wants_refresh(self) -> bool:
         return self._watched and not self._state.get("stopped")
 
+    def _needs_timer(self) -> bool:
+        """A page that polls is its own timer."""
+        return self._wants_refresh() and not Widget._polled
+
     def _refresh(self) -> None:
+        if self._must_wait:
+            return
         with self._lock:
             if self.comm is None:
                 return
@@ -84,7 +96,7 @@ class Panel(anywidget.AnyWidget):
                     self._state = {**self._state, "stopped": True}
             except Exception as error:
                 self._state = {**self._state, "problem": explain(error)}
-            if not self._ticking and self._wants_refresh():
+            if not self._ticking and self._needs_timer():
                 self._ticking = True
                 arguments = (weakref.ref(self), self._refresh_seconds)
                 threading.Thread(
@@ -95,6 +107,13 @@ class Panel(anywidget.AnyWidget):
         if "watched" in message:
             self._watched = bool(message["watched"])
             self._refresh()
+        elif "probe" in message:
+            self._probe_pushes()
+            self.send({"id": message["id"]})
+        elif "poll" in message:
+            self._hand_over()
+            self._refresh()
+            self.send({"id": message["id"]})
         else:
             threading.Thread(
                 target=self._answer, args=(message, buffers), name="workbench-action", daemon=True
@@ -116,6 +135,8 @@ class Panel(anywidget.AnyWidget):
         # The page's message that the panel is visible would wait behind running cells.
         self._watched = True
         self._refresh()
+        if shell := get_ipython():  # type: ignore[no-untyped-call]
+            shell.display_pub.publish({"text/html": assets.reminder(self._id)})
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         return {**data, "text/html": self._fallback().html()}, metadata
 
@@ -185,7 +206,7 @@ def _tick(reference: "weakref.ref[Panel]", seconds: float) -> None:
         if (panel := reference()) is None:
             return
         with panel._lock:
-            if panel.comm is None or not panel._wants_refresh():
+            if panel.comm is None or not panel._needs_timer():
                 panel._ticking = False
                 return
             panel._refresh()

@@ -1,7 +1,8 @@
 // Plotly charts in the panels' own colours. Titles and legends are plain page text.
 
+import { pause } from "./connection.js";
 import { h, refill, setText } from "./dom.js";
-import { latestOnly, pause, repliesArrived } from "./panel.js";
+import { latestOnly, repliesArrived } from "./panel.js";
 import { keepPainted, themeOf } from "./theme.js";
 
 const PLOTLY = Symbol.for("workbench.plotly");

@@ -1,6 +1,7 @@
 // The page's half of panel.py.
 
-import { button, h, note, refill, setText, uniqueId } from "./dom.js";
+import { connect, isCutOff, onKernelChange, pause, redrawIfMissed } from "./connection.js";
+import { button, goTo, h, note, refill, setText } from "./dom.js";
 
 /**
  * `build(panel)` fills `panel.body` once and returns `update(state)`, which is called with each
@@ -8,6 +9,9 @@ import { button, h, note, refill, setText, uniqueId } from "./dom.js";
  */
 export function definePanel(name, build) {
   return {
+    initialize({ model }) {
+      redrawIfMissed(model);
+    },
     render({ model, el, host, signal }) {
       const inApp = Boolean(el.closest(".wb-app"));
       const trouble = h(".wb-stack.wb-trouble", { role: "status" });
@@ -16,30 +20,36 @@ export function definePanel(name, build) {
       el.append(root);
       keepKeys(root, signal);
 
-      const go = (tab, modelName) =>
-        root.dispatchEvent(new CustomEvent("wb-go", { bubbles: true, detail: { tab, modelName } }));
+      const go = (tab, modelName) => goTo(root, tab, modelName);
+      const isVisible = reportVisibility(root, model, signal);
       const update = build({
         body,
         host,
         signal,
         inApp,
         go,
-        call: caller(model, root),
+        call: caller(connect(model, isVisible, signal), root),
         /** A button to another tab; nothing when the panel stands alone. */
         link: (label, tab, { modelName, kind = "link" } = {}) =>
           (inApp || name === "app") && button(`${label} →`, () => go(tab, modelName), { kind }),
       });
 
+      let cutOff = isCutOff(model);
       const show = () => {
-        const state = model.get("_state");
+        const state = cutOff ? { ...model.get("_state"), stopped: true } : model.get("_state");
         body.inert = Boolean(state.stopped);
-        refill(trouble, [state.stopped, state.problem], () => [
-          state.stopped && !inApp && note("info", STOPPED),
+        refill(trouble, [state.stopped, state.problem, cutOff], () => [
+          state.stopped && !inApp && note("info", cutOff ? CUT_OFF : STOPPED),
           state.problem && note("error", state.problem),
         ]);
         if (Object.keys(state).some((key) => key !== "stopped" && key !== "problem")) update(state);
       };
-      reportVisibility(root, model, signal);
+      const follow = () => {
+        if (cutOff === isCutOff(model)) return;
+        cutOff = !cutOff;
+        show();
+      };
+      onKernelChange(model, follow, signal);
       model.on("change:_state", show);
       show();
     },
@@ -47,13 +57,12 @@ export function definePanel(name, build) {
 }
 
 const STOPPED = "The server has stopped. Run the cell that started it, then this one, again.";
+const CUT_OFF = "The kernel has restarted, stopped or lost its connection. Run the cells again.";
 
 const QUEUED = "Waiting for the kernel. It answers clicks once the running cell ends.";
 const QUEUED_AFTER_MS = 1500;
 
 const calls = new Set();
-
-export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Resolves when each call of the last `ms` has its reply or is that old. */
 export function repliesArrived(ms) {
@@ -64,32 +73,17 @@ export function repliesArrived(ms) {
   return Promise.allSettled(waits);
 }
 
-function caller(model, root) {
+function caller(ask, root) {
   const queued = h(".wb-toast", { role: "status" });
   root.append(queued);
-  const waiting = new Map();
-  model.on("msg:custom", ({ id, result, error, kind }) => {
-    const promise = waiting.get(id);
-    waiting.delete(id);
-    if (error === undefined) promise?.resolve(result);
-    else promise?.reject(Object.assign(new Error(error), { kind }));
-  });
-  const send = (action, args = {}, buffers = []) =>
-    new Promise((resolve, reject) => {
-      const id = uniqueId();
-      waiting.set(id, { resolve, reject });
-      const timer = setTimeout(() => setText(queued, QUEUED), QUEUED_AFTER_MS);
-      const taken = () => {
-        clearTimeout(timer);
-        setText(queued, "");
-      };
-      try {
-        model.send({ id, action, arguments: args }, { iopub: { status: taken } }, buffers);
-      } catch {
-        taken();
-        reject(new Error("The kernel behind this panel has ended. Run the cell again."));
-      }
-    });
+  const send = (action, args = {}, buffers = []) => {
+    const timer = setTimeout(() => setText(queued, QUEUED), QUEUED_AFTER_MS);
+    const onTaken = () => {
+      clearTimeout(timer);
+      setText(queued, "");
+    };
+    return ask({ action, arguments: args }, { buffers, onTaken }).finally(onTaken);
+  };
   return (...message) => {
     const call = { reply: send(...message), since: performance.now() };
     calls.add(call);
@@ -147,6 +141,7 @@ function reportVisibility(root, model, signal) {
     observer.disconnect();
     report();
   });
+  return isVisible;
 }
 
 // Without this, an arrow key on a slider selects another cell and "x" on a button cuts this one.
