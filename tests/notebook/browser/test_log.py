@@ -68,7 +68,7 @@ def test_a_failure_leads_to_the_debug_tab_and_the_doctor_mends(lab, helper, open
     panel.get_by_role("button", name="Send", exact=True).click()
     panel.get_by_role("button", name="Debug →").click()
     expect(panel.locator(".wb-log-source").last).to_contain_text("return total // people")
-    expect(panel).to_contain_text('server["shares"].debug(')
+    expect(panel).to_contain_text("server['shares'].debug(")
     expect(panel.get_by_label("Doctor")).to_contain_text("Nothing is wrong")
 
     config = helper.parents[1] / "config.pbtxt"

@@ -104,3 +104,9 @@ def test_latency_is_the_clients_only_while_the_load_is_the_traffic(load_time, si
 def test_a_few_stragglers_do_not_set_the_headline_latency():
     shown = summarize([window(100, 4950, 3), window(101, 50, 103)], [], [])
     assert (shown["recent"]["p50_ms"], shown["recent"]["throughput"]) == (4, 2500)
+
+
+def test_the_debuggers_line_finds_a_server_that_no_variable_holds(server):
+    imports, _, model = panels.LogPanel(server["echo"])._state["in_python"].partition("; ")
+    exec(imports, namespace := {})
+    assert eval(model, namespace)._server is server

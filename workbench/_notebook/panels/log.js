@@ -70,7 +70,7 @@ export default definePanel("log", (panel) => {
     );
   }
 
-  function failureCard(failure, index, name) {
+  function failureCard(failure, index, model) {
     const { message, refused, repeats, batch, count } = failure;
     const facts = [
       failure.time,
@@ -99,7 +99,7 @@ export default definePanel("log", (panel) => {
           failure.requests.map((request) => requestRow(request, "failure")),
           hidden > 0 && h("span.wb-muted", {}, `and ${countOf(hidden, "more request")}`),
         ),
-        failure.debuggable && debugHint(name, batch),
+        failure.debuggable && debugHint(model, batch),
       ),
     );
     return card;
@@ -123,7 +123,7 @@ export default definePanel("log", (panel) => {
       h("strong.wb-log-name", {}, state.name),
       stateBadge(state.state),
     ]);
-    refill(failures, [state.load, state.failures, state.state, state.failing_steps], () => [
+    refill(failures, [state.load, state.failures, state.state, state.failing_steps, state.in_python], () => [
       state.failing_steps.map((modelName) =>
         note(
           "warning",
@@ -132,7 +132,7 @@ export default definePanel("log", (panel) => {
         ),
       ),
       state.load && loadCard(state),
-      state.failures.map((each, index) => failureCard(each, state.load ? -1 : index, state.name)),
+      state.failures.map((each, index) => failureCard(each, state.load ? -1 : index, state.in_python)),
     ]);
     const silence = state.python
       ? "What the model prints or logs will show here."
@@ -188,7 +188,7 @@ function doctorView(panel) {
   };
 }
 
-function loadCard({ load, name, state }) {
+function loadCard({ load, in_python: model, state }) {
   const outcome = state === "READY" ? "The previous model goes on serving." : "";
   return h(
     "section.wb-log-failure.wb-error.wb-stack",
@@ -201,12 +201,12 @@ function loadCard({ load, name, state }) {
       h("p.wb-log-cause", {}, load.message),
     ),
     tracebackView(load.traceback),
-    load.traceback && debugHint(name, ""),
+    load.traceback && debugHint(model, ""),
   );
 }
 
-function debugHint(name, batch) {
-  const call = `server[${JSON.stringify(name)}].debug(${batch})`;
+function debugHint(model, batch) {
+  const call = `${model}.debug(${batch})`;
   return h(
     ".wb-row",
     {},

@@ -4,6 +4,8 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
+from IPython.core.getipython import get_ipython
+
 from workbench._base.display import Table
 from workbench._base.errors import NotFoundError
 from workbench._debug.log import Capture, clock
@@ -48,6 +50,7 @@ class LogPanel(ModelPanel):
             **self._status(),
             "paused": False,
             "doctor": self._doctor(),
+            "in_python": self._in_python(),
             "failing_steps": self._failing_steps(),
             "python": any(config.backend == "python" for config in served),
             "load": message and {"message": message, "traceback": self._short(traceback)},
@@ -91,6 +94,14 @@ class LogPanel(ModelPanel):
         if self._report is None or number != self._reports:
             raise NotFoundError("The findings have changed since. Choose the fix again.")
         self._keep(self._report.fix(self._report.findings[finding].fixes[fix]))
+
+    def _in_python(self) -> str:
+        """Code that gives the model. After `%workbench` alone, no variable holds the server."""
+        server, shell = self._model._server, get_ipython()  # type: ignore[no-untyped-call]
+        variables = list(shell.user_ns.items()) if shell else []
+        names = (name for name, value in variables if value is server and name[0] != "_")
+        found_again = f"import workbench as wb; wb.serve({str(server.repository)!r})"
+        return f"{next(names, found_again)}[{self._model.name!r}]"
 
     def _failing_steps(self) -> list[str]:
         """The members of an ensemble that have failures of their own, with the tracebacks."""

@@ -77,11 +77,11 @@ class Panel(Widget):
         raise NotImplementedError
 
     def _wants_refresh(self) -> bool:
-        return self._watched and not self._state.get("stopped")
+        return not self._state.get("stopped")
 
     def _needs_timer(self) -> bool:
-        """A page that polls is its own timer."""
-        return self._wants_refresh() and not Widget._polled
+        """A panel that nobody sees needs none, and a page that polls is its own timer."""
+        return self._watched and self._wants_refresh() and not Widget._polled
 
     def _refresh(self) -> None:
         if self._must_wait:
