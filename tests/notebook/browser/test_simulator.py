@@ -61,7 +61,9 @@ def test_sliders_predict_and_a_click_measures(lab, open_tab, mnist, screenshot):
         "aria-pressed", "true"
     )
 
-    expect(open_tab("Simulate", "digit_pipeline")).to_contain_text("forms no batches itself")
+    expect(panel).to_contain_text("Live, and saved")
+    lab.execute("mnist.configure(max_queue_delay_microseconds=300)")
+    expect(panel).not_to_contain_text("Live, and saved")
     open_tab("Repository")
 
 
@@ -113,12 +115,60 @@ def test_recorded_traffic_and_a_typed_cost(lab, doubler, screenshot):
     panel.get_by_label("Tune", exact=True).check()
     panel.get_by_label("p99 budget, ms").fill("0")
     click(panel, "Search")
-    expect(panel.locator(".wb-note.wb-error")).to_contain_text("p99_ms")
+    expect(panel.locator(".wb-note.wb-error")).to_contain_text("The p99 budget")
     panel.get_by_label("p99 budget, ms").fill("1")
     click(panel, "Search")
     click(panel, "Stop")
     expect(panel).to_contain_text(re.compile("no config meets the budget|Stopped before"))
     screenshot("simulator-tune", panel)
+
+
+@pytest.mark.slow
+def test_a_pipeline_is_predicted_step_by_step(lab, doubler, screenshot):
+    lab.execute("""
+import time, numpy as np
+def encode(ids):
+    time.sleep(0.005)
+    return ids.sum(axis=1)
+texts = [{"ids": np.ones((1, n), np.float32)} for n in (4, 12)]
+chain = other.add_pipeline("chain", [encode, np.negative], example=texts)
+""")
+    panel = lab.run("chain.simulator(inputs=texts)")
+    steps = panel.get_by_role("table", name="Steps")
+    expect(steps).to_contain_text("chain_negative", timeout=120_000)
+    expect(panel.get_by_label("Settings of")).to_have_value("chain_encode")
+    batch = steps.get_by_role("row").nth(1).get_by_role("cell").nth(3)
+    expect(batch).to_have_text(re.compile(r"^1(\.0+)?$"))
+    panel.get_by_label("Padding").select_option("longest")
+    expect(figure(panel, "Simulated", "padding")).to_have_text(re.compile(r"^[23]\d"))
+    for name in ("Apply", "Measure"):
+        expect(panel.get_by_role("button", name=name, exact=True)).to_be_disabled()
+    screenshot("simulator-padded", panel)
+
+    panel.get_by_label("Padding").select_option("")
+    panel.get_by_label("Settings of").select_option("chain_negative")
+    panel.get_by_role("slider", name="Instances").fill("1")
+    click(panel, "Measure")
+    expect(steps).to_contain_text("measured", timeout=60_000)
+    screenshot("simulator-pipeline", panel)
+    click(panel, "Apply")
+    expect(panel).to_contain_text("chain_negative: instances 2")
+
+
+def test_the_stepper_plays_the_same_streams_both_ways(lab, mnist, screenshot):
+    settings = "max_batch_size=2, preferred_batch_size=[], max_queue_delay_microseconds=500"
+    toy = f"cost={{1: 2, 2: 2}}, {settings}, instance_count=1, batching='static'"
+    panel = lab.run(f"mnist.stepper_panel({toy})")
+    for name in ["Send long (6)", "Send short (2)", "Send short (2)", *["Next event"] * 3]:
+        click(panel, name)
+    expect(panel.locator(".wb-clock")).to_have_text("4 ms")
+    expect(requests_in(panel, "Instances")).to_have_text(["1"])
+    expect(panel.get_by_role("region", name="Instances")).to_contain_text("idle")
+    screenshot("stepper-static", panel)
+    panel.get_by_label("Continuous batching").check()
+    expect(requests_in(panel, "Instances")).to_have_text(["1", "3"])
+    expect(panel.get_by_label("What just happened")).to_contain_text("took a free place")
+    screenshot("stepper-continuous", panel)
 
 
 def test_stepping_one_event_at_a_time(lab, mnist, screenshot):
@@ -164,6 +214,9 @@ def test_the_tuner_draws_its_frontier_and_applies_the_winner(lab, mnist, screens
     click(panel, "Apply the winner")
     expect(panel.locator(".wb-offer")).to_contain_text("Applied")
     assert "100000" not in mnist.read_text()
+    lab.execute("mnist.configure(max_queue_delay_microseconds=70_000)")
+    click(panel, "Apply the winner")
+    expect(panel.locator(".wb-note.wb-error")).to_contain_text("Search again")
 
 
 def test_a_cost_curve_is_drawn(lab, screenshot):

@@ -22,6 +22,7 @@ from workbench._lab.recording import (
     Pipeline,
     Recording,
     Requests,
+    Streams,
 )
 from workbench._lab.run import LATENCY_KEYS, PERCENTILES
 from workbench._lab.simulation.engine import (
@@ -141,7 +142,7 @@ class Outcome:
         if isinstance(engine, PipelineEngine) and isinstance(costs, PipelineCosts):
             return _pipeline_recording(name, self._variant, engine, costs)
         if isinstance(engine, StreamEngine):
-            return recording_of(name, self._variant, engine.log.for_recording())
+            return recording_of(name, self._variant, *engine.log.for_recording())
         return recording_of(name, self._variant, self.executions)
 
     def _executions_of(self, model: str) -> Sequence[Execution]:
@@ -184,9 +185,9 @@ def _speed(variant: ConfigVariant, costs: ModelCosts, overheads: Overheads) -> B
     if variant.pad_to is None:
         return costs.speed(variant.instances)
     # The step that pads is a model.py, which calls the model. So a batch crosses between processes
-    # four times, and each request is read and answered once more on each side.
+    # four times, and each request is read and answered once more.
     message = overheads.decode + overheads.enqueue + overheads.reply
-    added = (4 * (overheads.wake + overheads.turn + message), 2 * message)
+    added = (4 * (overheads.wake + overheads.turn + message), message)
     return costs.speed(variant.instances, variant.pad_to, added)
 
 
@@ -226,7 +227,7 @@ def _pipeline_recording(
     members, calls = {}, []
     for model, executions in engine.step_executions.items():
         first = engine.owners.index(model)
-        members[model] = recording_of(model, variant.steps[model], executions, first)
+        members[model] = recording_of(model, variant.steps[model], executions, first_instance=first)
         requests: list[Any] = [r for each in executions for r in each.batch.requests]
         calls += [
             (request.step, rows[request.journey.request], row)
@@ -241,6 +242,7 @@ def recording_of(
     model: str,
     variant: ConfigVariant,
     executions: Sequence[Execution],
+    streams: Streams | None = None,
     first_instance: int = 0,
     pipeline: Pipeline | None = None,
 ) -> Recording:
@@ -273,6 +275,7 @@ def recording_of(
         backend=variant.config.backend,
         simulated=True,
         pipeline=pipeline,
+        streams=streams,
     )
 
 

@@ -350,7 +350,7 @@ def _recorded(
 ) -> tuple[list[float], list[RequestSpec]]:
     if not len(recording):
         raise RequestError("this recording has no requests to replay")
-    columns = recording._requests
+    columns = recording._whole_requests
     order = columns.received.argsort(kind="stable")
     shapes = [recording._shapes[index] for index in columns.shape[order].tolist()]
     config = base_config.changed({}).config

@@ -11,6 +11,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from workbench._lab.recording import Responses, Spans, Streams, Turns
 from workbench._lab.simulation.costs import interpolate
 from workbench._lab.simulation.engine import (
     BatchSpeed,
@@ -135,21 +138,26 @@ class BatchLog:
             execution = replace(execution, started=first.started, executing=first.executing)
         self._iterations.append((execution, [request.queued_ns for request in batch.requests]))
 
-    def for_recording(self) -> list[Execution]:
-        """With each request as it stood in that batch."""
-
-        def then(request: Any, queued: int, ended: int) -> SimulatedRequest:
-            copied = copy(request)
-            copied.queued_ns, copied.replied = queued, ended
-            copied.received = request.received if queued == request.arrived else queued
-            return copied  # type: ignore[no-any-return]
-
-        found = []
-        for each, times in self._iterations:
-            pairs = zip(each.batch.requests, times, strict=True)
-            requests = [then(request, queued, each.ended) for request, queued in pairs]
-            found.append(replace(each, batch=replace(each.batch, requests=requests)))
-        return found
+    def for_recording(self) -> tuple[list[Execution], Streams]:
+        """The batches, with each request as it stood in them, and the streams that they made."""
+        executions, turns, numbers = [], [], dict[Any, int]()
+        for execution, times in self._iterations:
+            batch: Batch[Any] = replace(execution.batch, requests=[])
+            requests: list[Any] = execution.batch.requests
+            for request, queued in zip(requests, times, strict=True):
+                batch.requests.append(then := copy(request))
+                then.queued_ns, then.replied = queued, execution.ended
+                then.received = request.received if queued == request.arrived else queued
+                turns.append((numbers.setdefault(request, len(numbers)), request.slot))
+            executions.append(replace(execution, batch=batch))
+        spans = [(r.received, r.arrived, r.started, r.responses[-1] * r.is_done) for r in numbers]
+        responses = [(number, at) for each, number in numbers.items() for at in each.responses]
+        tables = ((Turns, turns), (Spans, spans), (Responses, responses))
+        columns: list[Any] = [
+            kind(*np.array(rows, np.int64).reshape(-1, len(kind._fields)).T.copy())
+            for kind, rows in tables
+        ]
+        return executions, Streams(*columns)
 
 
 class StreamEngine(Engine):

@@ -30,7 +30,7 @@ class StreamStepper(Stepper):
     @property
     def recording(self) -> Recording:
         """A Recording of the batches that have finished."""
-        return recording_of(self._name, self._variant, self._batches.for_recording())
+        return recording_of(self._name, self._variant, *self._batches.for_recording())
 
     def _queued(self) -> list[Any]:
         if not self._variant.is_continuous:

@@ -357,6 +357,6 @@ def _excerpt(recording: Recording, from_start: bool) -> Recording:
     """Whole batches, usually from the middle, few enough to send at each move of a slider."""
     count = len(recording._batches.rows)
     steps = len(recording._pipeline.steps) if recording._pipeline else 1
-    wanted = min(count, max(12, count * _DRAWN_REQUESTS // len(recording) // steps))
+    wanted = min(count, max(12, count * _DRAWN_REQUESTS // len(recording._requests.batch) // steps))
     first = 0 if from_start else (count - wanted) // 2
     return recording._excerpt(first, wanted)

@@ -92,7 +92,7 @@ function stepRows([predicted, measured]) {
 }
 
 function measureHint(typed, { supposed, measured, traffic }) {
-  if (supposed) return "This model does not work in that way, so there is nothing to measure.";
+  if (supposed) return "The served model does not pad or batch like this, so there is nothing to measure.";
   if (typed) return "The typed-in cost is not this model's, so there is nothing to measure.";
   if (measured) return "An error with a plus sign means that the prediction was too high.";
   return `Run this setting for real, on a private copy of the model (${traffic}).`;
