@@ -38,7 +38,7 @@ def main():
             tab.click()
             # The Simulate and Debug tabs examine the model once, when they are first opened.
             lab.page.wait_for_timeout(1000)
-            busy = app.locator('.wb-progress:visible, [aria-busy="true"]')
+            busy = app.locator('.wb-empty .wb-progress:visible, [aria-busy="true"]')
             busy.first.wait_for(state="hidden")
             report(tab.inner_text(), lab, kernel)
         app.evaluate("element => element.style.display = `none`")

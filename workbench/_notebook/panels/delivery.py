@@ -16,7 +16,7 @@ class Widget(anywidget.AnyWidget):
     _ipython_display_ = None  # or ipywidgets 7 would not call `_repr_mimebundle_`
 
     def __init__(self, **traits: Any) -> None:
-        self._held: deque[tuple[Any, Any]] = deque()
+        self._unsent: deque[tuple[Any, Any]] = deque()
         self._opened_in_background = _in_background()
         self._has_been_polled = False
         super().__init__(**traits)
@@ -32,7 +32,7 @@ class Widget(anywidget.AnyWidget):
 
     def _send(self, msg: Any, buffers: Any = None) -> None:
         if self._must_wait:
-            self._held.append((msg, buffers))
+            self._unsent.append((msg, buffers))
         else:
             super()._send(msg, buffers)
 
@@ -43,8 +43,8 @@ class Widget(anywidget.AnyWidget):
 
     def _hand_over(self) -> None:
         Widget._polled = True
-        while self._held:
-            super()._send(*self._held.popleft())
+        while self._unsent:
+            super()._send(*self._unsent.popleft())
         if not self._has_been_polled:  # changes from before the first poll may have been lost
             self._has_been_polled = True
             self.send_state(set(self.keys) - {"_esm", "_css"})

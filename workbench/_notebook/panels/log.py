@@ -97,7 +97,7 @@ class LogPanel(ModelPanel):
 
     def _in_python(self) -> str:
         """Code that gives the model. After `%workbench` alone, no variable holds the server."""
-        server, shell = self._model._server, get_ipython()  # type: ignore[no-untyped-call]
+        server, shell = self._model._server, get_ipython()
         variables = list(shell.user_ns.items()) if shell else []
         names = (name for name, value in variables if value is server and name[0] != "_")
         found_again = f"import workbench as wb; wb.serve({str(server.repository)!r})"

@@ -135,7 +135,7 @@ class Panel(Widget):
         # The page's message that the panel is visible would wait behind running cells.
         self._watched = True
         self._refresh()
-        if shell := get_ipython():  # type: ignore[no-untyped-call]
+        if shell := get_ipython():
             shell.display_pub.publish({"text/html": assets.reminder(self._id)})
         data, metadata = super()._repr_mimebundle_(**kwargs) or ({}, {})
         return {**data, "text/html": self._fallback().html()}, metadata
