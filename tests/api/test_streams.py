@@ -104,3 +104,22 @@ def test_a_generator_cannot_be_batched_or_yield_nothing(server):
         server["count"].apply(server["count"].config_text + "dynamic_batching {}")
     with pytest.raises(wb.WorkbenchError, match="yields nothing"):
         server.add("empty", count, example=np.int32([[0]]))
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http"])
+def test_a_generator_waits_for_a_client_that_does_not_read(server, protocol, tmp_path):
+    def flood(x):
+        for number in range(20_000):
+            if number % 100 == 0:
+                (tmp_path / str(number)).touch()
+            yield "x" * 30_000
+
+    model = server.add(f"flood_{protocol}", flood, example=np.float32([0]))
+    with model.stream([1], protocol=protocol) as stream:
+        next(stream)
+        seen = [-1, -2]
+        while seen[-1] != seen[-2]:
+            time.sleep(0.3)
+            seen.append(len(list(tmp_path.iterdir())))
+        assert seen[-1] < 100
+    assert not model.logs().failures

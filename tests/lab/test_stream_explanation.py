@@ -39,7 +39,7 @@ def recorded(lengths, places, *, continuous, apart=0):
         "m",
         r.Requests.of(rows),
         r.Batches.of(batches),
-        [r.Period(BatchSettings(True, places, (), 0, False), 1)],
+        [r.Period(BatchSettings(True, places, (), 0, False), 1, slots=places)],
         ["m_0"],
         streams=r.Streams(*(kind(*np.array(table).T) for kind, table in tables)),
     )
@@ -56,7 +56,7 @@ def test_a_stream_counts_up_to_its_last_response():
     assert "spent 200 ms" in text
     assert "10 ms running until its first response and 190 ms streaming" in text
     assert "20 responses, 10 ms apart" in text
-    assert "filled 1 of 4 places" in text
+    assert "ran 1 request, on an instance of 4 places" in text
 
 
 def test_static_batches_hold_up_short_answers_and_continuous_ones_do_not():

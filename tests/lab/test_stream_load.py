@@ -31,6 +31,26 @@ class TritonPythonModel:
             responses.append(pb.InferenceResponse([pb.Tensor("Y", x)]))
         return responses
 """
+ITERATIVE = """model_transaction_policy { decoupled: true }
+sequence_batching { iterative_sequence: true oldest { max_candidate_sequences: 2 } }"""
+COUNTS_DOWN = """import time, numpy as np, triton_python_backend_utils as pb
+class TritonPythonModel:
+    left = {}
+    def execute(self, requests):
+        time.sleep(0.002)
+        for request in requests:
+            key = request.correlation_id()
+            left = self.left[key] = self.left.get(key, 3) - 1
+            response = pb.InferenceResponse([pb.Tensor("Y", np.int32([[left]]))])
+            request.get_response_sender().send(response, int(left == 0))
+            if left:
+                request.set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+"""
+WRAPS_TOKENS = """platform: "ensemble"
+input { name: "n" data_type: TYPE_INT64 dims: -1 }
+output { name: "output" data_type: TYPE_INT64 dims: -1 }
+ensemble_scheduling { step { model_name: "tokens" model_version: -1
+  input_map { key: "n" value: "n" } output_map { key: "output" value: "output" } } }"""
 START, END = 1, 2
 
 
@@ -47,9 +67,13 @@ def tokens(n):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("m")
-    (folder / "steps/1").mkdir(parents=True)
-    (folder / "steps/config.pbtxt").write_text(TENSORS + SEQUENCES)
-    (folder / "steps/1/model.py").write_text(WRITES_DOWN % str(folder / "seen"))
+    for name, config, code in (
+        ("steps", SEQUENCES, WRITES_DOWN % str(folder / "seen")),
+        ("iterative", ITERATIVE, COUNTS_DOWN),
+    ):
+        (folder / name / "1").mkdir(parents=True)
+        (folder / name / "config.pbtxt").write_text(TENSORS + config)
+        (folder / name / "1/model.py").write_text(code)
     with wb.serve(folder, http_port=0, grpc_port=0, metrics_port=0) as server:
         server.add("tokens", tokens, example=np.array([1]))
         yield server
@@ -72,6 +96,31 @@ def test_a_stream_is_timed_to_its_first_and_last_response(server, protocol, tmp_
     assert saved.between_responses_ms == run.between_responses_ms
     [row] = csv.DictReader(wb.compare(saved).to_csv().splitlines())
     assert float(row["first_response_mean_ms"]) == pytest.approx(first, rel=1e-4)
+
+
+def test_an_iterative_model_needs_no_options_and_its_iterations_are_recorded(server):
+    model = server["iterative"]
+    run = model.start_load(arrivals=[0] * 6).result()
+    assert (run.requests, run.errors, run.responses) == (6, 0, 18)
+    recording = model.trace()
+    responses, places = recording.responses, recording.places
+    assert np.bincount(responses["request"]).tolist() == [3] * 6
+    assert np.bincount(places["request"]).tolist() == [3] * 6
+    assert len(set(zip(places["batch"], places["slot"], strict=True))) == 18
+    assert recording.requests["replied_ms"].tolist() == responses["at_ms"][2::3].tolist()
+    assert "of 2 places" in model.explain()[-1].text
+    time.sleep(0.26)  # until the last window of the activity has closed
+    assert sum(window["throughput"] for window in model.activity().windows) == 6 * 4
+
+
+def test_an_ensemble_that_streams_is_explained_to_its_last_response(server):
+    (server.repository / "wraps/1").mkdir(parents=True)
+    (server.repository / "wraps/config.pbtxt").write_text(WRAPS_TOKENS)
+    server.load("wraps")
+    model = server["wraps"]
+    assert [len(list(model.stream([4]))) for _ in range(3)] == [4] * 3
+    assert np.bincount(model.trace().responses["request"]).tolist() == [4] * 3
+    assert "It got 4 responses" in model.explain()[-1].text
 
 
 def test_perf_reports_responses_a_second(server, tmp_path, capsys):

@@ -17,7 +17,7 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._lab.figures import counted, duration, figure
 from workbench._models.loading.pipeline_steps import PipelineStep
 from workbench._server import ENSEMBLE, ConfigRecord, TraceColumns
-from workbench._server.scheduling import BatchSettings, Reason
+from workbench._server.scheduling import BatchSettings, Reason, slots_of
 from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
@@ -187,6 +187,7 @@ class Period:
     summary: str = ""  # a few words on what changed
     reloaded: bool = False  # whether the model may be another from here on
     batched: bool = True  # False if max_batch_size is 0
+    slots: int = 0  # on each instance, under sequence batching
 
 
 class Recording(ShownAsTable):
@@ -410,11 +411,24 @@ def recording_from_trace(model: str, trace: TraceColumns, encoding: str = "") ->
         encoding=encoding,
         pipeline=Pipeline(trace.steps, members, Calls(*trace.calls.T.copy())) if members else None,
         formed_in=trace.formed_in,
+        streams=_streams(*trace.streams) if trace.streams else None,
     )
+
+
+def _streams(turns: Column, spans: Column, responses: Column) -> Streams:
+    return Streams(Turns(*turns.T.copy()), Spans(*spans.T.copy()), Responses(*responses.T.copy()))
 
 
 def _period(record: ConfigRecord) -> Period:
     instances = sum(group.count * max(1, len(group.gpus)) for group in record.config.instance_group)
     settings = BatchSettings.of(record.config)
     instances, batched = max(1, instances), record.config.max_batch_size > 0
-    return Period(settings, instances, record.at_ns, record.summary, record.reloaded, batched)
+    return Period(
+        settings,
+        instances,
+        record.at_ns,
+        record.summary,
+        record.reloaded,
+        batched,
+        slots_of(record.config),
+    )

@@ -402,4 +402,5 @@ def _period(data: Json) -> Period:
         str(data["summary"]),
         bool(data["reloaded"]),
         bool(data.get("batched", True)),
+        int(data.get("slots", 0)),
     )

@@ -67,11 +67,11 @@ def stream_breakdown(streams: StreamWindow) -> Insight:
         text += f", {duration((streams.last - streams.first).sum() / gaps)} apart"
     text += "."
     if streams.iterates:
-        places = max(window.settings.max_batch_size, 1)
+        places = window.recording._periods[window.recording._formed_in.max()].slots
         took = (window.batches.ended - window.batches.started).mean()
         text += (
-            f" An iteration took {duration(took)} and filled {short(window.sizes.mean())} of "
-            f"{counted(places, 'place')}."
+            f" An iteration took {duration(took)} and ran "
+            f"{counted(window.sizes.mean(), 'request')}, on an instance of {counted(places, 'place')}."
         )
     return Insight("breakdown", "Where the time goes", text)
 

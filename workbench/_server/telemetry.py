@@ -21,7 +21,13 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import CancelledError, traceback_of
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract
-from workbench._triton.messages import InferRequest, InferResponse, Parameters, RequestTrace
+from workbench._triton.messages import (
+    InferRequest,
+    InferResponse,
+    Parameters,
+    RequestTrace,
+    StreamTrace,
+)
 from workbench._triton.tensors import Tensors
 
 ENSEMBLE = "ensemble"  # the reason of a record that holds one request's way through the steps
@@ -30,6 +36,8 @@ LATENCY_BOUNDS_NS = [step * 10**power for power in range(5, 10) for step in (1, 
 
 KEPT_REQUESTS = 20_000
 _KEPT_CALLS = 200_000  # that those requests made to other models
+_KEPT_RESPONSES = 1_000_000  # of the streams that have ended
+_RESPONSES_OF_A_STREAM = 100_000
 KEPT_SECONDS = 600
 _KEPT_CHANGES = 200
 _KEPT_SNAPSHOTS = 4
@@ -234,6 +242,8 @@ def _durations(totals: Totals) -> dict[str, tuple[int, int]]:
 class Activity(ShownAsTable):
     """A model's traffic as the server saw it, from a request's arrival to the end of its batch.
 
+    A stream counts when it ends, with the time to its last response.
+
     `windows` has a dict for each quarter second: its end as `time`, `throughput` in requests per
     second, `p50_ms`, `p95_ms`, `p99_ms`, `queue_ms`, `compute_ms` and `mean_batch_size`. The last
     six are None in a window with no requests. `batch_sizes` counts the batches of each size.
@@ -265,12 +275,16 @@ class _Window:
 
     def figures(self) -> dict[str, float]:
         ordered, count = sorted(self.latencies), len(self.latencies)
+        # A stream may end in a later window than any of its batches.
+        sizes = {"mean_batch_size": sum(self.sizes) / len(self.sizes)} if self.sizes else {}
+        if not count:
+            return sizes
         return {
             "throughput": count * _PER_SECOND,
             **{f"p{rank}_ms": ordered[count * rank // 100] / 1e6 for rank in (50, 95, 99)},
             "queue_ms": self.queue_ns / count / 1e6,
             "compute_ms": self.compute_ns / count / 1e6,
-            "mean_batch_size": sum(self.sizes) / len(self.sizes),
+            **sizes,
         }
 
 
@@ -281,6 +295,8 @@ class Trace:
         self._lock = threading.Lock()
         self._batches: deque[BatchRecord] = deque()
         self._kept = self._kept_calls = 0
+        self._ended_streams: deque[StreamTrace] = deque()
+        self._kept_responses = 0
         self._window = _Window(0)
         self._closed: deque[tuple[int, dict[str, float], Counter[int]]] = deque(
             maxlen=KEPT_SECONDS * _PER_SECOND
@@ -307,11 +323,57 @@ class Trace:
                 self._kept_calls -= oldest.kept_calls
             window = self._window_at(ended)
             window.sizes.append(batch.rows)
+            if requests[0].stream:  # each is counted as it ends
+                return
             window.compute_ns += compute_ns * len(requests)
             window.queue_ns += steps_queue_ns
             for request in requests:
                 window.latencies.append(ended - request.received_ns)
                 window.queue_ns += started - request.queued_ns
+
+    def watch(self, request: InferRequest, started_ns: int) -> None:
+        """Time the responses of a request that may outlast its batch, which starts now."""
+        received = request.received_ns or request.queued_ns
+        request.stream = stream = StreamTrace(received, request.queued_ns, started_ns)
+        request.respond = partial(self._time_response, request, stream, request.respond)
+
+    def _time_response(
+        self,
+        request: InferRequest,
+        stream: StreamTrace,
+        respond: Callable[[InferResponse], None],
+        response: InferResponse,
+    ) -> None:
+        now, times = time.perf_counter_ns(), stream.responses_ns
+        if stream.over:  # between two iterations, both the model and the scheduler may end it
+            return respond(response)
+        if response.error or request.cancelled:
+            stream.failed = True
+        elif response.outputs:
+            del times[_RESPONSES_OF_A_STREAM - 1 :]  # the latest always has a place
+            times.append(now)
+        if response.final:
+            stream.over = True
+            self._end(stream, now)
+        return respond(response)
+
+    def _end(self, stream: StreamTrace, now: int) -> None:
+        with self._lock:
+            self._ended_streams.append(stream)
+            self._kept_responses += len(stream.responses_ns)
+            while (
+                self._kept_responses > _KEPT_RESPONSES or len(self._ended_streams) > KEPT_REQUESTS
+            ):
+                oldest = self._ended_streams.popleft()
+                self._kept_responses -= len(oldest.responses_ns)
+                oldest.ended_ns = 0
+                del oldest.responses_ns[:]
+            if not stream.failed:
+                stream.ended_ns, last = now, (stream.responses_ns or [now])[-1]
+                window = self._window_at(now)
+                window.latencies.append(last - stream.received_ns)
+                window.queue_ns += stream.started_ns - stream.queued_ns
+                window.compute_ns += last - stream.started_ns
 
     def note_change(self, change: ConfigRecord) -> None:
         with self._lock:
@@ -357,7 +419,7 @@ class Trace:
         idle = {"throughput": 0, **dict.fromkeys(_FIGURES)}
         return Activity(
             windows=[
-                {"time": epoch + (number + 1) / _PER_SECOND, **busy.get(number, idle)}
+                {"time": epoch + (number + 1) / _PER_SECOND, **idle, **busy.get(number, {})}
                 for number in range(first, end)
             ],
             batch_sizes=dict(sorted(sizes.items())),
@@ -367,7 +429,7 @@ class Trace:
     def _window_at(self, now: int) -> _Window:
         window = self._window
         if (number := now // _WINDOW_NS) > window.number:
-            if window.sizes:
+            if window.sizes or window.latencies:
                 self._closed.append((window.number, window.figures(), Counter(window.sizes)))
             window = self._window = _Window(number)
         return window

@@ -1,5 +1,6 @@
 """Copies part of a model's trace, and of the models that it called, into plain tables."""
 
+from array import array
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -12,6 +13,7 @@ from workbench._models.loading.pipeline_steps import PipelineStep, pipeline_step
 from workbench._server.scheduling import BatchSettings
 from workbench._server.telemetry import BatchRecord, Call, ConfigRecord, Trace
 from workbench._triton.config import ModelConfig
+from workbench._triton.messages import StreamTrace
 
 
 def _table(numbers: list[int], width: int) -> NDArray[np.int64]:
@@ -32,6 +34,8 @@ class TraceColumns:
     shapes: list[Hashable]
     configs: list[ConfigRecord]
     formed_in: NDArray[np.int64]  # for each batch, the config under which it formed
+    # For a decoupled or an iterative model, the three tables of the lab's `Streams`.
+    streams: tuple[NDArray[np.int64], ...] = ()
     # For a pipeline, as the lab's `Pipeline` describes them.
     steps: list[PipelineStep] = field(default_factory=list)
     members: dict[str, "TraceColumns"] = field(default_factory=dict)
@@ -149,15 +153,43 @@ def _as_columns(records: list[BatchRecord], configs: list[ConfigRecord]) -> Trac
             requests += (r.rows, shape, r.priority, number)
     used = _configs_used(records, configs)
     first = min(used, default=len(configs) - 1)
+    table = _table(requests, 7)
+    streaming = any(record.requests[0].stream for record in records)
     return TraceColumns(
-        _table(requests, 7),
+        table,
         _table(batches, 11),
         instances,
         list(reasons),
         list(shapes),
         configs[first : max(used, default=first) + 1],
         np.array(used, np.int64) - first,
+        _follow_streams(records, table) if streaming else (),
     )
+
+
+def _follow_streams(
+    records: list[BatchRecord], requests: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], ...]:
+    """The tables of the streams. It also stretches the last row of each to its last response."""
+    numbers: dict[StreamTrace, int] = {}
+    turns: list[int] = []
+    for row, (b, r) in enumerate((each, r) for each in records for r in each.requests):
+        if (stream := r.stream) is None:  # from before the model became one that streams
+            received, queued, replied = requests[row, :3].tolist()
+            stream = StreamTrace(received, queued, b.started_ns, replied, array("q", [replied]))
+        turns += (numbers.setdefault(stream, len(numbers)), r.slot)
+    last_rows = {number: row for row, number in enumerate(turns[::2])}
+    spans: list[int] = []
+    times, counts = array("q"), []
+    for stream, number in numbers.items():
+        ended, own = stream.ended_ns, stream.responses_ns[:]  # it may still be running
+        spans += (stream.received_ns, stream.queued_ns, stream.started_ns, ended)
+        times += own
+        counts.append(len(own))
+        if own:
+            requests[last_rows[number], 2] = max(requests[last_rows[number], 2], own[-1])
+    owners = np.repeat(np.arange(len(counts), dtype=np.int64), counts)
+    return _table(turns, 2), _table(spans, 4), np.column_stack([owners, np.array(times, np.int64)])
 
 
 def _instance_order(instance: tuple[int, str]) -> tuple[int, int, str]:

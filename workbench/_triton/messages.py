@@ -1,5 +1,6 @@
 """An inference request and its response, as every layer sees them."""
 
+from array import array
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -19,6 +20,19 @@ class InferResponse:
     parameters: Parameters | None = None
 
 
+@dataclass(slots=True, eq=False)
+class StreamTrace:
+    """What is kept of a request that may outlast its batch or have several responses."""
+
+    received_ns: int
+    queued_ns: int
+    started_ns: int  # its first batch
+    ended_ns: int = 0  # once it has ended well
+    responses_ns: "array[int]" = field(default_factory=lambda: array("q"))
+    failed: bool = False
+    over: bool = False
+
+
 @dataclass(slots=True)
 class RequestTrace:
     """What is kept of a request after it has run."""
@@ -29,6 +43,8 @@ class RequestTrace:
     shape_key: Hashable
     priority: int
     replied_ns: int = 0  # the front end writes this in when the reply is on its way
+    stream: StreamTrace | None = None
+    slot: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -63,6 +79,9 @@ class InferRequest:
     iteration: int = 0  # how often an iterative sequence has run it before
     rescheduled: bool = False  # the model has just run it, and asks to get it again
     trace: RequestTrace | None = None  # set once it has run
+    stream: StreamTrace | None = None
+    # From a front end: how many responses its client has taken, or 0 while it takes none.
+    delivered: Callable[[], int] | None = None
 
 
 def read_scheduling_parameters(request: InferRequest) -> None:

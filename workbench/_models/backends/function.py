@@ -1,6 +1,7 @@
 """A plain Python function over stacked arrays, served from this process."""
 
 import inspect
+import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -29,6 +30,7 @@ from workbench._triton.tensors import (
 )
 
 _LONE_OUTPUT = "output"
+_MOST_AHEAD = 256  # responses that a generator may yield before its client takes them
 _EXAMPLE_RESPONSES = 3  # a generator may never end
 
 
@@ -84,7 +86,7 @@ class ArrayFunction:
 
     def responses(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         with closing(self._result(inputs)) as generator:
-            yield from map(_response, generator)
+            yield from filter(None, map(_response, generator))  # an empty dict says nothing
 
     def __call__(self, inputs: Tensors) -> Mapping[str, Any]:
         """What it returns, or the first thing that it yields."""
@@ -194,12 +196,19 @@ class _GeneratorInstance(Instance):
 
     def _stream(self, request: InferRequest) -> InferResponse:
         with closing(self._function.responses(_writable(request.inputs))) as responses:
-            for outputs in responses:
+            for sent, outputs in enumerate(responses):
+                while _is_far_ahead(request, sent):  # or its responses would fill the memory
+                    time.sleep(0.002)
                 if request.cancelled:
                     return InferResponse(error=CancelledError("the client left its stream"))
                 checked = self._contract.check_outputs(outputs, rows=None, required=())
                 request.respond(InferResponse(checked, final=False))
         return InferResponse()
+
+
+def _is_far_ahead(request: InferRequest, sent: int) -> bool:
+    delivered = request.delivered
+    return bool(delivered and not request.cancelled and sent - delivered() > _MOST_AHEAD)
 
 
 def _writable(inputs: Tensors) -> Tensors:

@@ -271,6 +271,7 @@ class _Pending:
 
     request: InferRequest
     decoupled: bool
+    written: int = 0
     response: InferResponse | None = None  # held back while an earlier request is unanswered
 
 
@@ -313,6 +314,8 @@ class _Stream:
         self._unanswered.add(pending)
         if not pending.decoupled:
             self._in_order.append(pending)
+        else:
+            request.delivered = lambda: pending.written * (len(self._unsent) < _MAX_UNSENT)
         if refusal:
             self._respond(pending, InferResponse(error=_known(refusal)))
         else:
@@ -335,6 +338,7 @@ class _Stream:
 
     def _write(self, pending: _Pending, response: InferResponse) -> None:
         request, reply, error = pending.request, b"", response.error
+        pending.written += 1
         try:
             if not error:
                 reply = self._inference.encode(request, response)
@@ -342,6 +346,7 @@ class _Stream:
             error = _known(raised)
         if response.final:
             self._unanswered.discard(pending)
+            request.delivered = None
             del request.respond  # it refers back to the request, which would then wait for the GC
             if self._inference.operations.log_settings.values["log_verbose_level"]:
                 outcome = ("failed", str(error)) if error else ("OK", "")

@@ -342,6 +342,7 @@ class _Inference:
             status, event = statuses(error)[0], error_body(str(error))
         if not exchange.streaming:  # the first response decides the status
             exchange.begin_stream(status, _EVENTS)
+            request.delivered = exchange.chunks_taken
         if event:
             exchange.send_chunk(b"data: %s\n\n" % event)
         if response.final:

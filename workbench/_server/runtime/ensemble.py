@@ -86,6 +86,8 @@ class EnsembleVersion(ServedVersion):
         # An ensemble has no batches, so each request is captured by itself.
         self._captures.keep_and_watch(self.version, self.contract, [request])
         request.queued_ns = perf_counter_ns()
+        if self.decoupled:
+            self._trace.watch(request, request.queued_ns)
         if isinstance(request, FollowedRequest):
             run: _Run = _FollowedRun(self, request)
         else:
@@ -105,6 +107,7 @@ class EnsembleVersion(ServedVersion):
         else:
             began, now = request.queued_ns, perf_counter_ns()
             request.trace = trace = RequestTrace(request.received_ns, began, request.rows, None, 0)
+            trace.stream = request.stream
             times = (began, began, began, began, now, now)
             name = self.config.name
             self._record(

@@ -309,6 +309,8 @@ class BackendVersion(ServedVersion):
             return None
         if sequences:
             requests = sequences.prepare(worker.number, requests)
+        if self.decoupled or self._iterative:
+            self._watch_streams(requests, started)
         unwatched = [(each, each.respond) for each in requests] if self._iterative else ()
         kept = self._capture(requests)
         signature = requests[0].signature
@@ -349,6 +351,11 @@ class BackendVersion(ServedVersion):
                 _log.exception("fault while answering a request to '%s'", request.model)
         return record
 
+    def _watch_streams(self, requests: list[InferRequest], started: int) -> None:
+        for request in requests:
+            if request.queued_ns and not request.stream:  # not a filler, nor a later iteration
+                self._trace.watch(request, started)
+
     def _capture(self, requests: list[InferRequest]) -> KeptBatch:
         if self._works_in_place and len(requests) == 1:  # a larger batch is stacked into a copy
             requests[0].inputs = _read_only(requests[0].inputs)
@@ -367,7 +374,7 @@ class BackendVersion(ServedVersion):
             response.error if response and request.queued_ns else None
             for request, response in zip(requests, responses, strict=True)
         ]
-        if any(errors):
+        if any(error and not isinstance(error, CancelledError) for error in errors):
             self._captures.fail(kept, errors)
 
     def _trace_successes(
@@ -386,6 +393,9 @@ class BackendVersion(ServedVersion):
                 request.rows,
                 request.shape_key,
                 request.priority,
+                0,
+                request.stream,
+                request.slot,
             )
             traces.append(trace)
         return traces

@@ -12,7 +12,7 @@ from workbench._server.scheduling.policy import (
     Refusal,
     Waiting,
 )
-from workbench._server.scheduling.sequence_batcher import SequenceBatcher
+from workbench._server.scheduling.sequence_batcher import SequenceBatcher, slots_of
 
 __all__ = [
     "NEVER",
@@ -26,4 +26,5 @@ __all__ = [
     "Refusal",
     "SequenceBatcher",
     "Waiting",
+    "slots_of",
 ]

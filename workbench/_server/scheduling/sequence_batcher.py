@@ -222,6 +222,11 @@ class SequenceBatcher(Generic[Request]):
         return actions
 
 
+def slots_of(config: ModelConfig) -> int:
+    """How many sequences each instance holds at once, or 0 without sequence batching."""
+    return _strategy(config)[1] if config.HasField("sequence_batching") else 0
+
+
 def _strategy(config: ModelConfig) -> tuple[BatchSettings, int]:
     """How each instance forms its batches, and how many slots it has."""
     size = max(1, config.max_batch_size)
