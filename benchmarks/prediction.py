@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import cycle, islice, pairwise
+from itertools import cycle, islice, pairwise, takewhile
 from pathlib import Path
 from statistics import median
 
@@ -30,7 +30,9 @@ from tests.lab.simulation.models import (
     streamer,
 )
 from workbench._lab.simulation.measurement_cache import OtherPrograms
+from workbench._lab.traffic import Traffic
 
+REPLAY_SECONDS = 4
 QUIET = 0.08  # the share of the CPU that other programs may use
 
 
@@ -92,7 +94,12 @@ def with_traffic(model, settings, load, chance):
     share = chance.uniform(0.1, 0.35) if load == "light rate" else chance.uniform(0.35, 0.7)
     capacity = model.simulate(128, **settings).throughput
     arrivals = chance.choice(["poisson", "poisson", "even", "bursty"])
-    return settings | {"rate": round(capacity * share), "arrivals": arrivals}
+    traffic = {"rate": round(capacity * share), "arrivals": arrivals}
+    if "inputs" in settings:
+        # A few seconds hold too few streams to stand for a rate, so both sides get the same ones.
+        times = takewhile(lambda at: at < REPLAY_SECONDS, Traffic._of(**traffic)._schedule())
+        traffic = {"arrivals": list(times)}
+    return settings | traffic
 
 
 def pipeline(**steps):
@@ -179,14 +186,16 @@ class Setting:
 
     def judge(self, model, deadline):
         predicted = model.simulate(**self.arguments)
-        check = partial(predicted.measure, self.suite.seconds)
+        check = partial(
+            predicted.measure, None if predicted.traffic._replayed else self.suite.seconds
+        )
         comparison, share = undisturbed(lambda: check().result(), deadline)
         self.rounds.append([self.figures(each) for each in (predicted, comparison.measured)])
         measured, error = self.rounds[-1][1], self.errors()[-1]
         cells = "".join(f"{measured[key]:10,.2f} {error[key]:+5.0%}" for key in error)
         configs = predicted.settings.values() if predicted.steps else [predicted.settings]
         config = "; ".join(" ".join(map(str, each.values())) for each in configs)
-        print(f"{model.name:10}{predicted.traffic!s:17}{cells}{share:6.0%}  {config}", flush=True)
+        print(f"{model.name:10}{predicted.traffic!s:23}{cells}{share:6.0%}  {config}", flush=True)
 
     def figures(self, run):
         first = run.first_response_ms and run.first_response_ms["mean"]

@@ -72,17 +72,18 @@ MEMBERS = {
     "_lab.run:Runs": "to_csv plot save",
     "_lab.run:Settings": "model version traffic protocol binary batch_size batching",
     "_lab.simulation.costs:CostCurve": """ms slowdown measured best_batch_size best_gain simulate
-        stepper""",
+        stepper by_length""",
     "_lab.simulation.simulator:Comparison": "predicted measured error",
     "_lab.simulation.simulator:Measurement": f"{JOB} progress",
-    "_lab.simulation.simulator:Prediction": f"{FIGURES} traffic overloaded measure",
+    "_lab.simulation.simulator:Prediction": f"""{FIGURES} traffic overloaded measure padding steps
+        responses responses_per_second first_response_ms between_responses_ms""",
     "_lab.simulation.tuning:Point": """settings throughput p99_ms meets_budget current on_frontier
         measured marks""",
     "_lab.simulation.stepping:Stepper": """settings now_ms next_ms story log queue line instances
-        latencies_ms recording send step wait""",
+        latencies_ms first_response_ms recording send step wait""",
     "_lab.simulation.tuning:Tuner": f"{JOB} progress stage points",
     "_lab.simulation.tuning:Tuning": """traffic p99_ms points frontier current winner verdict diff
-        notices replicas apply""",
+        notices replicas applied apply""",
     "_lab.traffic:Traffic": "concurrency rate arrivals seed",
     "_server.telemetry:Activity": "windows batch_sizes changes",
     "_notebook.panels:App": "close",

@@ -231,10 +231,8 @@ class Workload:
     def streaming(self, counted: Sequence[RequestSpec]) -> "Workload":
         """With each request's length that of its output: the given ones, or else the counted."""
         specs, lengths = self.request_specs, self.output_lengths
-        if lengths or self.traffic._replayed:
-            # Each comes equally often, in an order that sorts no long ones together.
-            drawn = list(lengths or [spec[3] for spec in counted])
-            drawn *= math.ceil(max(len(specs), 1000) / len(drawn))
+        if lengths:  # each comes equally often, in an order that sorts no long ones together
+            drawn = list(lengths) * math.ceil(max(len(specs), 1000) / len(lengths))
             random.Random(self.traffic.seed).shuffle(drawn)
             counted = [(*spec[:3], n) for spec, n in zip(itertools.cycle(specs), drawn)]
         mean = sum(spec[3] for spec in counted) / len(counted)

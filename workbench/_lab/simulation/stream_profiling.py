@@ -17,8 +17,7 @@ from workbench._lab.load.settling import LoadTiming
 from workbench._lab.simulation.costs import CostCurve, interpolate
 from workbench._lab.simulation.engine import BatchTiming, Overheads
 from workbench._lab.simulation.measured_model import MeasuredModel, PrivateServer
-from workbench._lab.simulation.outcome import Outcome
-from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Workload
+from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec
 from workbench._lab.simulation.stream_engine import StreamCosts
 from workbench._lab.traffic import Traffic
 
@@ -140,17 +139,14 @@ def calibrate_stream(
             if stopping.is_set():
                 raise CancelledError("the calibration was stopped")
             on_progress(0.5)
-            if not (run.requests and run.responses and run.first_response_ms):
+            if not (run.requests and run.first_response_ms and run.between_responses_ms):
                 continue
-            spec = (*model.request_specs[0][:3], max(1, round(run.responses / run.requests)))
-            ideal = Outcome(variant, Workload(traffic, [spec], 20), costs, Overheads())
-            first, ideal_first = run.first_response_ms["mean"], ideal.stream_ms()[0]["mean"]
-            if spec[3] > 1:
-                rest = run.latency_ms["mean"] - first
-                ratios[clients] = rest / (ideal.latency_ms["mean"] - ideal_first)
+            # Medians, since one hiccup would move the mean of so short a run.
+            if (between := run.between_responses_ms["p50"] * 1e6) > 0:
+                ratios[clients] = between / timing.at(clients)
             if clients == 1:
-                expected = ideal_first * 1e6 + (ratios.get(1, 1) - 1) * timing.at(1)
-                wire = max(0, run.first_response_ms["p50"] * 1e6 - expected)
+                computing = ratios.get(1, 1) * timing.at(1) + costs.first_ns[1]
+                wire = max(0, run.first_response_ms["p50"] * 1e6 - computing)
     ratios = ratios or {1: 1}
     ns = {size: ns * interpolate(ratios, min(size, max(ratios))) for size, ns in timing.ns.items()}
     # A quarter each to send a request, to read it, to wake the instance and to get a response.
