@@ -1,6 +1,7 @@
 """Traces, explanations and kept runs of a live server, and the same server through `connect`."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import workbench as wb
+from tests.models.python_backend.models import Call
 from workbench._base.errors import NotFoundError
 from workbench._notebook.panels import timeline
 
@@ -164,3 +166,22 @@ def test_a_server_that_has_gone_is_reported_and_not_a_crash_in_the_display(serve
     assert "could not be listed" in repr(connection)
     assert "127.0.0.1" in remote._repr_html_()
     connection.close()
+
+
+@pytest.mark.parametrize("change", ["", "\nparameters { key: 'a' value { string_value: 'b' } }"])
+def test_a_batch_is_judged_by_the_settings_under_which_it_formed(server, change):
+    gate = threading.Event()
+    gate.set()
+    model = server.add("gated", lambda x: gate.wait(30) and {"y": x}, example=ONE)
+    model.configure(max_batch_size=2, max_queue_delay_microseconds=200_000)
+    gate.clear()
+    calls = [Call(server, "gated", {"x": ONE}) for _ in range(5)]
+    model.apply(model.config_text.replace("max_batch_size: 2", "max_batch_size: 32") + change)
+    gate.set()
+    model.infer(np.repeat(ONE, 32, axis=0))
+    assert all(call.next().error is None for call in calls)
+    trace = model.trace()
+    limits = np.array([period.settings.max_batch_size for period in trace._periods])
+    full = trace.batches["reason"] == "full"
+    assert full.sum() >= 2
+    assert (trace.batches["rows"] == limits[trace._formed_in])[full].all()

@@ -139,3 +139,28 @@ def test_shared_memory_is_answered_alike(servers):
         shared_memory.destroy_shared_memory_region(handle)
     assert ours == theirs
     assert ours[2] == [11, 22, 33, 44]
+
+
+def test_an_ensembles_compute_is_the_sum_of_its_steps_and_its_queue_is_not(servers):
+    parts = ("queue", "compute_input", "compute_infer", "compute_output")
+
+    def read(server, model):
+        (stats,) = server.call("GET", f"/v2/models/{model}/stats").json["model_stats"]
+        times = stats["inference_stats"]
+        in_batches = sum(batch["compute_infer"]["ns"] for batch in stats["batch_stats"])
+        counts = [times["success"]["count"], stats["inference_count"], stats["execution_count"]]
+        return np.array([*counts, *(times[part]["ns"] for part in parts), in_batches])
+
+    def gained(server):
+        before = [read(server, model) for model in ("twice", "pair")]
+        for _ in range(20):
+            assert server.call("POST", "/v2/models/twice/infer", pair_request()).status == 200
+        eventually(lambda: read(server, "twice")[2] == before[0][2] + 20)
+        eventually(lambda: read(server, "pair")[2] == before[1][2] + 40)
+        return read(server, "twice") - before[0], read(server, "pair") - before[1]
+
+    for server in servers:
+        ensemble, member = gained(server)
+        assert ensemble[:3].tolist() == [20, 40, 20]
+        assert ensemble[4:].tolist() == member[4:].tolist()
+        assert ensemble[3] < member[3]

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.tensors import Tensors
@@ -65,6 +65,9 @@ class InferRequest:
     signature: str = ""
     received_ns: int = 0  # on `time.perf_counter_ns`, like every time in the server
     layout: Hashable = None  # if set, it is equal only where the inputs' types and shapes are
+    # For a request that another model made: that model's name for it, and how it hears of the run.
+    step: str = ""
+    on_run: Callable[[Any], None] | None = None  # takes the telemetry's `Call`
 
     # Filled in when a model accepts the request.
     queued_ns: int = 0
@@ -79,6 +82,7 @@ class InferRequest:
     iteration: int = 0  # how often an iterative sequence has run it before
     rescheduled: bool = False  # the model has just run it, and asks to get it again
     trace: RequestTrace | None = None  # set once it has run
+    calls: list[Any] | None = None  # to other models, from the batch that this request heads
     stream: StreamTrace | None = None
     # From a front end: how many responses its client has taken, or 0 while it takes none.
     delivered: Callable[[], int] | None = None

@@ -9,10 +9,11 @@ from time import perf_counter_ns
 
 from workbench._base.errors import CancelledError, ModelError, RequestError, WorkbenchError
 from workbench._models.loading.ensemble_steps import Step, member_findings
+from workbench._models.loading.pipeline_steps import step_names
 from workbench._models.loading.planning import Plan
 from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.response_cache import ResponseCache
-from workbench._server.telemetry import BatchRecord, Telemetry
+from workbench._server.telemetry import ENSEMBLE, BatchRecord, Call, Telemetry
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import raise_errors
@@ -51,6 +52,7 @@ class EnsembleVersion(ServedVersion):
     ) -> None:
         super().__init__(plan, telemetry, cache)
         self.steps = [Step.of(step) for step in self.config.ensemble_scheduling.step]
+        self.names = dict(zip(self.steps, step_names(self.steps), strict=True))
         self.route = route
         self._runs: set[_Run] = set()
         self._run_ended = threading.Condition()
@@ -109,10 +111,9 @@ class EnsembleVersion(ServedVersion):
             request.trace = trace = RequestTrace(request.received_ns, began, request.rows, None, 0)
             trace.stream = request.stream
             times = (began, began, began, began, now, now)
-            name = self.config.name
-            self._record(
-                BatchRecord(self.version, name, "ensemble", request.rows, 0, *times, [trace])
-            )
+            name, rows = self.config.name, request.rows
+            record = BatchRecord(self.version, name, ENSEMBLE, rows, 0, *times, [trace])
+            run.record(record, self._record)
             request.respond(last)
         with self._run_ended:
             self._runs.discard(run)
@@ -168,6 +169,8 @@ class _Run:
         self._outputs = _TensorQueues({name: name for name in self._wanted})
         self._answer: Tensors | None = None
         self._error: WorkbenchError | None = None
+        self._calls: list[Call] = []
+        self._recorded = False
         self._unfinished = 1  # steps under way, and `start` itself
         # A step whose inputs are all optional and absent runs once, at the start.
         self._once = {step for step in self._step_inputs if absent.issuperset(step.inputs.values())}
@@ -175,6 +178,20 @@ class _Run:
     def start(self) -> None:
         self._forward(self._request.inputs)
         self._step_ended()
+
+    def record(self, batch: BatchRecord, keep: Callable[[BatchRecord], None]) -> None:
+        with self._lock:
+            batch.calls, self._recorded = self._calls, True
+            keep(batch)
+
+    def _note_call(self, call: Call) -> None:
+        request = self._request
+        with self._lock:
+            self._calls.append(call)
+            if self._recorded:
+                self._ensemble.statistics.record_late_step(request.rows, call.batch)
+        if request.on_run:  # a nested ensemble's steps are its caller's too
+            request.on_run(call._replace(step=f"{request.step}/{call.step}"))
 
     def _forward(self, tensors: Tensors) -> None:
         with self._lock:
@@ -211,6 +228,8 @@ class _Run:
                 self._request.parameters,
                 streaming=True,
                 received_ns=perf_counter_ns(),
+                step=self._ensemble.names[step],
+                on_run=self._note_call,
             )
             request.respond = partial(self._receive, step)
             if member.submit(request):

@@ -33,6 +33,7 @@ from workbench._server.runtime.watchdog import Running, Watchdog
 from workbench._server.scheduling import Batch, Batcher, BatchSettings, Policy, SequenceBatcher
 from workbench._server.telemetry import (
     BatchRecord,
+    Call,
     KeptBatch,
     Telemetry,
 )
@@ -339,12 +340,16 @@ class BackendVersion(ServedVersion):
             splitting,
             perf_counter_ns(),
             self._trace_successes(requests, responses),
+            settings=batch.settings,
+            calls=requests[0].calls or (),
         )
         self._record(record)
         if len(record.requests) != len(requests):
             self._capture_failures(kept, requests, responses)
         for request, response in zip(requests, responses, strict=True):
             try:
+                if request.on_run and request.trace and not (response and response.error):
+                    request.on_run(Call(request.step, request.model, request.trace, record))
                 if response:
                     request.respond(response)
             except Exception:  # one sender's fault must not cost the others their instance
