@@ -365,7 +365,7 @@ class Recording(ShownAsTable):
 
     def _in_batches(self, rows: slice) -> NDArray[np.bool_]:
         """For each request, whether its batch is in those rows."""
-        return (self._requests.batch >= rows.start) & (self._requests.batch < rows.stop)
+        return np.isin(self._requests.batch, np.arange(rows.start, rows.stop))
 
     def _sizes(self) -> Column:
         """How many requests each batch holds."""

@@ -61,8 +61,9 @@ def trace_columns(
         return columns
     began = min((request.queued_ns for b in records for request in b.requests), default=0)
     ended = max((record.ended_ns for record in records), default=0)
-    members, request_rows = {}, {}
-    batch_rows = {None: {record: row for row, record in enumerate(records)}}
+    members: dict[str, TraceColumns] = {}
+    request_rows: dict[int, int] = {}
+    batch_rows = {"": {record: row for row, record in enumerate(records)}}
     for name in dict.fromkeys(step.model for step in tree.steps.values()):
         # Its own trace adds the batches that it ran for others, and may have dropped some of ours.
         meanwhile = [b for b in trace_of(name).batches(began) if b.started_ns < ended]
@@ -74,7 +75,7 @@ def trace_columns(
     calls: list[int] = []
     steps = tree.called_by("")
     for number, step in enumerate(steps):
-        rows = batch_rows[tree.steps[step.caller].model if step.caller else None]
+        rows = batch_rows[tree.steps[step.caller].model if step.caller else ""]
         for batch, call in zip(*tree.calls[step.name], strict=True):
             calls += (number, rows[batch], request_rows[id(call.request)])
     return replace(columns, steps=steps, members=members, calls=_table(calls, 3))

@@ -14,7 +14,6 @@ from workbench._base.errors import RequestError
 from workbench._lab.figures import OVERLOADED, UNSETTLED
 from workbench._lab.load.settling import REFUSED_SHARE, drift_and_error
 from workbench._lab.recording import (
-    ENSEMBLE,
     REASON_CODES,
     Batches,
     Calls,
@@ -37,6 +36,7 @@ from workbench._lab.simulation.pipeline_engine import PipelineCosts, PipelineEng
 from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Workload
 from workbench._lab.simulation.stream_engine import StreamEngine
 from workbench._lab.traffic import Traffic
+from workbench._server import ENSEMBLE
 from workbench._server.scheduling import Batcher
 from workbench._triton.tensors import Array
 
