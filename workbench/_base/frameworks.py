@@ -64,6 +64,14 @@ def install_command(extra: str = "") -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
 
 
+def gpu_extra() -> str:
+    """TensorFlow needs CUDA 12 and PyTorch CUDA 13, and an environment can hold only one."""
+    has_torch, has_cuda_12 = (
+        any(importlib.metadata.distributions(name=name)) for name in ("torch", "nvidia-cudnn-cu12")
+    )
+    return "torch-gpu" if has_torch and not has_cuda_12 else "gpu"
+
+
 class MissingExtraError(LoadError):
     """The model may be sound, but its framework is not installed."""
 

@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from workbench._base import gpus
-from workbench._base.frameworks import install_command
+from workbench._base.frameworks import gpu_extra, install_command
 from workbench._models.backends.tensorrt import cuda
 
 # The protocol's name for each type that an engine's inputs and outputs may have.
@@ -33,14 +33,14 @@ def why_unusable() -> str:
             return "CUDA sees no GPU"
         version = tensorrt().__version__
     except ModuleNotFoundError as error:
-        missing = f"{error.name} is not installed; run: {install_command('gpu')}"
+        missing = f"{error.name} is not installed; run: {install_command(gpu_extra())}"
         return gpus.why_no_driver() or missing
     except cuda.CudaError as error:
         return gpus.why_no_driver() or f"CUDA sees no GPU ({error})"
     except (ImportError, OSError) as error:
-        return f"TensorRT cannot be loaded ({error}); run: {install_command('gpu')}"
+        return f"TensorRT cannot be loaded ({error}); run: {install_command(gpu_extra())}"
     if not hasattr(tensorrt().IExecutionContext, "set_device_memory"):
-        return f"TensorRT {version} is too old; run: {install_command('gpu')}"
+        return f"TensorRT {version} is too old; run: {install_command(gpu_extra())}"
     return ""
 
 
