@@ -12,6 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench._base.display import tag, to_html
+from workbench._base.errors import LoadError
+
+
+class StoppedError(LoadError):
+    """A step ended because it was told to stop."""
 
 
 @dataclass(eq=False)

@@ -5,9 +5,7 @@ Runtime on a CPU computes most FP16 nodes in FP32, and so hides what a GPU would
 """
 
 from collections.abc import Iterator, Sequence
-from copy import deepcopy
 from dataclasses import dataclass
-from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -15,6 +13,7 @@ import numpy as np
 from workbench._base.errors import ModelError
 from workbench._debug.adapters import Runner
 from workbench._debug.tensor_display import non_finite
+from workbench._models.backends.onnx import in_running_order
 from workbench._models.loading.agreement import is_float
 from workbench._triton.tensors import Array, Tensors, datatype_of
 
@@ -58,7 +57,7 @@ class Graph:
 
         self.runner = runner
         model = onnx.load(str(runner.model.graph))
-        self.nodes = _in_running_order(model.graph.node)
+        self.nodes = in_running_order(model.graph.node)
         del model.graph.node[:]
         model.graph.node.extend(self.nodes)
         self.weights = {tensor.name for tensor in model.graph.initializer}
@@ -92,23 +91,6 @@ class Graph:
         return ModelError(
             f"ONNX's reference evaluator cannot run {self.runner.model.name} ({cause})"
         )
-
-
-def _in_running_order(written: Any) -> list[Any]:
-    """Sort the nodes, which the evaluator runs as listed. FP16 converters append their casts."""
-    nodes = [deepcopy(node) for node in written]
-    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-    needs = {at: [makers[n] for n in _reads(node) if n in makers] for at, node in enumerate(nodes)}
-    if all(source < at for at, sources in needs.items() for source in sources):
-        return nodes
-    return [nodes[at] for at in TopologicalSorter(needs).static_order()]
-
-
-def _reads(node: Any) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:  # the body of an If or a Loop reads outer tensors too
-        for inner in attribute.g.node:
-            yield from _reads(inner)
 
 
 def pair_nodes(first: Graph, second: Graph) -> dict[int, Any]:

@@ -8,6 +8,7 @@ from queue import Empty, SimpleQueue
 
 from workbench._base.cpus import own_seconds
 from workbench._base.errors import ModelError, with_panel_text
+from workbench._models.loading.fallbacks import build_or_fall_back
 from workbench._models.loading.instances import build_instances, close_instances, execute
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.pipeline_steps import step_names
@@ -32,7 +33,9 @@ class PrivateInstances:
 
     def __init__(self, plan: Plan, count: int) -> None:
         self._source, self._contract = plan.source, Contract(plan.source.config)
-        self._built = build_instances(plan, plan.placements[:count])
+        _, self._built = build_or_fall_back(
+            plan, lambda each: build_instances(each, each.placements[:count])
+        )
 
     def run(self, inputs: Tensors) -> Tensors:
         (response,), _, _ = execute(self._built[0].instance, [self._request(inputs)])

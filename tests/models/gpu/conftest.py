@@ -1,12 +1,14 @@
 import copy
+import logging
 import sys
 from types import SimpleNamespace
 
 import pytest
 
 from tests.models.gpu.fake_device import FakeDriver, FakeEngine
-from workbench._base import gpus
+from workbench._base import cuda_context, gpus
 from workbench._models.adding.importers import keras
+from workbench._models.backends.mixed_precision import to_mixed_precision
 from workbench._models.backends.onnx import OnnxBackend
 from workbench._models.backends.tensorflow.savedmodel import SavedModelBackend
 from workbench._models.backends.tensorrt import backend, builder, cuda, library
@@ -18,6 +20,17 @@ _CACHED = (cuda.count_gpus, cuda._primary_context)
 def engine_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "inference-workbench" / "engines"
+
+
+@pytest.fixture(autouse=True)
+def sound_context(monkeypatch):
+    monkeypatch.setattr(cuda_context, "_why_lost", "")
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("workbench"), "handlers", [caplog.handler])
+    return caplog
 
 
 @pytest.fixture
@@ -49,7 +62,7 @@ def fake_gpu(rtx, monkeypatch):
     driver.plans = {}
 
     def build_plan(model, recipe, step):
-        graph = copy.deepcopy(model)
+        graph = to_mixed_precision(model) if recipe.precision == "FP16" else copy.deepcopy(model)
         can_build = all(node.op_type != "NonZero" for node in model.graph.node)  # unlike TensorRT
         built = builder.build_plan(model, recipe, step) if can_build else b"not built"
         shapes = {
@@ -73,7 +86,7 @@ def fake_gpu(rtx, monkeypatch):
     yield driver
     for function in _CACHED:
         function.cache_clear()
-    assert driver.leaks() == []
+    assert cuda_context.why_lost() or driver.leaks() == []
 
 
 @pytest.fixture

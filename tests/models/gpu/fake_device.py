@@ -1,7 +1,8 @@
 """A stand-in for the CUDA driver and TensorRT's runtime. It proves the order of calls, no more.
 
-Its "GPU memory" is ordinary memory, and ONNX Runtime does its sums on the CPU, in FP32. Work on a
-stream happens only when the stream is waited for, so a missing wait gives a wrong answer.
+Its "GPU memory" is ordinary memory, and ONNX Runtime does its sums on the CPU. An FP16 graph goes
+to ONNX's reference evaluator, which really overflows. Work on a stream happens only when the stream
+is waited for, so a missing wait gives a wrong answer.
 """
 # ruff: noqa: N802, N815 - the names are CUDA's
 
@@ -15,6 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 import onnxruntime
+from onnx.reference import ReferenceEvaluator
 
 _TYPE_NAMES = {"float32": "FLOAT", "int64": "INT64", "int32": "INT32"}
 
@@ -97,6 +99,9 @@ class FakeDriver:
         room = ctypes.create_string_buffer(size)
         self.memory[ctypes.addressof(room)] = (gpu, room)
         return ctypes.addressof(room)
+
+    def _cuMemGetInfo(self):
+        return self.free_bytes
 
     def _cuMemAlloc(self, size):
         if size > self.free_bytes:
@@ -182,7 +187,11 @@ class FakeEngine:
 
     def __init__(self, trt, driver, model, profiles):
         self._trt, self._driver, self._profiles = trt, driver, profiles
-        self._session = onnxruntime.InferenceSession(model.SerializeToString())
+        if any(each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer):
+            self._session = ReferenceEvaluator(model)
+        else:
+            self._session = onnxruntime.InferenceSession(model.SerializeToString())
+        self._outputs = [output.name for output in model.graph.output]
         self._tensors = {
             t.name: t.type.tensor_type for t in (*model.graph.input, *model.graph.output)
         }
@@ -194,8 +203,8 @@ class FakeEngine:
         return onnx.helper.tensor_dtype_to_np_dtype(self._tensors[name].elem_type)
 
     def _run(self, inputs):
-        names = [output.name for output in self._session.get_outputs()]
-        return dict(zip(names, self._session.run(names, inputs), strict=True))
+        with np.errstate(all="ignore"):
+            return dict(zip(self._outputs, self._session.run(None, inputs), strict=True))
 
     def get_tensor_name(self, index):
         return list(self._tensors)[index]

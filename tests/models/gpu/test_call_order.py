@@ -82,17 +82,10 @@ def test_running_out_of_memory_fails_one_load_and_frees_its_part(fake_gpu, serve
     assert model.infer(row(1))["y"].tolist() == [[2, 2]]
 
 
-@pytest.mark.parametrize(
-    ("function", "code", "message"),
-    [
-        ("cuMemcpyHtoDAsync", "OUT_OF_MEMORY", "the GPU is out of memory"),
-        ("cuEventSynchronize", "ILLEGAL_ADDRESS", "ILLEGAL_ADDRESS; CUDA works again only after"),
-    ],
-)
-def test_a_failed_call_fails_one_batch(fake_gpu, server, function, code, message):
+def test_a_failed_call_fails_one_batch(fake_gpu, server):
     model = load(server, accelerated(ONE))
-    fake_gpu.failures[function] = code
-    with pytest.raises(wb.WorkbenchError, match=message):
+    fake_gpu.failures["cuMemcpyHtoDAsync"] = "OUT_OF_MEMORY"
+    with pytest.raises(wb.WorkbenchError, match="the GPU is out of memory"):
         model.infer(row(1))
     assert model.infer(row(4))["y"].tolist() == [[8, 8]]
 

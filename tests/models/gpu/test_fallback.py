@@ -27,7 +27,7 @@ def test_an_accelerated_model_runs_on_the_cpu_and_says_so(server, caplog):
     assert model.infer(row(40_000))["y"].tolist() == [[80_000, 80_000]]  # past FP16's largest
     assert model.config["instance_group"][0]["kind"] == "KIND_CPU"
     assert not {"execution_accelerators", "cuda"} & model.config["optimization"].keys()
-    for said in (caplog.text, " ".join(server.app()._describe()["notices"])):
+    for said in (caplog.text, " ".join(server.app()._describe()["cpu_notices"])):
         assert "has no effect, so onnxruntime runs the model on the CPU" in said
         assert "no NVIDIA GPU" in said
         assert "CUDA graphs are not used" in said

@@ -11,7 +11,7 @@ import pytest
 from tests.server.runtime.models import scaling, write_onnx
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.backends.base import ModelSource
-from workbench._models.backends.conversion import source_to_onnx, to_half_precision
+from workbench._models.backends.conversion import source_to_onnx
 from workbench._models.backends.tensorrt import cache
 from workbench._models.backends.tensorrt.backend import _why_unsuited
 from workbench._models.backends.tensorrt.settings import BuildSettings
@@ -24,22 +24,6 @@ def evaluate(model, **inputs):
     onnx.checker.check_model(model, full_check=True)
     with np.errstate(over="ignore"):
         return onnx.reference.ReferenceEvaluator(model).run(None, inputs)[0]
-
-
-@pytest.mark.parametrize(
-    "graph",
-    [
-        scaling(2),
-        "g (float[N, 2] x, float k = {2}) => (float[N, 2] y) { y = Mul(x, k) }",
-        """g (float[N, 2] x) => (float[N, 2] y) <bool yes = {1}> { y = If(yes) <
-            then_branch = a () => (float[N, 2] sum) { sum = Add(x, x) },
-            else_branch = b () => (float[N, 2] same) { same = Abs(x) }> }""",
-    ],
-)
-def test_half_precision_rounds_and_overflows_behind_fp32_tensors(graph):
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
-    y = evaluate(to_half_precision(model), x=np.float32([[2049, 40_000]]))
-    assert (y.dtype, y.tolist()) == (np.float32, [[4096, np.inf]])
 
 
 def test_a_tensorflow_1_model_keeps_its_signatures_names(tmp_path):
@@ -121,9 +105,3 @@ def test_a_cache_that_cannot_be_written_is_no_error(engine_cache):
     engine_cache.write_text("a file in the folder's place")
     cache.write("key", b"plan")
     assert cache.read("key") is None
-
-
-def test_the_converter_is_imported_with_onnx_runtimes_telemetry_off(monkeypatch):
-    monkeypatch.delenv("ORT_DISABLE_TELEMETRY", raising=False)
-    to_half_precision(onnx.parser.parse_model(f'<opset_import: ["" : 17]> {scaling(2)}'))
-    assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"

@@ -98,8 +98,10 @@ class Instance(ABC):
     """
 
     notes: Sequence[str] = ()  # sentences on how it was loaded, for the model's notices
+    alert = ""  # a sentence for the notices, on a fault that it has met while serving
     # Its batches start no thread or process, which would inherit a core that it is kept on.
     may_be_pinned = False
+    gpu: int | None = None  # the one that it uses from this process, if any
 
     @abstractmethod
     def gather(self, requests: Sequence[InferRequest]) -> Any: ...

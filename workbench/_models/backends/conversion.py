@@ -1,14 +1,13 @@
-"""Stored models as ONNX graphs, and those graphs at half precision."""
+"""Stored models as ONNX graphs."""
 
 import gc
 import os
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from copy import deepcopy
 from functools import partial
-from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from workbench._base.errors import LoadError
 from workbench._base.frameworks import importing_frameworks
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.backends.base import ModelSource
-from workbench._models.backends.onnx import import_runtime, model_file
+from workbench._models.backends.onnx import model_file
 from workbench._models.backends.parameters import text_parameter
 from workbench._models.backends.tensorflow.savedmodel import (
     import_frozen,
@@ -160,36 +159,6 @@ def _convert(
         except Exception:
             optimized = tf2onnx.optimizer.optimize_graph(convert())
         return optimized.make_model("converted from TensorFlow")
-
-
-def to_half_precision(model: Any) -> Any:
-    """The graph computing in FP16. Its inputs and outputs stay FP32, so clients do not change.
-
-    It may change `model`.
-    """
-    import_runtime()  # which switches its telemetry off first
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-
-    # Old exporters list the weights among the inputs, where they would keep their type too.
-    weights = {tensor.name for tensor in model.graph.initializer}
-    for listed in [tensor for tensor in model.graph.input if tensor.name in weights]:
-        model.graph.input.remove(listed)
-        model.ir_version = max(model.ir_version, 4)
-    half = convert_float_to_float16(model, keep_io_types=True)
-    # The converter puts its casts last, and ONNX wants each node after those that feed it.
-    nodes = list(half.graph.node)
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs = {i: [makers[n] for n in _reads(node) if n in makers] for i, node in enumerate(nodes)}
-    half.graph.ClearField("node")
-    half.graph.node.extend(nodes[index] for index in TopologicalSorter(needs).static_order())
-    return half
-
-
-def _reads(node: Any) -> Iterator[str]:
-    yield from node.input
-    for attribute in node.attribute:
-        for inner in attribute.g.node:  # the branches of an If, or the body of a Loop
-            yield from _reads(inner)
 
 
 def _convert_erfc(graph: Any, node: Any, *_: object) -> None:

@@ -5,7 +5,9 @@ import itertools
 import mmap
 import os
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -95,7 +97,8 @@ class OnnxBackend(Backend):
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
         options = _options(source.config, placement.threads)
-        return OnnxInstance(source.config, _open(model_file(source.file), options, placement.gpu))
+        session = _open(model_file(source.file), options, placement.gpu)
+        return OnnxInstance(source.config, session, placement.gpu)
 
     def gpus(self) -> Sequence[int]:
         return _usable_gpus()
@@ -104,9 +107,9 @@ class OnnxBackend(Backend):
 class OnnxInstance(ArrayInstance):
     may_be_pinned = True
 
-    def __init__(self, config: ModelConfig, session: Any) -> None:
+    def __init__(self, config: ModelConfig, session: Any, gpu: int | None = None) -> None:
         super().__init__(config)
-        self._session = session
+        self._session, self.gpu = session, gpu
         self._fetches = outputs_to_fetch(config)
         self._text_inputs = _text_tensors(session.get_inputs())
         self._text_outputs = _text_tensors(session.get_outputs()) & set(self._fetches)
@@ -186,6 +189,27 @@ def _tensors_in(message: Any) -> Iterator[Any]:
         if field.message_type:
             for part in value if is_repeated(field) else [value]:
                 yield from _tensors_in(part)
+
+
+def in_running_order(written: Any) -> list[Any]:
+    """Copies of the nodes, each after those that feed it. FP16 converters append their casts."""
+    nodes = [deepcopy(node) for node in written]
+    makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        at: [makers[name] for name in tensors_read(node) if name in makers]
+        for at, node in enumerate(nodes)
+    }
+    if all(source < at for at, sources in needs.items() for source in sources):
+        return nodes
+    return [nodes[at] for at in TopologicalSorter(needs).static_order()]
+
+
+def tensors_read(node: Any) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:  # the body of an If or a Loop reads outer tensors too
+        yield from (output.name for output in attribute.g.output)
+        for inner in attribute.g.node:
+            yield from tensors_read(inner)
 
 
 def _open(file: Path, options: Any, gpu: int | None) -> Any:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
+from workbench._base import cuda_context
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._base.frameworks import importing_frameworks
 from workbench._models.backends.arrays import ArrayInstance
@@ -24,6 +25,7 @@ from workbench._triton.config import ModelConfig
 from workbench._triton.tensors import Signature, Tensors
 
 _RUNNER = "workbench._models.backends.out_of_process:BackendRunner"
+_CUDA_LOST = "UNAVAILABLE"  # the code of a failure after which the child is of no use
 
 
 class BackendRunner:
@@ -47,8 +49,13 @@ class BackendRunner:
             self._instance = backend.load_in_child(_parsed(source), placement)
 
     def execute(self, inputs: Packed) -> Packed:
-        with self._reporting_errors():
-            return pack(self._instance.execute(unpack(inputs)))
+        try:
+            with self._reporting_errors():
+                return pack(self._instance.execute(unpack(inputs)))
+        except FailureError as error:
+            if cuda_context.why_lost():
+                raise FailureError(error.failure._replace(code=_CUDA_LOST)) from None
+            raise
 
     def finalize(self) -> None:
         with self._reporting_errors():
@@ -130,6 +137,10 @@ class OutOfProcessInstance(ArrayInstance):
         try:
             return unpack(self._child.call("execute", pack(inputs)))
         except FailureError as error:
+            if error.failure.code == _CUDA_LOST:
+                self._child.restart(f"it lost the GPU: {error.failure.message}")
+                # Not "unavailable", on which a client would send the same request again.
+                raise as_error(error.failure._replace(code="INTERNAL")) from None
             raise as_error(error.failure) from None
 
     def why_unavailable(self) -> str:

@@ -11,6 +11,7 @@ from workbench._base.frameworks import MissingExtraError
 from workbench._models.backends.base import Backend, ModelSource, NoHost
 from workbench._models.backends.python.backend import PythonBackend
 from workbench._models.doctor.advice import has_plain_batcher
+from workbench._models.loading.fallbacks import build_or_fall_back
 from workbench._models.loading.instances import blank_call, build_instances, close_instances
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.row_check import Rows, check_rows
@@ -62,12 +63,13 @@ def try_loading(
     failure = ""
     # A GPU that holds the served model may have no room for a copy.
     if depth is not Depth.SERVED or (backend.graph and plan.placements[0].gpu is None):
-        built = build_instances(plan, plan.placements[:1])
+        plan, built = build_or_fall_back(plan, lambda p: build_instances(p, p.placements[:1]))
         try:
             failure = blank_call(plan.source, built[0].instance) if backend.graph else ""
         finally:
             close_instances(built)
-    return [warning(failure)] if failure else list(_row_findings(source.config, plan, backend))
+    found = [warning(failure)] if failure else _row_findings(source.config, plan, backend)
+    return [*map(warning, plan.engine_failures), *found]
 
 
 def _row_findings(written: ModelConfig, plan: Plan, backend: Backend) -> Iterator[Finding]:

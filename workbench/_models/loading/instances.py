@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from time import perf_counter_ns
 from typing import NamedTuple
 
-from workbench._base import progress
-from workbench._base.errors import LoadError, ModelError, WorkbenchError
+from workbench._base import cuda_context, progress
+from workbench._base.errors import LoadError, ModelError, UnavailableError, WorkbenchError
 from workbench._models.backends.base import Instance, ModelSource, Placement
+from workbench._models.backends.tensorrt import cuda
+from workbench._models.loading.engine_check import check_engines
 from workbench._models.loading.planning import Plan
 from workbench._models.loading.warmup import blank_request, configured_warmups
 from workbench._triton.config.completion import server_inputs
@@ -42,7 +44,9 @@ def build_instances(plan: Plan, placements: Sequence[Placement]) -> list[Built]:
         futures = [pool.submit(_build, plan, placement) for placement in placements]
         try:
             progress.wait_showing(plan.source.folder, lambda seconds: _settled(futures, seconds))
-            return [future.result() for future in futures]
+            built = [future.result() for future in futures]
+            check_engines(plan, [each.instance for each in built])
+            return built
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 plan.backend.stop_loading(plan.source.config.name)
@@ -119,6 +123,8 @@ def execute(
     Whatever goes wrong becomes each request's response.
     """
     executing = splitting = perf_counter_ns()
+    if instance.gpu is not None and (why := cuda_context.why_lost()):
+        return [InferResponse(error=UnavailableError(why)) for _ in requests], executing, splitting
     try:
         gathered = instance.gather(requests)
         executing = splitting = perf_counter_ns()
@@ -135,4 +141,6 @@ def execute(
         )
         error.__cause__ = raised
     _log.error("%s", error)
+    if instance.gpu is not None and isinstance(error, ModelError):
+        cuda.probe(instance.gpu)
     return [InferResponse(error=error) for _ in requests], executing, splitting

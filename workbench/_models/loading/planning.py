@@ -4,7 +4,7 @@ Planning changes nothing on disk or in the server.
 """
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -42,6 +42,7 @@ from workbench._triton.config.batching import BATCH_SIZE, has_guessed_batching, 
 from workbench._triton.config.findings import UnservedError, error, setting, warning
 from workbench._triton.config.proto import copy_of
 from workbench._triton.config.rules_tensors import unfinished_tensors
+from workbench._triton.tensors import Tensors
 
 MAX_INSTANCES = 256
 
@@ -57,6 +58,11 @@ class Plan:
     warnings: tuple[Finding, ...]
     accelerators: Mapping[Device, Accelerator] = field(default_factory=dict)
     keeps_state: bool = False  # running the model changes it
+    strict_devices: bool = False  # an engine that fails is an error
+    recorded: Sequence[Tensors] = ()  # inputs of recent requests, to check an engine on
+    # If this plan is a fallback: the one that the config asks for, and why each engine failed.
+    asked: "Plan | None" = None
+    engine_failures: tuple[str, ...] = ()
 
     def load(self, placement: Placement) -> Instance:
         """One instance, from the accelerator of its device or else from the backend."""
@@ -176,10 +182,20 @@ def plan_version(
         raise ConfigError([error(message)])
     completed, notices = completed_config(source, backend, options.autofill(backend.name), guessed)
     keeps_state = backend.keeps_state(replace(source, config=completed))
-    fitted = fit_to_devices(completed, backend, options.strict_devices, keeps_state)
+    plan = fitted_plan(
+        replace(source, config=completed), backend, keeps_state, options.strict_devices
+    )
+    return replace(plan, warnings=(*notices, *plan.warnings))
+
+
+def fitted_plan(
+    source: ModelSource, backend: Backend, keeps_state: bool, strict: bool = False
+) -> Plan:
+    """The plan for a completed config on this machine's devices."""
+    fitted = fit_to_devices(source.config, backend, strict, keeps_state)
     source, placements = replace(source, config=fitted.config), _placements(fitted.config, backend)
-    warnings = (*notices, *fitted.notices)
-    return Plan(source, backend, placements, {}, warnings, fitted.accelerators, keeps_state)
+    warnings = tuple(fitted.notices)
+    return Plan(source, backend, placements, {}, warnings, fitted.accelerators, keeps_state, strict)
 
 
 def _placements(config: ModelConfig, backend: Backend) -> tuple[Placement, ...]:

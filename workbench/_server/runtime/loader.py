@@ -11,12 +11,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import monotonic, perf_counter_ns
 
 from workbench._base.errors import LoadError, UnavailableError, WorkbenchError
 from workbench._base.frameworks import importing_frameworks
 from workbench._models.backends.python.environments import environment_identity
 from workbench._models.backends.registry import Backends
+from workbench._models.loading.fallbacks import build_or_fall_back
 from workbench._models.loading.instances import Built, close_instances
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan, plan_model
@@ -34,6 +36,7 @@ _SETTING_NAMES = {
     "max_batch_size": "max batch {}",
     "instance_count": "instances {}",
 }
+_CHECKED_BATCHES = 8  # a new engine is checked on one request from each of the last ones
 _log = logging.getLogger("workbench")
 
 
@@ -103,8 +106,7 @@ class Loader:
         """Build what `plans` need. They go live when the block ends, unless it raises."""
         swap, before = _Swap(), entry.served
         try:
-            for plan in plans:
-                self._prepare(swap, entry, plan)
+            plans = [self._prepare_or_fall_back(swap, entry, plan) for plan in plans]
             if self.stopped:
                 raise UnavailableError("the server is stopped; start it again with wb.serve()")
             yield swap
@@ -126,13 +128,22 @@ class Loader:
             for warning in entry.warnings:
                 _log.warning("model '%s': %s", entry.name, warning.message)
 
+    def _prepare_or_fall_back(self, swap: _Swap, entry: ModelEntry, plan: Plan) -> Plan:
+        """Returns the plan that was built."""
+        if "gpu" in plan.accelerators:
+            batches = entry.captures.recent()[:_CHECKED_BATCHES]
+            plan = replace(plan, recorded=[batch.requests[0][0] for batch in batches])
+        current = entry.served.get(plan.source.version)
+        prepare = partial(self._prepare, swap, entry)
+        return build_or_fall_back(plan, prepare, current.plan if current else None)[0]
+
     def _prepare(self, swap: _Swap, entry: ModelEntry, plan: Plan) -> None:
         number = plan.source.version
         current = entry.served.get(number)
         if current and plan.differs_only_in_batching(current.plan):
-            swap.kept[number] = current
             if isinstance(current, BackendVersion):
                 swap.reconfigured.append((current, plan, current.build_missing(plan)))
+            swap.kept[number] = current
             return
         started = perf_counter_ns()
         telemetry = Telemetry(entry.statistics[number], entry.trace, entry.captures)

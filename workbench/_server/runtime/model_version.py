@@ -16,6 +16,7 @@ from time import perf_counter_ns
 
 import numpy as np
 
+from workbench._base import cuda_context
 from workbench._base.errors import (
     CancelledError,
     RequestError,
@@ -250,11 +251,16 @@ class BackendVersion(ServedVersion):
         return named[0] if named and all(named) and not self._sequences else {}
 
     def notes(self) -> list[str]:
-        by_device = {each.placement.gpu: each.instance.notes for each in self._dispatcher.workers}
-        return [note for notes in by_device.values() for note in notes]
+        workers = self._dispatcher.workers
+        by_device = {each.placement.gpu: each.instance.notes for each in workers}
+        alerts = [each.instance.alert for each in workers if each.instance.alert]
+        return [*alerts[:1], *(note for notes in by_device.values() for note in notes)]
 
     def why_not_ready(self) -> str:
-        reasons = [worker.instance.why_unavailable() for worker in self._dispatcher.workers]
+        instances = [worker.instance for worker in self._dispatcher.workers]
+        if cuda_context.why_lost() and any(each.gpu is not None for each in instances):
+            return cuda_context.why_lost()
+        reasons = [each.why_unavailable() for each in instances]
         return reasons[0] if reasons and all(reasons) else self._watchdog.why_hung()
 
     def build_missing(self, plan: Plan) -> list[Built]:

@@ -211,6 +211,11 @@ class PythonInstance(Instance):
             self._newest.kill(because)
         return True
 
+    def restart(self, because: str) -> None:
+        """End the process now. The next batch waits for a new one."""
+        if process := self._serving:
+            process.wait(0, because)
+
     def abort(self) -> None:
         with self._changed:
             self._closed = True

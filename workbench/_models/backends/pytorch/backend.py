@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from workbench._base import cuda_context
 from workbench._base.cpus import core_count
 from workbench._base.errors import ModelError, WorkbenchError
 from workbench._models.backends.arrays import ArrayInstance, as_text
@@ -31,7 +32,9 @@ PARAMETERS = frozenset({"DISABLE_OPTIMIZED_EXECUTION", "INFERENCE_MODE", "INTRA_
 class PyTorchBackend(OutOfProcessBackend):
     """Loading a .pt2 imports compilers that can crash beside TensorFlow, so it gets a process.
 
-    TorchScript stays in the server's, where the streams of its instances can overlap.
+    TorchScript stays in the server's, where the streams of its instances can overlap, unless it
+    captures CUDA graphs. A capture that fails leaves PyTorch's random generator and its allocator
+    in capture mode, for the user's own code too.
     """
 
     name = "pytorch"
@@ -63,7 +66,7 @@ class PyTorchBackend(OutOfProcessBackend):
         )
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        if kind_of(source.file) is not Script:
+        if kind_of(source.file) is not Script or source.config.optimization.cuda.graphs:
             return super().load(source, placement)
         import torch
 
@@ -110,7 +113,7 @@ class TorchInstance(ArrayInstance):
 
         config = source.config
         super().__init__(config)
-        self._torch, self._settings, self._gpu = torch, Settings.of(config), gpu
+        self._torch, self._settings, self.gpu = torch, Settings.of(config), gpu
         if threads := self._settings.threads or default_threads:
             torch.set_num_threads(threads)
         self._program: Any = open_program(source.file, "cpu" if gpu is None else f"cuda:{gpu}")
@@ -143,7 +146,7 @@ class TorchInstance(ArrayInstance):
     def close(self) -> None:
         self._program = None
         self._run = self._call  # which frees any graphs
-        if self._gpu is not None:
+        if self.gpu is not None and not cuda_context.why_lost():
             release_memory()
 
     def _call(self, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,9 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
+from workbench._base import cuda_context
+from workbench._models.backends.pytorch.programs import cause_of
+
 NamedTensors: TypeAlias = dict[str, Any]  # of tensors, or of lists of strings
 
 _MAX_GRAPHS = 64  # further shapes run without one
@@ -43,6 +46,16 @@ class StreamRunner:
 
     def run(self, inputs: NamedTensors) -> NamedTensors:
         """Takes and gives tensors on the CPU."""
+        try:
+            return self._run(inputs)
+        except Exception:
+            try:
+                self.stream.synchronize()
+            except RuntimeError as error:  # only a fault in a kernel fails the next call too
+                cuda_context.note_lost(cause_of(error))
+            raise
+
+    def _run(self, inputs: NamedTensors) -> NamedTensors:
         with self._torch.cuda.device(self._device), self._torch.cuda.stream(self.stream):
             captured = self._graph_for(inputs)
             if captured is None:

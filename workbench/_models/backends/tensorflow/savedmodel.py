@@ -83,7 +83,9 @@ class SavedModelBackend(Backend):
             device = None if placement.gpu is None else f"/GPU:{placement.gpu}"
             with graph.as_default(), graph.device(device):
                 load = _load_frozen if is_frozen(source) else _load_saved
-                return SessionInstance(config, session, *load(source, session))
+                instance = SessionInstance(config, session, *load(source, session))
+            instance.gpu = placement.gpu
+            return instance
         except Exception as error:  # a damaged file raises anything from KeyError to DataLossError
             session.close()
             if isinstance(error, LoadError):

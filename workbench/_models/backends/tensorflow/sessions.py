@@ -101,7 +101,7 @@ class _SignatureInstance(Instance):
     """A signature that the config does not describe, so that only the rows are checked."""
 
     def __init__(self, owner: SessionInstance, name: str) -> None:
-        self._owner, self._name = owner, name
+        self._owner, self._name, self.gpu = owner, name, owner.gpu
 
     def gather(self, requests: Sequence[InferRequest]) -> Tensors:
         first = requests[0].inputs

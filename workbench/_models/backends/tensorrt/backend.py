@@ -88,7 +88,7 @@ class TensorRTBackend(Backend):
         named = [
             p for each in source.config.instance_group if each.name == group for p in each.profile
         ]
-        return _instance(source, placement, _stored_engine, named)
+        return _instance(source, placement, _stored_engine, named, may_be_half=True)
 
     def gpus(self) -> Sequence[int]:
         return () if library.why_unusable() else range(cuda.count_gpus())
@@ -109,7 +109,8 @@ class TensorRTAccelerator(Accelerator):
         return BuildSettings.of(config, self.settings(config))
 
     def load(self, source: ModelSource, placement: Placement) -> Instance:
-        return _instance(source, placement, self._engine, ())
+        is_half = self.build_settings(source.config).precision == "FP16"
+        return _instance(source, placement, self._engine, (), is_half)
 
     def gpus(self) -> Sequence[int]:
         return range(cuda.count_gpus())
@@ -134,13 +135,7 @@ def cached_plan(source: ModelSource, settings: BuildSettings, key: str) -> tuple
     title = f"Building the {settings.precision} TensorRT engine"
     _log.info("model '%s': %s", source.config.name, title)
     with progress.reported(source.folder, title) as step:
-        try:
-            plan = build_plan(source_to_onnx(source), settings, step)
-        except LoadError as failure:
-            if step.stopping:
-                raise
-            advice = "Without the tensorrt accelerator, the model runs in its own framework"
-            raise LoadError(f"{str(failure).rstrip('.')}. {advice}") from failure
+        plan = build_plan(source_to_onnx(source), settings, step)
     cache.write(key, plan)
     return plan, f"{engine} took {perf_counter() - started:.1f} s to build"
 
@@ -215,11 +210,14 @@ def _instance(
     placement: Placement,
     engine_for: Callable[[ModelSource, int], Engine],
     profiles: Sequence[str],
+    may_be_half: bool,
 ) -> Instance:
     assert placement.gpu is not None
     try:
         with cuda.on_gpu(placement.gpu):
             engine = engine_for(source, placement.gpu)
-            return TensorRTInstance(source.config, engine, [*map(int, profiles)] or [0])
+            return TensorRTInstance(
+                source.config, engine, [*map(int, profiles)] or [0], may_be_half
+            )
     except ModelError as failure:
-        raise LoadError(str(failure)) from None
+        raise LoadError(str(failure)) from failure

@@ -4,8 +4,8 @@ import threading
 from typing import Any
 
 from workbench._base.errors import LoadError
-from workbench._base.progress import Step
-from workbench._models.backends.conversion import to_half_precision
+from workbench._base.progress import Step, StoppedError
+from workbench._models.backends.mixed_precision import to_mixed_precision
 from workbench._models.backends.tensorrt import library
 from workbench._models.backends.tensorrt.settings import BuildSettings
 from workbench._triton.config.findings import quoted
@@ -20,7 +20,7 @@ def build_plan(model: Any, settings: BuildSettings, step: Step) -> bytes:
     for output in unwanted:
         model.graph.output.remove(output)
     if settings.precision == "FP16":
-        model = to_half_precision(model)
+        model = to_mixed_precision(model)
     trt, logger = library.tensorrt(), library.logger()
     library.cause()  # forget earlier errors
     try:
@@ -42,7 +42,7 @@ def build_plan(model: Any, settings: BuildSettings, step: Step) -> bytes:
         plan = None if step.stopping else builder.build_serialized_network(network, config)
     del monitor  # it had to outlive the build
     if step.stopping:
-        raise LoadError("the TensorRT build was stopped")
+        raise StoppedError("the TensorRT build was stopped")
     if plan is None:
         raise LoadError(f"TensorRT cannot build the engine: {library.cause()}")
     return bytes(plan)

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from workbench._base import cuda_context
 from workbench._base.errors import ModelError
 from workbench._triton.tensors import Array
 
@@ -18,10 +19,18 @@ OUT_OF_MEMORY = (
     "the GPU is out of memory; unload a model, or lower max_batch_size or the instance count"
 )
 # After one of these, CUDA refuses all further work from the process.
-_FATAL = ("ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "LAUNCH_FAILED", "MISALIGNED_ADDRESS")
+_FATAL = (
+    *("ASSERT", "ECC_UNCORRECTABLE", "HARDWARE_STACK_ERROR", "ILLEGAL_ADDRESS", "INVALID_PC"),
+    *("ILLEGAL_INSTRUCTION", "INVALID_ADDRESS_SPACE", "LAUNCH_FAILED", "LAUNCH_TIMEOUT"),
+    "MISALIGNED_ADDRESS",
+)
 
 
 class CudaError(ModelError):
+    pass
+
+
+class OutOfMemoryError(CudaError):
     pass
 
 
@@ -36,9 +45,11 @@ def call(function: str, *arguments: object) -> Any:
     if not status:
         return results[0] if results else None
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise CudaError(f"{OUT_OF_MEMORY} ({function} failed)")
-    advice = "; CUDA works again only after a restart" if status.name.endswith(_FATAL) else ""
-    raise CudaError(f"{function} failed with {status.name}{advice}")
+        raise OutOfMemoryError(f"{OUT_OF_MEMORY} ({function} failed)")
+    if status.name.removeprefix("CUDA_ERROR_") in _FATAL:
+        cuda_context.note_lost(status.name)
+        raise CudaError(cuda_context.why_lost())
+    raise CudaError(f"{function} failed with {status.name}")
 
 
 @functools.cache
@@ -76,6 +87,12 @@ def on_gpu(gpu: int) -> Iterator[None]:
         yield
     finally:
         call("cuCtxPopCurrent")
+
+
+def probe(gpu: int) -> None:
+    """After a framework's error, learn whether CUDA is lost: then any call gives the fault."""
+    with suppress(CudaError, ImportError, RuntimeError), on_gpu(gpu):
+        call("cuMemGetInfo")
 
 
 def allocate(size: int, owner: ExitStack) -> int:

@@ -1,24 +1,29 @@
 """One instance of an engine, with its own stream, contexts and buffers, all made once."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
+from workbench._base import cuda_context
 from workbench._base.errors import ModelError, RequestError
 from workbench._models.backends.arrays import ArrayInstance
 from workbench._models.backends.parameters import outputs_to_fetch
 from workbench._models.backends.tensorrt import cuda, library
 from workbench._models.backends.tensorrt.engine import Context, Engine, Shapes
 from workbench._triton.config import ModelConfig
-from workbench._triton.messages import InferRequest
-from workbench._triton.tensors import DTYPES, Array, Tensors, format_shape
+from workbench._triton.config.findings import brief, quoted
+from workbench._triton.messages import InferRequest, InferResponse
+from workbench._triton.tensors import DTYPES, Array, Tensors, TensorSpec, format_shape
 
 # Each graph costs a context, so above this size only the preferred and the largest get one.
 _EVERY_GRAPH_UP_TO = 32
+_OVERFLOWS_LOGGED = 10  # after which only each thousandth is
+_log = logging.getLogger("workbench")
 
 
 class _Graph(NamedTuple):
@@ -28,9 +33,14 @@ class _Graph(NamedTuple):
 
 
 class TensorRTInstance(ArrayInstance):
-    def __init__(self, config: ModelConfig, engine: Engine, profiles: Sequence[int]) -> None:
+    gpu: int
+
+    def __init__(
+        self, config: ModelConfig, engine: Engine, profiles: Sequence[int], may_be_half: bool
+    ) -> None:
         super().__init__(config)
-        self._gpu, self._engine = engine.gpu, [engine]  # in a list, so that closing can drop it
+        self._may_be_half, self._overflows = may_be_half, 0
+        self.gpu, self._engine = engine.gpu, [engine]  # in a list, so that closing can drop it
         self._inputs = [spec.name for spec in engine.signature.inputs]
         self._fetches = outputs_to_fetch(config)
         self._contexts: list[Context] = []
@@ -38,7 +48,7 @@ class TensorRTInstance(ArrayInstance):
         self._graphs: dict[tuple[cuda.Shape, ...], _Graph] = {}
         self._owned = ExitStack()
         try:
-            with cuda.on_gpu(self._gpu):
+            with cuda.on_gpu(self.gpu):
                 self._allocate(engine, profiles)
                 started = perf_counter()
                 self._warm_up()
@@ -47,10 +57,20 @@ class TensorRTInstance(ArrayInstance):
             self.close()
             raise
         self.notes = (
-            f"TensorRT {library.tensorrt().__version__} runs the model on GPU {self._gpu} "
-            f"({cuda.gpu_name(self._gpu)}). {engine.origin}, and warm-up took "
+            f"TensorRT {library.tensorrt().__version__} runs the model on GPU {self.gpu} "
+            f"({cuda.gpu_name(self.gpu)}). {engine.origin}, and warm-up took "
             f"{1000 * (perf_counter() - started):.0f} ms; no request waits for either.{graphs}",
         )
+
+    def usual_shapes(self) -> dict[TensorSpec, cuda.Shape]:
+        """Each input, with the shape that the engine is tuned for."""
+        ranges = self._contexts[0].ranges
+        return {spec: ranges[spec.name].usual for spec in self._engine[0].signature.inputs}
+
+    def takes(self, inputs: Tensors) -> bool:
+        """Whether the engine was built for these names and shapes."""
+        shapes = {name: array.shape for name, array in inputs.items()}
+        return shapes.keys() == set(self._inputs) and any(c.holds(shapes) for c in self._contexts)
 
     def gather(self, requests: Sequence[InferRequest]) -> Tensors:
         """Straight into the pinned buffers."""
@@ -68,7 +88,7 @@ class TensorRTInstance(ArrayInstance):
 
     def execute(self, inputs: Tensors) -> Tensors:
         shapes = {name: array.shape for name, array in self._staged(inputs).items()}
-        with cuda.on_gpu(self._gpu):
+        with cuda.on_gpu(self.gpu):
             if graph := self._graphs.get(tuple(shapes.values())):
                 graph.launch()
                 output_shapes = graph.output_shapes
@@ -77,11 +97,38 @@ class TensorRTInstance(ArrayInstance):
             self._stream.wait()
         return {n: self._buffers[n].view(output_shapes[n]).copy() for n in self._fetches}
 
+    def split(self, result: Tensors, requests: Sequence[InferRequest]) -> list[InferResponse]:
+        responses = super().split(result, requests)
+        if self._may_be_half and _non_finite(result):
+            for request, response in zip(requests, responses, strict=True):
+                # A request that was never queued is the server's own.
+                if request.queued_ns and (names := _non_finite(response.outputs)):
+                    self._log_overflow(request, names)
+        return responses
+
     def close(self) -> None:
-        with cuda.on_gpu(self._gpu), self._owned:
+        # What a lost context holds cannot be freed.
+        excused = [cuda.CudaError] if cuda_context.why_lost() else []
+        with suppress(*excused), cuda.on_gpu(self.gpu), self._owned:
             # TensorRT frees an object's GPU memory when the last reference to it goes.
             for holder in (self._graphs, self._contexts, self._buffers, self._engine):
                 holder.clear()
+
+    def _log_overflow(self, request: InferRequest, outputs: list[str]) -> None:
+        self._overflows += 1
+        if self._overflows > _OVERFLOWS_LOGGED and self._overflows % 1000:
+            return
+        inputs = ", ".join(
+            f"'{name}' {format_shape(x.shape)} from {float(x.min()):.6g} to {float(x.max()):.6g}"
+            for name, x in request.inputs.items()
+            if x.size
+        )
+        sender = f"request {brief(request.id)!r}" if request.id else "a request with no id"
+        self.alert = (
+            f"The engine gave NaN or infinity in {quoted(outputs)} for {sender}, with {inputs}. "
+            "FP16 ends at 65504; if the engine uses it, scale the inputs or choose FP32."
+        )
+        _log.warning("model '%s' (%d so far): %s", request.model, self._overflows, self.alert)
 
     def _allocate(self, engine: Engine, profiles: Sequence[int]) -> None:
         self._stream = cuda.Stream(self._owned)
@@ -173,3 +220,7 @@ class TensorRTInstance(ArrayInstance):
             f"input '{name}' has the shape {format_shape(shapes[name])} in this batch, but the "
             f"engine was built for {ranges[name]}"
         )
+
+
+def _non_finite(outputs: Tensors) -> list[str]:
+    return [name for name, array in outputs.items() if not np.isfinite(array).all()]

@@ -1,0 +1,85 @@
+"""Compares a TensorRT engine with the framework that it stands in for, before it serves."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+
+import numpy as np
+
+from workbench._base.errors import LoadError, ModelError, WorkbenchError
+from workbench._models.backends.base import Instance, Placement
+from workbench._models.backends.tensorrt.instance import TensorRTInstance
+from workbench._models.loading.agreement import DisagreementError, batch_sizes, check_agreement
+from workbench._models.loading.planning import Plan
+from workbench._models.loading.warmup import configured_warmups
+from workbench._triton.config.contract import Contract
+from workbench._triton.samples import sample_input
+from workbench._triton.tensors import Tensors
+
+
+def check_engines(plan: Plan, instances: Sequence[Instance]) -> None:
+    """Raise a LoadError if an engine answers wrongly. Otherwise each one's notes say how it did."""
+    engines = [each for each in instances if isinstance(each, TensorRTInstance)]
+    if not (engines and plan.accelerators and plan.backend):  # a stored plan has no framework
+        return
+    with closing(plan.backend.load(plan.source, Placement("check"))) as framework:
+        batches = [
+            (kind, inputs)
+            for kind, inputs in _batches(plan, engines[0], framework)
+            if engines[0].takes(inputs) and _is_fair(inputs, framework)
+        ]
+        # The instances on one GPU share an engine.
+        by_gpu = {each.gpu: each for each in engines}
+        notes = {gpu: _compare(plan, each, framework, batches) for gpu, each in by_gpu.items()}
+    for each in engines:
+        each.notes = [*each.notes, notes[each.gpu]]
+
+
+def _batches(
+    plan: Plan, engine: TensorRTInstance, framework: Instance
+) -> Iterator[tuple[str, Tensors]]:
+    contract = Contract(plan.source.config)
+    for requests in dict(configured_warmups(plan.source, contract)).values():
+        yield "warm-up", framework.gather(requests)
+    for inputs in plan.recorded:
+        yield "recorded", inputs
+    random, most = np.random.default_rng(0), contract.max_batch_size
+    ragged = any(tensor.ragged for tensor in contract.inputs.values())
+    # With no batch axis to set, the engine's usual shapes are taken as they are.
+    for rows in [(size,) for size in batch_sizes(most)] if most and not ragged else [()]:
+        samples = {
+            spec.name: sample_input(random, spec, (*rows, *shape[len(rows) :]))[0]
+            for spec, shape in engine.usual_shapes().items()
+        }
+        yield "sample", samples
+
+
+def _is_fair(inputs: Tensors, framework: Instance) -> bool:
+    """An engine need not match the framework on NaN, or on inputs that the model refuses."""
+    with suppress(WorkbenchError):
+        return bool(framework.execute(inputs)) and not any(
+            np.isnan(x).any() for x in inputs.values()
+        )
+    return False
+
+
+def _compare(
+    plan: Plan, engine: Instance, framework: Instance, batches: list[tuple[str, Tensors]]
+) -> str:
+    name = plan.source.config.backend
+    *others, last = dict.fromkeys(kind for kind, _ in batches) or [""]
+    kinds = f"{', '.join(others)} and {last}" if others else last
+    try:
+        # Even in FP32, TensorRT multiplies with fewer bits.
+        agreement = check_agreement(
+            framework.execute, engine.execute, [each for _, each in batches], half_precision=True
+        )
+    except DisagreementError as error:
+        raise LoadError(f"the engine disagrees with {name} on {kinds} inputs: {error}") from None
+    except ModelError as error:
+        raise LoadError(f"the engine fails on inputs that {name} takes: {error}") from error
+    if not agreement.compared:
+        return (
+            f"The engine is NOT checked: for the inputs tried, {name} fails or gives random "
+            "numbers or NaN. Put a real input in model_warmup."
+        )
+    return f"On {kinds} inputs, the engine answers as {name} does, {agreement.closeness}."
