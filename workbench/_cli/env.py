@@ -1,10 +1,14 @@
-"""`workbench env`: the driver, the GPUs, what each runtime sees, and what to install."""
+"""`workbench env`: the driver, the GPUs, what each runtime sees, and what to install.
+
+With --check, it also runs a tiny model along each path to the GPU.
+"""
 
 import argparse
 import importlib.metadata
 import pkgutil
 import shlex
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -12,8 +16,9 @@ from typing import NamedTuple
 from workbench._base.child_process import ChildError, call_in_child
 from workbench._base.display import Table
 
-_CUDA = 12  # the major version that the gpu extra's libraries are built for
+_CUDA = {"gpu": 12, "torch-gpu": 13}  # the major version that each extra's libraries are built for
 _SECONDS = 180
+_FAILS = "it fails"
 _PIP = shlex.join([sys.executable, "-m", "pip"])
 # The two packages share their files, and from 1.27 on the GPU one is built for CUDA 13.
 _SWAP_ONNXRUNTIME = (
@@ -41,7 +46,11 @@ _RUNTIMES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="run a tiny model along each path to the GPU, and compare its answers with the CPU's",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,9 +76,45 @@ def run(args: argparse.Namespace) -> int:
     ]
     print(f"\n{Table(['Runtime', 'Package', 'GPUs that it sees'], rows).text()}\n")
     working = {runtime.title for runtime, answer in seen.items() if answer[:1].isdigit()}
+    results = _check_paths(working, bool(readings)) if args.check else []
+    if results:
+        print(f"{Table(['Path', 'Result', 'Details'], results).text()}\n")
     advice = list(_advice(working, gpus.driver_versions()[1] if readings else None))
     print(*advice or ["Every installed runtime can use the GPU."], sep="\n")
-    return 0
+    has_failed = any(answer.startswith(_FAILS) for answer in seen.values())
+    return int(args.check and (has_failed or any(row[1] == "FAIL" for row in results)))
+
+
+def _check_paths(working: set[str], has_gpu: bool) -> list[tuple[str, str, str]]:
+    from workbench._base.frameworks import gpu_extra
+    from workbench._models.doctor.gpu_check import PATHS
+
+    needs = {
+        "TensorRT": f"the {gpu_extra()} extra",
+        "TensorFlow": "the gpu extra",
+        "ONNX Runtime": "onnxruntime-gpu",
+        "PyTorch": "the torch-gpu extra",
+    }
+    return [
+        (title, *_check(title))
+        if path.runtime in working
+        else (title, "not run", f"it needs {'' if has_gpu else 'a GPU and '}{needs[path.runtime]}")
+        for title, path in PATHS.items()
+    ]
+
+
+def _check(title: str) -> tuple[str, str]:
+    """In a process of its own, and with an empty cache, so that each engine is really built."""
+    from workbench._models.doctor.gpu_check import check_path
+
+    try:
+        with tempfile.TemporaryDirectory() as cache:
+            closeness = call_in_child(
+                check_path, title, environment={"XDG_CACHE_HOME": cache}, timeout=_SECONDS
+            )
+    except ChildError as error:
+        return "FAIL", " ".join(str(error).split())[:400]
+    return "pass", f"it answers as the CPU does, {closeness}"
 
 
 def _installed(packages: Sequence[str]) -> str:
@@ -82,7 +127,7 @@ def _ask(runtime: Runtime) -> str:
     try:
         return ", ".join(call_in_child(_list_gpus, runtime.backend, timeout=_SECONDS)) or "none"
     except ChildError as error:
-        return f"it fails: {' '.join(str(error).split())[:200]}"
+        return f"{_FAILS}: {' '.join(str(error).split())[:200]}"
 
 
 def _list_gpus(name: str) -> list[str]:
@@ -95,24 +140,30 @@ def _list_gpus(name: str) -> list[str]:
 
 def _advice(working: set[str], driver_cuda: int | None) -> Iterator[str]:
     """`driver_cuda` is None where there is no GPU."""
-    from workbench._base.frameworks import install_command
+    from workbench._base.frameworks import gpu_extra, install_command
     from workbench._models.backends.tensorrt.library import why_unusable
 
+    extra = gpu_extra()
     is_mixed = _installed(["onnxruntime"]) and _installed(["onnxruntime-gpu"])
     if is_mixed:
         yield "onnxruntime and onnxruntime-gpu have overwritten each other's files. Run:"
         yield f"  {_SWAP_ONNXRUNTIME}"
     if _installed(["nvidia-cudnn-cu12"]) and _installed(["nvidia-cudnn-cu13"]):
         yield "The cuDNN packages for CUDA 12 and 13 have overwritten each other's files. Make a"
-        yield f"new environment, and keep to CUDA {_CUDA} builds of PyTorch and onnxruntime-gpu."
+        yield "new environment, with either the gpu extra or the torch-gpu extra."
     if driver_cuda is None:
         yield "Models run on the CPU. For an NVIDIA GPU, install its driver, then run:"
-        yield f"  {install_command('gpu')}"
+        yield f"  {install_command(extra)}"
         return
-    if driver_cuda < _CUDA:
-        yield f"Update NVIDIA's driver: the GPU libraries need one for CUDA {_CUDA} or later."
+    if driver_cuda < _CUDA[extra]:
+        yield f"Update NVIDIA's driver: the {extra} extra needs one for CUDA {_CUDA[extra]}."
     if "TensorRT" not in working:
         yield f"TensorRT: {why_unusable() or 'see its failure above'}"
+    if extra == "torch-gpu":
+        if "PyTorch" not in working:
+            yield f"PyTorch needs its CUDA {_CUDA[extra]} build; pytorch.org gives the command."
+        yield "Beside PyTorch, SavedModels and ONNX models use a GPU by the tensorrt accelerator."
+        return
     if "TensorFlow" not in working:
         yield "TensorFlow uses a GPU on Linux, WSL included, after:"
         yield f"  {install_command('gpu')}"
@@ -120,4 +171,4 @@ def _advice(working: set[str], driver_cuda: int | None) -> Iterator[str]:
         yield "An ONNX model reaches the GPU through the tensorrt accelerator, or else after:"
         yield f"  {_SWAP_ONNXRUNTIME}"
     if "PyTorch" not in working and _installed(["torch"]):
-        yield f"PyTorch needs its CUDA {_CUDA} build; pytorch.org gives the command."
+        yield "PyTorch uses a GPU in an environment of its own, with the torch-gpu extra."

@@ -1,5 +1,6 @@
 """The metrics, the dashboard and `workbench env`, given made-up answers from NVML."""
 
+import re
 from types import SimpleNamespace
 
 import pynvml
@@ -7,10 +8,13 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
+import workbench as wb
 from tests.cli.test_serve import parse
+from tests.models.gpu.fake_device import FakeEngine
 from workbench._api import Server
-from workbench._base import gpus
+from workbench._base import frameworks, gpus
 from workbench._cli import env, main
+from workbench._models.doctor.gpu_check import PATHS, check_path
 
 
 @pytest.fixture
@@ -77,10 +81,11 @@ def test_a_flag_leaves_out_a_devices_metrics(nvml, tmp_path, off, on):
     assert (f"nv_{on}_" in text, f"nv_{off}_" in text, ignored) == (True, False, [])
 
 
-def report(capsys, monkeypatch, packages, sees="none"):
+def report(capsys, monkeypatch, packages, sees="none", flags=(), status=0, extra="gpu"):
+    monkeypatch.setattr(frameworks, "gpu_extra", lambda: extra)
     monkeypatch.setattr(env, "_installed", lambda names: ", ".join(packages & set(names)))
     monkeypatch.setattr(env, "_ask", lambda runtime: sees)
-    assert main(["env"]) == 0
+    assert main(["env", *flags]) == status
     return capsys.readouterr().out
 
 
@@ -96,6 +101,52 @@ def test_env_finds_packages_that_overwrote_each_other(nvml, capsys, monkeypatch)
     assert "Every installed runtime can use the GPU" in report(capsys, monkeypatch, packages, "0")
     text = report(capsys, monkeypatch, packages | {"onnxruntime", "nvidia-cudnn-cu13"}, "0")
     assert text.count("have overwritten each other's files") == 2
+
+
+def test_env_keeps_a_pytorch_user_to_cuda_13(nvml, capsys, monkeypatch):
+    text = report(capsys, monkeypatch, {"tensorflow", "torch"}, extra="torch-gpu")
+    assert "the torch-gpu extra needs one for CUDA 13" in text
+    assert "[gpu]" not in text
+
+
+def test_the_check_says_what_each_path_needs(no_gpu, capsys, monkeypatch):
+    monkeypatch.setattr(gpus, "readings", list)
+    text = report(capsys, monkeypatch, {"tensorflow"}, flags=["--check"])
+    assert text.count("not run") == len(PATHS)
+    assert re.search("PyTorch +not run +it needs a GPU and the torch-gpu extra", text)
+
+
+@pytest.mark.slow
+def test_the_check_fails_a_runtime_that_cannot_use_the_gpu_it_lists(nvml, capsys, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    text = report(capsys, monkeypatch, {"onnxruntime"}, "0", ["--check"], status=1)
+    assert re.search("ONNX Runtime +FAIL .*sees no GPU", text)
+    assert re.search("TensorRT, FP16 +not run +it needs the gpu extra", text)
+
+
+@pytest.mark.parametrize("title", [title for title in PATHS if "TensorRT" in title])
+def test_the_check_passes_a_sound_engine(device, title):
+    assert re.fullmatch(r"exactly|to within \de-0\d", check_path(title))
+
+
+@pytest.mark.extra("test-tensorrt", "tensorrt_rtx_bindings")
+def test_the_check_fails_a_wrong_engine_and_does_not_fall_back(fake_gpu, monkeypatch):
+    run = FakeEngine._run
+    monkeypatch.setattr(FakeEngine, "_run", lambda *given: {"y": -run(*given)["y"]})
+    with pytest.raises(wb.WorkbenchError, match="'y' differs by"):
+        check_path("TensorRT, FP16")
+
+
+@pytest.mark.parametrize(
+    "title",
+    [
+        "ONNX Runtime",
+        pytest.param("TensorFlow", marks=pytest.mark.slow),
+        pytest.param("PyTorch", marks=pytest.mark.extra("torch")),
+    ],
+)
+def test_the_checks_model_runs_in_each_framework(title):
+    assert check_path(title, "kind: KIND_CPU") == "exactly"
 
 
 @pytest.mark.slow
