@@ -141,8 +141,9 @@ def calibrate_stream(
             on_progress(0.5)
             if not (run.requests and run.first_response_ms and run.between_responses_ms):
                 continue
-            # Medians, since one hiccup would move the mean of so short a run.
-            if (between := run.between_responses_ms["p50"] * 1e6) > 0:
+            gaps = run.between_responses_ms
+            # One long pause would move the mean of so short a run, but not past its p90.
+            if (between := min(gaps["mean"], gaps["p90"]) * 1e6) > 0:
                 ratios[clients] = between / timing.at(clients)
             if clients == 1:
                 computing = ratios.get(1, 1) * timing.at(1) + costs.first_ns[1]
