@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 import threading
 import time
 
@@ -75,6 +77,17 @@ def test_an_error_comes_after_the_responses_before_it(models):
     assert next(stream)["output"].tolist() == [2]
     with pytest.raises(wb.WorkbenchError, match="no second answer"):
         next(stream)
+
+
+def test_a_probe_joins_the_responses_and_its_code_streams_too(server):
+    probe = server["count"].probe([[3]])
+    assert len(probe.responses) == 3
+    assert probe["pair"].tolist() == [[0, 0], [1, -1], [2, -2]]
+    assert "sent 3 responses" in repr(probe)
+    assert subprocess.check_output(["sh", "-c", probe.curl], text=True).count("data:") == 3
+    assert "pair [[ 2 -2]]" in subprocess.check_output(
+        [sys.executable, "-c", probe.python], text=True
+    )
 
 
 def test_a_wrong_shape_is_refused(models):

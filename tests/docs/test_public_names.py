@@ -52,7 +52,7 @@ MEMBERS = {
     "_debug.log:Log": "lines requests failures load_error",
     "_debug.onnx_nodes:NodeFinding": "kind side name op_type output position row cause",
     "_debug.probe:Probe": """model version inputs outputs notes error latency_ms steps top curl
-        python""",
+        responses python""",
     "_deploy.export:Export": "path repository target notes",
     "_models.doctor.problems:Problem": f"{FINDING} file fixes",
     "_models.doctor.problems:Remedy": "title certain",

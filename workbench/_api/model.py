@@ -218,7 +218,9 @@ class BaseModel(ShownAsTable, ABC):
         An error from the server is not raised: it is the result's `error`. For a model that is
         served here, the result also has the class labels and each step of an ensemble.
         """
-        return self._probe(version_number(version), (inputs, shape, pixels, seed))
+        probe = self._probe(version_number(version), (inputs, shape, pixels, seed))
+        probe._read_stream()
+        return probe
 
     def draw(self, version: int | None = None, beside: int | None = None) -> Any:
         """Return a panel in which you draw a digit and see the model's answer.
@@ -687,7 +689,7 @@ class Model(BaseModel):
         outputs = list(served.contract.outputs)
         probe = Probe(self.name, served.version, {}, [], self._endpoint, served.labels, outputs)
         probing.fill(probe, served.contract, *given)
-        if served.steps:
+        if served.steps and not served.decoupled:
             probing.follow(probe, self._core, served)
         else:
             probing.send(probe, self._server._client)

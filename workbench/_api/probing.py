@@ -10,7 +10,7 @@ from workbench._base.errors import WorkbenchError
 from workbench._debug.filling import Filler
 from workbench._debug.probe import Probe, StepReport
 from workbench._server import ServedModel, ServerCore
-from workbench._triton.client import Client
+from workbench._triton.client import Client, open_stream
 from workbench._triton.config.contract import Contract
 from workbench._triton.data_sets import is_request_list, requests_of
 from workbench._triton.messages import InferRequest
@@ -26,6 +26,7 @@ def fill(
         inputs, *others = requests_of(contract, inputs)
         probe.notes += [f"This is the first of {len(others) + 1:,} requests."] * bool(others)
     given, shapes, ranges = (_by_input(each, contract) for each in (inputs, shape, pixels))
+    probe._streaming = contract if contract.decoupled else None
     random = np.random.default_rng(seed)
     for name, tensor in contract.inputs.items():
         if name in given or not tensor.optional:
@@ -35,7 +36,11 @@ def fill(
 
 
 def send(probe: Probe, client: Client) -> None:
+    """A stream is only opened here, so that a panel can show it while `_read_stream` runs."""
     try:
+        if probe._streaming:
+            probe._stream = open_stream(client, probe._streaming, probe.inputs, probe.version, None)
+            return
         result = client.infer(probe.model, probe.inputs, version=probe.version)
         probe.outputs, probe.latency_ms = dict(result), result.latency_ms
     except WorkbenchError as error:

@@ -7,9 +7,10 @@ from itertools import pairwise
 from statistics import fmean
 from xml.etree.ElementTree import Element
 
-from workbench._base.display import Child, Table, note, stat, tag, to_html
+from workbench._base.display import Child, Table, count_of, note, stat, tag, to_html
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._debug.images import tensor_picture
+from workbench._debug.stream_display import joined, stream_stats, stream_view
 from workbench._debug.tensor_display import (
     ClassScore,
     first_row,
@@ -21,12 +22,15 @@ from workbench._debug.tensor_display import (
 )
 from workbench._models.loading.ensemble_steps import Step
 from workbench._server import Visit
-from workbench._triton.client import Endpoint, as_curl, as_python
-from workbench._triton.tensors import Array, Tensors
+from workbench._triton.client import Endpoint, InferResult, Stream, as_curl, as_python
+from workbench._triton.client.snippets import as_stream_curl
+from workbench._triton.config.contract import Contract
+from workbench._triton.tensors import Array, Tensors, to_raw
 
 _WIDTH, _HEIGHT, _LANE = 264, 42, 12
 _COLUMN_GAP, _ROW_GAP = 16, 16
 _THUMBNAIL = 32
+_MOST_RESPONSES, _MOST_STREAM_BYTES = 10_000, 256 << 20  # a stream may never end
 _TRACK = 160  # the whole request's time, on which each step's share is drawn
 
 
@@ -82,6 +86,9 @@ class Probe:
     `inputs` and `outputs` are arrays by name, and `notes` say how the inputs were made. `model`,
     `version` and `latency_ms` say who answered and how fast. A request that failed has an `error`
     and no outputs. For an ensemble, `steps` has a `StepReport` for each step.
+
+    For a decoupled model, `responses` has each response, and `outputs` joins them along their
+    first axis. Those that came before an error are kept.
     """
 
     model: str
@@ -95,6 +102,9 @@ class Probe:
     error: WorkbenchError | None = None
     latency_ms: float | None = None
     steps: list[StepReport] = field(default_factory=list)  # an ensemble's, in the config's order
+    responses: list[InferResult] = field(default_factory=list)
+    _streaming: Contract | None = None  # the model's, if it is decoupled
+    _stream: Stream | None = None  # until it has been read
 
     def __getitem__(self, name: str) -> Array:
         if self.error:
@@ -118,15 +128,42 @@ class Probe:
     @property
     def curl(self) -> str:
         """A shell command that sends the same request."""
+        if self._streaming:
+            return as_stream_curl(self._endpoint, self._streaming, self.inputs, self.version)
         return as_curl(self._endpoint, self.model, self.inputs, self.version)
 
     @property
     def python(self) -> str:
         """A tritonclient program that sends the same request."""
-        return as_python(self._endpoint, self.model, self.inputs, self.version)
+        streams = bool(self._streaming)
+        return as_python(self._endpoint, self.model, self.inputs, self.version, streams=streams)
+
+    def _read_stream(self) -> None:
+        """Wait for the responses, if any are to come. Another thread may watch, or close it."""
+        if self._stream is None:
+            return
+        size = 0
+        try:
+            for response in self._stream:
+                self.responses.append(response)
+                size += sum(len(to_raw(array)) for array in response.values())
+                if len(self.responses) == _MOST_RESPONSES or size > _MOST_STREAM_BYTES:
+                    self.notes.append(
+                        f"The stream was cut off after {len(self.responses):,} responses."
+                    )
+                    break
+        except WorkbenchError as error:
+            self.error = error
+        self.outputs = joined(self.responses)
+        self.latency_ms = self.responses[-1].latency_ms if self.responses else None
+        self._stream = None
 
     def __repr__(self) -> str:
-        outcome = "failed" if self.error else f"answered in {self.latency_ms:.1f} ms"
+        took = "" if self.latency_ms is None else f" in {self.latency_ms:.1f} ms"
+        answered = (
+            f"sent {count_of(len(self.responses), 'response')}" if self._streaming else "answered"
+        )
+        outcome = "failed" if self.error else answered + took
         rows = [
             (kind, name, type_and_shape(array), summary(array))
             for kind, tensors in (("input", self.inputs), ("output", self.outputs))
@@ -141,22 +178,27 @@ class Probe:
         return to_html(self._parts(named=True))
 
     def _parts(self, *, named: bool) -> Child:
-        timed = "In the server" if self.steps else "Round trip"
+        timed = (
+            "In the server" if self.steps else "Last response" if self._streaming else "Round trip"
+        )
+        responses = self.responses[:]
         facts = tag(
             ".stats",
             stat("Model", self.model) if named else None,
             stat("Version", str(self.version)) if self.version is not None else None,
+            stream_stats(responses) if self._streaming else None,
             stat(timed, f"{self.latency_ms:.1f}", "ms") if self.latency_ms is not None else None,
         )
         outputs = [
             tensor_card(name, array, scores=self._labels.get(name, ()))
             for name, array in self.outputs.items()
+            if not self._streaming
         ]
         sent = [tensor_card(name, array) for name, array in self.inputs.items()]
         return [
             facts,
             note("error", str(self.error)) if self.error else None,
-            tag(".cards", outputs) if outputs else None,
+            tag(".cards", outputs) if outputs else stream_view(responses),
             draw_graph(self.steps, self._output_names, self.inputs)
             if self.steps
             else [tag(".muted", "Sent"), tag(".cards", sent)],

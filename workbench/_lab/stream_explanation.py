@@ -71,7 +71,8 @@ def stream_breakdown(streams: StreamWindow) -> Insight:
         took = (window.batches.ended - window.batches.started).mean()
         text += (
             f" An iteration took {duration(took)} and ran "
-            f"{counted(window.sizes.mean(), 'request')}, on an instance of {counted(places, 'place')}."
+            f"{counted(window.sizes.mean(), 'request')}, on an instance of "
+            f"{counted(places, 'place')}."
         )
     return Insight("breakdown", "Where the time goes", text)
 

@@ -117,3 +117,38 @@ def test_load_and_measure_work_on_the_picture_pipeline(lab, ready, open_tab):
     expect(panel.locator(".js-plotly-plot").first).to_be_visible()
     lab.execute("for job in list(server._jobs): job.stop()")
     assert lab.value("server['digit_pipeline'].runs[0].errors") == 0
+
+
+STORY = """
+import itertools, time, numpy as np
+def story(prompt):
+    for number in itertools.count():
+        yield {"text": f"<b>word{number}</b> ", "token": number}
+        if prompt[0] == b"short" and number == 2:
+            return
+        time.sleep(0.03)
+story_model = server.add("story", story, example=np.array(["short"]))
+story_model.request_panel()
+"""
+
+
+def test_a_stream_shows_as_it_arrives_and_stop_cancels_it(lab, ready, screenshot):
+    panel = lab.run(STORY)
+    send, stop = (panel.get_by_role("button", name=name, exact=True) for name in ("Send", "Stop"))
+    expect(stop).to_be_hidden()
+    panel.get_by_label("Text for prompt").fill("without end")
+    send.click()
+    expect(panel.locator(".wbr-streamed")).to_contain_text("<b>word0</b> <b>word1</b>")
+    expect(panel.locator(".wbr-streamed")).to_contain_text("word20")
+    screenshot("request-stream", panel)
+    stop.click()
+    expect(stop).to_be_hidden()
+    expect(panel).to_contain_text("You stopped the stream")
+
+    panel.get_by_label("Text for prompt").fill("short")
+    send.click()  # the only instance is free again
+    expect(panel.locator(".wbr-streamed")).to_have_text("<b>word0</b> <b>word1</b> <b>word2</b>")
+    expect(stop).to_be_hidden()
+    expect(panel.get_by_label("The request as code")).to_contain_text("generate_stream")
+    screenshot("request-stream-ended", panel)
+    lab.execute("server.unload('story')")

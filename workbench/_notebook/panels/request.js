@@ -57,11 +57,13 @@ export default definePanel("probe", (panel) => {
   });
   const sendIfComplete = () => forms.every((form) => form.complete()) && send();
 
+  const stop = button("Stop", () => panel.call("stop").catch(messages.fail), { hidden: true });
+
   const side = h(
     ".wb-side.wb-stack",
     {},
     inputs,
-    h(".wb-row.wb-send", {}, button("Send", send, { kind: "primary" }), version),
+    h(".wb-row.wb-send", {}, button("Send", send, { kind: "primary" }), stop, version),
   );
   side.addEventListener("keydown", (event) => {
     const single = event.target.matches("input.wb-input");
@@ -91,6 +93,7 @@ export default definePanel("probe", (panel) => {
     refill(answer, state.answer.report, (report) =>
       report ? reportNode(report) : emptyState("No answer yet", "Fill in the inputs and send them."),
     );
+    stop.hidden = !state.answer.streaming;
     debug.hidden = !state.answer.failed;
     whole.show(state);
     code.show(state.answer);
@@ -249,8 +252,9 @@ function wholeOutput(panel) {
       element.hidden = !names.length;
       plotly = reference;
       if (names.length) setOptions(output, names.map((name) => [name, name]));
-      if (answer.number !== number) read();
-      number = answer.number;
+      const shown = names.length ? answer.number : null; // a stream has outputs once it ends
+      if (shown !== number) read();
+      number = shown;
       paint();
     },
   };

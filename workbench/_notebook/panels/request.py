@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from typing import TYPE_CHECKING, Any, cast
 
 from workbench._base.display import Table, to_panel
@@ -20,6 +21,7 @@ from workbench._notebook.panels.panel import (
     State,
     free_path,
 )
+from workbench._triton.client import version_number
 from workbench._triton.config.contract import TensorConfig
 from workbench._triton.tensors import Array, format_shape
 
@@ -39,6 +41,7 @@ class RequestPanel(AnyModelPanel["BaseModel"]):
     def __init__(self, model: "BaseModel") -> None:
         self._probe: Probe | None = None
         self._shown: State | None = None
+        self._shown_responses = 0
         self._fields: dict[str, State] = {}
         self._files: dict[str, tuple[str, bytes]] = {}
         self._sent = 0
@@ -55,6 +58,13 @@ class RequestPanel(AnyModelPanel["BaseModel"]):
         if status["state"] != "READY":
             return {"model": status}
         contract = self._model._panel_contract()
+        probe, was_streaming = self._probe, self._shown and self._shown["streaming"]
+        if (
+            probe
+            and was_streaming
+            and (not probe._stream or probe.responses[self._shown_responses :])
+        ):
+            self._show(probe)
         return {
             "model": status,
             "versions": self._model.versions,
@@ -79,18 +89,41 @@ class RequestPanel(AnyModelPanel["BaseModel"]):
 
     def _on_send(self, fields: dict[str, State], version: int | None) -> None:
         # If this fails, the last answer must not pass for this request's.
+        self._on_stop()
         self._fields, self._probe, self._shown = fields, None, None
         given = {name: field for name, field in fields.items() if field["source"] != "none"}
-        probe = self._model.probe(
-            {name: self._value(name, field) for name, field in given.items()},
-            version=version,
-            shape={n: sizes for n, field in given.items() if (sizes := _sizes(n, field))},
-            pixels={name: field["pixels"] for name, field in given.items() if "pixels" in field},
-            seed=self._sent,
-        )
-        self._sent += 1
-        self._probe = probe
+        inputs = {name: self._value(name, field) for name, field in given.items()}
+        shapes = {n: sizes for n, field in given.items() if (sizes := _sizes(n, field))}
+        pixels = {name: field["pixels"] for name, field in given.items() if "pixels" in field}
+        probe = self._model._probe(version_number(version), (inputs, shapes, pixels, self._sent))
+        with self._lock:
+            self._sent += 1
+            self._probe = probe
+            self._show(probe)
+        if probe._stream:
+            threading.Thread(target=self._follow, args=[probe], daemon=True).start()
+
+    def _follow(self, probe: Probe) -> None:
+        """Refresh more often than the timer does, so that the stream is seen to grow."""
+        reader = threading.Thread(target=probe._read_stream, name="workbench-stream", daemon=True)
+        reader.start()
+        while reader.is_alive():
+            reader.join(0.1)
+            self._refresh()
+
+    def _on_stop(self) -> None:
+        if (probe := self._probe) and (stream := probe._stream):
+            probe.notes.append("You stopped the stream, which cancelled the request.")
+            stream.close()
+
+    def close(self) -> None:
+        self._on_stop()
+        super().close()
+
+    def _show(self, probe: Probe) -> None:
+        streaming, self._shown_responses = bool(probe._stream), len(probe.responses)
         self._shown = {
+            "streaming": streaming,
             "number": self._sent,
             "report": to_panel(probe._parts(named=False)),
             "code": _code(probe, _SHOWN_CODE_LIMIT),

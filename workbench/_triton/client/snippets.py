@@ -8,17 +8,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from workbench._base.errors import RequestError
 from workbench._triton.access import TOKEN_VARIABLE
 from workbench._triton.casting import wire_tensors
 from workbench._triton.client import http
 from workbench._triton.client.client import Version, model_name, version_text
 from workbench._triton.client.endpoint import Address, Endpoint
+from workbench._triton.config.contract import Contract
 from workbench._triton.tensors import Array, Tensors, datatype_of
 
 _LINE_WIDTH = 96
 
 
-def curl_start(endpoint: Endpoint, model: str, version: Version = None) -> str:
+def curl_start(
+    endpoint: Endpoint, model: str, version: Version = None, route: str = "infer"
+) -> str:
     """The command without its body."""
     address, access = endpoint.address("http"), endpoint.access
     words = ["curl", "-sS", "--noproxy", "*"]
@@ -28,7 +32,7 @@ def curl_start(endpoint: Endpoint, model: str, version: Version = None) -> str:
         words += ["--connect-to", f"::{address.authority}"]
         address = replace(address, host=access.server_name)
     path = http.model_path(model_name(model), version_text(version))
-    words.append(f"http{'s' * address.tls}://{address.authority}{address.prefix}{path}/infer")
+    words.append(f"http{'s' * address.tls}://{address.authority}{address.prefix}{path}/{route}")
     bearer = f' -H "Authorization: Bearer ${TOKEN_VARIABLE}"' if access.token else ""
     return shlex.join(words) + bearer
 
@@ -50,11 +54,28 @@ def as_curl(
     )
 
 
+def as_stream_curl(endpoint: Endpoint, model: Contract, inputs: Tensors, version: Version) -> str:
+    """As `as_curl`, for a decoupled model."""
+    try:
+        _, body = http.encode_generate(model, inputs)
+    except RequestError:
+        return "# curl can stream only flat JSON, which cannot carry these inputs.\n"
+    curl = curl_start(endpoint, model.model, version, "generate_stream")
+    return f"{curl} \\\n  --no-buffer --data-binary @- <<'EOF'\n{body.decode()}\nEOF\n"
+
+
 def as_python(
-    endpoint: Endpoint, model: str, inputs: Mapping[str, object], version: Version = None
+    endpoint: Endpoint,
+    model: str,
+    inputs: Mapping[str, object],
+    version: Version = None,
+    *,
+    streams: bool = False,
 ) -> str:
     """A program that uses tritonclient and prints each output."""
-    address, tensors = endpoint.address(), wire_tensors(inputs)
+    if streams and not endpoint.grpc_url:
+        return "# tritonclient streams only over gRPC, and only the HTTP address is known.\n"
+    address, tensors = endpoint.address("grpc" if streams else None), wire_tensors(inputs)
     model, number = model_name(model), version_text(version)
     if address.protocol == "http":
         outputs = 'name in [output["name"] for output in result.get_response()["outputs"]]'
@@ -72,12 +93,16 @@ def as_python(
         "inputs = []",
         *(line for name, array in tensors.items() for line in _python_input(name, array)),
         "",
-        f"result = client.infer({_string(model)}, inputs"
-        + (number and f', model_version="{number}"')
-        + (", headers=headers)" if address.access.token else ")"),
-        f"for {outputs}:",
-        "    print(name, result.as_numpy(name))",
     ]
+    request = f"{_string(model)}, inputs" + (number and f', model_version="{number}"')
+    headers = ", headers=headers" if address.access.token else ""
+    show = [f"for {outputs}:", "    print(name, result.as_numpy(name))"]
+    if streams:
+        lines += ["def show(result, error):", "    if error:", "        return print(error)"]
+        lines += [*(f"    {line}" for line in show), "", f"client.start_stream(show{headers})"]
+        lines += [f"client.async_stream_infer({request})", "client.stop_stream()"]
+    else:
+        lines += [f"result = client.infer({request}{headers})", *show]
     return "\n".join(lines) + "\n"
 
 
