@@ -23,6 +23,7 @@ if _typing.TYPE_CHECKING:
         read,
         serve,
         serve_on_ray,
+        verify_export,
     )
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "read",
     "serve",
     "serve_on_ray",
+    "verify_export",
 ]
 
 # Lines from the server's threads would land, in red, in whichever cell ran last.

@@ -22,6 +22,21 @@ def store(root, name, config=ECHO, files=None):
     return root / name
 
 
+def python_model(expression, setup=""):
+    """A model.py for ECHO, which answers `expression` of its input `x`."""
+    return f"""import json, pickle, sys
+from pathlib import Path
+import numpy as np, triton_python_backend_utils as pb
+HERE = Path(__file__).parent
+{setup}
+class TritonPythonModel:
+    def execute(self, requests):
+        inputs = [each.inputs()[0].as_numpy() for each in requests]
+        answers = [np.float32({expression}) for x in inputs]
+        return [pb.InferenceResponse([pb.Tensor("x_out", each)]) for each in answers]
+"""
+
+
 def examples(root, *names):
     for name in names:
         shutil.copytree(EXAMPLES / name, root / name)

@@ -1,24 +1,30 @@
 import errno
 import itertools
+import threading
 from pathlib import Path
 
 import numpy as np
 import onnx
+import PIL
 import pytest
 import yaml
 
 import workbench as wb
 from tests.deploy.models import BATCHING, ECHO, ECHO_CODE, contents, examples, store
+from tests.server.runtime.models import write_onnx
 from workbench._base.tensorflow import import_tensorflow
 from workbench._cli import main
 from workbench._deploy import onnx_conversion
 from workbench._deploy.export import export
 from workbench._triton.config import batching_of, parse
 
+RELU = "g (float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }"
+
 
 @pytest.fixture
 def root(tmp_path):
-    store(tmp_path / "stored", "echo", ECHO + BATCHING)
+    """An ONNX model, since that starts no process."""
+    write_onnx(tmp_path / "stored", "echo", RELU, "max_batch_size: 16\n" + BATCHING)
     return tmp_path / "stored"
 
 
@@ -116,8 +122,8 @@ def test_only_the_packages_that_a_model_reaches_are_required(tmp_path):
     }
     store(tmp_path / "stored", "m", ECHO, files)
     exported = export([tmp_path / "stored"], tmp_path / "out", "triton")
-    [line] = (exported.path / "requirements.txt").read_text().splitlines()
-    assert line.startswith("pillow==")
+    lines = (exported.path / "requirements.txt").read_text().splitlines()
+    assert lines == [f"numpy=={np.__version__}", f"pillow=={PIL.__version__}"]
     assert "imports absent_package, which is not installed here" in exported.notes[0]
 
 
@@ -134,14 +140,15 @@ def test_every_model_that_cannot_travel_is_named_with_its_reason(server, tmp_pat
     step += 'output_map { key: "output" value: "x_out" }'
     ensemble = ECHO.replace('backend: "python"', 'platform: "ensemble"')
     store(root, "chain", ensemble + f"ensemble_scheduling {{ step {{ {step} }} }}")
-    server.add("live", lambda x: x, example=np.ones((1, 3), np.float32))
+    lock = threading.Lock()
+    server.add("live", lambda x: x * lock.locked(), example=np.ones((1, 3), np.float32))
     with pytest.raises(wb.WorkbenchError) as refusal:
         server.export(tmp_path / "out")
     reasons = dict(line.strip().split(": ", 1) for line in str(refusal.value).splitlines()[1:-1])
     assert reasons.keys() == {"chain", "labels", "live", "needy", "trees", "venv"}
     assert "cannot be exported" in reasons["chain"]
     assert "outside the model's folder" in reasons["labels"]
-    assert "write it as a model.py" in reasons["live"]
+    assert "uses 'lock', a lock that cannot be saved" in reasons["live"]
     assert "image has no workbench" in reasons["needy"]
     assert "no sklearn backend" in reasons["trees"]
     assert "conda-pack" in reasons["venv"]
@@ -150,7 +157,7 @@ def test_every_model_that_cannot_travel_is_named_with_its_reason(server, tmp_pat
     assert [each.name for each in exported.repository.iterdir()] == ["echo"]
 
 
-@pytest.mark.parametrize("failing", range(6))
+@pytest.mark.parametrize("failing", range(8))
 def test_an_overwrite_that_fails_midway_leaves_the_earlier_export(
     root, tmp_path, monkeypatch, failing
 ):
@@ -179,7 +186,7 @@ def test_nothing_of_the_users_is_overwritten(root, tmp_path):
         export([root], out, "kserve", overwrite=True)
     assert contents(out) == before
     export([root], out, "kserve", models=["echo"], overwrite=True)
-    names = {"Dockerfile", "inferenceservice.yaml", "model_repository", "notes.txt"}
+    names = {"Dockerfile", "inferenceservice.yaml", "model_repository", "notes.txt", "samples.json"}
     assert {each.name for each in out.iterdir()} == names
     for place, why in [
         (tmp_path, "holds other files"),
@@ -200,6 +207,11 @@ def test_nothing_of_the_users_is_overwritten(root, tmp_path):
         ("triton", {"model": "echo"}, "no option 'model'"),
         ("triton", {"models": ["ehco"]}, "no model 'ehco'; the repository holds echo"),
         ("triton", {"image": "a; rm ${HOME}"}, "is not an image's name"),
+        ("triton", {"cpus": 2}, "cpus limits a replica"),
+        ("kserve", {"cpus": 0}, "cpus must be a whole number from 1"),
+        ("triton", {"inputs": np.ones(3)}, "a dict of data by model"),
+        ("triton", {"inputs": {"ehco": []}}, "'ehco', which is not a model"),
+        ("triton", {"recorded": "no"}, "True or False"),
         ("triton", {"gpu": "false"}, "True or False"),
         (
             "kserve",
@@ -223,6 +235,35 @@ def test_the_command_writes_an_autoscaled_service(root, tmp_path, capsys):
     assert service["metadata"]["name"] == "digits-v2"
     assert [predictor[key] for key in ("minReplicas", "maxReplicas", "scaleTarget")] == [2, 8, 16]
     assert predictor["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+
+
+def test_a_changed_model_is_rolled_out_within_its_limits(root, tmp_path):
+    def container(image, **options):
+        result = export([root], tmp_path / "out", "kserve", image=image, overwrite=True, **options)
+        service = yaml.safe_load((result.path / "inferenceservice.yaml").read_text())
+        [only] = service["spec"]["predictor"]["containers"]
+        assert f"docker build --platform linux/amd64 -t {only['image']} ." in str(result)
+        return only, result
+
+    images = ("example.com:5000/a", "example.com/a:1")
+    before = [container(image)[0] for image in images]
+    assert container(images[0])[0] == before[0]
+    write_onnx(tmp_path / "other", "echo", RELU.replace("Relu", "Abs"), None)
+    (tmp_path / "other/echo/1/model.onnx").replace(root / "echo/1/model.onnx")
+    after = [container(image)[0] for image in images]
+    assert before[0]["image"] != after[0]["image"]
+    assert before[1] != after[1]
+    assert (after[1]["image"], after[1]["imagePullPolicy"]) == (images[1], "Always")
+
+    with (root / "echo/config.pbtxt").open("a") as file:
+        file.write('parameters { key: "intra_op_thread_count" value { string_value: "32" } }')
+    only, result = container(images[0], cpus=6)
+    assert only["resources"]["limits"]["cpu"] == "6"
+    assert {"name": "OMP_NUM_THREADS", "value": "6"} in only["env"]
+    threads = config_in(result, "echo").parameters["intra_op_thread_count"]
+    assert threads.string_value == "3"  # for each of the two instances that Triton starts
+    assert only["securityContext"]["runAsNonRoot"]
+    assert "\nUSER 1000:1000\n" in (result.path / "Dockerfile").read_text()
 
 
 def test_sequences_are_not_spread_over_replicas(root, tmp_path):

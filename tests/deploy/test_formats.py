@@ -4,12 +4,15 @@ import shutil
 import zipfile
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 
 import workbench as wb
 from tests.deploy.models import ECHO, ECHO_CODE, EXAMPLES, contents, store
 from tests.server.runtime.models import write_onnx
 from workbench._base.tensorflow import import_tensorflow
+from workbench._deploy import onnx_conversion
 from workbench._deploy.export import export
 from workbench._models.backends.base import NoHost
 from workbench._models.backends.registry import Backends
@@ -54,6 +57,33 @@ def test_a_guessed_batch_axis_is_exported_only_if_its_rows_are_independent(tmp_p
     result = exported(tmp_path / "stored")
     assert not parse((result.repository / "softmax/config.pbtxt").read_text()).max_batch_size
     assert "not batched" in result.notes[0]
+
+
+def test_onnx_that_is_too_new_for_the_image_is_converted_or_refused(tmp_path, monkeypatch):
+    graph = onnx.parser.parse_model("""<ir_version: 14, opset_import: ["" : 27]>
+        g (float[N, 2] x) => (float[N, 2] y) { y = Add(x, w) }""")
+    graph.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
+    version = store(tmp_path / "stored", "m", "max_batch_size: 4", {"1/training.json": "{}"}) / "1"
+    (version.parent / ".config-history.json").write_text("{}")
+    onnx.save(
+        graph, version / "model.onnx", save_as_external_data=True, location="w", size_threshold=0
+    )
+    result = exported(tmp_path / "stored")
+    copy = onnx.load(result.repository / "m/1/model.onnx")
+    assert (copy.ir_version, copy.opset_import[0].version) == (13, 26)
+    assert onnx.numpy_helper.to_array(copy.graph.initializer[0]).tolist() == [1, 2]
+    assert "differ by at most 0" in result.notes[0]
+    assert set(contents(result.repository)) == {"m/config.pbtxt", "m/1/model.onnx", "m/1/w"}
+
+    # An operator that the image's runtime does not have.
+    monkeypatch.setitem(onnx_conversion._OPSETS, "", 17)
+    newer = """<ir_version: 9, opset_import: ["" : 20]>
+        g (float[N, 2] x) => (float[N, 2] y) { y = Gelu(x) }"""
+    onnx.save(onnx.parser.parse_model(newer), version / "model.onnx")
+    with pytest.raises(
+        wb.WorkbenchError, match=r"m: its file has .* opset 20.* cannot be converted"
+    ):
+        exported(tmp_path / "stored", overwrite=True)
 
 
 def test_a_plan_travels_only_to_a_gpu(tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ EXAMPLES = {
     "--model_base_path DIR": "--model_base_path models/m",
     "SOURCE MODEL": "model.h5 models/new",
     "-m MODEL": "-m mnist",
+    "verify DIR URL": "verify production localhost:8000",
     "export DIR": "export production",
     "--model-repository MODELS": "--model-repository model_repository",
     "MODEL_FOLDER --concurrency N": "models/mnist --concurrency 4",
@@ -103,6 +104,9 @@ def test_it_runs_as_written(script, tmp_path):
     lines = script.replace("/tmp/", f"{tmp_path}/").splitlines()
     if script.startswith(("curl", "workbench perf")):
         lines.insert(0, SERVE)
+    elif script.startswith("workbench verify"):
+        export = "workbench export production --model-repository model_repository --model add_sub"
+        lines[:0] = [export, SERVE]
     elif re.fullmatch(r"workbench serve --model-repository.model_repository", script):
         lines.append(ASK)
     variables = {

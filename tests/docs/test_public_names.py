@@ -53,7 +53,8 @@ MEMBERS = {
     "_debug.onnx_nodes:NodeFinding": "kind side name op_type output position row cause",
     "_debug.probe:Probe": """model version inputs outputs notes error latency_ms steps top curl
         responses python""",
-    "_deploy.export:Export": "path repository target notes",
+    "_deploy.export:Export": "path repository target notes verify",
+    "_deploy.samples:Verification": "results passed",
     "_models.doctor.problems:Problem": f"{FINDING} file fixes",
     "_models.doctor.problems:Remedy": "title certain",
     "_models.doctor.report:Applied": "file title diff",
@@ -97,9 +98,9 @@ MEMBERS = {
         train_again""",
 }
 TOP = """CostCurve Model Server WorkbenchError check_inputs compare compare_answers connect mnist
-    read serve serve_on_ray"""
+    read serve serve_on_ray verify_export"""
 MNIST = "Digits Training load normalize sample train"
-COMMANDS = "convert demo doctor env export inspect lab perf ray serve simulate"
+COMMANDS = "convert demo doctor env export inspect lab perf ray serve simulate verify"
 
 
 def members(kind):

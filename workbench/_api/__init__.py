@@ -7,6 +7,7 @@ from workbench._api.remote import connect
 from workbench._api.server import Server
 from workbench._api.serving import running_servers, serve
 from workbench._debug.input_checks import check_inputs
+from workbench._deploy.samples import verify_export
 from workbench._lab.run import compare
 from workbench._lab.run_file import read
 from workbench._lab.simulation.costs import CostCurve
@@ -23,4 +24,5 @@ __all__ = [
     "running_servers",
     "serve",
     "serve_on_ray",
+    "verify_export",
 ]

@@ -24,7 +24,9 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._base.frameworks import importing_frameworks
 from workbench._base.jobs import Job
+from workbench._debug.log import Log
 from workbench._deploy.export import Export, ExportOptions, Target, export
+from workbench._deploy.exported_repository import LiveServer
 from workbench._lab.run import RunHistory
 from workbench._lab.simulation.measurement_cache import MeasurementCache
 from workbench._models.adding import sources
@@ -42,6 +44,7 @@ from workbench._server import (
 from workbench._triton.access import Access
 from workbench._triton.client import Client, Endpoint
 from workbench._triton.network import NetworkOptions, certified_names
+from workbench._triton.tensors import Tensors
 
 _running_servers: set["Server"] = set()
 _inherited: list["Server"] = []
@@ -268,17 +271,28 @@ class Server(ShownAsTable):
         target: Target = "triton",
         **options: Unpack[ExportOptions],
     ) -> Export:
-        """Write the stored models into `directory`, with the files to deploy them.
+        """Write the models into `directory`, with the files to deploy them and to check the result.
 
         `target` is "triton" or "kserve". `models` names the models to take; the default is all.
         `gpu=False` moves every instance to the CPU, and `image` names the container image to build.
         For KServe, `replicas`, `max_replicas` and `scale_on` ("cpu" or "concurrency") set the
-        autoscaling. An earlier export in `directory` is replaced only with `overwrite=True`.
+        autoscaling, and `cpus` is each replica's cores. An earlier export in `directory` is
+        replaced only with `overwrite=True`.
+
+        A private copy of each model runs on generated requests, which are kept with their answers
+        for `verify_export`. `inputs` adds your own, as a dict of data by model, and `recorded=True`
+        adds the latest that clients have sent.
 
         Returns an `Export`, whose `notes` say what was changed on the way and what to run next.
         """
         self._check_running()
-        return export(self._core.repositories(), directory, target, **options)
+
+        def received(name: str) -> list[Tensors]:
+            requests = Log(self._core, self._endpoint, name).requests
+            return [each.inputs for each in requests if not (each.error or each._kept.too_large)]
+
+        live = LiveServer(self._core.function, received)
+        return export(self._core.repositories(), directory, target, live, **options)
 
     def app(self) -> Any:
         """Return all the panels as one widget with tabs, as `%workbench` shows them."""

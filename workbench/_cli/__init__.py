@@ -18,6 +18,7 @@ from workbench._cli import (
     ray,
     serve,
     simulate,
+    verify,
 )
 
 _COMMANDS = {
@@ -31,6 +32,10 @@ _COMMANDS = {
     "perf": (perf, "measure a served model, taking perf_analyzer's flags"),
     "simulate": (simulate, "measure one model, then predict its throughput and latency"),
     "export": (export, "write a repository for Triton or KServe, with the files that run it"),
+    "verify": (
+        verify,
+        "check that a server answers an export's samples as they were answered here",
+    ),
     "ray": (ray, "serve a model repository from several replicas, on Ray Serve"),
 }
 

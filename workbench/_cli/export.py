@@ -16,6 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--replicas", type=int, metavar="N", help="for kserve, the fewest; default: 1")
     add("--max-replicas", type=int, metavar="N", help="the most; default: 4 times the fewest")
     add("--scale-on", choices=("cpu", "concurrency"), help="concurrency needs Knative")
+    add("--cpus", type=int, metavar="N", help="for kserve, the cores of a replica; default: 2")
+    add(
+        "--input-data",
+        action="append",
+        nargs=2,
+        metavar=("MODEL", "FILE"),
+        help="more sample requests for a model, as perf_analyzer reads them; may be repeated",
+    )
     add("--overwrite", action="store_true", help="replace an earlier export in DIR")
 
 
@@ -38,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
         replicas=args.replicas,
         max_replicas=args.max_replicas,
         scale_on=args.scale_on,
+        cpus=args.cpus,
+        inputs=dict(args.input_data or ()),
         overwrite=args.overwrite,
     )
     print(exported)

@@ -1,30 +1,33 @@
 """Exports a repository for Triton or KServe. If any model cannot go, nothing is written."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
 from workbench._base.display import ShownAsTable, Table
-from workbench._base.errors import LoadError, NotFoundError, RequestError, WorkbenchError
-from workbench._base.files import as_path, explained, scratch
-from workbench._deploy import manifests
-from workbench._deploy.deployment import Replicas, SelectedModels, refuse_sequences, select_models
-from workbench._deploy.triton_model import ExportedModel, export_model, gpus_wanted
-from workbench._models.backends.base import NoHost
-from workbench._models.backends.registry import Backends
-from workbench._models.loading.ensemble_steps import Step, member_findings
+from workbench._base.errors import RequestError
+from workbench._base.files import FilePath, as_path, explained, scratch
+from workbench._base.ranges import whole_number
+from workbench._deploy import manifests, samples
+from workbench._deploy.deployment import Replicas, refuse_sequences, select_models
+from workbench._deploy.exported_repository import ExportedRepository, LiveServer
+from workbench._deploy.samples import Verification
+from workbench._deploy.triton_model import ExportedModel, gpus_wanted, limit_threads
 from workbench._models.repository import disk
-from workbench._triton.config import batching_of, to_text
-from workbench._triton.config.contract import Contract
-from workbench._triton.config.findings import raise_errors
+from workbench._triton.config import batching_of
+from workbench._triton.data_sets import DataSet
 
 Target = Literal["triton", "kserve"]
 _GROWTH = 4  # times the fewest replicas, unless a most is given
 _SERVICE = "inferenceservice.yaml"
-_EXPORTED_FILES = (manifests.MODELS, "Dockerfile", "requirements.txt", "compose.yaml", _SERVICE)
+_CPUS = 2  # for each replica
+_EXPORTED_FILES = (
+    *(manifests.MODELS, "Dockerfile", "requirements.txt", "compose.yaml", _SERVICE),
+    *(manifests.FILES, samples.FILE),
+)
 
 
 class ExportOptions(TypedDict, total=False):
@@ -36,6 +39,9 @@ class ExportOptions(TypedDict, total=False):
     replicas: int | None
     max_replicas: int | None
     scale_on: Literal["cpu", "concurrency"] | None
+    cpus: int | None
+    inputs: Mapping[str, DataSet] | None
+    recorded: bool
     overwrite: bool
 
 
@@ -57,6 +63,12 @@ class Export(ShownAsTable):
         """The exported model repository, which is the folder `model_repository` in `path`."""
         return self.path / manifests.MODELS
 
+    def verify(
+        self, url: str, *, token: str | None = None, ca_file: FilePath | None = None
+    ) -> Verification:
+        """Call `verify_export` on this export, with `url`, `token` and `ca_file`."""
+        return samples.verify_export(self.path, url, token=token, ca_file=ca_file)
+
     def _table(self) -> Table:
         rows = [
             (
@@ -65,11 +77,12 @@ class Export(ShownAsTable):
                 model.config.backend or model.config.platform,
                 model.config.max_batch_size,
                 f"{delay:,} µs" if model.config.HasField("dynamic_batching") else "no batching",
+                model.sample_count or "unchecked",
             )
             for model in self._models
             for delay in [batching_of(model.config)["max_queue_delay_microseconds"] or 0]
         ]
-        header = ["Model", "Versions", "Backend", "Max batch", "Queue delay"]
+        header = ["Model", "Versions", "Backend", "Max batch", "Queue delay", "Samples"]
         return Table(header, rows, f"Exported for {self.target} to {self.path}", self.notes)
 
 
@@ -77,6 +90,8 @@ def export(
     repositories: Sequence[Path],
     directory: str | os.PathLike[str],
     target: Target,
+    live: LiveServer | None = None,
+    /,
     **options: Unpack[ExportOptions],
 ) -> Export:
     """Write the models as they are stored, with the files that run them on `target`."""
@@ -85,28 +100,47 @@ def export(
     name = manifests.service_name(path.name)
     image = manifests.checked_image(options.get("image") or name)
     selected, gpu = select_models(repositories, options.get("models")), options.get("gpu")
+    cpus = whole_number("cpus", _CPUS if (c := options.get("cpus")) is None else c, 1, 1024)
     with explained(f"export to {path}"):
         _check_destination(path, repositories, options.get("overwrite", False))
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch(path if path.exists() else path.parent) as draft:
-            models = _export_models(selected, draft / manifests.MODELS, gpu)
+            exported = ExportedRepository(repositories, live, draft, gpu)
+            names = [folder.name for folder in selected]
+            models = exported.write(names, options.get("inputs") or {}, options.get("recorded"))
             configs = [model.config for model in models]
-            requirements = sorted({each for model in models for each in model.requirements})
-            gpus = max([int(bool(gpu)), *map(gpus_wanted, configs)])
-            service = manifests.Service(name, image, configs, requirements, gpus)
-            files = manifests.image_files(service)
-            if target == "triton":
-                files["compose.yaml"] = manifests.compose_file(service)
-            else:
+            if target == "kserve":
                 if replicas.most > 1:
                     refuse_sequences(configs, "KServe", "Allow one replica at most, or omit it.")
-                scale_on = options.get("scale_on") or "cpu"
-                files[_SERVICE] = manifests.inference_service(service, replicas, scale_on)
-            for filename, text in files.items():
-                (draft / filename).write_bytes(text.encode())
+                for model in models:
+                    limit_threads(model, cpus)
+                exported.write_configs()
+            service = manifests.Service(
+                name,
+                image,
+                configs,
+                exported.requirements(),
+                gpus=max([int(bool(gpu)), *map(gpus_wanted, configs)]),
+                has_files=(draft / manifests.FILES).exists(),
+                working_directory=exported.working_directory,
+            )
+            _write(draft, manifests.image_files(service))
+            if target == "triton":
+                _write(draft, {"compose.yaml": manifests.compose_file(service)})
+            else:
+                digest, scale_on = manifests.digest_of(draft), options.get("scale_on") or "cpu"
+                service = replace(service, image=manifests.tagged(image, digest))
+                text = manifests.inference_service(service, replicas, scale_on, cpus, digest)
+                _write(draft, {_SERVICE: text})
+            _write(draft, {samples.FILE: samples.to_json(exported.samples)})
             _move_into_place(draft, path)
-    notes = [f"{model.name}: {note}" for model in models for note in model.notes]
+    notes = [f"{m.name}: {note}" for m in models for note in dict.fromkeys(m.notes) if note]
     return Export(path, target, [*notes, *_next_steps(service, target)], models)
+
+
+def _write(folder: Path, files: Mapping[str, str]) -> None:
+    for filename, text in files.items():
+        (folder / filename).write_bytes(text.encode())
 
 
 def _check_options(target: str, options: ExportOptions) -> Replicas:
@@ -119,6 +153,12 @@ def _check_options(target: str, options: ExportOptions) -> Replicas:
         raise RequestError(f"gpu must be True or False, not {options['gpu']!r}")
     if options.get("scale_on") not in (None, "cpu", "concurrency"):
         raise RequestError(f'scale_on must be "cpu" or "concurrency", not {options["scale_on"]!r}')
+    if not isinstance(options.get("inputs"), Mapping | None):
+        raise RequestError("inputs must be a dict of data by model, as in {'mnist': digits}")
+    if options.get("recorded", False) not in (True, False):
+        raise RequestError(f"recorded must be True or False, not {options['recorded']!r}")
+    if target == "triton" and options.get("cpus") is not None:
+        raise RequestError('cpus limits a replica, so it needs the target "kserve"')
     fewest, most = options.get("replicas"), options.get("max_replicas")
     if target == "triton" and (fewest, most, options.get("scale_on")) != (None, None, None):
         raise RequestError('the triton target runs one server; replicas need the target "kserve"')
@@ -143,39 +183,6 @@ def _check_destination(path: Path, repositories: Sequence[Path], overwrite: bool
         )
 
 
-def _export_models(selected: SelectedModels, root: Path, gpu: bool | None) -> list[ExportedModel]:
-    backends = Backends(NoHost())
-    exported: dict[str, ExportedModel] = {}
-    refusals: dict[str, WorkbenchError] = {}
-    for folder, written in selected.items():
-        try:
-            exported[folder.name] = export_model(folder, written, backends, root / folder.name, gpu)
-        except WorkbenchError as error:
-            refusals[folder.name] = error
-
-    def contract_of(step: Step) -> Contract | None:
-        if not (member := exported.get(step.model)):
-            raise NotFoundError("it cannot be exported")
-        if step.version not in (None, *member.versions):
-            raise NotFoundError(f"version {step.version} is not served, only {member.versions}")
-        return Contract(member.config) if member.config.input and member.config.output else None
-
-    for name, model in exported.items():
-        try:
-            if model.config.HasField("ensemble_scheduling"):
-                raise_errors(list(member_findings(model.config, contract_of)))
-        except WorkbenchError as error:
-            refusals[name] = error
-        (root / name / "config.pbtxt").write_bytes(to_text(model.config).encode())
-    if refusals:
-        reasons = "".join(f"\n  {name}: {error}" for name, error in sorted(refusals.items()))
-        raise LoadError(
-            f"nothing was exported, as these models cannot go to Triton:{reasons}\n"
-            "To export the others, name them in models=[...] or with --model"
-        )
-    return list(exported.values())
-
-
 def _move_into_place(draft: Path, path: Path) -> None:
     if not path.exists():
         draft.rename(path)
@@ -198,10 +205,12 @@ def _next_steps(service: manifests.Service, target: str) -> Iterator[str]:
         yield "It needs an NVIDIA GPU. To run on the CPU, export with gpu=False or --gpu=false."
     if target == "triton":
         yield "In that folder, run: docker compose up --build"
+        yield "Then check its answers, in that folder: workbench verify . localhost:8000"
         return
     if "/" not in service.image:
         yield "The image has no registry in its name. Give one by image= or --image."
     yield (
-        f"In that folder, run: docker build -t {service.image} . && docker push {service.image} "
-        f"&& kubectl apply -f {_SERVICE}"
+        f"In that folder, run: docker build --platform {manifests.PLATFORM} -t {service.image} . "
+        f"&& docker push {service.image} && kubectl apply -f {_SERVICE}"
     )
+    yield "Then check its answers, in that folder: workbench verify . URL_OF_THE_SERVICE"

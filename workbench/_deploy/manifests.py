@@ -1,23 +1,35 @@
 """The files that put Triton around an exported repository."""
 
+import hashlib
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from workbench._base.cpus import TENSORFLOW_THREADS
 from workbench._base.errors import RequestError
 from workbench._deploy.deployment import Replicas, requests_to_fill
 from workbench._triton.config import ModelConfig
 
 HEADER = "# Written by `workbench export`.\n"
 MODELS = "model_repository"
+FILES = "outside_files"  # each under its full path
+PLATFORM = "linux/amd64"
 TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:26.09-py3"
 _HTTP, _GRPC, _METRICS = 8000, 8001, 8002
 _CACHE_BYTES = 64 << 20
 _CPU_PERCENT = 70
+_USER = 1000  # triton-server, in Triton's image
+_THREAD_VARIABLES = (
+    *TENSORFLOW_THREADS,
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+)
 _IMAGE = re.compile(
     r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.ASCII
 )
@@ -30,6 +42,8 @@ class Service:
     configs: Sequence[ModelConfig]
     requirements: Sequence[str]
     gpus: int
+    has_files: bool
+    working_directory: Path | None  # where a model finds its files by a relative path
 
 
 def service_name(folder: str) -> str:
@@ -59,12 +73,39 @@ def image_files(service: Service) -> dict[str, str]:
             "RUN python3 -m pip install --no-cache-dir --break-system-packages"
             " -r /opt/requirements.txt",
         ]
+    if service.has_files:  # the copy also sets the modes of the folders on the way
+        lines += [f"COPY {FILES} /", "RUN chmod 1777 /tmp"]
+    if service.working_directory:
+        lines.append(f"WORKDIR {_quoted(service.working_directory)}")
     lines += [
-        f"COPY {MODELS} /models",
+        f"COPY --chown={_USER}:{_USER} {MODELS} /models",
+        f"USER {_USER}:{_USER}",
+        "ENV HOME=/tmp",  # libraries keep their caches there
         f"EXPOSE {_HTTP} {_GRPC} {_METRICS}",
         f"CMD {json.dumps(command)}",
     ]
     return {"Dockerfile": HEADER + "".join(f"{line}\n" for line in lines), **files}
+
+
+def _quoted(path: Path) -> str:
+    if not str(path).isprintable():
+        raise RequestError(f"a Dockerfile cannot name the folder {str(path)!r}; work in another")
+    return '"' + re.sub(r'([\\"$])', r"\\\1", path.as_posix()) + '"'
+
+
+def digest_of(folder: Path) -> str:
+    """It changes with any file that goes into the image."""
+    digest = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        digest.update(bytes(path.relative_to(folder)))
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:12]
+
+
+def tagged(image: str, digest: str) -> str:
+    """A tag that the user chose stays."""
+    return image if ":" in image.rpartition("/")[2] else f"{image}:{digest}"
 
 
 def compose_file(service: Service) -> str:
@@ -88,15 +129,30 @@ def compose_file(service: Service) -> str:
     return _yaml({"name": service.name, "services": {"triton": triton}})
 
 
-def inference_service(service: Service, replicas: Replicas, scale_on: str) -> str:
+def inference_service(
+    service: Service, replicas: Replicas, scale_on: str, cpus: int, digest: str
+) -> str:
     """With a container of its own, as KServe's Triton runtime lacks the models' packages."""
     by_cpu = scale_on == "cpu"
-    resources: dict[str, Any] = {"cpu": "2", "memory": "8Gi"}
+    resources: dict[str, Any] = {"cpu": str(cpus), "memory": "8Gi"}
     if service.gpus:
         resources["nvidia.com/gpu"] = str(service.gpus)
     container = {
         "name": "kserve-container",
         "image": service.image,
+        "imagePullPolicy": "Always",  # a node may hold an earlier image with a tag of the user's
+        "env": [
+            # With this, a changed model is a changed manifest, and so is rolled out.
+            {"name": "EXPORT_DIGEST", "value": digest},
+            *({"name": name, "value": str(cpus)} for name in _THREAD_VARIABLES),
+        ],
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": _USER,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
         "ports": [{"containerPort": _HTTP, "protocol": "TCP"}],
         "readinessProbe": {"httpGet": {"path": "/v2/health/ready", "port": _HTTP}},
         "resources": {"requests": resources, "limits": dict(resources)},

@@ -1,4 +1,4 @@
-"""Converts a TensorFlow model to ONNX, since current Triton has no TensorFlow backend."""
+"""Converts TensorFlow models, and ONNX files that are too new, to the ONNX that Triton loads."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -8,7 +8,7 @@ from pathlib import Path
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._models.backends.base import Backend, Instance, ModelSource, Placement
 from workbench._models.backends.conversion import source_to_onnx
-from workbench._models.backends.onnx import OnnxBackend
+from workbench._models.backends.onnx import OnnxBackend, model_file
 from workbench._models.backends.parameters import text_parameter
 from workbench._models.loading.agreement import (
     DisagreementError,
@@ -21,6 +21,8 @@ from workbench._triton.config.contract import Contract
 from workbench._triton.config.proto import copy_of
 from workbench._triton.tensors import TensorSpec
 
+# ONNX Runtime 1.28, which Triton has had since 26.08, loads nothing newer than these.
+_IR_VERSION, _OPSETS, _LAST_TYPE = 13, {"": 26, "ai.onnx": 26, "ai.onnx.ml": 5}, 26
 _THREADS = {
     "TF_NUM_INTRA_THREADS": "intra_op_thread_count",
     "TF_NUM_INTER_THREADS": "inter_op_thread_count",
@@ -72,10 +74,45 @@ def convert(source: ModelSource, backend: Backend, folder: Path) -> str:
         raise LoadError(f"it cannot be converted to ONNX: {error!s:.500}") from error
     converted.file.parent.mkdir(parents=True, exist_ok=True)
     converted.file.write_bytes(content)
-    onnx = OnnxBackend()
+    return _check(source, backend, converted)
+
+
+def fit_runtime(source: ModelSource, folder: Path) -> str:
+    """Convert the copy in `folder` if Triton's runtime is too old for it. Says what was done."""
+    import onnx
+    import onnx.version_converter
+
+    converted = replace(source, folder=folder, staged=None)
+    file = model_file(converted.file)
+    model = onnx.load(file, "protobuf", load_external_data=False)
+    opsets = [each for part in (model, *model.functions) for each in part.opset_import]
+    too_new = {f"opset {e.version}" for e in opsets if e.version > _OPSETS.get(e.domain, e.version)}
+    if not too_new and model.ir_version <= _IR_VERSION:
+        return ""
+    found = " and ".join([f"IR version {model.ir_version}", *sorted(too_new)])
+    limit = f"IR version {_IR_VERSION} and opset {_OPSETS['']}"
+    try:
+        if too_new:
+            model = onnx.version_converter.convert_version(model, _OPSETS[""])
+        if any(e.version > _OPSETS.get(e.domain, e.version) for e in model.opset_import):
+            raise LoadError("only the default operator set can be converted")
+        if newer := [each for each in model.graph.initializer if each.data_type > _LAST_TYPE]:
+            raise LoadError(f"'{newer[0].name}' has a newer data type")
+        model.ir_version = min(model.ir_version, _IR_VERSION)
+        file.write_bytes(model.SerializeToString())
+        outcome = _check(source, OnnxBackend(), converted)
+    except Exception as error:  # the converter raises every kind
+        raise LoadError(
+            f"its file has {found}, but Triton's image loads at most {limit}, and it cannot be "
+            f"converted ({error!s:.300}); save it again with an older opset"
+        ) from None
+    return f"Version {source.version} had {found}, and was converted to at most {limit}; {outcome}."
+
+
+def _check(source: ModelSource, backend: Backend, converted: ModelSource) -> str:
     with (
         closing(backend.load(source, Placement("original"))) as original,
-        closing(onnx.load(converted, Placement("converted"))) as copy,
+        closing(OnnxBackend().load(converted, Placement("converted"))) as copy,
     ):
         return _compare(source, backend.describe(source).inputs, original, copy)
 

@@ -1,51 +1,77 @@
 """Finds the packages that a Python model needs in Triton's image."""
 
 import ast
+import re
 import shutil
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
 from workbench._base.errors import LoadError
 
-_IN_THE_IMAGE = {*sys.stdlib_module_names, "numpy", "triton_python_backend_utils"}
+_IN_THE_IMAGE = {*sys.stdlib_module_names, "triton_python_backend_utils", "c_python_backend_utils"}
+_BRIDGE = Path(__file__).with_name("numpy_bridge.py")
+_INSTALL_BRIDGE = b"\nfrom . import _numpy_bridge\n\n_numpy_bridge.install()\n"
 _PACKAGES = Path(__file__).parents[2]
 # The workbench is too large to install there, so these few names are copied as source.
-_PORTABLE = {
+PORTABLE = {
     "workbench.WorkbenchError": "workbench._base.errors",
     "workbench.mnist.normalize": "workbench.mnist._normalize",
 }
 
 
-@dataclass
-class Requirements:
-    pinned: set[str] = field(default_factory=set)  # lines for requirements.txt
-    unknown: set[str] = field(default_factory=set)  # imported, but not installed here
+def imported_packages(version: Path, starts: Iterable[Path]) -> set[str]:
+    """Follow the imports of an exported model's files, and copy those from the workbench.
 
-
-def collect(model_file: Path) -> Requirements:
-    """Follow an exported model.py's imports, and copy those from the workbench beside it."""
-    version = model_file.parent
+    A run finds more, but it may not reach every branch.
+    """
     own = [*version.rglob("*.py"), *version.parent.glob("*.py")]
     own += version.parent.glob("[!0-9]*/**/*.py")
     local = {part.removesuffix(".py") for f in own for part in f.relative_to(version.parent).parts}
-    imported = set(_imports(model_file))
-    reached = {model_file}
+    reached = set(starts)
+    imported = {name for file in reached for name in _imports(file)}
     # A training script may lie beside the model, and its packages are not wanted.
     while found := {f for f in own if _is_named(f, imported)} - reached:
         reached |= found
         imported |= {name for file in found for name in _imports(file)}
-    if "workbench" not in local:
-        for name in sorted(each for each in imported if _top(each) == "workbench"):
+    for name in sorted(each for each in imported if _top(each) == "workbench"):
+        if not version.joinpath(*name.split(".")[:-1]).with_suffix(".py").is_file():
             imported |= _copy_part(name, version)
-    needs, providers = Requirements(), metadata.packages_distributions()
-    for module in {_top(name) for name in imported} - local - _IN_THE_IMAGE - {"workbench", ""}:
-        needs.pinned |= {_pinned(each) for each in providers.get(module, ())}
-        if module not in providers:
-            needs.unknown.add(module)
-    return needs
+    return {_top(name) for name in imported} - local - _IN_THE_IMAGE - {"workbench", ""}
+
+
+def add_numpy_bridge(version: Path) -> None:
+    """Triton imports a version folder as a package, so its __init__.py runs before model.py."""
+    shutil.copyfile(_BRIDGE, version / "_numpy_bridge.py")
+    with (version / "__init__.py").open("a+b") as file:
+        file.seek(0)
+        if _INSTALL_BRIDGE not in file.read():
+            file.write(_INSTALL_BRIDGE)
+
+
+class Packages:
+    """The distributions that are installed here."""
+
+    def __init__(self) -> None:
+        self._providers = metadata.packages_distributions()
+
+    def __contains__(self, module: str) -> bool:
+        return module in self._providers
+
+    def needed(self, imported: Iterable[str], loaded: Iterable[Path]) -> set[str]:
+        """Those that provide the named modules and the loaded files. NumPy is always one."""
+        files: dict[str, set[str]] = {name: set() for name in ("numpy", *imported)}
+        for file in loaded:
+            if found := re.search(r".*/(?:site|dist)-packages/(([^/.]+).*)", file.as_posix()):
+                files.setdefault(found[2], set()).add(found[1])
+        needed = set()
+        for top, used in files.items():
+            providers = set(self._providers.get(top, ()))
+            if used and len(providers) > 1:  # several share a namespace, such as google
+                providers = {p for p in providers if used & set(map(str, metadata.files(p) or ()))}
+            needed |= providers
+        return needed - set(self._providers.get("workbench", ()))
 
 
 def _top(name: str) -> str:
@@ -73,13 +99,13 @@ def _imports(file: Path) -> Iterator[str]:
 
 def _copy_part(name: str, version: Path) -> set[str]:
     """Copy the source of one of the workbench's names. Returns what the copied files import."""
-    if name not in _PORTABLE:
+    if name not in PORTABLE:
         raise LoadError(
             f"it imports {name}, and Triton's image has no workbench. Only "
-            f"{' and '.join(_PORTABLE)} can be exported, each imported with `from ... import`"
+            f"{' and '.join(PORTABLE)} can be exported, each imported with `from ... import`"
         )
     imported: set[str] = set()
-    modules = [_PORTABLE[name]]
+    modules = [PORTABLE[name]]
     for module in modules:
         file = Path(*module.split(".")).with_suffix(".py")
         (version / file).parent.mkdir(parents=True, exist_ok=True)
@@ -89,10 +115,17 @@ def _copy_part(name: str, version: Path) -> set[str]:
         modules += sorted(parts - set(modules))
     package, _, attribute = name.rpartition(".")
     init_file = version.joinpath(*package.split("."), "__init__.py")
-    init_file.write_text(f"from {_PORTABLE[name]} import {attribute}\n")
+    init_file.write_text(f"from {PORTABLE[name]} import {attribute}\n")
     return imported
 
 
-def _pinned(distribution: str) -> str:
+def pinned(distribution: str) -> str:
     # A local part, such as +cpu, is in no public index.
     return f"{distribution}=={metadata.version(distribution).partition('+')[0]}"
+
+
+def is_from_an_index(distribution: str) -> bool:
+    """pip keeps this file for a folder, an archive or a URL. So does conda, for its builds."""
+    installed = metadata.distribution(distribution)
+    is_condas = (installed.read_text("INSTALLER") or "").strip() == "conda"
+    return is_condas or installed.read_text("direct_url.json") is None

@@ -20,7 +20,7 @@ from workbench._models.loading.planning import (
     read_label_file,
     versions_to_serve,
 )
-from workbench._models.repository import ModelFolder, disk
+from workbench._models.repository import ModelFolder, disk, training_record
 from workbench._triton.config import ModelConfig, schema, validate
 from workbench._triton.config.batching import has_guessed_batching
 from workbench._triton.config.findings import raise_errors
@@ -37,6 +37,11 @@ _TRITON_BACKENDS = {
     "dali": "A pipeline needs a DALI in the image that is no older than the one that saved it.",
     "tensorrt": "A plan loads only with the TensorRT version and the GPU model that built it.",
 }
+_THREAD_PARAMETERS = {
+    "onnxruntime": ("intra_op_thread_count", "inter_op_thread_count"),
+    "openvino": ("INFERENCE_NUM_THREADS",),
+    "pytorch": ("INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT"),
+}
 _MODEL_DIRECTORY = "$$TRITON_MODEL_DIRECTORY/"
 
 
@@ -46,7 +51,10 @@ class ExportedModel:
     config: ModelConfig
     versions: list[int]
     notes: list[str] = field(default_factory=list)
-    requirements: set[str] = field(default_factory=set)
+    imports: set[str] | None = None  # by its text; None unless it runs on the image's Python
+    uses_working_directory: bool = False
+    is_accelerated: bool = False  # and so it may compute in half precision, here or there
+    sample_count: int = 0  # of those with an answer to compare
 
 
 def gpus_wanted(config: ModelConfig) -> int:
@@ -61,11 +69,11 @@ def export_model(
     """Write the served versions' files into `target`. The config is left to the caller."""
     raise_errors(validate(written, folder.name))
     if written.backend == "function":
-        raise LoadError("it is a function that lives in this kernel; write it as a model.py")
+        raise LoadError("it is a function, which only the server that holds it can export")
     versions, _ = versions_to_serve(folder, written)
     chosen = [choose_source(folder, version, written, backends) for version in versions]
     exported = ExportedModel(folder.name, chosen[-1][0].config, versions)
-    _copy(folder.path, target, lambda top: not top.isdecimal() and top != "config.pbtxt")
+    copy_folder(folder.path, target, lambda top: not top.isdecimal() and top != "config.pbtxt")
     configs = [_export_version(source, backend, target, exported) for source, backend in chosen]
     if all(config == configs[0] for config in configs):
         exported.config = configs[0]
@@ -75,9 +83,11 @@ def export_model(
     if exported.config.backend == "tensorflow":
         exported.config = onnx_conversion.as_onnx(exported.config, exported.notes)
     _write_labels(folder.path, target, exported.config)
+    accelerators = written.optimization.execution_accelerators.gpu_execution_accelerator
+    if accelerators and (backend := chosen[-1][1]):
+        exported.is_accelerated = gpu is not False or bool(backend.gpus())
     if gpu is False:
         _move_to_cpu(exported)
-    exported.notes = list(dict.fromkeys(filter(None, exported.notes)))
     return exported
 
 
@@ -103,10 +113,13 @@ def _export_version(
         return source.config
     filename = source.config.default_model_filename
     _check_inside(f"{source.version}/{filename}", "default_model_filename")
-    _copy(source.folder / str(source.version), version, lambda top: True)
+    ours = "" if backend.name == "python" else training_record.FILE  # a model.py may read anything
+    copy_folder(source.folder / str(source.version), version, lambda top: top != ours)
     exported.notes.append(_TRITON_BACKENDS[backend.name])
     if backend.name == "python":
-        _add_requirements(replace(source, folder=target), exported)
+        _prepare_python(replace(source, folder=target), exported)
+    if backend.name == "onnxruntime":
+        exported.notes.append(onnx_conversion.fit_runtime(source, target))
     return source.config
 
 
@@ -149,20 +162,30 @@ def _packed_environment(source: ModelSource) -> str:
     return inside
 
 
-def _add_requirements(copy: ModelSource, exported: ExportedModel) -> None:
+def _prepare_python(copy: ModelSource, exported: ExportedModel) -> None:
     if archive := _packed_environment(copy):
         exported.notes.append(
             f"If the Python in {archive} is not the image's own version, Triton also needs a "
             "triton_python_backend_stub built for it, in the model's folder."
         )
         return
-    imports = python_requirements.collect(copy.file)
-    exported.requirements |= imports.pinned
-    if imports.unknown:
-        exported.notes.append(
-            f"It imports {', '.join(sorted(imports.unknown))}, which is not installed here; "
-            "if the model needs that, add it to the image."
-        )
+    imports = python_requirements.imported_packages(copy.file.parent, [copy.file])
+    exported.imports = imports | (exported.imports or set())
+    python_requirements.add_numpy_bridge(copy.file.parent)
+
+
+def limit_threads(exported: ExportedModel, cpus: int) -> None:
+    """A runtime would start a thread for each core of the node, whatever the container's limit."""
+    config = exported.config
+    groups = config.instance_group
+    usual = 2 if config.backend == "onnxruntime" and not gpus_wanted(config) else 1
+    share = max(1, cpus // (sum(group.count or usual for group in groups) or usual))
+    for key in _THREAD_PARAMETERS.get(config.backend, ()):
+        written = text_parameter(config, key)
+        if not (written.isdecimal() and 0 < int(written) <= cpus):
+            config.parameters[key].string_value = str(share)
+            if written:
+                exported.notes.append(f"Its {key} is {share}, not {written}, to fit {cpus} cores.")
 
 
 def _move_to_cpu(exported: ExportedModel) -> None:
@@ -199,10 +222,13 @@ def _check_inside(relative: str, setting: str) -> None:
         raise LoadError(f"its {setting} leads out of the model's folder; move that file into it")
 
 
-def _copy(source: Path, target: Path, wanted: Callable[[str], bool]) -> None:
+def copy_folder(source: Path, target: Path, wanted: Callable[[str], bool]) -> None:
     """Links are followed, since what they lead to will not be in the image."""
-    for file, status in disk.walk(source, wanted):
-        copy = target / file.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-        copy.chmod(0o755 if status.st_mode & 0o100 else 0o644)
+    for file, _ in disk.walk(source, wanted):
+        copy_file(file, target / file.relative_to(source))
+
+
+def copy_file(file: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(file, copy)
+    copy.chmod(0o755 if file.stat().st_mode & 0o100 else 0o644)

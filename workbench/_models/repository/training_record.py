@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from workbench._base.files import file_identity
 from workbench._models.repository import disk
 
-_FILE = "training.json"
+FILE = "training.json"
 _VERSION = 1  # a record of any other version is ignored
 
 
@@ -40,7 +40,7 @@ def of_model(keras_model: Any) -> TrainingRecord | None:
 
 def write(record: TrainingRecord, version_folder: Path) -> None:
     content = {"version": _VERSION, **asdict(record), "sha256": _files_digest(version_folder)}
-    (version_folder / _FILE).write_text(json.dumps(content, indent=2) + "\n")
+    (version_folder / FILE).write_text(json.dumps(content, indent=2) + "\n")
 
 
 def read(version_folder: Path) -> TrainingRecord | None:
@@ -52,7 +52,7 @@ def read(version_folder: Path) -> TrainingRecord | None:
 @lru_cache(maxsize=256)  # panels ask every second, and a digest reads every file
 def _read(version_folder: Path, _files: Hashable) -> TrainingRecord | None:
     try:
-        content = json.loads((version_folder / _FILE).read_bytes())
+        content = json.loads((version_folder / FILE).read_bytes())
         if content["version"] == _VERSION and content["sha256"] == _files_digest(version_folder):
             return TrainingRecord(str(content["network"]), float(content["accuracy"]))
     except (OSError, ValueError, LookupError, TypeError):
@@ -66,7 +66,7 @@ def _weights_digest(keras_model: Any) -> str:
 
 def _files_digest(version_folder: Path) -> str:
     digest = hashlib.sha256()
-    for path, _ in disk.walk(version_folder, lambda name: name != _FILE):
+    for path, _ in disk.walk(version_folder, lambda name: name != FILE):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

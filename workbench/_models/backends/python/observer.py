@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import sys
+import traceback
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
@@ -49,8 +50,9 @@ class ObservingRunner(Runner):
         super().__init__(name, folder, file)
         self._seen: dict[tuple[object, ...], None] = {}
         self._record: TextIO | None = None
-        self._preloaded = set(sys.modules)
+        self._ours = {_top(name) for name in sys.modules}  # packages that the workbench imported
         self._start_folder = Path.cwd()
+        sys.meta_path.insert(0, self)
         sys.addaudithook(self._audit)
         start = link.current.start
 
@@ -77,8 +79,15 @@ class ObservingRunner(Runner):
         finally:
             self._note_modules()
 
+    def find_spec(self, name: str, *_: object) -> None:
+        """Called, as a finder, for every module that is about to be imported."""
+        if "." not in name and _workbench_imports():
+            self._ours.add(name)
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
+        if event == "pickle.find_class":
+            self._ours.discard(_top(arguments[0]))
+        elif event == "open" and isinstance(arguments[0], str | bytes | os.PathLike):
             path, flags = os.fsdecode(arguments[0]), arguments[2]
             is_relative = not Path(path).is_absolute() and Path.cwd() == self._start_folder
             kind = "write" if flags & (os.O_WRONLY | os.O_CREAT) else "read"
@@ -87,7 +96,7 @@ class ObservingRunner(Runner):
     def _note_modules(self) -> None:
         for name, module in sys.modules.copy().items():
             file = inspect.getattr_static(module, "__file__", None)  # a lazy module stays unloaded
-            if name not in self._preloaded and isinstance(file, str):
+            if _top(name) not in self._ours and isinstance(file, str):
                 self._note("module", name, os.path.abspath(file))  # noqa: PTH100
 
     def _note(self, *event: object) -> None:
@@ -95,3 +104,14 @@ class ObservingRunner(Runner):
             self._seen[event] = None
             if self._record:
                 self._record.write(json.dumps(event) + "\n")
+
+
+def _top(module: str) -> str:
+    return module.partition(".")[0]
+
+
+def _workbench_imports() -> bool:
+    """Whether one of our modules is being imported, as `workbench.mnist` is for one function."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    importing = (each for each in frames if each.f_code.co_name == "<module>")
+    return any(_top(str(each.f_globals.get("__name__"))) == "workbench" for each in importing)
