@@ -1,5 +1,6 @@
 import { chart } from "./shared/chart.js";
 import {
+  SVG_NAMESPACE,
   button,
   copyButton,
   debugLink,
@@ -19,8 +20,6 @@ import { notReady } from "./shared/not_ready.js";
 import { definePanel, latestOnly } from "./shared/panel.js";
 import { snippetView } from "./shared/snippet.js";
 
-const SVG_NAMESPACE = new DOMParser().parseFromString("<svg/>", "text/html").body.firstChild
-  .namespaceURI;
 const SOURCES = {
   none: "Omit",
   image: "Image",

@@ -18,6 +18,9 @@ export function fill(element, ...children) {
   element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
 }
 
+export const SVG_NAMESPACE = new DOMParser().parseFromString("<svg/>", "text/html").body.firstChild
+  .namespaceURI;
+
 const lastShown = new WeakMap();
 
 /** Rebuild `element` only when `data` changed, and keep the focus on the same `data-key`. */

@@ -1,6 +1,6 @@
 // A pipeline as a graph: a card of figures for each step, and arrows for what waits for what.
 
-import { h } from "./dom.js";
+import { SVG_NAMESPACE, h } from "./dom.js";
 import { formatNumber, formatPercent } from "./format.js";
 import { formatSpan } from "./timeline_data.js";
 
@@ -46,7 +46,7 @@ function placeSteps(steps) {
 }
 
 function svgElement(name, attributes) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", name);
+  const element = document.createElementNS(SVG_NAMESPACE, name);
   for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, value);
   return element;
 }
