@@ -241,7 +241,9 @@ class Runs(TableOf[Run]):
 
 
 def _stream_cells(run: Run) -> list[str]:
-    means = [times and times["mean"] for times in (run.first_response_ms, run.between_responses_ms)]
+    means = [
+        (times or {}).get("mean") for times in (run.first_response_ms, run.between_responses_ms)
+    ]
     return [figure(value) for value in (run.responses_per_second, *means)]
 
 

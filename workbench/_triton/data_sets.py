@@ -8,7 +8,7 @@ lengths may be given as a list in place of an array, as a tokenizer gives them.
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -70,7 +70,7 @@ def paths_in(data: DataSet) -> list[Path]:
     return []
 
 
-def is_request_list(data: DataSet) -> bool:
+def is_request_list(data: DataSet) -> TypeGuard[Sequence[Mapping[str, Any]]]:
     return isinstance(data, list | tuple) and bool(data) and isinstance(data[0], Mapping)
 
 

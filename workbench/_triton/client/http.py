@@ -36,7 +36,7 @@ JSON_LENGTH = "Inference-Header-Content-Length"
 _KEPT_CONNECTIONS = 32
 _CONNECT_SECONDS = 5.0
 # With no timeout, only keepalive ends the wait for a host that has vanished.
-_SOCKET_OPTIONS = [
+_SOCKET_OPTIONS: list[tuple[int, int, int | bytes]] = [
     (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
 ]
