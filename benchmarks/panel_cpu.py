@@ -3,6 +3,8 @@
     python benchmarks/panel_cpu.py
 
 Each tab is measured on an idle server whose model has had traffic. The first row has no panel.
+Under load the server's own work would hide the panels', so the last rows count only the threads
+that refresh panels and send their messages.
 """
 
 import sys
@@ -18,19 +20,27 @@ from tests.notebook.browser.lab import START_SERVER, open_lab
 
 SECONDS, SETTLING_SECONDS = 4, 1.5
 
+PANEL_SECONDS = """sum(
+    time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+    for thread in threading.enumerate() if thread.name in ("workbench-panel", "IOPub"))"""
 
-def report(label, lab, kernel):
+
+def report(label, lab, cpu_seconds):
     lab.page.wait_for_timeout(1000 * SETTLING_SECONDS)
-    before, started = sum(kernel.cpu_times()[:2]), time.monotonic()
+    before, started = cpu_seconds(), time.monotonic()
     lab.page.wait_for_timeout(1000 * SECONDS)
-    share = (sum(kernel.cpu_times()[:2]) - before) / (time.monotonic() - started)
-    print(f"{label:<16}{share:6.1%}", flush=True)
+    share = (cpu_seconds() - before) / (time.monotonic() - started)
+    print(f"{label:<24}{share:6.1%}", flush=True)
 
 
 def main():
     with tempfile.TemporaryDirectory() as folder, open_lab(folder) as lab:
         lab.execute(START_SERVER + "server['mnist'].start_load(4, seconds=2).result()")
-        kernel = psutil.Process(lab.value("__import__('os').getpid()"))
+        process = psutil.Process(lab.execute("import os, threading, time", "os.getpid()"))
+
+        def kernel():
+            return sum(process.cpu_times()[:2])
+
         report("No panel", lab, kernel)
         app = lab.run("server.app()")
         app.get_by_role("tab").first.wait_for()
@@ -43,6 +53,12 @@ def main():
             report(tab.inner_text(), lab, kernel)
         app.evaluate("element => element.style.display = `none`")
         report("Out of sight", lab, kernel)
+        app.evaluate("element => element.style.display = ``")
+        lab.execute("load = server['mnist'].start_load(8)")
+        for name in ("Batching", "Timeline", "Debug"):
+            app.get_by_role("tab", name=name).first.click()
+            lab.page.wait_for_timeout(2000)
+            report(f"{name}, under load", lab, lambda: lab.value(PANEL_SECONDS))
 
 
 if __name__ == "__main__":
