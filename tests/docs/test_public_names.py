@@ -89,7 +89,7 @@ MEMBERS = {
     "_server.telemetry:Activity": "windows batch_sizes changes",
     "_notebook.panels:App": "close",
     "_notebook.panels:DrawPanel": "tensor",
-    "_notebook.panels:RequestPanel": "probe",
+    "_notebook.panels:RequestPanel": "probe close",
     "_notebook.panels:SimulatorPanel": "prediction",
     "_notebook.panels:StepperPanel": "stepper",
     "_notebook.panels:TrainPanel": "training",

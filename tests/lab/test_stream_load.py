@@ -40,7 +40,8 @@ class TritonPythonModel:
         time.sleep(0.002)
         for request in requests:
             key = request.correlation_id()
-            left = self.left[key] = self.left.get(key, 3) - 1
+            x = pb.get_input_tensor_by_name(request, "X").as_numpy().item()
+            left = self.left[key] = self.left.get(key, x) - 1
             response = pb.InferenceResponse([pb.Tensor("Y", np.int32([[left]]))])
             request.get_response_sender().send(response, int(left == 0))
             if left:
@@ -101,13 +102,13 @@ def test_a_stream_is_timed_to_its_first_and_last_response(server, protocol, tmp_
 def test_an_iterative_model_needs_no_options_and_its_iterations_are_recorded(server):
     model = server["iterative"]
     run = model.start_load(arrivals=[0] * 6).result()
-    assert (run.requests, run.errors, run.responses) == (6, 0, 18)
+    assert (run.requests, run.errors, run.responses) == (6, 0, 48)
     recording = model.trace()
     responses, places = recording.responses, recording.places
-    assert np.bincount(responses["request"]).tolist() == [3] * 6
-    assert np.bincount(places["request"]).tolist() == [3] * 6
-    assert len(set(zip(places["batch"], places["slot"], strict=True))) == 18
-    assert recording.requests["replied_ms"].tolist() == responses["at_ms"][2::3].tolist()
+    assert np.bincount(responses["request"]).tolist() == [8] * 6
+    assert np.bincount(places["request"]).tolist() == [8] * 6
+    assert len(set(zip(places["batch"], places["slot"], strict=True))) == 48
+    assert recording.requests["replied_ms"].tolist() == responses["at_ms"][7::8].tolist()
     assert "of 2 places" in model.explain()[-1].text
     time.sleep(0.26)  # until the last window of the activity has closed
     assert sum(window["throughput"] for window in model.activity().windows) == 6 * 4

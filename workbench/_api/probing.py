@@ -30,7 +30,9 @@ def fill(
     random = np.random.default_rng(seed)
     for name, tensor in contract.inputs.items():
         if name in given or not tensor.optional:
-            filler = Filler(tensor, shapes.get(name), ranges.get(name), contract.tabular)
+            filler = Filler(
+                tensor, shapes.get(name), ranges.get(name), contract.tabular, contract.decoupled
+            )
             probe.inputs[name] = filler.fill(given.get(name), random)
             probe.notes += filler.notes
 

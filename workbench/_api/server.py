@@ -205,7 +205,8 @@ class Server(ShownAsTable):
 
         `model` is a Keras, PyTorch, scikit-learn, XGBoost or ONNX model, the path of a model file,
         or a function. Models are saved into the repository, and the saved files are checked before
-        they serve. A function takes and returns arrays with the batch axis first.
+        they serve. A function takes and returns arrays with the batch axis first. A generator
+        function becomes a decoupled model, which sends a response for each thing that it yields.
 
         `format` says how to save a Keras model: "savedmodel", "onnx" or "plan". A function or a
         PyTorch module needs an `example`: one input, or a dict of inputs by parameter name.

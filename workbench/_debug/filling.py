@@ -52,6 +52,7 @@ class Filler:
     shape: Sequence[int] | None
     pixels: str | None
     tabular: bool = False  # None among its values means missing
+    streams: bool = False  # the model is decoupled
     notes: list[str] = field(default_factory=list)
 
     def fill(self, value: Any, random: np.random.Generator) -> Array:
@@ -99,7 +100,7 @@ class Filler:
         dtype_of(datatype, self.tensor.name)  # another server may name a type that we do not know
         shape = self.shape or default_shape(self.tensor)
         self._check_size(shape)
-        values, what = sample_input(random, self.tensor, shape)
+        values, what = sample_input(random, self.tensor, shape, streams=self.streams)
         self.notes.append(f"'{self.tensor.name}' holds {what}.")
         return values
 

@@ -65,9 +65,9 @@ def sample_tensor(
     return flat.reshape(shape)
 
 
-def usual_dims(spec: TensorSpec, dims: Sequence[int]) -> tuple[int, ...]:
+def usual_dims(spec: TensorSpec, dims: Sequence[int], streams: bool = False) -> tuple[int, ...]:
     """`dims` with a usual size for each variable axis of a text or a picture. Others stay -1."""
-    role, size = role_of(spec), -1
+    role, size = role_of(spec, streams), -1
     if _is_file(spec, dims):
         size = len(_picture(spec.name))
     elif len(dims) == 3 and (3 in (dims[0], dims[2]) or role == "picture"):
@@ -83,9 +83,10 @@ def sample_input(
     shape: Sequence[int],
     *,
     words: Sequence[bytes] = WORDS,
+    streams: bool = False,
 ) -> tuple[Array, str]:
     """Values that suit what the input seems to be, and a few words that say what they are."""
-    role, datatype = role_of(spec), spec.datatype
+    role, datatype = role_of(spec, streams), spec.datatype
 
     def filled(values: object, what: str) -> tuple[Array, str]:
         return np.broadcast_to(np.array(values, DTYPES[datatype]), shape).copy(), what
@@ -104,6 +105,8 @@ def sample_input(
         return filled(np.arange(shape[-1]), "the positions from 0 up")
     if role == "count" and "INT" in datatype:
         return filled(_COUNT, f"the number {_COUNT}")
+    if datatype in ("INT32", "INT64") and math.prod(shape) == 1:  # it may count something
+        return filled(1, "the number 1")
     if datatype != "BOOL" and "INT" not in datatype and role != "tokens":
         return sample_tensor(random, datatype, shape), "random values from 0 to 1"
     top = 255 if datatype == "UINT8" and role != "tokens" else 1
@@ -111,8 +114,13 @@ def sample_input(
     return values, f"random whole numbers from 0 to {top}"
 
 
-def role_of(spec: TensorSpec) -> str:
-    return next((role for role, sign in _ROLES.items() if re.search(sign, spec.name, re.I)), "")
+def role_of(spec: TensorSpec, streams: bool = False) -> str:
+    """What an input seems to hold. If the model `streams`, integers are a count or a prompt."""
+    role = next((role for role, sign in _ROLES.items() if re.search(sign, spec.name, re.I)), "")
+    if streams and not role and spec.datatype in ("INT32", "INT64") and spec.shape:
+        is_lone = spec.shape[0] in (-1, 1) and set(spec.shape[1:]) <= {1}
+        return "count" if is_lone else "tokens"
+    return role
 
 
 def _is_file(spec: TensorSpec, dims: Sequence[int]) -> bool:

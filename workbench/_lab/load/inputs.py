@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -124,12 +123,10 @@ def _size(tensors: Tensors) -> int:
 
 def _dims(model: Contract, tensor: TensorConfig) -> tuple[int, ...]:
     dims = tensor.dims
-    if model.decoupled and tensor.datatype in ("INT32", "INT64") and dims != (-1,):
-        tensor = replace(tensor, name="tokens")  # a prompt, whatever it is called
     if not model.batched and all(each.dims[:1] == (-1,) for each in model.inputs.values()):
         # One row, as a model that lost its batch axis expects.
-        return (1, *usual_dims(tensor, dims[1:]))
-    return usual_dims(tensor, dims)
+        return (1, *usual_dims(tensor, dims[1:], model.decoupled))
+    return usual_dims(tensor, dims, model.decoupled)
 
 
 def _made_up(model: Contract, shapes: Shapes, rows: int, *, zero: bool) -> Tensors:
@@ -151,7 +148,9 @@ def _made_up(model: Contract, shapes: Shapes, rows: int, *, zero: bool) -> Tenso
             nothing = b"0" if tensor.datatype == "BYTES" else 0
             request[tensor.name] = np.full(shape, nothing, dtype)
         else:
-            request[tensor.name] = sample_input(random, tensor, shape, words=words)[0]
+            request[tensor.name], _ = sample_input(
+                random, tensor, shape, words=words, streams=model.decoupled
+            )
     return request
 
 

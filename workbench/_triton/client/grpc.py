@@ -161,6 +161,8 @@ class GrpcTransport:
     def _failure(
         self, connection: tuple[grpc.Channel, Any], code: str, details: str
     ) -> WorkbenchError:
+        if self._closed:
+            return failures.closed(self._address)
         if code == "UNAVAILABLE" and not self._server_answers(connection[1]):
             # This channel would go on failing until its back-off ends, even with the server back.
             with self._lock:
