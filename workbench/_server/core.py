@@ -355,7 +355,7 @@ class ServerCore:
         return _described(plan, Contract(plan.source.config))
 
     def open_instances(self, name: str, version: int, text: str, count: int) -> int:
-        return self._keep(PrivateInstances(self._plan(name, version, text), count))
+        return self._keep(PrivateInstances(self._runtime, self._plan(name, version, text), count))
 
     def run_once(self, instances: int, inputs: Tensors) -> Tensors:
         outputs: Tensors = self._open[instances].run(inputs)

@@ -1,8 +1,12 @@
 """Copies of a served model that can be timed or tried without disturbing it."""
 
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -19,6 +23,7 @@ from workbench._server.frontends.operations import LogSettings
 from workbench._server.results import BatchTimes
 from workbench._server.runtime.ensemble import EnsembleVersion, FollowedRequest, fit_batch_axis
 from workbench._server.runtime.loader import Loader
+from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest, InferResponse
@@ -28,14 +33,57 @@ from workbench._triton.tensors import Tensors
 _LONGEST_STREAM_SECONDS = 60
 
 
+class _PrivateRuntime:
+    """A second runtime, to which private Python models make their calls.
+
+    A model that is called is copied from the main server the first time.
+    """
+
+    def __init__(self, main: Runtime) -> None:
+        self._main, self._copying = main, defaultdict[str, threading.Lock](threading.Lock)
+        self.load, self.unload = main.load, main.unload
+        self.runtime = Runtime([], RuntimeOptions(drain_seconds=5))
+        # With the main server's backends, because only they hold the functions that were added.
+        self._loader = Loader(main.backends, main.options, self.route)
+        self._python = copy(main.backends.python)
+        self._python.host = self
+        self.runtime.start()
+
+    def own(self, plan: Plan) -> Plan:
+        is_python = plan.backend is self._main.backends.python
+        return replace(plan, backend=self._python) if is_python else plan
+
+    def serve(self, plans: Sequence[Plan]) -> None:
+        entry = self.runtime.entry(plans[0].source.config.name)
+        self._loader.swap(entry, list(map(self.own, plans)))
+        self._loader.wait_until_drained()
+
+    def route(self, name: str, version: int | None) -> ServedVersion:
+        if not self.runtime.entry(name).served:
+            self._main.route(name, version)
+            with self._copying[name]:
+                if not self.runtime.entry(name).served:
+                    self.serve([each.plan for each in self._main.entry(name).served.values()])
+        return self.runtime.route(name, version)
+
+    def submit(self, request: InferRequest) -> None:
+        self.route(request.model, request.version)
+        self.runtime.submit(request)
+
+
 class PrivateInstances:
     """Instances with no scheduler or network around them."""
 
-    def __init__(self, plan: Plan, count: int) -> None:
+    def __init__(self, main: Runtime, plan: Plan, count: int) -> None:
         self._source, self._contract = plan.source, Contract(plan.source.config)
-        _, self._built = build_or_fall_back(
-            plan, lambda each: build_instances(each, each.placements[:count])
-        )
+        with ExitStack() as stack:
+            self._called = called = _PrivateRuntime(main)
+            stack.callback(called.runtime.stop)
+            _, self._built = build_or_fall_back(
+                called.own(plan), lambda each: build_instances(each, each.placements[:count])
+            )
+            stack.callback(close_instances, self._built)
+            self.close = stack.pop_all().close
 
     def run(self, inputs: Tensors) -> Tensors:
         (response,), _, _ = execute(self._built[0].instance, [self._request(inputs)])
@@ -54,10 +102,9 @@ class PrivateInstances:
             for batch, times in zip(batches, samples, strict=True):
                 times.append(self._time(instance, list(map(self._request, batch))))
         elapsed = time.perf_counter() - began
-        return BatchTimes(samples, elapsed, own_seconds() - cpu)
-
-    def close(self) -> None:
-        close_instances(self._built)
+        return BatchTimes(
+            samples, elapsed, own_seconds() - cpu, bool(self._called.runtime.serving())
+        )
 
     def _time(self, instance: int, requests: list[InferRequest]) -> tuple[int, int]:
         began = time.perf_counter_ns()
@@ -78,20 +125,17 @@ class PrivateServer:
 
     def __init__(self, main: Runtime) -> None:
         with ExitStack() as stack:
-            self.runtime = runtime = Runtime([], RuntimeOptions(drain_seconds=5))
-            runtime.start()
+            self._private = _PrivateRuntime(main)
+            self.runtime = runtime = self._private.runtime
             stack.callback(runtime.stop)
             network = NetworkOptions(Listen(0), None, None, max_input_bytes=1 << 30)
             listeners = Listeners(runtime, network, LogSettings())
             stack.callback(listeners.stop)
             self.url = listeners.urls["HTTP"]
             self.close = stack.pop_all().close
-        # With the main server's backends, because only they hold the functions that were added.
-        self._loader = Loader(main.backends, main.options, runtime.route)
 
     def serve(self, plan: Plan) -> None:
-        self._loader.swap(self.runtime.entry(plan.source.config.name), [plan])
-        self._loader.wait_until_drained()
+        self._private.serve([plan])
 
     def response_times(
         self, model: str, inputs: Sequence[Tensors], most: int | None
@@ -139,7 +183,7 @@ class PrivateServer:
         self.runtime.submit(request)
         if error := inbox.get().error:
             raise _failed(ensemble, "a request", error)
-        found = {}
+        found: dict[str, Tensors] = {}
         names = step_names(request.steps)
         for name, step, visit in zip(names, request.steps, request.visited(), strict=True):
             if visit is None:

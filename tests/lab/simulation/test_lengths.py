@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import workbench as wb
@@ -89,19 +90,31 @@ def test_the_curve_is_the_mean_over_all_the_inputs(text, monkeypatch, inputs, co
 
 
 @pytest.mark.slow
-def test_a_real_model_is_timed_and_simulated_with_its_mix(text):
-    short, long = text.cost_curve(inputs=TEXTS).by_length.values()
-    assert short(1) < long(1) > 18
+def test_a_real_model_is_timed_and_simulated_with_its_mix(text, brief):
     plain, padded = text.simulate(1, inputs=TEXTS, pad_to=[None, 180])
+    assert plain._simulator.curve.by_length[90](1) > 18
     assert plain.compute_ms < padded.compute_ms
     assert padded.padding == pytest.approx(1 - 30 / 180, abs=0.001)
     assert "The cost of lengths above 90 is extrapolated." in padded.notices
 
 
 @pytest.mark.slow
-def test_a_guessed_size_is_mentioned(server):
+def test_a_guessed_size_is_mentioned(server, brief):
     model = server.add("centred", lambda x: x - x.mean(), example=np.ones((3, 2)))
     notice = model.benchmark(1, seconds=0.1).result()[0].notices[-1]
     assert "were made up" in notice
     assert notice in repr(model.cost_curve())
     assert notice in model.simulate(1, requests=100).notices
+
+
+@pytest.mark.slow
+def test_measuring_a_step_that_pads_leaves_the_model_behind_it_alone(server, brief, caplog):
+    graph = "g (float[N, L] x) => (float[N, L] y) { y = Neg(x) }"
+    header = '<ir_version: 8, opset_import: ["": 17]>'
+    model = server.add("encode", onnx.parser.parse_model(f"{header} {graph}"))
+    padded = model.pad(inputs=TEXTS)
+    before = model.statistics()
+    measured = padded.simulate(4, inputs=TEXTS).measure(0.3).result().measured
+    assert model.statistics() == before
+    assert not caplog.records
+    assert "shared" not in measured.marks

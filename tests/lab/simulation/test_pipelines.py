@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import onnx.parser
 import pytest
 
 import workbench as wb
@@ -136,7 +135,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_nested_ensemble_is_predicted_measured_and_tuned(repository, monkeypatch):
+def test_a_nested_ensemble_is_predicted_measured_and_tuned(repository, monkeypatch, brief):
     monkeypatch.setattr(tuning, "_MEASURE_SECONDS", (0.1, 0.1))
     monkeypatch.setattr(tuning, "_FINALISTS", 1)
     monkeypatch.setattr(tuning, "_PIPELINE_REQUESTS", 100)
@@ -171,19 +170,15 @@ def test_a_nested_ensemble_is_predicted_measured_and_tuned(repository, monkeypat
 
 
 @pytest.mark.slow
-def test_a_step_is_timed_with_what_the_steps_before_give_it(server):
-    def repeat(count):
-        return {"ids": np.ones((len(count), count.max()), np.float32)}
+def test_a_step_is_timed_with_what_the_steps_before_give_it(server, brief):
+    def twice(ids):
+        return np.hstack([ids, ids])
 
-    model = server.add("repeat", repeat, example=np.int64([[3]]))
-    model.apply(model.config_text.replace("[ 3 ]", "[ -1 ]"))
-    graph = "g (float[N, L] ids) => (float[N, L] y) { y = Neg(ids) }"
-    server.add(
-        "encode", onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {graph}')
-    )
-    pipeline = server.add_pipeline("text", ["repeat", "encode"])
-    curves = pipeline.cost_curve(inputs=[{"count": np.int64([[n]])} for n in (5, 40)])
-    assert list(curves["encode"].by_length) == [5, 40]
+    texts = [{"ids": np.ones((1, length), np.float32)} for length in (5, 40)]
+    pipeline = server.add_pipeline("text", [twice, np.negative], example=texts)
+    curves = pipeline.cost_curve(inputs=texts)
+    assert [list(curve.by_length) for curve in curves.values()] == [[5, 40], [10, 80]]
+    assert "text_negative" in repr(curves)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
+from tests.lab.simulation.models import streamer
 from workbench import WorkbenchError
 from workbench._notebook.panels.cost import parse_cost
 
@@ -153,6 +154,19 @@ chain = other.add_pipeline("chain", [encode, np.negative], example=texts)
     screenshot("simulator-pipeline", panel)
     click(panel, "Apply")
     expect(panel).to_contain_text("chain_negative: instances 2")
+
+
+@pytest.mark.slow
+def test_a_streaming_model_is_predicted_both_ways(lab, doubler, tmp_path, screenshot):
+    streamer(tmp_path / "talk", batch_ms=3, request_ms=0, continuous=True, places=4)
+    panel = lab.run("other.load('talk').simulator(inputs=[[2.0], [2.0], [2.0], [20.0]])")
+    rate = figure(panel, "Simulated", "responses_per_second")
+    expect(rate).to_contain_text(re.compile(r"\d"))
+    continuous = number(rate)
+    screenshot("simulator-stream", panel)
+    panel.get_by_label("Static batching").check()
+    expect(panel).to_contain_text("does not pad or batch like this")
+    assert number(rate) < continuous
 
 
 def test_the_stepper_plays_the_same_streams_both_ways(lab, mnist, screenshot):

@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -56,7 +56,7 @@ _WAITING_US = 4000
 _USUAL_OVERHEAD_NS = 100_000  # for one request; it only sets how hard a probe pushes
 _STALL_NS = 300_000  # anything that takes this much longer than usual was held up
 _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the batches
-SomeCosts = TypeVar("SomeCosts", ModelCosts, PipelineCosts)
+SomeCosts = TypeVar("SomeCosts", bound=Costs)
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,16 @@ def _scaled(costs: SomeCosts, overheads: Overheads, point: Array) -> tuple[SomeC
         name: math.exp(spread * x)
         for (name, spread), x in zip(_UNCERTAINTY.items(), point, strict=True)
     }
-    if isinstance(costs, PipelineCosts):
-        models = {name: _scaled_costs(each, by) for name, each in costs.models.items()}
-        return replace(costs, models=models), _scaled_overheads(overheads, by)
-    return _scaled_costs(costs, by), _scaled_overheads(overheads, by)
+    return cast(SomeCosts, _scaled_costs(costs, by)), _scaled_overheads(overheads, by)
 
 
-def _scaled_costs(costs: ModelCosts, by: Mapping[str, float]) -> ModelCosts:
+def _scaled_costs(costs: Costs, by: Mapping[str, float]) -> Costs:
+    if isinstance(costs, ModelCosts):
+        return _scaled_model(costs, by)
+    return replace(costs, models={n: _scaled_model(each, by) for n, each in costs.models.items()})
+
+
+def _scaled_model(costs: ModelCosts, by: Mapping[str, float]) -> ModelCosts:
     alone = costs.timing(1)
     timings = {
         count: timing.times(by["compute"] * (1 if timing is alone else by["fewer threads"]))

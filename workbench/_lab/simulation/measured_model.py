@@ -159,6 +159,9 @@ class PrivateServer:
 
     def __init__(self, model: MeasuredModel, handle: int, endpoint: Endpoint) -> None:
         self._model, self._handle, self._endpoint = model, handle, endpoint
+        self._may_lack_callees = any(
+            each.config.backend == "python" for each in (model, *model.members.values())
+        )
 
     def serve(self, variant: ConfigVariant) -> None:
         # A nested ensemble is listed before its members, and needs them only to answer.
@@ -166,6 +169,9 @@ class PrivateServer:
             own = variant if model is self._model else variant.steps.get(model.name)
             text = (own or model.base_config).text
             model.core.serve_privately(self._handle, model.name, model.version, text)
+        if self._may_lack_callees:  # the first call to a model loads its copy
+            self._may_lack_callees = False
+            self.response_times(self._model.requests[:1], 1)
 
     def response_times(self, requests: Sequence[Tensors], most: int | None) -> list[list[int]]:
         return self._model.core.response_times(self._handle, self._model.name, requests, most)

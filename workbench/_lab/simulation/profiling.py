@@ -237,6 +237,8 @@ class Profiler:
                 if size <= self._allowed:
                     raise
                 break
+            if runs[size].called_others:  # whose own max_batch_size would have to rise too
+                sizes = [each for each in sizes if each <= self._allowed]
             seconds = {each: run.seconds for each, run in runs.items()}
             if seconds[size] > _SLOW_SECONDS * len(self._rows):
                 sizes = [each for each in sizes if each >= 4 * size or each == sizes[-1]]

@@ -280,7 +280,9 @@ def cases_of(
             "steps holds a dict of settings for each model to change, such as "
             "{'encoder': {'instance_count': 2}}"
         )
-    groups = {None: {"concurrency": concurrency, "rate": rate, **settings}, **(steps or {})}
+    own = {"concurrency": concurrency, "rate": rate, **settings}
+    groups: dict[str | None, Mapping[str, Any]] = {None: own}
+    groups.update((steps or {}).items())
     given = {
         (step, name): _listed(name, value)
         for step, group in groups.items()

@@ -92,8 +92,9 @@ class Prediction(ShownAsTable):
         self.queue_ms, self.compute_ms = outcome.server_ms()
         self._outcome = outcome
         self.responses: int | None = outcome.responses() if variant.streams else None
-        times = outcome.stream_ms() if variant.streams else (None, None)
-        self.first_response_ms, self.between_responses_ms = times
+        first, between = outcome.stream_ms() if variant.streams else (None, None)
+        self.first_response_ms: dict[str, float] | None = first
+        self.between_responses_ms: dict[str, float] | None = between
         self._has_given_lengths = bool(workload.output_lengths)
         self.steps: Steps = self.recording.steps if variant.steps else Steps()
         if self.steps:

@@ -36,7 +36,7 @@ class StreamProfile:
     allowed: int
 
     def covers(self, model: MeasuredModel) -> bool:
-        return model.config.max_batch_size <= self.allowed
+        return bool(model.config.max_batch_size <= self.allowed)
 
     def curve_for(self, model: MeasuredModel) -> CostCurve:
         return self.curve
@@ -79,7 +79,10 @@ class StreamProfiler:
     def _count_responses(self) -> dict[int, int]:
         """By the input's position, for as many inputs as there is time for."""
         count, deadline = len(self._model.requests), monotonic() + _COUNTING_SECONDS
-        left, lengths = random.Random(0).sample(range(count), min(count, _MOST_INPUTS)), {}
+        left, lengths = (
+            random.Random(0).sample(range(count), min(count, _MOST_INPUTS)),
+            dict[int, int](),
+        )
         while left and monotonic() < deadline:
             wave, left = left[: self._places], left[self._places :]
             lengths |= dict(zip(wave, map(len, self._send(wave)), strict=True))

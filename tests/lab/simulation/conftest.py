@@ -1,0 +1,14 @@
+import pytest
+
+from workbench._lab.simulation import calibration, profiling
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """Shortens the measuring, for a test that does not look at how accurate it is."""
+    probes = calibration._probes
+    monkeypatch.setattr(calibration, "_probes", lambda *given: {"lone": probes(*given)["lone"]})
+    monkeypatch.setattr(calibration, "_FIT_ROUNDS", 0)
+    monkeypatch.setattr(calibration, "_PIPELINE_TIMING", calibration._TIMING)
+    for name in ("_SWEEP_SECONDS", "_FIRST_PASS_SECONDS", "_PAIR_SECONDS"):
+        monkeypatch.setattr(profiling, name, getattr(profiling, name) / 10)
