@@ -276,6 +276,8 @@ class Comparison:
         return figures
 
     def _answers_to(self, row: int) -> list[str]:
+        if self.predictions is None and self.cosine is not None:
+            return [f"cosine similarity {self.cosine[row]:.6f}"]
         if self.predictions is None:
             values = max(self.outputs.values(), key=lambda pair: pair.errors[row]).values
             said = [summary(each[row, ...], listed=4) for each in values]
