@@ -185,3 +185,9 @@ def test_the_streams_of_a_file_are_the_sequences(server, tmp_path):
 def test_a_sequence_length_is_refused_for_other_models(server):
     with pytest.raises(wb.WorkbenchError, match="takes no sequences"):
         server["tokens"].start_load(sequence_length=3)
+
+
+def test_requests_that_come_together_get_sequences_of_their_own(server):
+    run = server["steps"].start_load(arrivals=[0, 0, 0.05, 0.05, 0.1], sequence_length=4).result()
+    assert (run.requests, run.errors) == (5, 0)
+    assert len(sequences_seen(server)) >= 2
