@@ -59,10 +59,10 @@ def running(command, ports, log):
 
 
 @contextlib.contextmanager
-def both(peers, repository, *flags):
-    """Triton and the workbench, in that order."""
+def both(peers, repository, *flags, ours=()):
+    """Triton and the workbench, in that order. Only the workbench gets the flags in `ours`."""
     flags = [f"--model-repository={repository}", "--exit-timeout-secs=2", *flags]
-    ours = [sys.executable, "-m", "workbench", "serve", "--allow-client-shm=true"]
+    ours = [sys.executable, "-m", "workbench", "serve", "--allow-client-shm=true", *ours]
     ports, logs = free_ports(6), repository.parent
     with (
         running([peers / "bin/tritonserver", *flags], ports[:3], logs / "triton.log") as triton,

@@ -4,6 +4,7 @@ The server is imported only once a command needs it, so that `workbench --help` 
 """
 
 import argparse
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,6 @@ _WITHOUT_EFFECT = """
 # Ignoring one of these would leave a server open, or serve something other than what was meant.
 _UNSUPPORTED = {
     "http-restricted-api grpc-restricted-protocol": "close the whole server with --token-file",
-    "http-header-forward-pattern grpc-header-forward-pattern": "send request parameters instead",
     "model-config-name": "copy that config to config.pbtxt",
     "model-namespacing": "give each model a name of its own",
 }
@@ -141,6 +141,13 @@ def _add_network_flags(group: Any) -> None:
         add(f"--{service}-address", metavar="ADDRESS", help="default 127.0.0.1")
     for device in ("cpu", "gpu"):
         add_switch(group, f"--allow-{device}-metrics", True, f"report the {device.upper()}'s use")
+    for service in ("http", "grpc"):
+        add(
+            f"--{service}-header-forward-pattern",
+            type=_header_pattern,
+            metavar="REGEX",
+            help="headers whose names match become request parameters",
+        )
     add_switch(group, "--allow-client-shm", False, "let clients register system shared memory")
     add_switch(
         group, "--allow-model-upload", False, "let load calls bring or name files, and so code"
@@ -323,6 +330,8 @@ def network_options(args: argparse.Namespace) -> "NetworkOptions":
         cpu_metrics=args.allow_cpu_metrics,
         gpu_metrics=args.allow_gpu_metrics,
         allow_client_shm=args.allow_client_shm,
+        http_header_pattern=args.http_header_forward_pattern,
+        grpc_header_pattern=args.grpc_header_forward_pattern,
         allow_model_upload=args.allow_model_upload,
         allow_other_accounts=args.allow_other_accounts,
         open_inference=True,  # as in Triton
@@ -357,3 +366,10 @@ def _cache_bytes(setting: str | None) -> int:
             f"cannot use --cache-config {setting}; the only cache is local,size=BYTES"
         )
     return int(size)
+
+
+def _header_pattern(text: str) -> re.Pattern[str] | None:
+    try:
+        return re.compile(text, re.IGNORECASE) if text else None
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None

@@ -76,6 +76,9 @@ class _Route:
     def why_unavailable(self) -> str:
         return ""  # or looking it up would have raised
 
+    def says_ready(self) -> bool:
+        return True
+
 
 class _CoreHost(NoHost):
     """Lets the copy under the debugger call the server's other models."""

@@ -9,6 +9,11 @@ from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.tensors import Tensors
 
 Parameters: TypeAlias = dict[str, str | int | float | bool]
+# The server reads these itself, and Triton does not show them to the model either.
+RESERVED_PARAMETERS = frozenset(
+    {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"}
+    | {"triton_enable_empty_final_response"}
+)
 
 
 @dataclass(slots=True)

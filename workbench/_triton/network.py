@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import os
+import re
 import socket
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -47,6 +48,9 @@ class NetworkOptions(Limits):
     open_inference: bool = False  # everything but loads, unloads and settings
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
+    # Headers whose names match become request parameters.
+    http_header_pattern: re.Pattern[str] | None = None
+    grpc_header_pattern: re.Pattern[str] | None = None
     token: str | None = field(default=None, repr=False)
     stall_seconds: float = 60  # for a client that stops sending or reading; 0 waits for ever
 

@@ -19,7 +19,7 @@ class TritonPythonModel:
                 breakpoint()
             x[0] = helper.share(count)
             y = x.astype(np.float32) if count == 5 else x
-            responses.append(pb.InferenceResponse([pb.Tensor("Y", y)]))
+            responses.append(pb.InferenceResponse([pb.Tensor("Z" if count == 5 else "Y", y)]))
         return responses
 """
 HELPER = "def share(people):\n    total = 84\n    return total // people\n"

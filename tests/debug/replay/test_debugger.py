@@ -166,7 +166,7 @@ def test_a_wrong_answer_stops_where_execute_returned(server, debug):
     model = serve(server, "mistyped", SHARES, helper=HELPER)
     fail(model, ints(5))
     shown = debug(model, "p y", "q")
-    assert "returned output 'Y' as FP32" in shown
+    assert "returned an output named 'Z'" in shown
     assert "array([16.], dtype=float32)" in shown
 
 

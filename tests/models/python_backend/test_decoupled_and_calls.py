@@ -46,9 +46,6 @@ class TritonPythonModel:
     def fail(self, sender, x):
         sender.send(y(0))
         raise ValueError("halfway")
-    def wrong(self, sender, x):
-        sender.send(y(0, np.float32))
-        sender.send(y(1), FINAL)
     def give(self, sender, x):
         return [y(0)]
     def finalize(self):
@@ -88,7 +85,7 @@ def test_a_forgotten_flag_does_not_leave_the_client_waiting(server, stream):
 
 @pytest.mark.parametrize(
     ("how", "before", "words"),
-    [("fail", [0], "ValueError: halfway"), ("wrong", [], "as FP32"), ("give", [], "return None")],
+    [("fail", [0], "ValueError: halfway"), ("give", [], "return None")],
 )
 def test_a_mistake_ends_the_stream_once(stream, how, before, words):
     call = stream(how)
@@ -133,6 +130,7 @@ def test_async_decoupled_batches_overlap(server):
     first, failing, second = [Call(server, "rendezvous", x) for x in (1, 0, 2)]
     assert (told(first), told(second)) == ([6], [3])
     assert "ZeroDivisionError" in str(failing.next().error)
+    assert any("ZeroDivisionError" in line for line in log_of(server, "rendezvous"))
 
 
 DOUBLER = """
@@ -142,7 +140,7 @@ class TritonPythonModel:
         return [pb.InferenceResponse([pb.Tensor.from_dlpack("Y", np.from_dlpack(x) * 2)])]
 """
 CALLER = """
-import asyncio, inspect, json
+import asyncio, inspect, json, multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 def to(model, x, dtype=np.int32, **more):
     more["inputs"] = [pb.Tensor("X", np.array([x], dtype))]
@@ -156,11 +154,24 @@ async def gathered():
     return map(read, await asyncio.gather(*[to("doubler", x).async_exec() for x in (1, 2, 3)]))
 async def streamed():
     return map(read, await to("streamer", 2).async_exec(decoupled=True))
+def forked(x):
+    return read(to("doubler", x).exec())
+def pooled():
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        return pool.map(forked, range(6))
+async def answer_later(sender):
+    await asyncio.sleep(0.05)
+    sender.send(pb.InferenceResponse([pb.Tensor("Y", np.int32([0]))], parameters={"": "7"}), 1)
+def twice(responses):
+    return [list(map(read, responses)) for _ in range(2)]
 def threaded():
     return ThreadPoolExecutor(8).map(lambda x: read(to("doubler", x).exec()), range(50))
 
 class TritonPythonModel:
     async def execute(self, requests):
+        if requests[0].request_id() == "later":
+            self.task = asyncio.create_task(answer_later(requests[0].get_response_sender()))
+            return None
         result = eval(requests[0].request_id())
         result = await result if inspect.iscoroutine(result) else result
         text = json.dumps(result, default=list)
@@ -189,6 +200,10 @@ def run(server, stream):
         ("map(read, to('streamer', 3).exec(decoupled=True))", [0, 1, 2, None]),
         ("map(read, to('doubler', 3).exec(decoupled=True))", [6]),
         ("streamed()", [0, 1, None]),
+        ("twice(to('streamer', 1).exec(decoupled=True))", [[0, None], [0, None]]),
+        ("read(to(b'doubler', 4).exec())", 8),
+        ("pooled()", [0, 2, 4, 6, 8, 10]),
+        ("later", 7),
     ],
 )
 def test_calls_to_other_models(run, code, expected):
@@ -196,16 +211,18 @@ def test_calls_to_other_models(run, code, expected):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "start"),
+    ("arguments", "code", "words"),
     [
-        ("'absent', 1", "NOT_FOUND: Request for unknown model: 'absent'"),
-        ("'doubler', 1, model_version=2", "NOT_FOUND"),
-        ("'doubler', 1, np.int64", "INVALID_ARG: inference input 'X' data-type"),
-        ("'streamer', 1", "INVALID_ARG: model 'streamer' is decoupled"),
+        ("'absent', 1", "NOT_FOUND", "Model 'absent' is not ready"),
+        ("'doubler', 1, model_version=2", "NOT_FOUND", "version"),
+        ("'doubler', 1, np.int64", "INVALID_ARG", "inference input 'X' data-type"),
+        ("'streamer', 1", "INVALID_ARG", "use exec(decoupled=True)"),
     ],
 )
-def test_a_failed_call_is_a_response_with_an_error(run, arguments, start):
-    assert run(f"read(to({arguments}).exec())").startswith(start)
+def test_a_failed_call_is_a_response_with_an_error(run, arguments, code, words):
+    said = run(f"read(to({arguments}).exec())")
+    assert said.startswith(code)
+    assert words in said
 
 
 def test_a_model_loads_and_unloads_another(server, run):

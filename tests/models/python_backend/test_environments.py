@@ -32,9 +32,9 @@ class TritonPythonModel:
             "found": [name for name in names if importlib.util.find_spec(name)],
             "activated": os.environ.get("ACTIVATED"),
         }
-        x = pb.get_input_tensor_by_name(requests[0], "X").as_numpy()
+        x = pb.get_input_tensor_by_name(requests[0], "X")
         told = pb.Tensor("FACTS", np.array([json.dumps(facts)], object))
-        return [pb.InferenceResponse([pb.Tensor("Y", x[::-1]), told])]
+        return [pb.InferenceResponse([pb.Tensor.from_dlpack("Y", x), told])]
 """
 DOUBLER = """
 class TritonPythonModel:
@@ -66,7 +66,7 @@ def pack(folder, archive, mark):
 def facts_of(server, name):
     x = np.array([1.5, -2], ml_dtypes.bfloat16)
     outputs = ask(server, name, {"X": x}).outputs
-    assert outputs["Y"].tolist() == [-2, 1.5]
+    assert outputs["Y"].tolist() == [1.5, -2]
     return json.loads(outputs["FACTS"].item())
 
 

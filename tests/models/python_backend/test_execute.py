@@ -35,6 +35,9 @@ class TritonPythonModel:
         )
         tensors = [pb.Tensor("SEEN", np.array([json.dumps(seen)], object))]
         for tensor in request.inputs():
+            if tensor.name() == "BF16":
+                tensors.append(pb.Tensor.from_dlpack("OUT_BF16", tensor.to_dlpack()))
+                continue
             array = tensor.as_numpy()
             array[:] = array[::-1].copy()
             tensors.append(pb.Tensor("OUT_" + tensor.name(), array.T))
@@ -60,6 +63,7 @@ def test_every_datatype_crosses_both_ways_and_arrives_writable(server, echo, sha
     for array in inputs.values():
         array.flags.writeable = False
     outputs = ask(server, "echo", dict(inputs)).outputs
+    np.testing.assert_array_equal(outputs["OUT_BF16"], inputs.pop("BF16"), strict=True)
     for name, array in inputs.items():
         np.testing.assert_array_equal(outputs[f"OUT_{name}"], array[::-1].T, strict=True)
 
@@ -126,15 +130,14 @@ def faulty(server):
         ("[]", "returned 0 responses for 1 requests", "def execute"),
         ("y([[1]])", "type InferenceResponse; return a list", "def execute"),
         ("[np.zeros(2)]", "type ndarray", "def execute"),
-        ("[y([[1]], np.int64)]", "'Y' as INT64, but its config says INT32", "# built"),
-        ("[y([1])]", "shape [1], but its config calls for [1,1]", "# built"),
-        ("[y([[1], [2]])]", "shape [2,1], but its config calls for [1,1]", "# built"),
+        ("pb.Logger.log_info(np.zeros(2))", "must be text, not ndarray", "# run"),
+        ("pb.Tensor(name='Y', array=np.zeros(2))", "by position", "# run"),
+        ("pb.InferenceRequest(model_name='m', inputs=[])", "requested_output_names=[]", "# run"),
         ("[y([[1]], name='Z')]", "named 'Z', but its config lists 'Y'", "# built"),
-        ("[y([[1]], complex)]", "complex128, which Triton has no type for", "# built"),
+        ("[y([[1]], complex)]", "complex128, which Triton does not take", "# built"),
         ("[y([['a']], str)]", "make it with dtype=object", "# built"),
-        ("[pb.Tensor('Y', [1])]", "needs a NumPy array, not list", "# run"),
+        ("[pb.Tensor('Y', [1])]", "must be a NumPy array, not list", "# run"),
         ("[pb.InferenceResponse(error='no')]", "must be a pb_utils.TritonError", "# run"),
-        ("[pb.InferenceResponse([])]", "did not return its output 'Y'", None),
         ("requests[0].get_response_sender() and None", "without ending it", None),
     ],
 )

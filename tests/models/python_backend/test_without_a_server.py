@@ -12,7 +12,7 @@ def test_a_request_made_by_hand():
     request = pb.InferenceRequest(inputs=[x], requested_output_names=["Y"], parameters={"k": 1})
     assert pb.get_input_tensor_by_name(request, "X") is x
     assert pb.get_input_tensor_by_name(request, "absent") is None
-    assert (x.shape(), x.triton_dtype(), request.is_cancelled()) == ([2, 3], 11, False)
+    assert (x.shape(), request.is_cancelled()) == ([2, 3], False)
     assert json.loads(request.parameters()) == {"k": 1}
     with pytest.raises(pb.TritonModelException, match="server is running"):
         request.exec()

@@ -63,6 +63,8 @@ class ServedVersion(Protocol):
 
     def why_unavailable(self) -> str: ...
 
+    def says_ready(self) -> bool: ...
+
 
 class Host(Protocol):
     """The server, as a model that calls other models sees it."""
@@ -129,6 +131,10 @@ class Instance(ABC):
     def why_unavailable(self) -> str:
         """Why it would refuse a batch at the moment, if it would."""
         return ""
+
+    def says_ready(self) -> bool:
+        """The model's own verdict, if it gives one. This can take seconds."""
+        return True
 
     def close(self) -> None:  # noqa: B027 - most instances hold only memory
         """Free what the instance holds."""

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from workbench._base.errors import LoadError
 from workbench._base.frameworks import MissingExtraError
-from workbench._models.backends.base import Backend, ModelSource, NoHost
+from workbench._models.backends.base import Backend, Instance, ModelSource, NoHost
 from workbench._models.backends.python.backend import PythonBackend
 from workbench._models.doctor.advice import has_plain_batcher
 from workbench._models.loading.fallbacks import build_or_fall_back
@@ -19,7 +19,7 @@ from workbench._triton.config import ConfigError, Finding, ModelConfig
 from workbench._triton.config.batching import unbatching
 from workbench._triton.config.findings import Fix, warning
 
-_SECONDS = 60
+_SECONDS, _CALL_SECONDS = 60, 10
 
 
 class Depth(IntEnum):
@@ -61,15 +61,32 @@ def try_loading(
     if plan is None:
         return []
     failure = ""
+    # Those that the served instances have met, and those that the trials below meet.
+    mismatches = backend.mismatches(plan.source) if isinstance(backend, PythonBackend) else None
     # A GPU that holds the served model may have no room for a copy.
     if depth is not Depth.SERVED or (backend.graph and plan.placements[0].gpu is None):
         plan, built = build_or_fall_back(plan, lambda p: build_instances(p, p.placements[:1]))
         try:
             failure = blank_call(plan.source, built[0].instance) if backend.graph else ""
+            if mismatches:
+                _call_briefly(plan.source, built[0].instance)
         finally:
             close_instances(built)
     found = [warning(failure)] if failure else _row_findings(source.config, plan, backend)
-    return [*map(warning, plan.engine_failures), *found]
+    findings = [*map(warning, plan.engine_failures), *found]
+    return findings + [
+        warning(each, "output") for each in (mismatches.notices if mismatches else ())
+    ]
+
+
+def _call_briefly(source: ModelSource, instance: Instance) -> None:
+    """A model.py may refuse zeros, or never answer them, and neither is a fault."""
+    limit = threading.Timer(_CALL_SECONDS, instance.abort)
+    limit.start()
+    try:
+        blank_call(source, instance)
+    finally:
+        limit.cancel()
 
 
 def _row_findings(written: ModelConfig, plan: Plan, backend: Backend) -> Iterator[Finding]:

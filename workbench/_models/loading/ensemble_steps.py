@@ -1,7 +1,7 @@
 """An ensemble's steps, and whether they fit the models that they name."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -86,10 +86,15 @@ def _map_findings(
                 continue
             spec = specs[name]
             owner, other = uses.setdefault(tensor, (step.model, spec))
-            if spec.datatype != other.datatype or not shapes_agree(spec, other):
+            # The steps see the ensemble's own tensors as its `reshape` leaves them.
+            is_reshaped = owner == own.model and other.shape != other.model_shape
+            seen = replace(other, shape=other.model_shape) if is_reshaped else other
+            if spec.datatype != seen.datatype or not shapes_agree(spec, seen):
                 yield error(
-                    f"tensor '{tensor}' is {other.datatype} {format_shape(other.shape)} for "
-                    f"'{owner}' but {spec.datatype} {format_shape(spec.shape)} for '{step.model}'",
+                    f"tensor '{tensor}' is {seen.datatype} {format_shape(seen.shape)} for "
+                    f"'{owner}' but {spec.datatype} {format_shape(spec.shape)} for '{step.model}'"
+                    + "; the ensemble's reshape must give the step's dims, or be left out"
+                    * is_reshaped,
                     _declaration(own, other, spec) or where,
                     *_type_fixes(own, other, spec),
                 )
@@ -111,6 +116,8 @@ def _type_fixes(own: Contract, tensor: TensorConfig, wanted: TensorConfig) -> It
     if tensor.datatype != wanted.datatype:
         name = config_type(wanted.datatype)
         yield setting(f"write {name}", path, name, certain=False)
+    elif tensor.shape != tensor.model_shape:
+        yield setting("remove the reshape", path.replace(".dims", ".reshape"), None, certain=False)
     elif dims := list(wanted.dims if own.batched else wanted.shape):
         yield setting(f"write {dims_text('dims', dims)}", path, dims, certain=False)
 

@@ -71,7 +71,7 @@ class Catalog:
 
 
 def _store(folder: ModelFolder, relative: str, content: bytes) -> None:
-    path = (folder.path / relative).resolve()
+    path = (folder.path / relative.lstrip("/")).resolve()
     if folder.path.resolve() not in path.parents:
         raise RequestError(f"the file '{relative}' would lie outside the model's folder")
     path.parent.mkdir(parents=True, exist_ok=True)

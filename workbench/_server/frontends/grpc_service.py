@@ -18,6 +18,7 @@ from workbench._base.accounts import NOT_OWNER, TRUSTED, Address, Caller, OwnerC
 from workbench._base.errors import ModelError, WorkbenchError, statuses
 from workbench._server.frontends.credentials import NO_TOKEN, has_token
 from workbench._server.frontends.grpc_server import Call
+from workbench._server.frontends.headers import forward_headers
 from workbench._server.frontends.operations import Json, Operations
 from workbench._server.runtime import cpu_affinity
 from workbench._triton.messages import InferRequest, InferResponse
@@ -213,8 +214,11 @@ class _Inference:
         request.received_ns = received_ns
         return request, refusal
 
-    def hold(self, request: InferRequest) -> None:
+    def hold(self, call: Call, request: InferRequest) -> None:
         """Keep the requests of one turn, to submit them together at its end, as HTTP does."""
+        options = self.operations.options
+        if pattern := options.grpc_header_pattern:
+            forward_headers(request, call.metadata, pattern, options.token)
         self._held.append(request)
 
     def submit_held(self) -> None:
@@ -241,7 +245,7 @@ class _Inference:
         request.respond = partial(call.post, self._reply, call, request)
         request.cancelled = not call.active
         call.on_cancel = partial(setattr, request, "cancelled", True)
-        self.hold(request)
+        self.hold(call, request)
 
     def _reply(self, call: Call, request: InferRequest, response: InferResponse) -> None:
         del request.respond  # it refers back to the request, which would then wait for the GC
@@ -278,6 +282,7 @@ class _Pending:
 class _Stream:
     """ModelStreamInfer. An error travels as a message, and the stream goes on.
 
+    With the header `triton_grpc_error: true`, the first error ends the stream with its status.
     Replies keep the order of their requests, except those of decoupled models.
     """
 
@@ -287,6 +292,8 @@ class _Stream:
         self._in_order: deque[_Pending] = deque()
         self._unsent: deque[bytes] = deque()
         self._sending = self._paused = self._all_read = False
+        self._ends_on_error = dict(call.metadata).get("triton_grpc_error") == "true"
+        self._status: tuple[str, str] | None = None  # that of the error which has ended it
         call.on_cancel = self._cancel
 
     def read(self) -> None:
@@ -295,7 +302,7 @@ class _Stream:
             self._call.receive(self._received)
 
     def _received(self, wire: bytes | None) -> None:
-        if wire is None:
+        if wire is None or self._status:
             self._all_read = True
             self._send_next()
         else:
@@ -309,7 +316,7 @@ class _Stream:
                 pending.decoupled = served.decoupled
         except WorkbenchError as error:
             refusal = error
-        request.streaming, request.cancelled = True, not self._call.active
+        request.streaming, request.cancelled = True, bool(self._status) or not self._call.active
         request.respond = partial(self._call.post, self._respond, pending)
         self._unanswered.add(pending)
         if not pending.decoupled:
@@ -319,7 +326,7 @@ class _Stream:
         if refusal:
             self._respond(pending, InferResponse(error=_known(refusal)))
         else:
-            self._inference.hold(request)
+            self._inference.hold(self._call, request)
         self.read()
 
     def _cancel(self) -> None:
@@ -351,6 +358,12 @@ class _Stream:
             if self._inference.operations.log_settings.values["log_verbose_level"]:
                 outcome = ("failed", str(error)) if error else ("OK", "")
                 _log_call("ModelStreamInfer", request.model, request.received_ns, *outcome)
+        if error and self._ends_on_error and not self._status:
+            self._status = _status(error)
+            for other in self._unanswered:
+                other.request.cancelled = True
+        if self._status:
+            return
         only_a_flag = pending.decoupled and response.final and not (response.outputs or error)
         if not only_a_flag or request.parameters.get("triton_enable_empty_final_response"):
             self._unsent.append(grpc_infer.for_stream(request.id, reply, error, response.final))
@@ -361,8 +374,9 @@ class _Stream:
         if self._unsent:
             self._sending = True
             self._call.send(self._unsent.popleft(), self._sent)
-        elif self._all_read and not self._unanswered:
-            self._call.finish(None)
+        elif self._status or (self._all_read and not self._unanswered):
+            self._sending = True  # for good
+            self._call.finish(None, *self._status or ())
 
     def _sent(self) -> None:
         self._sending = False

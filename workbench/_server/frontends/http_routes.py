@@ -16,6 +16,7 @@ from urllib.parse import unquote
 
 from workbench._base.accounts import Caller
 from workbench._base.errors import NotFoundError, RequestError, WorkbenchError, statuses
+from workbench._server.frontends.headers import forward_headers
 from workbench._server.frontends.http_connection import (
     JSON_TYPE,
     AccessCheck,
@@ -78,7 +79,7 @@ class HttpRoutes:
             ("GET", "/v2", quick(lambda _: ops.server_metadata())),
             ("GET", "/v2/models/stats", quick(lambda _: ops.statistics("", None))),
             ("GET", _MODEL, quick(lambda c: ops.model_metadata(c.name, c.version))),
-            ("GET", f"{_MODEL}/ready", quick(lambda c: ops.model_ready(c.name, c.version))),
+            ("GET", f"{_MODEL}/ready", slow(lambda c: ops.model_ready(c.name, c.version))),
             ("GET", f"{_MODEL}/config", quick(lambda c: ops.model_config(c.name, c.version))),
             ("GET", f"{_MODEL}/stats", quick(lambda c: ops.statistics(c.name, c.version))),
             (
@@ -213,6 +214,7 @@ class _Inference:
         self._runtime, self._bridge = operations.runtime, bridge
         self._shared, self._limits = operations.shared_memory, operations.options
         self._layouts = http_infer.LayoutCache(self._shared, self._limits)
+        self._forwarding = operations.options.http_header_pattern
         self._held: list[tuple[Exchange, InferRequest]] = []
         self._held_until_ns = 0
 
@@ -245,6 +247,8 @@ class _Inference:
         Submitted one by one, each would wake an instance's thread to compete for the GIL.
         """
         request.received_ns = exchange.received_ns
+        if self._forwarding:
+            forward_headers(request, exchange.headers.items(), self._forwarding, self._limits.token)
         exchange.inference, exchange.body = request, b""
         now = perf_counter_ns()
         if not self._held:

@@ -131,7 +131,8 @@ class Operations:
 
     def model_ready(self, name: str, version: int | None) -> bool:
         try:
-            return not self.runtime.route(name, version).why_not_ready()
+            served = self.runtime.route(name, version)
+            return not served.why_not_ready() and served.says_ready()
         except WorkbenchError:
             return False
 

@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter_ns
@@ -18,7 +19,7 @@ from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import raise_errors
 from workbench._triton.messages import InferRequest, InferResponse, Parameters, RequestTrace
-from workbench._triton.tensors import Array, Tensors
+from workbench._triton.tensors import Array, Tensors, datatype_of, shape_fits
 
 Route = Callable[[str, int | None], ServedVersion]
 
@@ -74,6 +75,9 @@ class EnsembleVersion(ServedVersion):
         except WorkbenchError:
             return self.why_unavailable()
         return self._misfit()
+
+    def says_ready(self) -> bool:
+        return all(self.route(step.model, step.version).says_ready() for step in self.steps)
 
     def _misfit(self) -> str:
         """A member's tensors may have changed since this loaded. Smaller batches still pass."""
@@ -152,6 +156,21 @@ class _TensorQueues:
         return None
 
 
+class _StepRequest(InferRequest):
+    """It is cancelled when the ensemble's request is."""
+
+    __slots__ = ("_cancelled", "whole")
+    whole: InferRequest
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled or self.whole.cancelled
+
+    @cancelled.setter
+    def cancelled(self, cancelled: bool) -> None:
+        self._cancelled = cancelled
+
+
 class _Run:
     """One request on its way through the steps."""
 
@@ -209,7 +228,15 @@ class _Run:
             try:
                 self._launch(step, inputs)
             except WorkbenchError as error:
-                self._receive(step, InferResponse(error=error))
+                self._receive(step, InferResponse(error=self._blame(step, inputs, error)))
+
+    def _blame(self, step: Step, inputs: Tensors, error: WorkbenchError) -> WorkbenchError:
+        """A tensor that an earlier step got wrong is no mistake of the client's."""
+        for name, array in inputs.items():
+            if isinstance(error, RequestError) and self._was_passed_on(step.inputs[name], array):
+                cause = f"the step that makes '{step.inputs[name]}' did not follow its config"
+                return ModelError(f"{cause}: {error}")
+        return error
 
     def _launch(self, step: Step, inputs: Tensors) -> None:
         if self._request.cancelled:
@@ -219,7 +246,7 @@ class _Run:
             expected = member.contract.inputs
             if not member.contract.max_batch_size:
                 _refuse_batches(inputs, expected)
-            request = InferRequest(
+            request = _StepRequest(
                 step.model,
                 step.version,
                 {name: fit_batch_axis(array, expected.get(name)) for name, array in inputs.items()},
@@ -231,7 +258,7 @@ class _Run:
                 step=self._ensemble.names[step],
                 on_run=self._note_call,
             )
-            request.respond = partial(self._receive, step)
+            request.respond, request.whole = partial(self._receive, step), self._request
             if member.submit(request):
                 return
 
@@ -247,10 +274,8 @@ class _Run:
             self._step_ended()
 
     def _answer_with(self, tensors: Tensors) -> None:
-        contract = self._ensemble.contract
-        fitted = {name: fit_batch_axis(a, contract.outputs[name]) for name, a in tensors.items()}
         try:
-            outputs = contract.check_outputs(fitted, rows=None, required=())
+            outputs = {name: self._output(name, array) for name, array in tensors.items()}
         except ModelError as error:
             self._error = self._error or error
             return
@@ -258,6 +283,29 @@ class _Run:
             self._request.respond(InferResponse(outputs, None, False, self._sequence_parameters()))
         else:
             self._answer = outputs
+
+    def _output(self, name: str, array: Array) -> Array:
+        contract = self._ensemble.contract
+        fitted = {name: fit_batch_axis(array, contract.outputs[name])}
+        try:
+            return contract.check_outputs(fitted, rows=None, required=())[name]
+        except ModelError:
+            if self._was_passed_on(name, array):
+                return array
+            raise
+
+    def _was_passed_on(self, name: str, array: Array) -> bool:
+        """Whether it differs from its own step's config too, which only a model.py's output may."""
+        made = (
+            self._ensemble.route(step.model, step.version).contract.outputs[own]
+            for step in self._ensemble.steps
+            for own, target in step.outputs.items()
+            if target == name
+        )
+        datatype = datatype_of(array.dtype)
+        with suppress(WorkbenchError):  # that step has been unloaded since
+            return any(datatype != t.datatype or not shape_fits(array.shape, t.shape) for t in made)
+        return False
 
     def _step_ended(self) -> None:
         with self._lock:

@@ -93,6 +93,10 @@ class ServedVersion(ABC):
         """As `why_unavailable`, with the checks that are too slow to make for each request."""
         return self.why_unavailable()
 
+    def says_ready(self) -> bool:
+        """Whether every instance's `is_ready` hook agrees. This can take seconds."""
+        return True
+
     def go_live(self) -> None:
         """Called just before the first request is routed to it."""
         self.statistics.restart()
@@ -263,6 +267,9 @@ class BackendVersion(ServedVersion):
         reasons = [each.why_unavailable() for each in instances]
         return reasons[0] if reasons and all(reasons) else self._watchdog.why_hung()
 
+    def says_ready(self) -> bool:
+        return all(worker.instance.says_ready() for worker in self._dispatcher.workers)
+
     def build_missing(self, plan: Plan) -> list[Built]:
         """The instances that `reconfigure` would need beyond those already running."""
         running = [worker.placement for worker in self._dispatcher.workers]
@@ -330,9 +337,7 @@ class BackendVersion(ServedVersion):
             return None
         if sequences:
             sequences.keep_state(worker.number, requests, responses)
-            for request, respond in unwatched:
-                if request.rescheduled:  # its next batch watches it from here on
-                    request.respond = respond
+            _stop_watching_rescheduled(unwatched)
         record = BatchRecord(
             self.version,
             worker.placement.name,
@@ -419,6 +424,15 @@ class BackendVersion(ServedVersion):
             else:
                 wanted.append(request)
         return wanted
+
+
+def _stop_watching_rescheduled(
+    unwatched: Sequence[tuple[InferRequest, Callable[[InferResponse], None]]],
+) -> None:
+    """The capture of its next batch watches such a request from here on."""
+    for request, respond in unwatched:
+        if request.rescheduled:
+            request.respond = respond
 
 
 def _read_only(tensors: Tensors) -> Tensors:

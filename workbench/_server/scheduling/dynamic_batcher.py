@@ -31,6 +31,7 @@ from workbench._server.scheduling.policy import (
 )
 
 _TICK_NS = 500_000_000
+_WAKING_NS = 20_000  # about what Triton's thread takes to wake, so no request waits for less
 # Looking a member up on its enum takes as long as a call, and these are needed for each request.
 _DELAY, _NO_DELAY, _SHAPES = Reason.DELAY, Reason.NO_DELAY, Reason.SHAPES
 _PREFERRED, _FULL, _INSTANCE_FREE = Reason.PREFERRED, Reason.FULL, Reason.INSTANCE_FREE
@@ -308,6 +309,11 @@ class Batcher(Generic[Request]):
             self._seal(batch)
 
 
+def _timed_out(request: Request, waited_ns: int) -> Refusal[Request]:
+    message = f"Request timeout expired after {waited_ns // 1000} microseconds in the queue"
+    return Refusal(request, UnavailableError(message))
+
+
 class _Level(Generic[Request]):
     def __init__(self, policy: QueuePolicy) -> None:
         self.policy = policy
@@ -378,9 +384,7 @@ class _RequestQueue(Generic[Request]):
             return None
         self.size -= 1
         self.rows -= request.rows
-        waited_us = (deadline - request.queued_ns) // 1000
-        message = f"Request timeout expired after {waited_us} microseconds in the queue"
-        return Refusal(request, UnavailableError(message))
+        return _timed_out(request, deadline - request.queued_ns)
 
     def _apply_limits(self, level: _Level[Request], request: Request) -> Refusal[Request] | None:
         limit = level.policy.max_size
@@ -388,7 +392,10 @@ class _RequestQueue(Generic[Request]):
             message = f"Exceeds maximum queue size: {limit} requests are waiting (max_queue_size)"
             return Refusal(request, UnavailableError(message))
         if level.policy.timeout_ns:
-            deadline = request.queued_ns + level.policy.timeout_for(request.timeout_ns)
+            timeout_ns = level.policy.timeout_for(request.timeout_ns)
+            if timeout_ns < _WAKING_NS and not level.policy.keeps_expired:
+                return _timed_out(request, timeout_ns)
+            deadline = request.queued_ns + timeout_ns
             heapq.heappush(self._deadlines, (deadline, next(self._tiebreak), request, level))
             self._timed.add(id(request))
             self.expiry_ns = self._deadlines[0][0]

@@ -236,7 +236,8 @@ class Contract:
         if missing:
             raise RequestError(
                 f"expected {len(inputs) + len(missing)} inputs but got {len(inputs)} inputs for "
-                f"model '{self.model}'; add {quoted(missing)}"
+                f"model '{self.model}'. Got input(s) {_listed(inputs)}, but missing required "
+                f"input(s) {_listed(missing)}. Please provide all required input(s)."
             )
         if not self.batched:
             return 1, None
@@ -336,6 +337,11 @@ class Contract:
         if tensor.shape != tensor.model_shape:
             array = reshaped(array, tensor.model_shape, tensor.shape)
         return as_bytes_tensor(array) if given == "BYTES" else array
+
+
+def _listed(names: Collection[str]) -> str:
+    """As Triton lists them."""
+    return "[" + ",".join(f"'{name}'" for name in names) + "]"
 
 
 def _by_name(tensors: Any, batched: bool) -> dict[str, TensorConfig]:

@@ -1,5 +1,6 @@
 """The `generate` routes' flat JSON, keyed by tensor name."""
 
+import re
 from typing import Any
 
 from workbench._base.errors import RequestError
@@ -20,6 +21,7 @@ def decode(contract: Contract, version: int | None, body: bytes, limits: Limits)
         fields = fields.pop("parameters") | fields
     for name, value in fields.items():
         if spec := contract.inputs.get(name):
+            _refuse_repeats(name, body)
             request.inputs[name] = _tensor(spec, value, limits)
         elif isinstance(value, str | int | float):
             request.parameters[name] = value
@@ -43,6 +45,13 @@ def encode(request: InferRequest, response: InferResponse) -> bytes:
         else:
             fields[name] = json_values.write_tensor(name, array)
     return json_values.dumps(fields)
+
+
+def _refuse_repeats(name: str, body: bytes) -> None:
+    """The parser keeps only the last value of a key, so this looks at the text."""
+    key = json_values.dumps(name)
+    if body.count(key) > 1 and len(re.findall(rb"[{,]\s*%b\s*:" % re.escape(key), body)) > 1:
+        raise RequestError(f"input '{name}' already exists in request; give each input once")
 
 
 def _tensor(spec: TensorConfig, value: object, limits: Limits) -> Array:

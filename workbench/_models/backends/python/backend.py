@@ -9,9 +9,11 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
 
 from prometheus_client import Metric
 
@@ -36,6 +38,7 @@ from workbench._models.backends.python.instance import (
 from workbench._models.backends.python.messages import Failure, FailureError
 from workbench._models.backends.python.metrics import CustomMetrics
 from workbench._models.backends.python.observer import OBSERVING_RUNNER, RECORDS
+from workbench._models.backends.python.outputs import Mismatches
 from workbench._models.backends.python.services import InstanceContext, Services, as_load_error
 from workbench._triton.config import ConfigError, ModelConfig, from_json, signature_of, to_json
 from workbench._triton.config.proto import copy_of
@@ -91,6 +94,7 @@ class PythonBackend(Backend):
         self._metrics = CustomMetrics()
         self._environments = Environments()
         self._logs: dict[str, ModelLog] = {}
+        self._mismatches: WeakValueDictionary[Hashable, Mismatches] = WeakValueDictionary()
         self._lock = threading.Lock()
         self._completed: OrderedDict[Hashable, ModelConfig | Failure] = OrderedDict()
         self._loads: dict[Callable[[], None], str] = {}  # how to stop each one, and its model
@@ -128,7 +132,10 @@ class PythonBackend(Backend):
     def start(
         self, source: ModelSource, placement: Placement, runner: str, arguments: object
     ) -> PythonInstance:
-        instance = PythonInstance(source, self._context(source, placement.name), runner, arguments)
+        context = self._context(source, placement.name)
+        context = replace(context, mismatches=self.mismatches(source))
+        instance = PythonInstance(source, context, runner, arguments)
+        instance.notes = context.mismatches.notices
         try:
             with self._stoppable(source, instance.abort):
                 instance.start()
@@ -179,6 +186,15 @@ class PythonBackend(Backend):
         finally:
             process.wait(0, "its work was done")
             self._metrics.release(owner)
+
+    def mismatches(self, source: ModelSource) -> Mismatches:
+        """Instances share theirs if they come from the same code, and differ only in batching."""
+        config = copy_of(source.config)
+        config.ClearField("dynamic_batching")
+        config.ClearField("instance_group")
+        key = (source.file, saved_code(source.folder), config.SerializeToString(deterministic=True))
+        with self._lock:
+            return self._mismatches.setdefault(key, Mismatches())
 
     def _context(self, source: ModelSource, instance: str) -> InstanceContext:
         write = partial(self.log(source.config.name).write, instance)

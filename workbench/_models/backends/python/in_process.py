@@ -116,6 +116,9 @@ class LocalModel(Runner):
     def _await(self, coroutine: Coroutine[Any, Any, Any], requests: list[InferenceRequest]) -> Any:
         return asyncio.run(coroutine)
 
+    def _offer_readiness(self) -> None:
+        """Nobody asks a private copy."""
+
     def _close(self) -> None:
         if self._model is not None:
             with suppress(FailureError):
@@ -153,6 +156,7 @@ def _own_imports(source: ModelSource) -> Iterator[None]:
         and not getattr(PathFinder.find_spec(module.name, installed), "origin", None)
     }
     names = {*helpers, source.file.parent.name, "triton_python_backend_utils"}
+    names.add("c_python_backend_utils")
 
     def is_own(name: str, module: object) -> bool:
         attributes = getattr(module, "__dict__", {})

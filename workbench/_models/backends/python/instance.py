@@ -193,6 +193,10 @@ class PythonInstance(Instance):
     def why_unavailable(self) -> str:
         return self._refusal
 
+    def says_ready(self) -> bool:
+        process = self._serving
+        return not process or process.services.readiness.check()
+
     def close(self) -> None:
         with self._changed:
             self._closed, process = True, self._serving

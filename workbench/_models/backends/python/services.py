@@ -7,7 +7,7 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from time import perf_counter_ns
 from typing import Any, Protocol
@@ -36,16 +36,11 @@ from workbench._models.backends.python.messages import (
     unpack,
 )
 from workbench._models.backends.python.metrics import CustomMetrics, Family, Series
+from workbench._models.backends.python.outputs import Mismatches, OutputCheck
+from workbench._models.backends.python.readiness import ReadinessHook
 from workbench._triton.config import ConfigError, Finding, ModelConfig, from_json
 from workbench._triton.config.contract import Contract
-from workbench._triton.messages import InferRequest, InferResponse
-from workbench._triton.tensors import Tensors
-
-# The server reads these itself, and Triton does not show them to the model either.
-_RESERVED = frozenset(
-    {"sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "binary_data_output"}
-    | {"triton_enable_empty_final_response"}
-)
+from workbench._triton.messages import RESERVED_PARAMETERS, InferRequest, InferResponse
 
 
 class PythonModelError(ModelError):
@@ -111,11 +106,12 @@ class _OpenRequest:
 class OpenRequests:
     """The requests that one process has yet to answer. Each gets exactly one final response."""
 
-    def __init__(self, config: ModelConfig, log: Callable[[int, str], None]) -> None:
+    def __init__(self, config: ModelConfig, context: "InstanceContext") -> None:
         self._contract = Contract(config)
+        self._check = OutputCheck(config, context.mismatches, context.log)
         self._decoupled: bool = config.model_transaction_policy.decoupled
         self._iterative: bool = config.sequence_batching.iterative_sequence
-        self._log = log
+        self._log = context.log
         self._rescheduled: dict[InferRequest, int] = {}  # their keys, between two iterations
         self._keys = count()
         self._open: dict[int, _OpenRequest] = {}
@@ -133,7 +129,9 @@ class OpenRequests:
             key = self._resume(request)
         else:
             self._open[key := next(self._keys)] = _OpenRequest(request)
-        shown = {name: v for name, v in request.parameters.items() if name not in _RESERVED}
+        shown = {
+            name: v for name, v in request.parameters.items() if name not in RESERVED_PARAMETERS
+        }
         return RequestMessage(
             key,
             pack(request.inputs),
@@ -253,27 +251,13 @@ class OpenRequests:
     def _response(self, request: InferRequest, answer: ResponseMessage) -> InferResponse:
         if answer.failure:
             return InferResponse(error=as_error(answer.failure), final=answer.final)
-        outputs = unpack(answer.outputs)
-        rows = None if self._decoupled else request.rows
-        required = () if self._decoupled else request.outputs or self._contract.outputs
         try:
-            outputs = self._contract.check_outputs(outputs, rows=rows, required=required)
+            outputs = self._check.outputs_for(request, unpack(answer.outputs), answer.places or {})
         except ModelError as error:
-            place = (answer.places or {}).get(self._first_wrong_output(outputs, rows))
-            message = f"{error} (at {place[0]}:{place[1]})" if place else str(error)
             if request.queued_ns:  # a model may answer an empty sequence slot with anything
-                self._log(logging.ERROR, message)
-            return InferResponse(error=as_error(Failure(message)))
+                self._log(logging.ERROR, str(error))
+            return InferResponse(error=as_error(Failure(str(error))))
         return InferResponse(outputs, None, answer.final, answer.parameters)
-
-    def _first_wrong_output(self, outputs: Tensors, rows: int | None) -> str:
-        """The first output that is wrong, or "" if the fault is one that is missing."""
-        for name, array in outputs.items():
-            try:
-                self._contract.check_outputs({name: array}, rows=rows, required=())
-            except ModelError:
-                return name
-        return ""
 
 
 class Reply(Protocol):
@@ -288,6 +272,7 @@ class InstanceContext:
     metrics: CustomMetrics
     log: Callable[[int, str], None]
     environment: Environment | None = None  # None is the server's own Python
+    mismatches: Mismatches = field(default_factory=Mismatches)
 
 
 class Services:
@@ -297,7 +282,8 @@ class Services:
         self._model: str = config.name
         self._host, self._metrics, self._owner = context.host, context.metrics, owner
         self._log = context.log
-        self.requests = requests = OpenRequests(config, context.log)
+        self.requests = requests = OpenRequests(config, context)
+        self.readiness = ReadinessHook()
         self.loading = True
         self.death: Failure | None = None
         self._calls: dict[int, InferRequest] = {}  # to other models, under way
@@ -307,12 +293,12 @@ class Services:
             "abandon": requests.abandon,
             "is_cancelled": requests.is_cancelled,
             "cancel": self._cancel,
-            "is_model_ready": self._is_model_ready,
             "declare_metric": self._declare_metric,
             "change_metric": self._metrics.change,
             "metric_value": self._metrics.value,
         }
         self._threaded: dict[str, Callable[..., Any]] = {
+            "is_model_ready": self._is_model_ready,
             "load_model": self._load_model,
             "unload_model": self._unload_model,
         }
@@ -324,7 +310,9 @@ class Services:
         """Never waits for a model, since the process's other messages queue behind this one."""
         if service == "infer":
             if failure := _attempt(self._infer, reply, *arguments):
-                reply(failure)
+                reply(_not_started(arguments[0], failure))
+        elif service == "readiness":
+            self.readiness.answer(reply, *arguments)
         elif slow := self._threaded.get(service):
             threading.Thread(target=lambda: reply(_attempt(slow, *arguments)), daemon=True).start()
         else:
@@ -344,7 +332,10 @@ class Services:
     ) -> None:
         chosen = None if version == -1 else version
         if not decoupled and self._host.route(model, chosen).decoupled:
-            raise RequestError(f"model '{model}' is decoupled; call it with exec(decoupled=True)")
+            raise RequestError(
+                f"Model {model} is using the decoupled. The current BLS request call doesn't "
+                "support models using the decoupled transaction policy; use exec(decoupled=True)"
+            )
         parameters = json.loads(message.parameters)
         if message.correlation_id:
             parameters["sequence_id"] = message.correlation_id
@@ -382,7 +373,8 @@ class Services:
 
     def _is_model_ready(self, model: str, version: int) -> bool:
         try:
-            return not self._host.route(model, None if version == -1 else version).why_unavailable()
+            served = self._host.route(model, None if version == -1 else version)
+            return not served.why_unavailable() and served.says_ready()
         except WorkbenchError:
             return False
 
@@ -403,6 +395,16 @@ class Services:
 
     def _declare_metric(self, family: Family, series: Series, bounds: tuple[float, ...]) -> None:
         self._metrics.declare(self._owner, family, series, bounds)
+
+
+def _not_started(model: str, failure: Failure) -> Failure:
+    """With Triton's phrases, which callers look for."""
+    message = failure.message
+    if failure.code == "NOT_FOUND":
+        message = (
+            f"Failed for execute the inference request. Model '{model}' is not ready. {message}"
+        )
+    return failure._replace(message=f"Model {model} - Error when running inference: {message}")
 
 
 def _attempt(service: Callable[..., Any], *arguments: Any) -> Any:

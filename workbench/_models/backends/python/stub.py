@@ -18,7 +18,6 @@ import traceback
 from collections.abc import Callable, Coroutine
 from functools import cached_property, partial
 from importlib import machinery
-from itertools import count
 from pathlib import Path
 from queue import SimpleQueue
 from types import ModuleType
@@ -33,13 +32,19 @@ from workbench._models.backends.python.messages import (
     RequestMessage,
     ResponseMessage,
 )
-from workbench._models.backends.python.pb_utils import InferenceRequest, InferenceResponse, link
+from workbench._models.backends.python.pb_utils import (
+    InferenceRequest,
+    InferenceResponse,
+    binding,
+    link,
+)
 from workbench._models.backends.python.pb_utils.config import ConfigConflictError, ModelConfig
 from workbench._models.backends.python.pb_utils.inference import (
     ResponseSender,
     from_message,
     to_message,
 )
+from workbench._models.backends.python.server_link import ServerLink
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -61,6 +66,7 @@ class Runner:
         self._senders: WeakValueDictionary[int, ResponseSender] = WeakValueDictionary()
 
     def load(self) -> None:
+        link.current.may_infer = False
         module = self._guarded("on import", self._import)
         self._class = getattr(module, "TritonPythonModel", None)
         if self._class is None:
@@ -89,6 +95,9 @@ class Runner:
         self._model = self._guarded("in __init__", self._class)
         if hasattr(self._model, "initialize"):
             self._guarded("in initialize", self._model.initialize, args)
+        link.current.may_infer = True
+        if callable(getattr(self._class, "is_ready", None)):
+            self._offer_readiness()
 
     def execute(self, messages: list[RequestMessage]) -> list[ResponseMessage | None]:
         """None stands for a request that the model answers through its response sender."""
@@ -111,12 +120,14 @@ class Runner:
         return answers
 
     def finalize(self) -> None:
+        link.current.may_infer = False
         if hasattr(self._model, "finalize"):
             self._guarded("in finalize", self._model.finalize)
 
     def _import(self) -> ModuleType:
         file = Path(self._file)
         sys.modules["triton_python_backend_utils"] = pb_utils
+        sys.modules["c_python_backend_utils"] = binding
         sys.path_hooks.insert(0, path_hook(self._folder))
         sys.path += [str(file.parent), self._folder]
         # As in Triton, the version folder is a package, so `from .helper import x` works too.
@@ -134,23 +145,29 @@ class Runner:
         result = self._model.execute(list(requests))
         if inspect.iscoroutine(result):
             result = self._await(result, requests)
-        if result is None:
-            result = [None] * len(requests)
-        elif self._decoupled and not (isinstance(result, list) and not any(result)):
+        if result is None or (self._decoupled and isinstance(result, list) and not any(result)):
+            return list(map(self._answer, requests, [None] * len(requests)))
+        if self._decoupled:
+            phrase = (
+                f"Python model '{self._name}' is using the decoupled mode and the execute function "
+                "must return None"
+            )
             mistake = "must return None in a decoupled model; use request.get_response_sender()"
-            raise FailureError(self._mistake("execute", mistake))
-        elif self._decoupled:
-            result = [None] * len(requests)
         elif not isinstance(result, list):
+            phrase = "Expected a list in the execute return"
             mistake = f"returned {_kind(result)}; return a list with a response for each request"
-            raise FailureError(self._mistake("execute", mistake))
         elif len(result) != len(requests):
+            phrase = (
+                "Number of InferenceResponse objects do not match the number of InferenceRequest "
+                "objects"
+            )
             mistake = (
                 f"returned {len(result)} responses for {len(requests)} requests; "
                 "return one for each, in their order"
             )
-            raise FailureError(self._mistake("execute", mistake))
-        return list(map(self._answer, requests, result))
+        else:
+            return list(map(self._answer, requests, result))
+        raise FailureError(self._mistake("execute", mistake, phrase))
 
     def _answer(self, request: InferenceRequest, response: object) -> ResponseMessage | None:
         if request._reschedule:
@@ -163,41 +180,77 @@ class Runner:
             f"returned {_kind(response)} for a request; "
             "return a list with a pb_utils.InferenceResponse for each"
         )
-        return ResponseMessage({}, self._mistake("execute", mistake))
+        phrase = "Expected an 'InferenceResponse' object in the execute function return list"
+        return ResponseMessage({}, self._mistake("execute", mistake, phrase))
 
     def _reschedule(self, request: InferenceRequest, response: object) -> ResponseMessage:
         if response is not None:
             mistake = f"returned {_kind(response)} for a rescheduled request; return None for it"
-            return ResponseMessage({}, self._mistake("execute", mistake))
+            phrase = (  # with Triton's spelling
+                "Expected a None object in the execute function return list for reschduled request"
+            )
+            return ResponseMessage({}, self._mistake("execute", mistake, phrase))
         if request._sender and request._key is not None:
             request._sender._on_drop.detach()  # the next iteration can answer
             self._senders[request._key] = request._sender
         return _AGAIN
 
     def _await(self, coroutine: Coroutine[Any, Any, Any], requests: list[InferenceRequest]) -> Any:
-        if not self._decoupled:
-            return self._loop.run_until_complete(coroutine)
         import asyncio
 
-        # As in Triton, the next batch starts while this one awaits something.
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        if not (self._decoupled and requests):
+            return future.result()
+        # As in Triton, the next batch starts while this one awaits something.
         future.add_done_callback(partial(self._report_late, requests))
         return None
 
     @cached_property
     def _loop(self) -> "AbstractEventLoop":
+        """It has a thread of its own, so a task may outlive the `execute` that made it."""
         import asyncio  # slow to import, and few models need it
 
+        def run() -> None:
+            while not loop.is_closed():
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):  # these fail only a task
+                    loop.run_forever()
+
         loop = asyncio.new_event_loop()
-        if self._decoupled:
-            threading.Thread(target=loop.run_forever, daemon=True).start()
+        threading.Thread(target=run, daemon=True).start()
         return loop
 
     def _report_late(self, requests: list[InferenceRequest], future: "Future[Any]") -> None:
         if not future.cancelled() and (error := future.exception()):
-            answer = ResponseMessage({}, self._describe("in execute", error))
+            failure = self._describe("in execute", error)
+            _log_failure(failure)  # its requests may all have ended
             for request in requests:
-                link.current.notify("respond", request._key, answer)
+                link.current.notify("respond", request._key, ResponseMessage({}, failure))
+
+    def _offer_readiness(self) -> None:
+        """The other end is `readiness.ReadinessHook`."""
+
+        def answer() -> None:
+            while True:
+                asked.get()
+                link.current.start(asked.put, "readiness", self._is_ready())
+
+        asked: SimpleQueue[None] = SimpleQueue()
+        link.current.start(asked.put, "readiness", True)
+        start_thread(answer)
+
+    def _is_ready(self) -> bool:
+        try:
+            ready = self._guarded("in is_ready", self._model.is_ready)
+            if inspect.iscoroutine(ready):
+                ready = self._guarded("in is_ready", self._await, ready, [])
+            if isinstance(ready, bool):
+                return ready
+            _log_failure(
+                self._mistake("is_ready", f"returned {_kind(ready)}; return True or False")
+            )
+        except FailureError as error:
+            _log_failure(error.failure)
+        return False
 
     def _guarded(self, when: str, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -224,10 +277,17 @@ class Runner:
         raised = f"{type(error).__name__}: {cause}".removesuffix(": ")
         return Failure(f"model '{self._name}' failed {when}: {raised} (at {place})", traceback=text)
 
-    def _mistake(self, method: str, mistake: str) -> Failure:
+    def _mistake(self, method: str, mistake: str, phrase: str = "") -> Failure:
+        """`phrase` is Triton's for the same mistake, which clients look for."""
         code = getattr(inspect.unwrap(getattr(self._class, method)), "__code__", None)
         place = f"{code.co_filename}:{code.co_firstlineno}" if code else self._file
-        return Failure(f"{method} of model '{self._name}' {mistake} (at {place})")
+        return Failure(
+            (phrase and f"{phrase}: ") + f"{method} of model '{self._name}' {mistake} (at {place})"
+        )
+
+
+def _log_failure(failure: Failure) -> None:
+    link.current.notify("log", logging.ERROR, f"{failure.message}\n{failure.traceback}".rstrip())
 
 
 def _disown_senders(requests: list[InferenceRequest]) -> None:
@@ -268,38 +328,6 @@ def path_hook(folder: str) -> Callable[[str], machinery.FileFinder]:
         )
 
     return finder
-
-
-class ServerLink(link.Link):
-    def __init__(self, channel: Channel, model_dir: str) -> None:
-        self.model_dir = model_dir
-        self._channel = channel
-        self._numbers = count(1)
-        self._waiting: dict[int, Callable[[Any], None]] = {}
-        self._later: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
-        start_thread(self._receive)
-        start_thread(self._tell_queued)
-
-    def notify(self, service: str, *arguments: Any) -> None:
-        self._channel.send((0, service, arguments))
-
-    def notify_later(self, service: str, *arguments: Any) -> None:
-        self._later.put((service, *arguments))
-
-    def start(self, on_reply: Callable[[Any], None], service: str, *arguments: Any) -> None:
-        number = next(self._numbers)
-        self._waiting[number] = on_reply
-        self._channel.send((number, service, arguments))
-
-    def _tell_queued(self) -> None:
-        while True:
-            self.notify(*self._later.get())
-
-    def _receive(self) -> None:
-        with contextlib.suppress(EOFError):
-            while True:
-                number, reply, last = self._channel.receive()
-                (self._waiting.pop(number) if last else self._waiting[number])(reply)
 
 
 def _pass_breakpoints(name: str) -> None:

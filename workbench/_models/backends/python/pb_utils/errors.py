@@ -2,10 +2,11 @@
 
 from enum import IntEnum
 
+from workbench._models.backends.python.pb_utils.arguments import text
+
 
 class TritonModelException(Exception):  # noqa: N818 - Triton's name
-    def message(self) -> str:
-        return str(self)
+    """What Triton's functions raise. `str()` gives its message."""
 
 
 class ErrorCode(IntEnum):
@@ -35,7 +36,7 @@ class TritonError:
         if not isinstance(code, ErrorCode):
             names = ", ".join(ErrorCode.__members__)
             raise TypeError(f"the code must be one of TritonError's {names}, not {code!r}")
-        self._message, self._code = str(message), code
+        self._message, self._code = text("TritonError's message", message), code
 
     def message(self) -> str:
         return self._message

@@ -1,10 +1,11 @@
 """Requests and responses, and the sender through which a decoupled model responds."""
 
 import json
+import os
 import weakref
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from enum import IntEnum
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
@@ -18,36 +19,42 @@ from workbench._models.backends.python.messages import (
     pack,
     unpack,
 )
-from workbench._models.backends.python.pb_utils import link
+from workbench._models.backends.python.pb_utils import arguments, link
 from workbench._models.backends.python.pb_utils.errors import (
     ErrorCode,
     TritonError,
     TritonModelException,
 )
-from workbench._models.backends.python.pb_utils.tensor import Tensor, caller
+from workbench._models.backends.python.pb_utils.tensor import Tensor, caller, unchecked
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = 1
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = 2
-TRITONSERVER_MEMORY_GPU = 0
-TRITONSERVER_MEMORY_CPU = 1
 _call_keys = count()
+
+
+class MemoryType(IntEnum):
+    TRITONSERVER_MEMORY_GPU = 0
+    TRITONSERVER_MEMORY_CPU = 1
+
+
+TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = MemoryType
 
 
 class InferenceResponse:
     def __init__(
         self,
-        output_tensors: Iterable[Tensor] = (),
+        output_tensors: Sequence[Tensor] = (),
         error: TritonError | None = None,
-        parameters: dict[str, Any] | str | None = None,
+        parameters: dict[str, Any] | None = None,
     ) -> None:
         if not (error is None or isinstance(error, TritonError)):
             raise TypeError(f"error must be a pb_utils.TritonError, not {type(error).__name__}")
-        self._tensors = tensor_list("output_tensors", output_tensors)
+        self._tensors = _tensor_list("output_tensors", output_tensors)
         self._error = error
-        self._parameters = plain_parameters(parameters) if parameters else None
+        self._parameters = None if parameters is None else _plain_parameters(parameters)
         self._place = caller()
 
     def output_tensors(self) -> list[Tensor]:
@@ -81,8 +88,10 @@ def _from_reply(answer: ResponseMessage | Failure) -> InferenceResponse:
         return InferenceResponse(error=TritonError(answer.message, ErrorCode[answer.code]))
     if answer.failure:
         return _from_reply(answer.failure)
-    tensors = [Tensor(name, array) for name, array in unpack(answer.outputs).items()]
-    return InferenceResponse(tensors, parameters=answer.parameters)
+    tensors = [unchecked(name, array) for name, array in unpack(answer.outputs).items()]
+    response = InferenceResponse(tensors)
+    response._parameters = answer.parameters
+    return response
 
 
 class ResponseSender:
@@ -127,63 +136,72 @@ class ResponseSender:
                 f"send takes a pb_utils.InferenceResponse, not {type(response).__name__}; "
                 "to end the responses, write send(flags=...)"
             )
+        arguments.whole_number("flags", flags, bits=32)
+        decouple = "to send any number, set model_transaction_policy { decoupled: true }"
         if self._closed:
-            problem = "the response sender has been closed by the FINAL flag"
+            problem = "Response sender has been closed. The FINAL flag must come last"
         elif flags not in (0, TRITONSERVER_RESPONSE_COMPLETE_FINAL):
-            problem = f"flags must be 0 or TRITONSERVER_RESPONSE_COMPLETE_FINAL, not {flags!r}"
+            problem = f"Unsupported flag provided; give 0 or the FINAL flag, not {flags!r}"
         elif response is None and not flags:
-            problem = "give a response, the FINAL flag or both"
-        elif not self._decoupled and self._used == (response is not None):
             problem = (
-                "a model that is not decoupled sends exactly one response; "
-                "set model_transaction_policy { decoupled: true } in its config"
+                "Inference Response object must be provided when the response flags is set to "
+                "zero; give a response, the FINAL flag or both"
+            )
+        elif not self._decoupled and self._used and response:
+            problem = f"Non-decoupled model cannot send more than one response; {decouple}"
+        elif not (self._decoupled or self._used or response):
+            problem = (
+                "Non-decoupled model cannot send complete final before sending a response; "
+                + decouple
             )
         else:
             return
-        raise TritonModelException(f"Unable to send response: {problem}")
+        raise TritonModelException(f"Unable to send response. {problem}")
 
 
-def tensor_list(argument: str, tensors: Iterable[Tensor]) -> list[Tensor]:
-    if isinstance(tensors, Tensor):
-        raise TypeError(f"{argument} must be a list; put the tensor in [ ]")
-    listed = list(tensors)
+def _tensor_list(what: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    listed = list(tensors) if type(tensors) is list else arguments.listed(what, tensors)
     for tensor in listed:
+        if tensor is None:
+            raise TritonModelException(f"{what} holds None; is a tensor's name misspelled?")
         if not isinstance(tensor, Tensor):
-            raise TypeError(
-                f"{argument} must hold pb_utils.Tensor(name, array), not {type(tensor).__name__}"
-            )
+            raise arguments.wrong_type(f"each of {what}", "a pb_utils.Tensor(name, array)", tensor)
     return listed
 
 
-def plain_parameters(parameters: dict[str, Any] | str) -> dict[str, Any]:
-    plain = json.loads(parameters if isinstance(parameters, str) else json.dumps(parameters))
-    if not isinstance(plain, dict):
-        raise TypeError(f"parameters must be a dict, not {type(plain).__name__}")
-    for name, value in plain.items():
+def _plain_parameters(parameters: object) -> dict[str, Any]:
+    if not isinstance(parameters, dict):
+        given = type(parameters).__name__
+        raise TritonModelException(f"Expect parameters to be a dict, found type {given}")
+    for name, value in parameters.items():
+        if not isinstance(name, str):
+            raise TritonModelException(f"Expect parameters keys to have type str, found {name!r}")
         too_large = isinstance(value, int) and not -(2**63) <= value < 2**63
-        if too_large or not isinstance(value, str | int | float):
-            raise TypeError(
-                f"parameter '{name}' must be text, a bool or a 64-bit number, not {value!r}"
+        if too_large or not isinstance(value, str | int):
+            raise TritonModelException(
+                f"Expect parameters values to have type bool/int/str, but '{name}' is {value!r}; "
+                "convert it with str(), or with int() if it fits in 64 bits"
             )
-    return plain
+    return dict(json.loads(json.dumps(parameters)))  # the server cannot unpickle a model's classes
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
     return next((each for each in inference_response.output_tensors() if each.name() == name), None)
 
 
-@dataclass(frozen=True)
 class PreferredMemory:
     """Accepted and not followed: every tensor is in CPU memory."""
 
-    preferred_memory_type: int
-    preferred_device_id: int = 0
+    def __init__(self, preferred_memory_type: MemoryType, preferred_device_id: int = 0) -> None:
+        wanted = "pb_utils.TRITONSERVER_MEMORY_CPU or TRITONSERVER_MEMORY_GPU"
+        arguments.instance("preferred_memory_type", preferred_memory_type, MemoryType, wanted)
+        arguments.whole_number("preferred_device_id", preferred_device_id)
 
 
 class InferenceTrace:
     """Passed from a request to those made for it. It has no OpenTelemetry context."""
 
-    def get_context(self, mode: str | None = None) -> None:
+    def get_context(self) -> None:
         return None
 
 
@@ -215,36 +233,56 @@ class ResponseIterator:
         self._link.notify("cancel", self._key)
 
 
+_NEEDED: Any = object()
+_ANY_MEMORY, _NO_TRACE = PreferredMemory(TRITONSERVER_MEMORY_CPU), InferenceTrace()
+
+
 class InferenceRequest:
+    _key: int | None = None  # only a request from the server has one
+    _sender: ResponseSender | None = None
+    _model, _version, _decoupled, _reschedule = "", -1, True, False
+
     def __init__(
         self,
         request_id: str = "",
         correlation_id: int | str = 0,
-        inputs: Iterable[Tensor] = (),
-        requested_output_names: Iterable[str] = (),
-        model_name: str = "",
+        inputs: Sequence[Tensor] = _NEEDED,
+        requested_output_names: Sequence[str] = _NEEDED,
+        model_name: str = _NEEDED,
         model_version: int = -1,
         flags: int = 0,
         timeout: int = 0,
-        preferred_memory: PreferredMemory | None = None,
-        trace: InferenceTrace | None = None,
-        parameters: dict[str, Any] | str | None = None,
+        preferred_memory: PreferredMemory = _ANY_MEMORY,
+        trace: InferenceTrace = _NO_TRACE,
+        parameters: dict[str, Any] | None = None,
     ) -> None:
-        if not isinstance(request_id, str):
-            raise TypeError("the first argument is request_id; give the tensors as inputs=[...]")
-        if isinstance(requested_output_names, str):
-            raise TypeError("requested_output_names must be a list; put the name in [ ]")
-        self._id = str(request_id)
-        is_text = isinstance(correlation_id, str)
-        self._correlation_id = str(correlation_id) if is_text else int(correlation_id)
-        self._inputs = tensor_list("inputs", inputs)
-        self._outputs = list(map(str, requested_output_names))
-        self._model, self._version = str(model_name), int(model_version)
-        self._flags, self._timeout = int(flags), int(timeout)
-        self._parameters = json.dumps(plain_parameters(parameters)) if parameters else "{}"
-        self._key: int | None = None  # only a request from the server has one
-        self._decoupled, self._reschedule = True, False
-        self._sender: ResponseSender | None = None
+        if any(each is _NEEDED for each in (inputs, requested_output_names, model_name)):
+            if link.current.model_dir is not None:  # only a unit test may leave them out
+                raise TypeError(
+                    "InferenceRequest needs model_name=, inputs= and requested_output_names=; "
+                    "requested_output_names=[] asks for every output"
+                )
+            inputs, requested_output_names, model_name = (
+                () if inputs is _NEEDED else inputs,
+                () if requested_output_names is _NEEDED else requested_output_names,
+                "" if model_name is _NEEDED else model_name,
+            )
+        self._id = arguments.text("request_id", request_id)
+        self._correlation_id = _correlation_id(correlation_id)
+        self._inputs = _tensor_list("inputs", inputs)
+        names = arguments.listed("requested_output_names", requested_output_names)
+        self._outputs = [arguments.text("a requested output's name", name) for name in names]
+        if "" in self._outputs:
+            raise TritonModelException("Requested output name should not be empty")
+        self._model = arguments.text("model_name", model_name)
+        self._version = arguments.whole_number("model_version", model_version, -1, 63)
+        self.set_flags(flags)
+        self._timeout = arguments.whole_number("timeout", timeout)
+        arguments.instance(
+            "preferred_memory", preferred_memory, PreferredMemory, "a PreferredMemory"
+        )
+        arguments.instance("trace", trace, InferenceTrace, "a request's trace()")
+        self._parameters = json.dumps({} if parameters is None else _plain_parameters(parameters))
 
     def inputs(self) -> list[Tensor]:
         return list(self._inputs)
@@ -258,8 +296,8 @@ class InferenceRequest:
     def flags(self) -> int:
         return self._flags
 
-    def set_flags(self, flags: int) -> None:
-        self._flags = int(flags)
+    def set_flags(self, flags: int, /) -> None:
+        self._flags = arguments.whole_number("flags", flags, bits=32)
 
     def timeout(self) -> int:
         """In microseconds; 0 is none."""
@@ -285,22 +323,25 @@ class InferenceRequest:
             self._sender = ResponseSender(self._key, self._decoupled)
         return self._sender
 
-    def set_release_flags(self, flags: int) -> None:
+    def set_release_flags(self, flags: int, /) -> None:
         """With TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, a later batch holds this request again."""
+        flags = arguments.whole_number("flags", flags, bits=32)
         self._reschedule = flags == TRITONSERVER_REQUEST_RELEASE_RESCHEDULE
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
         """Call another model. A failure is a response with `has_error()`, not an exception."""
         replies: SimpleQueue[ResponseMessage | Failure] = SimpleQueue()
-        key = next(_call_keys)
+        key = _new_call_key()
         self._start(key, replies.put, decoupled)
         return ResponseIterator(key, replies) if decoupled else _from_reply(replies.get())
 
     def async_exec(self, decoupled: bool = False) -> Awaitable[Any]:
         import asyncio  # slow to import, and few models need it
 
+        if not asyncio._get_running_loop():
+            raise RuntimeError("no running event loop; call async_exec in an `async def execute`")
         replies: SimpleQueue[ResponseMessage | Failure] = SimpleQueue()
-        key = next(_call_keys)
+        key = _new_call_key()
         first: Future[Any] = Future()
         first.set_running_or_notify_cancel()
 
@@ -315,9 +356,15 @@ class InferenceRequest:
         return asyncio.wrap_future(first)
 
     def _start(self, key: int, on_reply: Callable[[Any], None], decoupled: bool) -> None:
+        decoupled = arguments.flag("decoupled", decoupled)
+        if not link.current.may_infer:
+            raise TritonModelException(
+                "BLS is only supported during the 'execute' function. Triton lets no model call "
+                "another while it loads or unloads; make the call in the first execute instead"
+            )
         message = RequestMessage(
             key,
-            pack({tensor.name(): tensor.as_numpy() for tensor in self._inputs}),
+            pack({tensor._name: tensor._array for tensor in self._inputs}),
             self._id,
             self._outputs,
             self._parameters,
@@ -325,14 +372,34 @@ class InferenceRequest:
             self._flags,
             self._timeout,
         )
-        link.current.start(on_reply, "infer", self._model, self._version, message, bool(decoupled))
+        link.current.start(on_reply, "infer", self._model, self._version, message, decoupled)
+
+
+def _new_call_key() -> int:
+    return os.getpid() << 32 | next(_call_keys)  # a forked process counts on from the same number
+
+
+def _correlation_id(given: object) -> int | str:
+    if given is None:
+        raise TypeError("correlation_id cannot be None; 0 means that there is none")
+    if isinstance(given, str):
+        return str(given)
+    if not isinstance(given, int):
+        raise TritonModelException(
+            f"Correlation ID must be integer or string, not {type(given).__name__}; "
+            "convert it with int() or str()"
+        )
+    if not 0 <= given < 2**64:
+        raise RuntimeError(f"correlation_id must be from 0 to {2**64 - 1}, not {given}")
+    return int(given)
 
 
 def from_message(message: RequestMessage, decoupled: bool) -> InferenceRequest:
-    inputs = [Tensor(name, array) for name, array in unpack(message.inputs).items()]
-    request = InferenceRequest(message.id, message.correlation_id, inputs, message.outputs)
+    request = InferenceRequest.__new__(InferenceRequest)  # the server has checked it all
+    request._inputs = [unchecked(name, array) for name, array in unpack(message.inputs).items()]
+    request._id, request._correlation_id = message.id, message.correlation_id
     request._flags, request._timeout = message.flags, message.timeout_microseconds
-    request._parameters = message.parameters
+    request._outputs, request._parameters = message.outputs, message.parameters
     request._key, request._decoupled = message.key, decoupled
     return request
 

@@ -14,6 +14,7 @@ class Link:
     """With no server, as in a unit test: logs are printed and metrics are kept here."""
 
     model_dir: str | None = None
+    may_infer = True  # False while a served model loads or unloads
 
     def __init__(self) -> None:
         metrics = CustomMetrics()

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from enum import Enum, IntEnum
 
 from workbench._models.backends.python.metrics import Family, Series
-from workbench._models.backends.python.pb_utils import link
+from workbench._models.backends.python.pb_utils import arguments, link
 from workbench._models.backends.python.pb_utils.errors import TritonModelException
 
 
@@ -21,7 +21,8 @@ class Logger:
 
     @staticmethod
     def log(message: str, level: LogLevel = LogLevel.INFO) -> None:
-        link.current.notify("log", int(level), str(message))
+        arguments.instance("level", level, Logger.LogLevel, "one such as pb_utils.Logger.INFO")
+        link.current.notify("log", int(level), arguments.text("a log message", message))
 
     @staticmethod
     def log_verbose(message: str) -> None:
@@ -59,15 +60,15 @@ class Metric:
     def __init__(self, family: Family, series: Series) -> None:
         self._family, self._series = family, series
 
-    def increment(self, value: float) -> None:
-        if value < 0 and self._family.kind == "counter":
+    def increment(self, value: float, /) -> None:
+        if arguments.number("a metric's value", value) < 0 and self._family.kind == "counter":
             raise TritonModelException(f"counter '{self._family.name}' cannot go down; use a gauge")
         self._change("increment", value)
 
-    def set(self, value: float) -> None:
+    def set(self, value: float, /) -> None:
         self._change("set", value)
 
-    def observe(self, value: float) -> None:
+    def observe(self, value: float, /) -> None:
         self._change("observe", value)
 
     def value(self) -> float:
@@ -75,8 +76,9 @@ class Metric:
         return float(link.current.call("metric_value", self._series))
 
     def _change(self, method: str, value: float) -> None:
+        value = arguments.number("a metric's value", value)
         self._allow(method)
-        link.current.notify("change_metric", self._series, method, float(value))
+        link.current.notify("change_metric", self._series, method, value)
 
     def _allow(self, method: str) -> None:
         name, _, kind = self._family
@@ -89,7 +91,9 @@ class MetricFamily:
     COUNTER, GAUGE, HISTOGRAM = MetricKind
 
     def __init__(self, name: str, description: str, kind: MetricKind) -> None:
-        self._family = Family(_checked(name, ":"), str(description), MetricKind(kind).value)
+        arguments.instance("kind", kind, MetricKind, "one such as pb_utils.MetricFamily.COUNTER")
+        name, description = arguments.text("name", name), arguments.text("description", description)
+        self._family = Family(_checked(name, ":"), description, kind.value)
 
     def Metric(  # noqa: N802 - Triton's name
         self, labels: dict[str, str] | None = None, buckets: Iterable[float] | None = None
@@ -101,7 +105,11 @@ class MetricFamily:
         bounds = () if buckets is None else tuple(map(float, buckets))
         if list(bounds) != sorted(set(bounds)):
             raise TritonModelException(f"the buckets of '{family.name}' must rise, got {bounds}")
-        pairs = sorted((_checked(key), str(value)) for key, value in (labels or {}).items())
+        given = {} if labels is None else arguments.instance("labels", labels, dict, "a dict")
+        pairs = sorted(
+            (_checked(arguments.text("a label", key)), arguments.text(f"label {key!r}", value))
+            for key, value in given.items()
+        )
         series = Series(family.name, tuple(pairs))
         finite = tuple(bound for bound in bounds if bound != float("inf"))
         link.current.call("declare_metric", family, series, finite)
@@ -129,14 +137,19 @@ def get_model_dir() -> str:
 
 def load_model(model_name: str, config: str = "", files: dict[str, bytes] | None = None) -> None:
     """`config` is JSON that replaces the stored config; `files` has keys like "file:1/model.py"."""
-    contents = {str(name): bytes(content) for name, content in (files or {}).items()}
-    link.current.call("load_model", str(model_name), str(config or ""), contents)
+    name, config = arguments.text("model_name", model_name), arguments.text("config", config)
+    contents = {str(path): bytes(content) for path, content in (files or {}).items()}
+    link.current.call("load_model", name, config, contents)
 
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
-    link.current.call("unload_model", str(model_name), bool(unload_dependents))
+    name = arguments.text("model_name", model_name)
+    link.current.call("unload_model", name, arguments.flag("unload_dependents", unload_dependents))
 
 
 def is_model_ready(model_name: str, model_version: str = "") -> bool:
-    version = int(model_version) if model_version != "" else -1
-    return bool(link.current.call("is_model_ready", str(model_name), version))
+    name = arguments.text("model_name", model_name)
+    version = arguments.text("model_version", model_version)
+    if version and not version.isdecimal():
+        raise TritonModelException(f"failed to get model version from '{version}'; give its digits")
+    return bool(link.current.call("is_model_ready", name, int(version or -1)))

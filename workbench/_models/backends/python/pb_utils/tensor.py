@@ -1,15 +1,18 @@
 """A named array, and Triton's names and numbers for data types."""
 
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from workbench._models.backends.python.messages import SourceLine
+from workbench._models.backends.python.pb_utils import arguments, dlpack
 from workbench._models.backends.python.pb_utils.errors import TritonModelException
 from workbench._triton.tensors import DTYPES, Array, datatype_of, split_bytes, to_raw
 
 _NUMBERS = {name: number for number, name in enumerate(DTYPES, 1)}  # DTYPES is in Triton's order
+_BF16 = DTYPES["BF16"]
+_IN_NUMPY = dict.fromkeys(name for name in DTYPES if name != "BF16")
 _BY_NUMBER = {_NUMBERS[name]: dtype.type for name, dtype in DTYPES.items()}
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     "TYPE_" + name.replace("BYTES", "STRING"): bool if name == "BOOL" else dtype.type
@@ -24,83 +27,99 @@ def caller() -> SourceLine:
 
 
 class Tensor:
-    def __init__(self, name: str, array: Array) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"Tensor takes a name and then an array, not {type(name).__name__}")
+    def __init__(self, *name_and_array: Any, **keywords: Any) -> None:
+        if keywords or len(name_and_array) != 2:
+            raise TypeError("write Tensor(name, array): Triton takes these two, and by position")
+        name, array = name_and_array
+        self._name = name = _checked_name(name)
         if not isinstance(array, np.ndarray):
-            raise TypeError(
-                f"tensor '{name}' needs a NumPy array, not {type(array).__name__}; "
-                "convert it with np.asarray"
-            )
+            advice = "convert it with np.asarray"
+            raise arguments.wrong_type(f"tensor '{name}'", "a NumPy array", array, advice)
         if array.dtype.kind in "UT":
             raise TritonModelException(
                 f"tensor '{name}' is a NumPy string array, which Triton refuses; "
                 "make it with dtype=object"
             )
-        if datatype_of(array.dtype) not in DTYPES:
-            raise TritonModelException(
-                f"tensor '{name}' is {array.dtype}, which Triton has no type for; "
-                f"convert it to one of {', '.join(DTYPES)}"
+        if (datatype := datatype_of(array.dtype)) not in _IN_NUMPY:
+            advice = (
+                "make it with Tensor.from_dlpack"
+                if datatype == "BF16"
+                else f"convert it to one of {', '.join(_IN_NUMPY)}"
             )
-        self._name, self._array = str(name), array
+            raise TritonModelException(
+                f"tensor '{name}' is {array.dtype}, which Triton does not take; {advice}"
+            )
+        self._array: Array = array
         self._place = caller()
 
     @staticmethod
-    def from_dlpack(name: str, source: Any) -> "Tensor":
+    def from_dlpack(name: str, source: Any, /) -> "Tensor":
         """From a DLPack capsule, or any object with `__dlpack__`. It must be in CPU memory."""
+        name = _checked_name(name)
         try:
-            array = np.from_dlpack(source if hasattr(source, "__dlpack__") else _Capsule(source))
+            array = dlpack.to_array(source)
         except (BufferError, RuntimeError, ValueError) as error:
             raise TritonModelException(
-                f"cannot take tensor '{name}' through DLPack ({error}); "
-                "it must be in CPU memory, and of a type that NumPy has"
+                f"cannot take tensor '{name}' through DLPack ({error}); give an unused capsule or "
+                "an object with __dlpack__, in CPU memory"
             ) from None
-        tensor = Tensor(name, array)
-        tensor._place = caller()
-        return tensor
+        if not array.flags.c_contiguous:
+            raise TritonModelException(
+                "DLPack tensor is not contiguous. Only contiguous DLPack tensors that are stored "
+                f"in C-Order are supported; call contiguous() on '{name}' first"
+            )
+        if datatype_of(array.dtype) not in DTYPES:
+            raise TritonModelException(f"Triton has no type for '{name}', which is {array.dtype}")
+        return unchecked(name, array, caller())
 
     def name(self) -> str:
         return self._name
 
     def as_numpy(self) -> Array:
+        if self._array.dtype == _BF16:
+            raise TritonModelException(
+                "Tensor dtype is BF16 and cannot be converted to NumPy. Use to_dlpack() and "
+                f"from_dlpack() instead, for tensor '{self._name}'"
+            )
         return self._array
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
 
-    def triton_dtype(self) -> int:
-        return _NUMBERS[datatype_of(self._array.dtype)]
+    def triton_dtype(self) -> NoReturn:
+        raise TypeError("triton_dtype() fails on Triton too; use as_numpy().dtype")
 
     def is_cpu(self) -> bool:
         return True
 
     def to_dlpack(self) -> Any:
-        return self.__dlpack__()
-
-    def __dlpack__(self, stream: Any = None, **options: Any) -> Any:
-        if (datatype := datatype_of(self._array.dtype)) in ("BYTES", "BF16"):
+        if datatype_of(self._array.dtype) == "BYTES":
             raise TritonModelException(
-                f"tensor '{self._name}' is {datatype}, which cannot go through DLPack here; "
-                "use as_numpy"
+                f"DLPack does not have support for string tensors; use as_numpy for '{self._name}'"
             )
-        # A plain capsule has no way to say "read-only".
-        return np.require(self._array, requirements="W").__dlpack__(stream=stream, **options)
+        return dlpack.to_capsule(self._array)
+
+    def __dlpack__(self, stream: Any = None) -> Any:
+        return self.to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self._array.__dlpack_device__()
+        return 1, 0  # the CPU
 
     def __repr__(self) -> str:
         return f"Tensor({self._name!r}, {self._array!r})"
 
 
-class _Capsule:
-    """NumPy takes objects that can make a capsule, but not a capsule."""
+def unchecked(name: str, array: Array, place: SourceLine = ("", 0)) -> Tensor:
+    """A tensor from an array that is known to be of one of Triton's types."""
+    tensor = Tensor.__new__(Tensor)
+    tensor._name, tensor._array, tensor._place = name, array, place
+    return tensor
 
-    def __init__(self, capsule: Any) -> None:
-        self._capsule = capsule
 
-    def __dlpack__(self, **options: Any) -> Any:
-        return self._capsule
+def _checked_name(name: object) -> str:
+    if not (checked := name if type(name) is str else arguments.text("a tensor's name", name)):
+        raise TritonModelException("Tensor name cannot be an empty string")
+    return checked
 
 
 def triton_string_to_numpy(triton_type_string: str) -> Any:
