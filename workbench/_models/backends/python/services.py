@@ -113,6 +113,7 @@ class OpenRequests:
         self._iterative: bool = config.sequence_batching.iterative_sequence
         self._log = context.log
         self._rescheduled: dict[InferRequest, int] = {}  # their keys, between two iterations
+        self.calls: list[Any] | None = None  # to other models, from the `execute` under way
         self._keys = count()
         self._open: dict[int, _OpenRequest] = {}
         self._lock = threading.Lock()
@@ -125,6 +126,8 @@ class OpenRequests:
         return any(request.queued_ns and not request.cancelled for request in requests)
 
     def add(self, request: InferRequest) -> RequestMessage:
+        if self.calls is None:
+            self.calls = request.calls = []
         if request.iteration:
             key = self._resume(request)
         else:
@@ -157,6 +160,7 @@ class OpenRequests:
     ) -> list[InferResponse | None]:
         """The responses that the end of a batch brings. The other requests stay open."""
         responses: list[InferResponse | None] = []
+        self.calls = None
         with self._lock:
             if self._rescheduled:
                 self._forget_cancelled()
@@ -364,6 +368,8 @@ class Services:
             reply(answer, response.final)
 
         request.respond = respond
+        if (calls := self.requests.calls) is not None:
+            request.step, request.on_run = model, calls.append
         self._calls[message.key] = request
         try:
             self._host.submit(request)
