@@ -119,8 +119,9 @@ class ServedVersion(ABC):
                 return False
             if self.decoupled and not request.streaming:
                 raise UnsupportedError(
-                    f"model '{request.model}' is decoupled and may send any number of responses; "
-                    "use a gRPC stream or generate_stream"
+                    "this call doesn't support models with decoupled transaction policy: model "
+                    f"'{request.model}' is decoupled and may send any number of responses; "
+                    "use model.stream(), a gRPC stream or generate_stream"
                 )
             if request.parameters:
                 read_scheduling_parameters(request)
