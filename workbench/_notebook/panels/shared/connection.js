@@ -85,3 +85,18 @@ export async function redrawIfMissed(model) {
     if (missed) missed.replaceChildren((await manager.create_view(await manager.get_model(id))).el);
   }
 }
+
+/**
+ * If a script takes over 2 s to load, as on a busy machine, anywidget drops each message to its
+ * widget for good. This hands them to ipywidgets' own handler, and asks for the state again.
+ */
+export async function listenIfLate(model) {
+  const widget = await model.widget_manager.get_model(model.get("_id"));
+  try {
+    await widget._handle_comm_msg({ content: { data: {} } });
+  } catch {
+    const { _handle_comm_msg: handle } = Object.getPrototypeOf(Object.getPrototypeOf(widget));
+    widget.comm.on_msg(handle.bind(widget));
+    widget.comm.send({ method: "request_state" });
+  }
+}

@@ -1,6 +1,13 @@
 // The page's half of panel.py.
 
-import { connect, isCutOff, onKernelChange, pause, redrawIfMissed } from "./connection.js";
+import {
+  connect,
+  isCutOff,
+  listenIfLate,
+  onKernelChange,
+  pause,
+  redrawIfMissed,
+} from "./connection.js";
 import { button, goTo, h, note, refill, setText } from "./dom.js";
 
 /**
@@ -10,6 +17,7 @@ import { button, goTo, h, note, refill, setText } from "./dom.js";
 export function definePanel(name, build) {
   return {
     initialize({ model }) {
+      listenIfLate(model);
       redrawIfMissed(model);
     },
     render({ model, el, host, signal }) {
