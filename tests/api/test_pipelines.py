@@ -61,6 +61,25 @@ def test_a_function_after_a_model_needs_no_example_and_a_second_call_replaces_it
     }
 
 
+@pytest.mark.parametrize("process", [False, True])
+@pytest.mark.parametrize("used", ["inner", "inner_step2"])
+def test_a_rebuild_that_would_break_another_ensemble_needs_force(tmp_path, process, used):
+    with wb.serve(tmp_path, process=process, **FREE) as server:
+        server.add("double", times(2))
+        inner = server.add_pipeline("inner", ["double", lambda y: y + 1])
+        server.add("tenfold", times(10, "u", "v"))
+        outer = server.add_pipeline("outer", [used, "tenfold"])
+        server.add_pipeline("inner", ["double", lambda y: y + 2])  # the same tensors
+        before = answers(inner), answers(outer), inner.config_text
+        assert before[0] == {"output": [[4, 6]]}
+
+        steps = ["double", lambda y: y.astype("int64")]
+        with pytest.raises(wb.WorkbenchError, match=r"(?s)'outer' would fail.*force=True"):
+            server.add_pipeline("inner", steps)
+        assert (answers(inner), answers(outer), inner.config_text) == before
+        assert server.add_pipeline("inner", steps, force=True).infer(ROW)["output"].dtype == "int64"
+
+
 def test_a_join_reads_its_branches_by_their_names_or_by_wires(server):
     def join(double, triple):
         return {"gap": triple - double}

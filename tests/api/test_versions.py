@@ -104,3 +104,12 @@ def test_a_trained_version_keeps_its_record_only_while_it_is_true(server):
     for text in (json.dumps(record | {"version": 2}), "[]", "{"):
         (folder / "1/training.json").write_text(text)
         assert model.stored_versions[0].network is None
+
+
+def test_the_notice_of_an_unserved_export_ends_when_it_is_served(server, scale):
+    scale.serve_versions(1)
+    server.add("scale", server.repository / "scale/2/model.onnx")
+    assert "version_policy leaves version 4 unserved." in scale.notices
+    (server.repository / "scale/config.pbtxt").write_text(CONFIG)
+    assert server.load("scale").versions == [4]
+    assert "unserved" not in str(scale.notices)

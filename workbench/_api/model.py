@@ -312,7 +312,7 @@ class Model(BaseModel):
     @property
     def notices(self) -> list[str]:
         """Sentences on where the served model differs from its config, and what an export did."""
-        status, exported = self._status(), self._server._export_notes.get(self.name, [])
+        status, exported = self._status(), self._export_notes()
         return [*exported, *status.notes, *(_sentence(each.message) for each in status.warnings)]
 
     @property
@@ -429,9 +429,7 @@ class Model(BaseModel):
         self._wait_until_loaded()
         folder, base = self._core.folder(self.name), self.config_text
         text = serving(folder, base, checked_choice(versions, folder))
-        change = self.apply(text, base=base, force=force)
-        self._server._export_notes.pop(self.name, None)  # they may be about another version
-        return change
+        return self.apply(text, base=base, force=force)
 
     def pad(
         self,
@@ -451,8 +449,8 @@ class Model(BaseModel):
         model with a mask needs no `inputs`. Predict the gain with `simulate(pad_to=...)`.
         """
         name = f"{self.name}_padded" if name is None else name
-        self._server._export_notes[name] = add_padding(self, name, to, inputs, values or {})
-        return Model(self._server, name)
+        notes = add_padding(self, name, to, inputs, values or {})
+        return Model(self._server, name)._note_export(notes)
 
     # Measuring
 
@@ -718,6 +716,15 @@ class Model(BaseModel):
 
     def _status(self) -> ModelStatus:
         return self._core.status(self.name)
+
+    def _note_export(self, notes: list[str]) -> "Model":
+        self._server._exports[self.name] = self.versions, notes
+        return self
+
+    def _export_notes(self) -> list[str]:
+        """They hold only while the same versions are served."""
+        versions, notes = self._server._exports.get(self.name, ([], []))
+        return notes if versions == self.versions else []
 
     def _served(self, version: int | None) -> ServedModel:
         self._wait_until_loaded()

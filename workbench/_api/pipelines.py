@@ -37,6 +37,7 @@ def add_pipeline(
     example: object,
     wires: Mapping[str, str] | None,
     outputs: str | Sequence[str] | Mapping[str, str] | None,
+    force: bool,
 ) -> list[str]:
     """Serve the steps as an ensemble. Returns a few sentences on what was done."""
     if not isinstance(steps, list | tuple) or not steps:
@@ -50,7 +51,7 @@ def add_pipeline(
         texts = [*value, *value.values()] if isinstance(value, Mapping) else [value]
         if not (isinstance(value, Mapping) and all(isinstance(each, str) for each in texts)):
             raise LoadError(f"{argument} must be a dict of names, as in {{'x': 'encoder.hidden'}}")
-    return _Builder(server, name, steps, example).add(wires or {}, outputs)
+    return _Builder(server, name, steps, example).add(wires or {}, outputs, force)
 
 
 class _Builder:
@@ -61,11 +62,12 @@ class _Builder:
         self._contracts: dict[Member, Contract] = {}
         self._calls: dict[Member, Any] = {}
         self._learnt: dict[Member, tuple[ArrayFunction, Signature, Tensors]] = {}
+        self._configs: dict[str, str] = {}  # of the functions, by their models' names
         self._values: dict[Tensor, Array] = {}
         for step in steps:
             self._members.append(self._member(step))
 
-    def add(self, wires: Mapping[str, str], outputs: Mapping[str, str]) -> list[str]:
+    def add(self, wires: Mapping[str, str], outputs: Mapping[str, str], force: bool) -> list[str]:
         core, name = self._server._core, self._name
         if name in self._server:
             check_replaceable(core.folder(name), "add_pipeline")
@@ -84,13 +86,16 @@ class _Builder:
                 f"no step reads the example's {quoted(unused)}; the pipeline's inputs are "
                 f"{quoted(wiring.inputs)}"
             )
+        served = {member.model: contract for member, contract in self._contracts.items()}
+        if name in self._server and not force:
+            planned = {model: Contract(parse(text)) for model, text in self._configs.items()}
+            core.try_pipeline(name, wiring.config(name, served | planned), self._configs)
         notes = list(wiring.notes())
         for member, learnt in self._learnt.items():
             # By force, as the earlier pipeline that a new step would break is replaced below.
             added = core.add_function(member.model, *learnt, force=True)
-            self._server._export_notes[member.model] = added
-            self._contracts[member] = core.served(member.model).contract
-        served = {member.model: contract for member, contract in self._contracts.items()}
+            self._server[member.model]._note_export(added)
+            served[member.model] = core.served(member.model).contract
         return [*notes, *core.add_generated(name, wiring.config(name, served), list(served))]
 
     def _member(self, step: Any) -> Member:
@@ -144,6 +149,7 @@ class _Builder:
         signature = Signature(tuple(inputs), tuple(outputs))
         self._learnt[member] = function, signature, rows
         text = config_for(member.model, signature, platform="", backend=FunctionBackend.name)
+        self._configs[member.model] = text
         specs = Contract(parse(text)).outputs
         is_bare = list(specs) == ["output"]
         member.gives = [Tensor(key, spec, member, is_bare) for key, spec in specs.items()]

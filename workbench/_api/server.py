@@ -114,7 +114,7 @@ class Server(ShownAsTable):
         self._endpoint = _own_endpoint(self._urls, network)
         self._client = Client(self._endpoint)
         # By model, since every handle on one shares them.
-        self._export_notes: dict[str, list[str]] = {}
+        self._exports: dict[str, tuple[list[int], list[str]]] = {}  # versions served, and notes
         self._histories: dict[str, RunHistory] = {}
         self._measurement_caches: dict[str, MeasurementCache] = {}
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
@@ -221,8 +221,7 @@ class Server(ShownAsTable):
         added, newest = Model(self, name), max(self._core.folder(name).versions())
         if newest not in added.versions:
             notes.append(f"version_policy leaves version {newest} unserved.")
-        self._export_notes[name] = notes
-        return added
+        return added._note_export(notes)
 
     def add_pipeline(
         self,
@@ -232,6 +231,7 @@ class Server(ShownAsTable):
         example: object = None,
         wires: Mapping[str, str] | None = None,
         outputs: str | Sequence[str] | Mapping[str, str] | None = None,
+        force: bool = False,
     ) -> Model:
         """Serve `steps` as the ensemble `name`, and return its `Model`.
 
@@ -242,11 +242,14 @@ class Server(ShownAsTable):
         `example` is a request, which a pipeline needs if a function reads its input. Give a list of
         dicts to show which axes vary. `outputs` names the tensors to return, or maps new names to
         them; by default they are those of the steps that nothing reads from.
+
+        A second call replaces the pipeline. If that would break another ensemble, nothing is
+        changed, unless you pass `force=True`.
         """
         self._check_running()
         Repository(self._repository).model(name)  # refuses a name that no folder could have
-        self._export_notes[name] = add_pipeline(self, name, steps, example, wires, outputs)
-        return Model(self, name)
+        notes = add_pipeline(self, name, steps, example, wires, outputs, force)
+        return Model(self, name)._note_export(notes)
 
     def load(self, name: str) -> Model:
         """Load the model `name` as it is stored now, and return its `Model`.

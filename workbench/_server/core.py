@@ -239,6 +239,10 @@ class ServerCore:
             forget_functions(folder, functions, keep=runtime.entry(name).served)
         return notes
 
+    def try_pipeline(self, name: str, text: str, functions: Mapping[str, str]) -> None:
+        """Raise if this ensemble, with new functions of these configs, would break another one."""
+        self._changes.try_pipeline(name, text, functions)
+
     def add_generated(
         self, name: str, text: str, members: Sequence[str], code: bytes | None = None
     ) -> list[str]:

@@ -12,3 +12,11 @@ def test_the_advice_to_batch_names_the_slider(server):
     for notices in (app._describe()["notices"], card["notices"]):
         assert "set Maximum batch to 32" in str(notices)
         assert "max_batch_size=" not in str(notices)
+
+
+def test_a_load_on_an_unloaded_model_names_no_python_call(server, call, eventually):
+    panel = server["echo"].dashboard()
+    server.unload("echo")
+    reply = call(panel, "start", concurrency=1, protocol="http")
+    eventually(lambda: "error" in reply or panel._describe()["load_error"])
+    assert (reply.get("error") or panel._describe()["load_error"]).endswith("load it first")

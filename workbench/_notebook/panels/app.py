@@ -115,5 +115,5 @@ class App(Panel):
 
 def _warnings_first(model: "Model") -> list[str]:
     """The header folds a long list, and what an export did matters less than what runs where."""
-    exported = model._server._export_notes.get(model.name, [])
+    exported = model._export_notes()
     return panel_notices(sorted(model.notices, key=exported.__contains__))

@@ -17,10 +17,17 @@ from workbench._models.repository import ModelFolder
 from workbench._models.repository.catalog import stamp
 from workbench._models.repository.config_history import record
 from workbench._server.runtime.loader import explained
-from workbench._server.runtime.review import BreakingChangeError, Review, as_warnings, review
+from workbench._server.runtime.review import (
+    BreakingChangeError,
+    Review,
+    as_warnings,
+    review,
+    review_together,
+)
 from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config import ConfigError, Finding, locate, parse
 from workbench._triton.config.batching import BatchingEdits
+from workbench._triton.config.contract import Contract
 
 _log = logging.getLogger("workbench")
 
@@ -109,6 +116,16 @@ class Changes:
         applied.warnings.extend(locate(as_warnings(found.failures), edit.text))
         applied.notes.extend(found.notes)
         return applied
+
+    def try_pipeline(self, name: str, text: str, functions: Mapping[str, str]) -> None:
+        """Raise if this ensemble, with new functions of these configs, would break another one."""
+        runtime = self._runtime
+        contracts = {name: dict.fromkeys(runtime.entry(name).served, Contract(parse(text)))}
+        for step, config in functions.items():
+            version = max(runtime.entry(step).served, default=0) + 1
+            contracts[step] = {version: Contract(parse(config))}
+        if failures := review_together(runtime, contracts).failures:
+            raise BreakingChangeError(failures)
 
     def apply_batching(self, edits: Mapping[str, Edit]) -> dict[str, Applied]:
         """Apply all of the edits or none. They change only batching, which needs no review."""

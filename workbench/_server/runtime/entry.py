@@ -99,5 +99,5 @@ class ModelEntry:
         if state is State.LOADING or (state is State.UNLOADING and version is not None):
             return UnavailableError(f"model '{self.name}' is not in a ready state: it is {state}")
         if not (served or self.error):
-            reason = f"{reason or state.lower()}; load it, as with server.load({self.name!r})"
+            reason = f"{reason or state.lower()}; load it first"
         return NotFoundError(f"{unknown} has no available versions: {reason}")

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _FREE_SIZE, _MAX_SAMPLE_ELEMENTS = 3, 1 << 26
 
+Contracts = Mapping[str, Mapping[int, Contract]]  # by model and version
+
 
 class BreakingChangeError(ConfigError):
     """The config would load, but the model or an ensemble would then fail."""
@@ -70,8 +72,18 @@ def review(runtime: "Runtime", entry: ModelEntry, plans: list[Plan]) -> Review:
     except InconclusiveError as cause:
         result.notes.append(f"The change was not tried on a request, because {cause}.")
     result.own_failures = list(dict.fromkeys(result.own_failures))
+    contracts = {entry.name: {each.source.version: Contract(each.source.config) for each in plans}}
     for ensemble in runtime.serving():
-        _review_ensemble(runtime, ensemble, entry.name, plans, blamed, result)
+        _review_ensemble(runtime, ensemble, contracts, blamed, result)
+    return result
+
+
+def review_together(runtime: "Runtime", contracts: Contracts) -> Review:
+    """What would become of the other ensembles if these models all changed at once."""
+    result = Review()
+    for ensemble in runtime.serving():
+        if ensemble.name not in contracts:
+            _review_ensemble(runtime, ensemble, contracts, "", result)
     return result
 
 
@@ -207,23 +219,21 @@ def _answered_request(
 def _review_ensemble(
     runtime: "Runtime",
     ensemble: ModelEntry,
-    name: str,
-    plans: list[Plan],
+    contracts: Contracts,
     blamed: str,
     result: Review,
 ) -> None:
     config = next((version.config for version in ensemble.served.values()), ModelConfig())
-    if all(step.model_name != name for step in config.ensemble_scheduling.step):
+    if all(step.model_name not in contracts for step in config.ensemble_scheduling.step):
         return
-    contracts = {plan.source.version: Contract(plan.source.config) for plan in plans}
 
     def served(step: Step) -> Contract:
         return runtime.route(step.model, step.version).contract
 
     def planned(step: Step) -> Contract:
-        if step.model != name:
+        if not (versions := contracts.get(step.model)):
             return served(step)
-        if contract := contracts.get(step.version or max(contracts)):
+        if contract := versions.get(step.version or max(versions)):
             return contract
         raise NotFoundError(f"its version {step.version} would no longer be served")
 
