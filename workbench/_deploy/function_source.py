@@ -315,7 +315,7 @@ def _function_node(function: Any) -> ast.FunctionDef:
     # Inner ones first, because a lambda's body also holds those that are nested in it.
     for node in reversed(list(_nodes(code.co_filename))):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
+            if code.co_firstlineno in [node.lineno, *(each.lineno for each in node.decorator_list)]:
                 return node
         elif isinstance(node, ast.Lambda) and _is_compiled_from(code, node):
             [written] = ast.parse(f"def f(): return {ast.unparse(node.body)}").body

@@ -34,7 +34,7 @@ def install() -> None:
     is_old = False
 
     def wrap(place: int, wrapper: Any, *types: Any) -> None:
-        real = function(*types)(table[place])
+        real = function(*types)(table[place] or 0)
         callback = function(*types)(lambda *arguments: wrapper(real, *arguments))
         table[place] = ctypes.cast(callback, _POINTER)
         _kept.extend([table, callback])

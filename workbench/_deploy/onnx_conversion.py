@@ -85,7 +85,7 @@ def fit_runtime(source: ModelSource, folder: Path) -> str:
     converted = replace(source, folder=folder, staged=None)
     file = model_file(converted.file)
     model = onnx.load(file, "protobuf", load_external_data=False)
-    opsets = [each for part in (model, *model.functions) for each in part.opset_import]
+    opsets = [*model.opset_import, *(e for part in model.functions for e in part.opset_import)]
     too_new = {f"opset {e.version}" for e in opsets if e.version > _OPSETS.get(e.domain, e.version)}
     if not too_new and model.ir_version <= _IR_VERSION:
         return ""
