@@ -52,6 +52,7 @@ REFUSED_ENSEMBLES = {
     "unknown_tensor": ensemble(step("pair", {"a": "a", "c": "b"}, SAME)),
     "unused_input": ensemble(step("pair", {"a": "a", "b": "a"}, SAME)),
     "other_type": ensemble(STEPS, PAIR.replace("INT32", "INT64")),
+    "reshaped_input": ensemble(STEPS, PAIR.replace("[2] ", "[2] reshape { shape: [2, 1] }", 1)),
     "larger_batch": ensemble(STEPS, PAIR.replace("size: 4", "size: 8")),
     "with_batcher": ensemble(STEPS, PAIR + "instance_group { count: 1 }"),
 }

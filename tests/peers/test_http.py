@@ -211,3 +211,25 @@ def test_the_status_of_a_refusal(servers, name):
     request, *statuses = REFUSED[name]
     replies = [server.call(*request) for server in servers]
     assert [reply.status for reply in replies] == statuses, [reply.body for reply in replies]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "unknown input",
+        "unknown output",
+        "repeated input",
+        "wrong datatype",
+        "batch too large",
+        "FP16 in as JSON",
+        "FP16 out as JSON",
+        "binary part long",
+        "header length past the body",
+        "brotli",
+        "no sequence id",
+        "no sequence start",
+    ],
+)
+def test_a_refusal_starts_with_tritons_words(servers, name):
+    theirs, ours = (server.call(*REFUSED[name][0]).json["error"] for server in servers)
+    assert ours.startswith(theirs.removeprefix("[request id: <id_unknown>] "))

@@ -18,6 +18,8 @@ PROBE = (
     + tensors("output", "folded", "INT32", [4], "reshape { shape: [2, 2] }")
 )
 X = [{"name": "x", "datatype": "INT32", "shape": [1], "data": [1]}]
+# Left out, because they can crash Triton: from_dlpack of a NumPy array, and errors of metrics and
+# of model control that only its server finds.
 EXPRESSIONS = """
     pb.Tensor(b"t", x)
     pb.Tensor(name="t", array=x)
@@ -91,7 +93,7 @@ EXPRESSIONS = """
     call(timeout=1.5)
     call(timeout=None)
     call(timeout=5).exec()
-    call("queued", timeout=1).exec()
+    any(call("queued", timeout=5).exec().has_error() for _ in range(20))
     call("queued", timeout=5_000_000).exec()
     call(parameters={"a": 1, "b": "text", "c": True}).parameters(), call().parameters()
     call(parameters={}).parameters()
@@ -131,11 +133,8 @@ EXPRESSIONS = """
     [[m.set(2), m.increment(np.float32(1)), m.value()] for m in [self.gauge]]
     self.gauge.set("1")
     self.gauge.set(value=1)
-    self.gauge.observe(1)
     pb.is_model_ready("pair"), pb.is_model_ready(b"pair", "1"), pb.is_model_ready("absent")
     pb.is_model_ready("pair", 1)
-    pb.is_model_ready("pair", "one")
-    pb.load_model("absent")
     pb.load_model("pair", config={})
     pb.load_model("pair", config=None)
     pb.load_model(b"pair"), pb.unload_model("absent", unload_dependents=True)
@@ -223,6 +222,26 @@ def test_a_mistake_is_named_with_the_same_phrase(pair, code):
         reply = probe(server, answer=code)
         assert reply.status == 500
         assert MISTAKES[code] in json.loads(reply.body)["error"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "set_max_batch_size(1)",
+        "set_dynamic_batching()",
+        "add_input({'name': 'a', 'data_type': 'TYPE_INT32', 'dims': [3]})",
+        "add_input({'name': 'a', 'dims': [2]})",
+        "add_output({'name': 'a', 'data_type': 'TYPE_INT32', 'dims': [2], 'optional': True})",
+        "set_model_transaction_policy({'coupled': True})",
+    ],
+)
+def test_a_config_conflict_starts_with_the_same_words(pair, call):
+    a = {"name": "a", "data_type": "TYPE_INT32", "dims": [2]}
+    config = {"name": "m", "max_batch_size": 4, "input": [a], "output": [], "sequence_batching": {}}
+    code = f"[pb.InferenceResponse(pb.ModelConfig({json.dumps(config)!r}).{call})]"
+    triton, ours = (json.loads(probe(server, answer=code).body)["error"] for server in pair)
+    assert triton.partition("ValueError: ")[2].partition("\n")[0].rstrip(".") in ours
+    assert "ValueError: " in triton
 
 
 def test_missing_inputs_are_named_with_the_same_phrase(pair):

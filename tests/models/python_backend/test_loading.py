@@ -103,7 +103,7 @@ def test_a_model_with_no_config_completes_its_own(server, completing):
     ("text", "words"),
     [
         ("\nmax_batch_size: 8", "configuration specified max_batch_size 8"),
-        ('\ninput { name: "X" data_type: TYPE_INT32 dims: 2 }', "input[0].dims [2]"),
+        ('\ninput { name: "X" data_type: TYPE_INT32 dims: 2 }', "configuration specifies dims [2]"),
     ],
 )
 def test_a_conflict_points_at_both_files(server, completing, text, words):

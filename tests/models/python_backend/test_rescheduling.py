@@ -67,6 +67,20 @@ def test_a_client_that_leaves_frees_the_only_slot(server):
     assert isinstance(endless.rest()[-1].error, CancelledError)
 
 
+def test_a_client_that_leaves_an_ensemble_frees_the_slot_of_its_step(server):
+    maps = 'input_map { key: "X" value: "X" } output_map { key: "Y" value: "Y" }'
+    steps = f'ensemble_scheduling {{ step {{ model_name: "countdown" model_version: -1 {maps} }} }}'
+    (server.repository / "chain/1").mkdir(parents=True)
+    config = NUMBERS.replace('backend: "python"', 'platform: "ensemble"') + steps
+    (server.repository / "chain/config.pbtxt").write_text(config)
+    server.load("chain")
+    endless = Call(server, "chain", -1)
+    endless.next()
+    endless.request.cancelled = True
+    assert number(ask(server, "countdown", 1)) == 0
+    assert isinstance(endless.rest()[-1].error, CancelledError)
+
+
 def test_a_caller_can_cancel_its_decoupled_call(server):
     serve(server, "caller", CALLER)
     assert isinstance(ask(server, "caller", -1).error, CancelledError)

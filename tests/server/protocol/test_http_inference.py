@@ -70,8 +70,8 @@ def test_a_body_saved_by_a_windows_editor(http, encoding):
 MISTAKES = {
     "unknown input": (with_a(name="c"), "its inputs are 'a', 'b'"),
     "unknown output": (pair_request(outputs=[{"name": "x"}]), "are 'sum', 'difference'"),
-    "missing input": ({"inputs": [tensor("a", ROWS)]}, "add 'b'"),
-    "repeated input": (with_a(name="b"), "'b' is given twice"),
+    "missing input": ({"inputs": [tensor("a", ROWS)]}, "missing required input(s) ['b']"),
+    "repeated input": (with_a(name="b"), "'b' already exists in request"),
     "no data": ({"inputs": [{"name": "a", "datatype": "INT32", "shape": [1, 2]}]}, "'data'"),
     "wrong datatype": (with_a(datatype="INT64"), "expects 'INT32'"),
     "unknown datatype": (with_a(datatype="int32"), "use one of BOOL, UINT8"),
@@ -117,7 +117,7 @@ def test_a_mistake_is_a_400_that_says_what_is_valid(http, name):
         ("UINT8", [1, 2, -1], "from 0 to 255"),
         ("BOOL", [True, 1, False], "true or false"),
         ("BYTES", ["a", "b", 3], "takes strings"),
-        ("FP16", [1, 2, 3], "use binary data"),
+        ("FP16", [1, 2, 3], "use the binary data format"),
     ],
 )
 def test_an_element_of_the_wrong_kind_is_named(http, datatype, data, phrase):
@@ -216,7 +216,7 @@ def test_generate_takes_and_gives_flat_json(http):
 @pytest.mark.parametrize(
     ("body", "phrase"),
     [
-        ({"a": [1, 2]}, "add 'b'"),
+        ({"a": [1, 2]}, "missing required input(s) ['b']"),
         ({"a": [1, 2, 3]}, "do not fill [-1,2]"),
         ({"a": [1, 2], "c": [1, 2]}, "its inputs are 'a', 'b'"),
     ],

@@ -269,7 +269,8 @@ class Contract:
         sizes = {name: len(array) for name, array in inputs.items()}
         if len(set(sizes.values())) > 1:
             raise RequestError(
-                f"the inputs for '{self.model}' must have the same batch size, got {sizes}"
+                f"input '{list(sizes)[-1]}' batch size does not match other inputs for "
+                f"'{self.model}'; all must have the same batch size, got {sizes}"
             )
         rows = next(iter(sizes.values()), 1)
         if rows > self.max_batch_size:

@@ -12,7 +12,7 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
     if encoding == "identity":
         return body
     if encoding not in _WINDOW_BITS:
-        raise UnsupportedError(f"Content-Encoding '{encoding}' is unsupported; use gzip or deflate")
+        raise UnsupportedError(f"Unsupported compression type '{encoding}'; use gzip or deflate")
     stream = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
         plain = stream.decompress(body, limit + 1)

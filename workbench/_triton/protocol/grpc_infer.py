@@ -88,7 +88,7 @@ def decode(message: Any, raws: list[bytes], shared: SharedMemory, limits: Limits
     for tensor in message.inputs:
         name, datatype, shape = tensor.name, tensor.datatype, tensor.shape[:]
         if name in inputs:
-            raise RequestError(f"input '{name}' is given twice")
+            raise RequestError(f"input '{name}' already exists in request; give each input once")
         if len(shape) > MAX_AXES or min(shape, default=0) < 0:
             given = format_shape(shape[:MAX_AXES])
             raise RequestError(f"input '{name}' needs a shape of its real sizes, got {given}")

@@ -46,6 +46,7 @@ def decode(
         raise RequestError('the request has no body; send JSON such as {"inputs": [...]}')
     if json_length is not None and json_length > len(body):
         raise RequestError(
+            f"inference header size should be in range (0, {len(body)}), got: {json_length}; "
             f"Inference-Header-Content-Length is {json_length}, but the body has {len(body)} bytes"
         )
     view = memoryview(body)
@@ -55,7 +56,7 @@ def decode(
     for tensor in _named_objects(header, "inputs"):
         name = tensor["name"]
         if name in inputs:
-            raise RequestError(f"input '{name}' is given twice")
+            raise RequestError(f"input '{name}' already exists in request; give each input once")
         inputs[name], offset = _read_input(tensor, view, offset, shared, limits)
     if offset < len(body):
         raise RequestError(
@@ -263,7 +264,8 @@ def _read_input(
         return from_raw(name, datatype, shape, shared.read(name, parameters, limits)), offset
     if type(size) is not int or not 0 <= size <= len(body) - offset:
         raise RequestError(
-            f"input '{name}' has binary_data_size {size!r}, but {len(body) - offset} bytes follow "
+            f"unexpected size for input '{name}': "
+            f"it has binary_data_size {size!r}, but {len(body) - offset} bytes follow "
             "the JSON; the header Inference-Header-Content-Length must give the JSON's length"
         )
     # A copy, because the JSON before it leaves the tensor unaligned.

@@ -54,7 +54,7 @@ def loads(text: bytes, limits: Limits = _USUAL_LIMITS, tensors: bool = False) ->
     try:
         value = json_pieces.parse_long(text) if is_long else json_pieces.parse(text)
     except (orjson.JSONDecodeError, UnicodeError) as error:
-        raise RequestError(f"failed to parse the request JSON: {error}") from None
+        raise RequestError(f"failed to parse the request JSON buffer: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("the request JSON must be an object, in braces")
     return value
@@ -96,7 +96,7 @@ def read_parameters(owner: dict[str, Any], where: str) -> Parameters:
     for name, value in parameters.items():
         if not isinstance(value, str | int | float):
             raise RequestError(
-                f"parameter '{name}' of {where} has invalid type; use a string, number or boolean"
+                f"parameter '{name}' has invalid type, in {where}; use a string, number or boolean"
             )
     return parameters
 
@@ -128,7 +128,10 @@ def read_tensor(name: str, datatype: str, shape: Sequence[int], data: object) ->
 def read_flat(name: str, datatype: str, data: object) -> Array:
     dtype = dtype_of(datatype, name)
     if datatype in _BINARY_ONLY:
-        raise RequestError(f"{datatype} input '{name}' cannot be sent as JSON; use binary data")
+        raise RequestError(
+            f"receiving {datatype} data via JSON is not supported. Please use the binary data "
+            f"format for input {name}"
+        )
     if isinstance(data, list):
         return read_elements(name, datatype, data)
     if not isinstance(data, LongList):
@@ -177,7 +180,8 @@ def write_elements(name: str, array: Array) -> Array | list[str]:
     datatype = datatype_of(array.dtype)
     if datatype in _BINARY_ONLY:
         raise RequestError(
-            f"{datatype} output '{name}' cannot be sent as JSON; ask for binary_data"
+            f"sending {datatype} data via JSON is not supported. Please use the binary data "
+            f"format for output '{name}': ask for binary_data"
         )
     if datatype == "FP32":
         return array.astype(np.float64, order="C").ravel()  # Triton prints it as a double

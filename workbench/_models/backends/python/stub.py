@@ -70,7 +70,10 @@ class Runner:
         module = self._guarded("on import", self._import)
         self._class = getattr(module, "TritonPythonModel", None)
         if self._class is None:
-            raise FailureError(Failure(f"{self._file} must define a class TritonPythonModel"))
+            phrase = f"module '{module.__name__}' has no attribute 'TritonPythonModel'"
+            raise FailureError(
+                Failure(f"{phrase}: {self._file} must define a class TritonPythonModel")
+            )
         if not callable(getattr(self._class, "execute", None)):
             message = f"TritonPythonModel in {self._file} needs a method execute(self, requests)"
             raise FailureError(Failure(message))
