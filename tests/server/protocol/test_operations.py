@@ -171,7 +171,7 @@ def test_verbose_logging_shows_each_request_only_while_it_is_on(fresh, triton, c
     served, refused = caplog.messages
     assert "pair" in served
     assert served.endswith((": 200", ": OK"))
-    assert "add 'b'" in refused
+    assert "missing required input(s) ['b']" in refused
     assert "log_verbose_level" in json.dumps(client.get_log_settings(**triton.as_json))
 
 
