@@ -23,13 +23,14 @@ from workbench._lab.simulation.stream_profiling import StreamProfile, calibrate_
 
 _PROFILE_SHARE = 0.3  # of the time to prepare
 _DISTURBING_SHARE = 0.15
+MEASURE_AGAIN = "call cost_curve() to measure again"
 _OTHER_PROGRAMS = (
     "Other programs were using the CPU while this model was measured, so these figures may be "
-    "off. Call cost_curve() to measure again."
+    f"off. When they are done, {MEASURE_AGAIN}."
 )
 _OTHER_TRAFFIC = (
     "The server had other traffic while this model was measured, so these figures may be too "
-    "slow. Stop that traffic, and call cost_curve() to measure again."
+    f"slow. Stop that traffic, and {MEASURE_AGAIN}."
 )
 
 

@@ -186,8 +186,8 @@ class BaseConfig:
             config.sequence_batching.iterative_sequence = True
         else:
             config.dynamic_batching.SetInParent()
-            config = with_defaults(parse(edit_batching(to_text(config), **waiting)))
-        return replace(variant, config=config, supposed=True)
+        text = edit_batching(to_text(config), **(waiting if batching == STATIC else {}))
+        return replace(variant, text=text, config=with_defaults(parse(text)), supposed=True)
 
     def _with_steps_changed(self, given: dict[str, Any]) -> ConfigVariant:
         steps, names = given.pop("steps", {}), ", ".join(self.steps)

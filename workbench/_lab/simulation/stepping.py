@@ -224,7 +224,7 @@ class Stepper(ShownAsTable):
         return self
 
     def _named(self, requests: Sequence[SimulatedRequest]) -> str:
-        return named([self._numbers[request] for request in requests])
+        return named(sorted(self._numbers[request] for request in requests))
 
     def _request(self, request: SimulatedRequest) -> dict[str, Any]:
         return {

@@ -1,5 +1,6 @@
 """The stepper for a model that streams. Each event is one iteration, static or continuous."""
 
+from dataclasses import replace
 from typing import Any
 
 from workbench._lab.recording import Recording
@@ -87,6 +88,10 @@ class StreamStepper(Stepper):
         return [
             f"The queue holds {self._named(queued)} until an iteration starts with a free place."
         ]
+
+    def _batch(self, batch: Batch[Any]) -> dict[str, Any]:
+        by_place = sorted(batch.requests, key=lambda request: request.slot)
+        return super()._batch(replace(batch, requests=by_place))
 
     def _request(self, request: SimulatedRequest) -> dict[str, Any]:
         assert isinstance(request, StreamRequest)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from time import perf_counter_ns
@@ -15,7 +16,7 @@ from workbench._lab.recording import (
 )
 from workbench._lab.run import Run
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.measurement_cache import Preparation
+from workbench._lab.simulation.measurement_cache import MEASURE_AGAIN, Preparation
 from workbench._lab.simulation.scenarios import SETTINGS, ConfigVariant
 from workbench._lab.simulation.simulator import Measurement, Prediction, Simulator
 from workbench._notebook.panels import assets
@@ -143,7 +144,7 @@ class SimulatorPanel(ModelPanel):
             "supposed": supposed,
             "applied": summary if texts == self._served_texts() else "",
             "typed": simulator.from_given_cost,
-            "cost": describe_cost(curve),
+            "cost": describe_cost(curve) | {"notes": _for_page(curve._table().notes)},
             "forecast": self._forecast and self._forecast.describe(),
             "refusal": self._prediction_error,
             "lesson": self._undoable.describe(),
@@ -272,8 +273,10 @@ class SimulatorPanel(ModelPanel):
             }
             change = self._model._apply_edits(edits)
         else:
-            settings = _as_arguments(self._edits)
-            change = self._model.configure(**{name: settings.get(name) for name in SETTINGS})
+            settings, served = _as_arguments(self._edits), self._variant.settings
+            # A setting that this kind of batching does not have is None.
+            given = {name: settings.get(name) for name in SETTINGS if served[name] is not None}
+            change = self._model.configure(**given)
         self._applied = change.summary, self._served_texts()
 
     def _on_cost(self, text: str | None, slowdown: float = 1) -> None:
@@ -322,6 +325,10 @@ class SimulatorPanel(ModelPanel):
         return Table([], [], f"Simulator of {self._model.name}", [hint])
 
 
+def _for_page(notes: Iterable[str]) -> list[str]:
+    return [note.replace(MEASURE_AGAIN, "press Time it again") for note in notes]
+
+
 def _as_arguments(edits: dict[str, State]) -> State:
     if "" in edits:
         return fitting(edits[""])
@@ -348,7 +355,7 @@ def _figures(source: Prediction | Run, overloaded: bool) -> State:
         "padding": 100 * source.padding if isinstance(source, Prediction) else 0,
         "errors": source.errors,
         "marks": source.marks,
-        "notices": source.notices,
+        "notices": _for_page(source.notices),
         "timeline": base64.b64encode(pack(drawn)).decode() if drawn else None,
     }
 

@@ -52,6 +52,7 @@ export function batchingControls(when, onEdit) {
     maximum.set(settings.max_batch_size ?? 0);
     instances.set(settings.instance_count ?? 1);
     showChips(settings.preferred_batch_size ?? []);
+    delay.element.hidden = sizes.hidden = settings.batching === "continuous";
   }
   showChips([]);
   for (const each of [delay, maximum, instances]) each.set(each.get());
