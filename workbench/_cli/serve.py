@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench._base.collector import collect_less_often
 from workbench._base.display import Table
 from workbench._base.errors import LoadError, WorkbenchError
 from workbench._base.files import as_path
@@ -65,6 +66,7 @@ def run(args: argparse.Namespace) -> int:
             pass
         if not stopping.is_set():
             _report(server, args.exit_on_error)
+        collect_less_often()
         while not stopping.is_set():
             time.sleep(0.1)  # Event.wait holds a lock that the signal handler would wait for
         _log.info("stopping once the accepted requests are answered")

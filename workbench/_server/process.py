@@ -27,6 +27,7 @@ from workbench._base.child_process import (
     report_crashes,
     start_thread,
 )
+from workbench._base.collector import collect_less_often
 from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._base.files import TemporaryFolder
 from workbench._models.loading.options import RuntimeOptions
@@ -200,6 +201,7 @@ class _CallHandler:
 
 def main(channel: Channel, log_level: str, temporary_folder: str) -> None:
     report_crashes(all_threads=False)
+    collect_less_often()
     TemporaryFolder.default_parent = temporary_folder
     handler = _CallHandler()
     _log.setLevel(int(log_level))

@@ -1,11 +1,12 @@
 """An ensemble: each step goes through its own model's batcher as soon as its inputs exist."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from time import perf_counter_ns
 
 from workbench._base.errors import CancelledError, ModelError, RequestError, WorkbenchError
@@ -55,8 +56,8 @@ class EnsembleVersion(ServedVersion):
         self.steps = [Step.of(step) for step in self.config.ensemble_scheduling.step]
         self.names = dict(zip(self.steps, step_names(self.steps), strict=True))
         self.route = route
+        self.wiring = lru_cache(256)(partial(_Wiring, self.steps))
         self._runs: set[_Run] = set()
-        self._run_ended = threading.Condition()
 
     def why_unavailable(self) -> str:
         for step in self.steps:
@@ -98,14 +99,12 @@ class EnsembleVersion(ServedVersion):
             run: _Run = _FollowedRun(self, request)
         else:
             run = _Run(self, request)
-        with self._run_ended:
-            self._runs.add(run)
+        self._runs.add(run)
         run.start()
 
     def _drain(self, out_of_time: Callable[[], bool]) -> None:
-        with self._run_ended:
-            while self._runs and not out_of_time():
-                self._run_ended.wait(0.2)
+        while self._runs and not out_of_time():
+            time.sleep(0.002)
 
     def finish(self, run: "_Run", request: InferRequest, last: InferResponse) -> None:
         if last.error:
@@ -119,9 +118,7 @@ class EnsembleVersion(ServedVersion):
             record = BatchRecord(self.version, name, ENSEMBLE, rows, 0, *times, [trace])
             run.record(record, self._record)
             request.respond(last)
-        with self._run_ended:
-            self._runs.discard(run)
-            self._run_ended.notify_all()
+        self._runs.discard(run)
 
 
 def check_members(config: ModelConfig, route: Route) -> None:
@@ -136,8 +133,34 @@ def check_members(config: ModelConfig, route: Route) -> None:
     raise_errors(list(member_findings(config, contract_of)))
 
 
+@dataclass(frozen=True, eq=False)
+class _Reader:
+    """A step, or with no step the ensemble's answer, and the tensors that it waits for."""
+
+    step: Step | None
+    names: dict[str, str]  # its own name for each, then the ensemble's
+
+
+class _Wiring:
+    """Where each step's outputs go, for a request with these inputs and wanted outputs."""
+
+    def __init__(self, steps: list[Step], given: tuple[str, ...], wanted: tuple[str, ...]) -> None:
+        self.wanted, steps = list(wanted), _steps_needed(steps, wanted)
+        existing = {*given, *(name for step in steps for name in step.outputs.values())}
+        readers = [_Reader(None, {name: name for name in wanted})]
+        for step in steps:  # an optional input that is absent is not waited for
+            names = {own: name for own, name in step.inputs.items() if name in existing}
+            readers.append(_Reader(step, names))
+        self.first = [r for r in readers if not r.names or set(given) & set(r.names.values())]
+        self.after = {
+            step: [r for r in readers if set(step.outputs.values()) & set(r.names.values())]
+            for step in steps
+        }
+        self.asked = {step: {name: Parameters() for name in step.outputs} for step in steps}
+
+
 class _TensorQueues:
-    """Tensors on their way into a step, or out of the ensemble.
+    """Tensors that wait for the others that their reader needs.
 
     They queue, because a decoupled step produces each of its outputs many times.
     """
@@ -177,25 +200,17 @@ class _Run:
     def __init__(self, ensemble: EnsembleVersion, request: InferRequest) -> None:
         self._ensemble, self._request = ensemble, request
         self._lock = threading.Lock()
-        self._wanted = list(request.outputs or ensemble.contract.outputs)
-        absent = ensemble.contract.inputs.keys() - request.inputs.keys()
-        self._step_inputs = {
-            step: _TensorQueues(
-                {name: src for name, src in step.inputs.items() if src not in absent}
-            )
-            for step in _steps_needed(ensemble.steps, self._wanted)
-        }
-        self._outputs = _TensorQueues({name: name for name in self._wanted})
+        wanted = tuple(request.outputs or ensemble.contract.outputs)
+        self._wiring = ensemble.wiring(tuple(request.inputs), wanted)
+        self._waiting: dict[_Reader, _TensorQueues] = {}
         self._answer: Tensors | None = None
         self._error: WorkbenchError | None = None
         self._calls: list[Call] = []
         self._recorded = False
         self._unfinished = 1  # steps under way, and `start` itself
-        # A step whose inputs are all optional and absent runs once, at the start.
-        self._once = {step for step in self._step_inputs if absent.issuperset(step.inputs.values())}
 
     def start(self) -> None:
-        self._forward(self._request.inputs)
+        self._forward(self._request.inputs, self._wiring.first)
         self._step_ended()
 
     def record(self, batch: BatchRecord, keep: Callable[[BatchRecord], None]) -> None:
@@ -212,23 +227,29 @@ class _Run:
         if request.on_run:  # a nested ensemble's steps are its caller's too
             request.on_run(call._replace(step=f"{request.step}/{call.step}"))
 
-    def _forward(self, tensors: Tensors) -> None:
-        with self._lock:
-            if self._error:
-                return
-            filled = [(step, queues.put(tensors)) for step, queues in self._step_inputs.items()]
-            ready = [(step, inputs) for step, inputs in filled if inputs is not None]
-            while self._once:
-                del self._step_inputs[self._once.pop()]
-            self._unfinished += len(ready)
-            answer = self._outputs.put(tensors)
-        if answer is not None:
-            self._answer_with(answer)
-        for step, inputs in ready:
+    def _forward(self, tensors: Tensors, readers: list[_Reader]) -> None:
+        for reader in readers:
+            with self._lock:
+                if self._error or (inputs := self._complete(reader, tensors)) is None:
+                    continue
+                if step := reader.step:
+                    self._unfinished += 1
+            if not step:
+                self._answer_with(inputs)
+                continue
             try:
                 self._launch(step, inputs)
             except WorkbenchError as error:
                 self._receive(step, InferResponse(error=self._blame(step, inputs, error)))
+
+    def _complete(self, reader: _Reader, tensors: Tensors) -> Tensors | None:
+        """All that the reader needs, or None while some of it is still to come."""
+        if reader not in self._waiting:
+            inputs = {own: tensors[name] for own, name in reader.names.items() if name in tensors}
+            if len(inputs) == len(reader.names):
+                return inputs
+            self._waiting[reader] = _TensorQueues(reader.names)
+        return self._waiting[reader].put(tensors)
 
     def _blame(self, step: Step, inputs: Tensors, error: WorkbenchError) -> WorkbenchError:
         """A tensor that an earlier step got wrong is no mistake of the client's."""
@@ -251,7 +272,7 @@ class _Run:
                 step.version,
                 {name: fit_batch_axis(array, expected.get(name)) for name, array in inputs.items()},
                 self._request.id,
-                {name: {} for name in step.outputs},
+                self._wiring.asked[step],
                 self._request.parameters,
                 streaming=True,
                 received_ns=perf_counter_ns(),
@@ -267,9 +288,8 @@ class _Run:
             where = f"in ensemble '{self._request.model}', step '{step.model}': "
             self._error = self._error or type(error)(where + str(error))
         elif outputs := response.outputs:
-            self._forward(
-                {step.outputs[name]: outputs[name] for name in outputs & step.outputs.keys()}
-            )
+            made = {name: outputs[own] for own, name in step.outputs.items() if own in outputs}
+            self._forward(made, self._wiring.after[step])
         if response.final:
             self._step_ended()
 
@@ -317,7 +337,7 @@ class _Run:
         elif self._ensemble.decoupled:
             last = InferResponse()
         elif self._answer is None:
-            message = f"in ensemble '{self._request.model}', no step produced {self._wanted}"
+            message = f"in ensemble '{self._request.model}', no step produced {self._wiring.wanted}"
             last = InferResponse(error=ModelError(message))
         else:
             last = InferResponse(self._answer, parameters=self._sequence_parameters())
@@ -352,7 +372,7 @@ class _FollowedRun(_Run):
         super()._receive(step, response)
 
 
-def _steps_needed(steps: list[Step], outputs: list[str]) -> list[Step]:
+def _steps_needed(steps: list[Step], outputs: tuple[str, ...]) -> list[Step]:
     wanted, needed = set(outputs), set[Step]()
     while found := [s for s in steps if s not in needed and wanted & set(s.outputs.values())]:
         needed.update(found)

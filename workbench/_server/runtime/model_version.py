@@ -469,6 +469,8 @@ class _OutputSelection:
     @classmethod
     def of(cls, request: InferRequest, contract: Contract) -> "_OutputSelection | None":
         """None if the request asks for just what the model gives."""
+        if len(request.outputs) == len(contract.outputs) and not any(request.outputs.values()):
+            return None
         counts = {}
         for name, parameters in request.outputs.items():
             count = parameters.get("classification", 0)

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from workbench._base.errors import ModelError
@@ -36,9 +35,10 @@ class OutputCheck:
         contract = self._contract
         rows = None if self._decoupled else request.rows
         expected = () if self._decoupled else request.outputs or contract.outputs
-        with suppress(ModelError):
+        try:
             return contract.check_outputs(given, rows=rows, required=expected)
-        outputs = {}
+        except ModelError:
+            outputs: Tensors = {}
         for name, array in given.items():
             if name in contract.outputs or name in contract.states:
                 try:
