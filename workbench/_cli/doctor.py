@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("path", type=Path, metavar="PATH", help="a repository, a model's folder or a config file")
     add("--json", action="store_true", help="print the report as one JSON object")
     add("--fix", action="store_true", help="apply the fixes that are certain")
-    add("--load", action="store_true", help="also run each Python model's initialize and warm-up")
+    add("--load", action="store_true", help="also load each Python model, and try a request")
     parser.epilog = "Checking a Python model's folder imports its model.py, and so runs its code."
 
 
