@@ -94,6 +94,15 @@ def test_a_model_with_no_comparable_answer_is_exported_as_unchecked(server, tmp_
     assert verification.passed
 
 
+def test_a_sample_does_not_wait_out_the_queue_delay(tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench._deploy.samples.ANSWER_SECONDS", 20)
+    config = BATCHED + " dynamic_batching { max_queue_delay_microseconds: 600000000 }"
+    write_onnx(tmp_path / "stored", "m", GRAPH % "Relu(x)", config)
+    result = export([tmp_path / "stored"], tmp_path / "out", "triton")
+    assert "UNCHECKED" not in str(result)
+    assert "600000000" in (result.repository / "m/config.pbtxt").read_text()
+
+
 def test_another_answer_is_found_and_clients_requests_go_only_when_asked(server, tmp_path, capsys):
     write_onnx(server.repository, "m", GRAPH % "Relu(x)", BATCHED)
     server.load("m").infer([[-1, -2, -3]])

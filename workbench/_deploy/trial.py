@@ -78,6 +78,7 @@ def _serving(
         execution_seconds=samples.ANSWER_SECONDS,
         drain_seconds=5,
         pin_cpus=False,
+        queue_delays=False,
         usage_records=records.path,
     )
     network = NetworkOptions(None, Listen(0), None, max_input_bytes=1 << 30)

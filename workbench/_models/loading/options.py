@@ -26,6 +26,7 @@ class RuntimeOptions:
     execution_seconds: float = 300  # for one batch; 0 waits for ever
     max_queued_bytes: int = 1 << 30  # for each version of each model
     pin_cpus: bool = True  # off, every thread and process keeps the affinity it started with
+    queue_delays: bool = True  # off, no request waits for others to join its batch
     usage_records: Path | None = None  # a folder, in which Python models list what they use
     as_given: Callable[[str], str] = str  # puts the user's paths for links in a load's error
 

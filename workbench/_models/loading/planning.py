@@ -181,6 +181,9 @@ def plan_version(
         message = "the server was told not to complete configs, so list every input and output"
         raise ConfigError([error(message)])
     completed, notices = completed_config(source, backend, options.autofill(backend.name), guessed)
+    if completed.HasField("dynamic_batching") and not options.queue_delays:
+        completed = copy_of(completed)
+        completed.dynamic_batching.max_queue_delay_microseconds = 0
     keeps_state = backend.keeps_state(replace(source, config=completed))
     plan = fitted_plan(
         replace(source, config=completed), backend, keeps_state, options.strict_devices
