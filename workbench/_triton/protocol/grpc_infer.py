@@ -175,7 +175,7 @@ class LayoutCache:
 # which seldom changes, and its tensors, which protobuf would copy twice more.
 def encode(request: InferRequest, response: InferResponse, shared: SharedMemory) -> bytes:
     """A ModelInferResponse."""
-    outputs, parts = [], []
+    outputs, parts = [], list[bytes]()
     for name, array in response.outputs.items():
         outputs.append((name, array.dtype, array.shape))
         raw, asked = to_raw(array), request.outputs.get(name)
