@@ -141,8 +141,8 @@ def _breakdown(window: TraceWindow) -> Insight:
     advice = ""
     if not window.cost_range and window.sizes.mean() >= 2:
         advice = (
-            "These batches are too alike to show whether batching pays. Run the model's "
-            "benchmark(), which also sends lone requests, then its explain()."
+            "These batches are too alike to show whether batching pays. Measure the model with "
+            "one client too, then look again."
         )
     return Insight("breakdown", "Where the time goes", text, advice)
 
@@ -339,7 +339,7 @@ def _batching_pays(window: TraceWindow) -> Weighed:
     if (gain := window.cost_range[0].per_row / window.cost_range[1].per_row) < _WORTHWHILE_GAIN:
         return None
     text = f"{_costs(window)}, which makes a row {gain:.1f} times cheaper."
-    advice = "Compare settings with benchmark() to see what that buys and what the wait costs."
+    advice = "Measure with and without batching to see what that buys and what the wait costs."
     return 0.1, Insight("batching_pays", "Batching pays on this model", text, advice)
 
 

@@ -1,6 +1,10 @@
 """A notice in a panel names the panel's own controls."""
 
 import numpy as np
+import pytest
+
+from workbench._lab.simulation.measurement_cache import _OTHER_PROGRAMS, _OTHER_TRAFFIC
+from workbench._notebook.panels.panel import panel_notices
 
 
 def test_the_advice_to_batch_names_the_slider(server):
@@ -20,3 +24,9 @@ def test_a_load_on_an_unloaded_model_names_no_python_call(server, call, eventual
     reply = call(panel, "start", concurrency=1, protocol="http")
     eventually(lambda: "error" in reply or panel._describe()["load_error"])
     assert (reply.get("error") or panel._describe()["load_error"]).endswith("load it first")
+
+
+@pytest.mark.parametrize("notice", [_OTHER_PROGRAMS, _OTHER_TRAFFIC])
+def test_the_advice_to_measure_again_names_the_button(notice):
+    [shown] = panel_notices([notice])
+    assert shown.endswith("press Time it again in the simulator.")

@@ -44,7 +44,7 @@ def retired_backend(written: ModelConfig, backend: Backend | None) -> Iterator[F
     if any(name.startswith("tensorflow") for name in names):
         yield warning(
             "Triton has had no TensorFlow backend since release 25.03; deploy on 25.02 or earlier, "
-            'or export the model as ONNX, as server.add(name, model, format="onnx") does',
+            "or export the model as ONNX",
             "platform" if written.platform else "backend",
         )
 

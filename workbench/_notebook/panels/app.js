@@ -16,16 +16,11 @@ export default definePanel("app", (panel) => {
   const modelState = h("span.wb-row");
   const notices = h(".wb-notices", { role: "status", "aria-label": "Notices" });
   const chooser = h("select.wb-input", {
-    id: uniqueId(),
+    "aria-label": "Model",
+    title: "Model",
     onchange: () => select(tabs.current(), chooser.value),
   });
-  const choice = h(
-    ".wb-row.wb-choice",
-    {},
-    h("label.wb-label", { for: chooser.id }, "Model"),
-    chooser,
-    modelState,
-  );
+  const choice = h(".wb-row.wb-choice", {}, chooser, modelState);
   const tabs = tabStrip(panel, (key) => select(key));
 
   const remember = latestOnly((tab, model) => panel.call("select", { tab, model }).catch(() => {}));

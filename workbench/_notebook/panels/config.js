@@ -324,6 +324,7 @@ export default definePanel("config", (panel) => {
     const { name, file, draft } = state;
     setText(fileName, `${name}/config.pbtxt`);
     if (file === reported?.file && state.served === reported.served) return;
+    if (!reported) controls.set(state.batching); // A running cell holds up the first check.
     [reported, disk, served] = [state, file, state.served];
     if (base === null && draft) {
       base = draft.base;

@@ -37,6 +37,7 @@ class ConfigPanel(ModelPanel):
             "name": model.name,
             "file": model.config_text,
             "served": model._core.served_text(model.name),
+            "batching": model._panel_batching() if model.state == "READY" else None,
             "draft": self._draft and self._draft._asdict(),
         }
 

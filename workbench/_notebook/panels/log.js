@@ -12,6 +12,8 @@ import {
 import { countOf } from "./shared/format.js";
 import { definePanel } from "./shared/panel.js";
 
+const UNSERVED = "Requests are kept only while the model is served.";
+
 export default definePanel("log", (panel) => {
   const messages = messageArea();
   const title = h(".wb-row.wb-grow");
@@ -142,10 +144,11 @@ export default definePanel("log", (panel) => {
         ? h("div", {}, outputLines(state.lines))
         : h("p.wb-muted.wb-log-nothing", {}, silence),
     );
-    refill(requests, state.requests, (all) =>
+    const idle = state.state === "READY" ? "No request has reached the model yet." : UNSERVED;
+    refill(requests, [state.requests, idle], ([all]) =>
       all.length
         ? all.map((request) => requestRow(request, "recent"))
-        : h("p.wb-muted.wb-log-nothing", {}, "No request has reached the model yet."),
+        : h("p.wb-muted.wb-log-nothing", {}, idle),
     );
   };
 });

@@ -21,6 +21,7 @@ import threading
 import time
 import uuid
 import weakref
+from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar, cast
@@ -44,6 +45,10 @@ AnyModel = TypeVar("AnyModel", bound="BaseModel")
 NO_CURL = "# curl needs the HTTP address, and only the gRPC one is known."
 # Jupyter's server drops the kernel's connection on a message above 10 MiB.
 UPLOAD_LIMIT_BYTES = 10_000_000
+_CONTROLS = {
+    r"call configure\(max_batch_size=(\d+)\)": r"set Maximum batch to \1 in the Batching tab",
+    r"call cost_curve\(\) to measure again": "press Time it again in the simulator",
+}
 
 _log = logging.getLogger("workbench")
 
@@ -180,10 +185,11 @@ def explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def panel_notices(notices: list[str]) -> list[str]:
-    """A model's notices as a panel shows them, with a slider in place of a call."""
-    call = r"call configure\(max_batch_size=(\d+)\)"
-    return [re.sub(call, r"set Maximum batch to \1 in the Batching tab", text) for text in notices]
+def panel_notices(notices: Sequence[str]) -> list[str]:
+    """A model's notices as a panel shows them, with a control in place of each call."""
+    for call, control in _CONTROLS.items():
+        notices = [re.sub(call, control, text) for text in notices]
+    return list(notices)
 
 
 def free_path(subject: str, suffix: str) -> Path:

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from time import perf_counter_ns
@@ -16,12 +15,12 @@ from workbench._lab.recording import (
 )
 from workbench._lab.run import Run
 from workbench._lab.simulation.costs import CostCurve
-from workbench._lab.simulation.measurement_cache import MEASURE_AGAIN, Preparation
+from workbench._lab.simulation.measurement_cache import Preparation
 from workbench._lab.simulation.scenarios import SETTINGS, ConfigVariant
 from workbench._lab.simulation.simulator import Measurement, Prediction, Simulator
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.cost import describe_cost, parse_cost
-from workbench._notebook.panels.panel import ModelPanel, State, explain
+from workbench._notebook.panels.panel import ModelPanel, State, explain, panel_notices
 from workbench._notebook.panels.panel_load import loads_paused, with_loads_paused
 from workbench._notebook.panels.stepper import UndoableStepper, fitting
 from workbench._notebook.panels.timeline import pack
@@ -144,7 +143,7 @@ class SimulatorPanel(ModelPanel):
             "supposed": supposed,
             "applied": summary if texts == self._served_texts() else "",
             "typed": simulator.from_given_cost,
-            "cost": describe_cost(curve) | {"notes": _for_page(curve._table().notes)},
+            "cost": describe_cost(curve) | {"notes": panel_notices(curve._table().notes)},
             "forecast": self._forecast and self._forecast.describe(),
             "refusal": self._prediction_error,
             "lesson": self._undoable.describe(),
@@ -325,10 +324,6 @@ class SimulatorPanel(ModelPanel):
         return Table([], [], f"Simulator of {self._model.name}", [hint])
 
 
-def _for_page(notes: Iterable[str]) -> list[str]:
-    return [note.replace(MEASURE_AGAIN, "press Time it again") for note in notes]
-
-
 def _as_arguments(edits: dict[str, State]) -> State:
     if "" in edits:
         return fitting(edits[""])
@@ -355,7 +350,7 @@ def _figures(source: Prediction | Run, overloaded: bool) -> State:
         "padding": 100 * source.padding if isinstance(source, Prediction) else 0,
         "errors": source.errors,
         "marks": source.marks,
-        "notices": _for_page(source.notices),
+        "notices": panel_notices(source.notices),
         "timeline": base64.b64encode(pack(drawn)).decode() if drawn else None,
     }
 

@@ -5,7 +5,7 @@ from workbench._base.errors import CancelledError
 from workbench._lab.simulation.scenarios import describe_settings
 from workbench._lab.simulation.tuning import Point, Tuner, Tuning
 from workbench._notebook.panels import assets
-from workbench._notebook.panels.panel import Panel, State, explain
+from workbench._notebook.panels.panel import Panel, State, explain, panel_notices
 
 _UNSHOWN = ("--- ", "+++ config.pbtxt")  # an ensemble's diff keeps the lines that name its models
 
@@ -53,7 +53,7 @@ class TuningView:
             "points": [_point(point, tuning.winner) for point in tuning.points],
             "running": False,
             "verdict": tuning.verdict,
-            "notices": tuning.notices,
+            "notices": panel_notices(tuning.notices),
             "header": table.header,
             "rows": table.rows,
             "diff": [line for line in tuning.diff.splitlines() if not line.startswith(_UNSHOWN)],

@@ -190,7 +190,7 @@ class Runtime:
             with explained(folder, text):
                 written = entry.written if was_serving and entry.written else parse(text)
                 if was_serving and text != entry.config_text:
-                    advice = f"config.pbtxt changed too; server.load({entry.name!r}) takes that in"
+                    advice = "config.pbtxt changed too; reload the model to take that in"
                     self.backends.python.log(entry.name).write("", logging.WARNING, advice)
                 as_text = entry.written_text if was_serving else text
                 self._serve(entry, folder, written, as_text, entry.serial)

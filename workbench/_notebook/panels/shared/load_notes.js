@@ -4,6 +4,6 @@ import { note } from "./dom.js";
 export function loadNotes({ load_paused: paused, load_error: error }) {
   return [
     paused && note("info", "The load is paused until a measurement has ended."),
-    error && note("error", `The load ended: ${error}`),
+    error && note("error", error),
   ];
 }
