@@ -17,6 +17,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 import growth
+import interfaces
 import models
 import panels
 import versus
@@ -26,6 +27,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(versus.http, versus.grpc, versus.python, versus.features),
+        *(interfaces.api, interfaces.v1, interfaces.commands),
         *(versus.savedmodel, versus.wide, panels.panels, growth.memory, growth.scaling),
     )
 }

@@ -23,14 +23,14 @@ def http_request(name, array, encoding):
     return head + array.tobytes(), {"Inference-Header-Content-Length": str(len(head))}
 
 
-def wrk(address, model, request, clients, seconds):
-    body, headers = request
+def wrk(address, model, request, clients, seconds, path=None):
+    (body, headers), path = request, path or f"/v2/models/{model}/infer"
     command = ["wrk", "-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=30s", "-spost.lua"]
     command += [f"-H{name}: {value}" for name, value in headers.items()]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "body").write_bytes(body)
         Path(folder, "post.lua").write_text(_SCRIPT)
-        report = _run([*command, f"http://{address}/v2/models/{model}/infer"], folder)
+        report = _run([*command, f"http://{address}{path}"], folder)
     if "Non-2xx" in report or "Socket errors" in report:
         raise RuntimeError(f"requests failed:\n{report}")
     return float(re.search(r"Requests/sec:\s+(\S+)", report)[1])
