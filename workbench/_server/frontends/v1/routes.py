@@ -52,7 +52,7 @@ class V1Routes:
 
     def _predict(self, exchange: Exchange, name: str, version: int | None) -> V1Inference:
         served = self._runtime.route(name, version)
-        fields = json_values.loads(exchange.body, self._options, tensors=True)
+        fields = predict.loads(exchange.body, self._options)
         target = choose_signature(served, fields.get("signature_name"))
         inputs = predict.decode(target.signature.inputs, fields, self._options)
         encode = predict.encode_rows if "instances" in fields else predict.encode_columns
@@ -167,7 +167,7 @@ class V1Routes:
         """The address that the client called, which may be a proxy's or a tunnel's."""
         if not _HOST.fullmatch(host := exchange.headers.get(b"host", b"")):
             raise RequestError(
-                "the Host header must give the name and tensor that the client calls"
+                "the Host header must give the name and port that the client calls"
             )
         listen = self._options.http
         secure = (listen and listen.tls) or exchange.headers.get(b"x-forwarded-proto") == b"https"

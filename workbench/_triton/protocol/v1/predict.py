@@ -1,15 +1,32 @@
 """`:predict`, in row form (`instances`) and column form (`inputs`)."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from workbench._base.errors import RequestError
 from workbench._triton.config.findings import quoted
-from workbench._triton.protocol import json_values
+from workbench._triton.protocol import json_pieces, json_values
 from workbench._triton.protocol.json_pieces import LISTS
-from workbench._triton.protocol.limits import Limits
+from workbench._triton.protocol.limits import LARGE_BYTES, Limits
 from workbench._triton.protocol.v1 import values
-from workbench._triton.tensors import Tensors, TensorSpec, format_shape
+from workbench._triton.protocol.v1.grid import Grid
+from workbench._triton.tensors import MAX_AXES, Tensors, TensorSpec, format_shape
+
+_FORMS = ("instances", "inputs")
+
+
+def loads(body: bytes, limits: Limits) -> dict[str, Any]:
+    """The request's fields. If its only lists are one tensor of numbers, that is a `Grid`."""
+    start, end = body.find(b"["), body.rfind(b"]") + 1
+    most_axes = min(MAX_AXES, limits.max_json_depth - 1)
+    if 0 <= start < end and len(body) <= LARGE_BYTES and body.find(b'"', start, end) < 0:
+        with suppress(RequestError):  # read whole, the error says where the mistake is
+            if grid := Grid.of(body[start:end], most_axes):
+                fields = json_values.loads(b"%b[]%b" % (body[:start], body[end:]), limits)
+                if key := next((key for key in _FORMS if fields.get(key) == []), None):
+                    return fields | {key: grid}
+    return json_values.loads(body, limits, tensors=True)
 
 
 def decode(specs: Sequence[TensorSpec], fields: dict[str, Any], limits: Limits) -> Tensors:
@@ -17,7 +34,15 @@ def decode(specs: Sequence[TensorSpec], fields: dict[str, Any], limits: Limits) 
         raise RequestError(
             "the request needs either 'instances', a list of rows, or 'inputs', the tensors by name"
         )
-    if "inputs" in fields:
+    form = "inputs" if "inputs" in fields else "instances"
+    if isinstance(grid := fields[form], Grid):
+        with suppress(RequestError):  # the way below takes more, and explains what it refuses
+            if len(specs) == 1 and (spec := specs[0]).datatype not in ("BYTES", "BOOL"):
+                limits.check_tensor(spec.name, spec.datatype, grid.shape)
+                array = json_values.read_tensor(spec.name, spec.datatype, grid.shape, grid.numbers)
+                return {spec.name: array}
+        fields = {form: json_pieces.parse(grid.text)}
+    if form == "inputs":
         return values.read_inputs(specs, fields["inputs"], limits)
     instances = fields["instances"]
     if not (isinstance(instances, LISTS) and instances):
