@@ -3,6 +3,8 @@ from itertools import pairwise
 import pytest
 from playwright.sync_api import expect
 
+from tests.notebook.browser.lab import LAPTOP
+
 
 def wait_until(chart, condition):
     """`condition` is JavaScript about `plot`, the element that plotly draws in."""
@@ -105,3 +107,15 @@ def test_the_timeline_prints_no_label_of_a_change_over_another(lab):
     spans = sorted(lab.page.evaluate("stopWatching(), [...labels.values()]"))
     assert all(left[1] < right[0] for left, right in pairwise(spans))
     lab.execute("server.unload('labelled')")
+
+
+def test_the_table_of_runs_fits_a_small_screen(lab, mnist):
+    panel = lab.run("wb.compare(mnist.benchmark(concurrency=[32], seconds=0.2).result()).plot()")
+    lab.page.set_viewport_size({"width": 1280, "height": 720})
+    overflow = panel.locator("td.wb-name + td").evaluate("""cell => {
+      cell.replaceChildren("concurrency 32 with a badge");
+      const { scrollWidth, clientWidth } = cell.closest(".wb-scroll");
+      return scrollWidth - clientWidth;
+    }""")
+    lab.page.set_viewport_size(LAPTOP)
+    assert overflow == 0

@@ -263,3 +263,14 @@ def test_a_new_editor_opens_with_the_draft(lab, panel):
     again.get_by_role("button", name="Revert").click()
     expect(again.locator(".wb-diff")).to_contain_text("the same as the file")
     assert lab.value("mnist.config_draft") is None
+
+
+@pytest.mark.slow
+def test_sliders_show_the_served_values_while_a_cell_runs(lab, mnist, tmp_path):
+    wait = f"while not os.path.exists({str(tmp_path / 'go')!r}): time.sleep(0.05)"
+    panel = lab.start(f"import os, time\ndisplay(mnist.editor())\n{wait}")
+    try:
+        expect(panel.get_by_label("Queue delay")).to_have_attribute("aria-valuetext", "100 µs")
+    finally:
+        (tmp_path / "go").touch()
+        lab.wait_for_cell()

@@ -3,6 +3,8 @@
 import pytest
 from playwright.sync_api import expect
 
+from tests.debug.replay.broken import HELPER, SHARES
+from tests.models.python_backend.models import write
 from tests.notebook.browser.lab import Lab
 
 pytestmark = pytest.mark.slow
@@ -88,3 +90,32 @@ def test_no_panel_outlives_its_kernel(lab):
     expect(log.get_by_text("Ready")).to_be_visible()
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
     expect(log.get_by_text("Ready")).to_be_hidden()
+
+
+def test_a_panel_whose_script_loads_slowly_still_hears_the_kernel(lab):
+    lab.execute("""
+from workbench._notebook.panels import assets
+wait = "await new Promise((resolve) => setTimeout(resolve, 2200));"
+assets.script = lambda name, script=assets.script: wait + script(name)
+""")
+    log = lab.run("display(add().logs()); server.unload('double')")
+    expect(log.get_by_text("Unavailable")).to_be_visible()
+    log.get_by_role("button", name="Pause").click()
+    expect(log.get_by_role("button", name="Resume")).to_be_visible()
+
+
+def test_a_draft_outlives_the_kernel(lab, tmp_path):
+    write(tmp_path, "shares", SHARES, helper=HELPER)
+    edit = f"""
+import workbench as wb
+wb.serve({str(tmp_path)!r}, http_port=0, grpc_port=0, metrics_port=0)["shares"].editor()
+"""
+    panel = lab.run(edit)
+    panel.get_by_role("textbox").fill("# half done")
+    expect(panel.locator(".wb-diff")).to_contain_text("+# half done")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    lab.wait_for_kernel()
+    assert not lab.value("'wb' in globals()")
+    panel = lab.run(edit)
+    expect(panel.get_by_role("textbox")).to_have_value("# half done")
+    expect(panel).to_contain_text("Not applied")

@@ -81,6 +81,19 @@ def test_a_failure_leads_to_the_debug_tab_and_the_doctor_mends(lab, helper, open
     assert config.read_text() == sound
 
 
+def test_an_ensemble_leads_to_the_step_that_failed(lab, helper, open_tab):
+    lab.execute("sharing = server.add_pipeline('sharing', ['shares'])")
+    try:
+        lab.execute(ASK.format("[[0]]").replace("shares.", "sharing."))
+        panel = open_tab("Debug", "sharing")
+        panel.get_by_role("button", name="shares →").click()
+        expect(panel).to_have_attribute("data-model", "shares")
+        expect(panel.locator(".wb-log-source").last).to_contain_text("return total // people")
+    finally:
+        lab.execute("server.unload('sharing')")
+        shutil.rmtree(helper.parents[2] / "sharing")
+
+
 def test_the_tabs_stay_where_they_are_on_a_small_screen(lab, open_tab):
     lab.page.set_viewport_size({"width": 1280, "height": 720})
     places = set()
@@ -90,5 +103,7 @@ def test_the_tabs_stay_where_they_are_on_a_small_screen(lab, open_tab):
             lab.page.locator(".wb-tab")
         )
         places.add(tab.evaluate("tab => `${tab.offsetLeft} ${tab.offsetTop}`"))
+    chooser = lab.page.locator(".wb-choice select").bounding_box()
     lab.page.set_viewport_size(LAPTOP)
     assert len(places) == 1
+    assert chooser["width"] > 125  # room for a name such as digit_pipeline

@@ -100,6 +100,10 @@ def test_several_strings_and_an_answer_read_whole(lab, screenshot):
     panel.locator(".wb-output").get_by_role("button", name="Copy").click()
     copied = json.loads(lab.page.evaluate("navigator.clipboard.readText()"))
     assert copied == [[12345 * size + step / 4 for step in range(40)] for size in (1, 4)]
+    panel.locator(".wb-output").get_by_role("button", name="Save").click()
+    expect(panel).to_contain_text("Saved count-output-")
+    [saved] = lab.folder.glob("count-output-*.txt")
+    assert json.loads(saved.read_text()) == copied
     panel.get_by_role("radio", name="Plot").check()
     expect(panel.locator(".scatterlayer .trace")).to_have_count(2)
     screenshot("request-whole", panel)

@@ -80,6 +80,19 @@ def test_versions_are_chosen_in_repository_and_asked_in_draw(lab, open_tab, twic
     expect(draw).to_contain_text("Version 1 is not served")
 
 
+@pytest.mark.slow
+def test_draw_chooses_the_version_of_a_remote_model(lab, twice):
+    lab.execute("twice.serve_versions('all'); connection = wb.connect(server.http_url)")
+    draw = lab.run("connection['twice'].draw()")
+    answered_by = draw.locator('[data-stat="Version"] .wb-stat-value')
+    press(draw, "Sample digit")
+    draw.get_by_label("Compare with").select_option("1")
+    expect(answered_by).to_have_text(["2", "1"])
+    lab.execute("twice.serve_versions(1)")
+    expect(answered_by).to_have_text(["1"])
+    lab.execute("connection.close()")
+
+
 def test_a_roll_back_that_would_break_an_ensemble_asks_first(lab, open_tab, twice):
     lab.execute(PINNING)
     try:
@@ -144,3 +157,16 @@ def test_train_exports_twice_tells_what_is_served_and_keeps_its_model(lab, twice
     expect(train).to_contain_text("Serving twice v4.")
     assert lab.value("twice.stored_versions[-1].accuracy") == accuracy
     lab.execute("server.unload('twice_onnx'); shutil.rmtree(server.repository / 'twice_onnx')")
+
+
+@pytest.mark.slow
+def test_training_goes_on_across_a_reload_of_the_page(lab):
+    train = lab.run("run = wb.mnist.train(epochs=1000); run")
+    expect(train.locator(".js-plotly-plot").first).to_be_visible()
+    index = lab.cell_count() - 1
+    lab.reload()
+    lab.scroll_to(index)
+    expect(train.locator(".js-plotly-plot").first).to_be_visible()
+    expect(lab.page.get_by_text("model not found").locator("visible=true")).to_have_count(0)
+    press(train, "Stop")
+    expect(train.get_by_role("button", name="Train again")).to_be_visible()

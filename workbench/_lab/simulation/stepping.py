@@ -21,7 +21,7 @@ _BECAUSE = {
     Reason.DELAY: "the oldest had waited out the delay of {delay}",
     Reason.NO_DELAY: "it was idle and the config allows no waiting",
     Reason.SHAPES: "the next request has another shape",
-    Reason.INSTANCE_FREE: "it came free, and the batch had been growing until then",
+    Reason.INSTANCE_FREE: "it had come free",
     Reason.UNBATCHED: "without dynamic batching each request runs alone",
 }
 
