@@ -18,6 +18,10 @@ ENCODER = """g (int64[N, L] ids, int64[N, L] mask) => (float[N, L] each, float[N
     mean = %s  each = Add(values, mean)
 }"""
 LOWEST = "g (int64[N, L] ids) => (int64[N, 1] y) { y = ReduceMin<axes = [1]>(ids) }"
+LAST = """g (float[N, L] x, float[N, L] mask) => (float[N] y, float[N, L] each)
+<int64 last = {-1}> { y = Gather<axis = 1>(x, last)  each = Neg(x) }"""
+LABEL = """g (int64[N, L] ids, int64[N, L] mask) => (bool[N, 1] y) <int64 three = {3}> {
+    mean = ReduceMean<axes = [1]>(ids)  y = Greater(mean, three) }"""
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +30,8 @@ def server(tmp_path_factory):
         running.add("encoder", graph(ENCODER % "Div(total, count)"))
         running.add("careless", graph(ENCODER % "ReduceMean<axes = [1]>(values)"))
         running.add("lowest", graph(LOWEST))
+        running.add("label", graph(LABEL))
+        running.add_pipeline("ensemble", ["encoder"])
         running.add("fixed", lambda x: x, example=np.float32([[1, 2]]))
         yield running
 
@@ -78,12 +84,37 @@ def test_a_model_with_no_mask_is_padded_with_a_value_that_is_harmless(server):
     assert [answer["y"].item() for answer in answers] == [3, 1, 8, 4]
 
 
+def test_a_model_that_answers_from_its_last_position_is_padded_on_the_left(server):
+    padded = server.add("last", graph(LAST)).pad()
+    wait_for_four(padded)
+    answers = at_once(padded, [{"x": [ids], "mask": [[1] * len(ids)]} for ids in TEXTS])
+    assert [answer["y"].item() for answer in answers] == [3, 5, 8, 7]
+    assert [(-answer["each"][0]).tolist() for answer in answers] == TEXTS
+    assert server["last"].statistics()["model_stats"][0]["batch_stats"][-1]["batch_size"] == 4
+
+
+def test_a_new_version_gets_no_padding_until_it_is_checked(server):
+    careful = graph(ENCODER % "Div(total, count)")
+    padded = server.add("changing", careful).pad()
+    wait_for_four(padded)
+    model = server.add("changing", graph(ENCODER % "ReduceMean<axes = [1]>(values)"))
+    assert any("'changing_padded' will not pad" in each for each in model.notices)
+    assert_right(at_once(padded, REQUESTS))
+
+    server.add("changing", careful).pad()  # which keeps the step's own batching
+    assert_right(at_once(padded, REQUESTS))
+    assert model.logs().requests[0].inputs["mask"].shape == (4, 5)
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
         ("careless", {}, "padding changes the answers of 'careless'"),
         ("lowest", {}, "takes no mask"),
         ("lowest", {"inputs": [[1, 2], [3, 4]]}, "at least two lengths"),
+        ("label", {}, "gives no scores"),
+        ("label", {"inputs": REQUESTS}, "padding changes the answers"),
+        ("ensemble", {}, "one of its steps, 'encoder'"),
         ("fixed", {}, "none varies"),
         ("encoder", {"to": "max"}, "whole number"),
         ("encoder", {"values": {"id": 1}}, "no input 'id'"),

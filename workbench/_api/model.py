@@ -446,7 +446,8 @@ class Model(BaseModel):
         and cuts the answers back. The padding is 0, or what `values` gives for an input's name.
 
         First, padded answers are checked against unpadded ones, on `inputs` of several lengths. A
-        model with a mask needs no `inputs`. Predict the gain with `simulate(pad_to=...)`.
+        model that takes a mask and gives floats needs no `inputs`. The step pads only for the
+        version that was checked. Predict the gain with `simulate(pad_to=...)`.
         """
         name = f"{self.name}_padded" if name is None else name
         notes = add_padding(self, name, to, inputs, values or {})

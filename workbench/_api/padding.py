@@ -1,7 +1,8 @@
 """`Model.pad`: checks that padding leaves a model's answers alone, and serves the padding step."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,12 +11,12 @@ import numpy as np
 from workbench._base.errors import RequestError, UnsupportedError, WorkbenchError
 from workbench._base.ranges import whole_number
 from workbench._models.adding import padding_step
-from workbench._models.adding.generated import check_replaceable, header
+from workbench._models.adding.generated import check_replaceable, header, is_written_by
 from workbench._models.adding.padding_step import Padder
-from workbench._models.loading.agreement import DisagreementError, check_agreement
+from workbench._models.loading.agreement import Agreement, DisagreementError, check_agreement
 from workbench._server import ServedModel
 from workbench._triton.casting import cast
-from workbench._triton.config import ModelConfig, batching_of, edit_batching, to_text
+from workbench._triton.config import ModelConfig, batching_of, edit_batching, parse, to_text
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import quoted
 from workbench._triton.data_sets import DataSet, requests_of
@@ -24,9 +25,10 @@ from workbench._triton.tensors import Tensors
 
 if TYPE_CHECKING:
     from workbench._api.model import Model
+    from workbench._api.server import Server
 
 _SAMPLE_LENGTHS = (3, 7, 16)
-_MOST_CHECKED, _MAX_LENGTH = 8, 1 << 24
+_MOST_CHECKED, _MAX_LENGTH = 32, 1 << 24
 _LONG_DELAY = 1000  # microseconds
 
 
@@ -37,8 +39,11 @@ def add_padding(
     served = model._served(None)
     contract = served.contract
     _check_paddable(served)
+    batching = batching_of(served.config) | {"instance_count": max(1, len(served.placements))}
     if name in model._server:
         check_replaceable(model._core.folder(name), "pad")
+        tuned = batching_of(parse(model._core.folder(name).read_config() or ""))
+        batching = tuned if tuned["max_batch_size"] <= contract.max_batch_size else batching
     if name == model.name:
         raise RequestError(f"the step calls '{name}', so it needs a name of its own")
     length = (
@@ -48,7 +53,7 @@ def add_padding(
         raise RequestError("values must be a dict by input name, as in {'input_ids': 50256}")
     fill = {key: cast(key, contract.input(key).datatype, v).item() for key, v in values.items()}
     axes = {key: _free_axes(spec) for key, spec in contract.inputs.items()}
-    padder = Padder(model.name, length, axes, {}, fill)
+    padder = Padder(model.name, served.version, length, axes, {}, fill)
     requests = _test_requests(contract, padder, inputs)
     answers = {size: model.infer(request) for size, request in requests.items()}
     padder.outputs = {
@@ -66,8 +71,19 @@ def add_padding(
             f"A batch waits up to {delay:,} µs here, and again in '{model.name}'; set that "
             "model's max_queue_delay_microseconds to 0."
         )
-    text, code = _config(name, served, padder), Path(padding_step.__file__).read_bytes()
+    text = header("pad") + edit_batching(to_text(_config(name, served, padder)), **batching)
+    code = Path(padding_step.__file__).read_bytes()
     return [*notes, *model._core.add_generated(name, text, [model.name], code)]
+
+
+def notes_on_steps(server: "Server", name: str) -> Iterator[str]:
+    """For a model that has a new version, a sentence on each step that pads for it."""
+    for step in server:
+        with suppress(WorkbenchError, ValueError):  # its config may be half edited
+            if is_written_by(folder := server._core.folder(step), "pad"):
+                padding = parse(folder.read_config() or "").parameters["PADDING"].string_value
+                if json.loads(padding)["model"] == name:
+                    yield f"'{step}' will not pad for this version until you call pad() again."
 
 
 def _free_axes(spec: TensorConfig) -> list[int]:
@@ -78,23 +94,27 @@ def _check_paddable(served: ServedModel) -> None:
     name = served.config.name
     if served.decoupled or served.config.HasField("sequence_batching"):
         raise UnsupportedError(f"'{name}' streams or keeps sequences, so it cannot be padded")
+    if served.steps:  # whose models can change after the check, with no new version of it
+        steps = quoted(step.model for step in served.steps)
+        raise RequestError(f"'{name}' is an ensemble; call pad() on one of its steps, {steps}")
     if served.contract.max_batch_size < 2:
         raise RequestError(
             f"'{name}' does not batch, so padding would gain nothing; see its notices, or call "
             "configure(max_batch_size=32) first"
         )
     if not any(map(_free_axes, served.contract.inputs.values())):
-        steps = quoted(step.model for step in served.steps)
-        advice = f"; call pad() on one of its steps, {steps}" if served.steps else ""
-        raise RequestError(f"no input of '{name}' has a -1 in its dims, so none varies{advice}")
+        raise RequestError(f"no input of '{name}' has a -1 in its dims, so none varies")
 
 
 def _test_requests(contract: Contract, padder: Padder, inputs: DataSet) -> dict[int, Tensors]:
     """One row for each of a few lengths, from the shortest to the longest."""
     if inputs is None:
-        if not any(role_of(spec) == "mask" for spec in contract.inputs.values()):
+        has_mask = any(role_of(spec) == "mask" for spec in contract.inputs.values())
+        # Made-up texts are all alike to a classifier, which gives them one label, padded or not.
+        if not (has_mask and any("FP" in spec.datatype for spec in contract.outputs.values())):
+            why = "gives no scores" if has_mask else "takes no mask"
             raise RequestError(
-                f"'{contract.model}' takes no mask, so only real data can show that padding leaves "
+                f"'{contract.model}' {why}, so only real data can show that padding leaves "
                 "its answers alone; give some of different lengths as inputs="
             )
         random, specs = np.random.default_rng(0), contract.inputs.values()
@@ -123,10 +143,19 @@ def _check_answers(model: "Model", padder: Padder, requests: Mapping[int, Tensor
         return padder.answer([request, longest if has_same_inputs else request], alone)[0]
 
     def alone(request: Tensors) -> Tensors:
-        return dict(model.infer(request))
+        return dict(model.infer(request, version=padder.version))
+
+    def on_either_side() -> Agreement:
+        try:
+            return check_agreement(alone, padded, requests.values())
+        except DisagreementError:
+            padder.left = True  # as a decoder needs that answers from its last position
+            with suppress(WorkbenchError):
+                return check_agreement(alone, padded, requests.values())
+            raise
 
     try:
-        agreement = check_agreement(alone, padded, requests.values())
+        agreement = on_either_side()
     except DisagreementError as error:
         raise RequestError(
             f"nothing was added, as padding changes the answers of '{model.name}': output {error}. "
@@ -143,11 +172,11 @@ def _check_answers(model: "Model", padder: Padder, requests: Mapping[int, Tensor
         )
     return (
         f"At {len(requests)} lengths from {min(requests)} to {max(requests)}, padded answers equal "
-        f"unpadded ones, {agreement.closeness}."
+        f"unpadded ones, {agreement.closeness}.{' It pads on the left.' * padder.left}"
     )
 
 
-def _config(name: str, served: ServedModel, padder: Padder) -> str:
+def _config(name: str, served: ServedModel, padder: Padder) -> ModelConfig:
     config = ModelConfig(name=name, backend="python")
     config.max_batch_size = served.contract.max_batch_size
     for tensor in served.config.input:
@@ -155,7 +184,6 @@ def _config(name: str, served: ServedModel, padder: Padder) -> str:
         own.optional, own.allow_ragged_batch = tensor.optional, -1 in tensor.dims
     for tensor in served.config.output:
         config.output.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-    config.instance_group.add(kind="KIND_CPU", count=max(1, len(served.placements)))
+    config.instance_group.add(kind="KIND_CPU")
     config.parameters["PADDING"].string_value = json.dumps(vars(padder))
-    batching = batching_of(served.config) | {"instance_count": None}
-    return header("pad") + edit_batching(to_text(config), **batching)
+    return config

@@ -17,6 +17,7 @@ from weakref import WeakSet, WeakValueDictionary
 from workbench._api import switch_interval
 from workbench._api.change import Change, change_of
 from workbench._api.model import Model
+from workbench._api.padding import notes_on_steps
 from workbench._api.pipelines import add_pipeline
 from workbench._api.versions import stored_versions
 from workbench._base import forks, progress
@@ -221,6 +222,7 @@ class Server(ShownAsTable):
         added, newest = Model(self, name), max(self._core.folder(name).versions())
         if newest not in added.versions:
             notes.append(f"version_policy leaves version {newest} unserved.")
+        notes += notes_on_steps(self, name)
         return added._note_export(notes)
 
     def add_pipeline(

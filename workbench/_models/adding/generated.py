@@ -10,8 +10,12 @@ def header(writer: str) -> str:
     return f"# Written by {writer}. While this line is here, it may replace this file.\n"
 
 
+def is_written_by(folder: ModelFolder, writer: str) -> bool:
+    return (folder.read_config() or "").startswith(header(writer).strip())
+
+
 def check_replaceable(folder: ModelFolder, writer: str) -> None:
-    if not (folder.read_config() or "").startswith(header(writer).strip()):
+    if not is_written_by(folder, writer):
         raise ConflictError(
             f"'{folder.name}' is a model that {writer} did not write; choose another name"
         )

@@ -12,24 +12,29 @@ from typing import Any
 import numpy as np
 
 Tensors = dict[str, Any]
+_NEWEST = -1
 
 
 class Padder:
     """`inputs` and `outputs` give the axes of each tensor that have the request's length.
 
     A batch is padded to its longest request, or to `length` if that is more. The padding is 0,
-    which masks it out, unless `values` has another for that input.
+    which masks it out, unless `values` has another for that input. It goes on the right, unless
+    `left` is set. `version` is that of `model` on which this was found to change no answer.
     """
 
     def __init__(
         self,
         model: str,
+        version: int,
         length: int,
         inputs: Mapping[str, Sequence[int]],
         outputs: Mapping[str, Sequence[int]],
         values: Mapping[str, float],
+        left: bool = False,
     ) -> None:
-        self.model, self.length, self.values = model, length, values
+        self.model, self.version = model, version
+        self.length, self.values, self.left = length, values, left
         self.inputs, self.outputs = inputs, outputs
 
     def length_of(self, request: Tensors) -> int | None:
@@ -50,17 +55,20 @@ class Padder:
             shape = [longest if a in self.inputs[name] else n for a, n in enumerate(first.shape)]
             value = b"" if first.dtype == object else self.values.get(name, 0)
             batch[name] = np.full([ends[-1], *shape[1:]], value, first.dtype)
-            for own, request in zip(rows, requests, strict=True):
-                batch[name][(own, *map(slice, request[name].shape[1:]))] = request[name]
+            for own, request, length in zip(rows, requests, lengths, strict=True):
+                self._unpadded(batch[name][own], self.inputs[name], length)[...] = request[name]
         answers = call(batch)
         return [
-            {name: self._cut(name, answers[name][own], length) for name in self.outputs}
+            {
+                name: self._unpadded(answers[name][own], axes, length).copy()
+                for name, axes in self.outputs.items()
+            }
             for own, length in zip(rows, lengths, strict=True)
         ]
 
-    def _cut(self, name: str, array: Any, length: int) -> Any:
-        kept = (slice(length if axis in self.outputs[name] else None) for axis in range(array.ndim))
-        return np.ascontiguousarray(array[tuple(kept)])
+    def _unpadded(self, array: Any, axes: Sequence[int], length: int) -> Any:
+        kept = slice(-length, None) if self.left else slice(length)
+        return array[tuple(kept if axis in axes else slice(None) for axis in range(array.ndim))]
 
 
 class TritonPythonModel:
@@ -69,13 +77,22 @@ class TritonPythonModel:
         self.pb_utils = importlib.import_module("triton_python_backend_utils")
         parameters = json.loads(args["model_config"])["parameters"]
         self.padder = Padder(**json.loads(parameters["PADDING"]["string_value"]))
+        self.version = self.padder.version
 
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         inputs = [{each.name(): each.as_numpy() for each in one.inputs()} for one in requests]
         together = [index for index, each in enumerate(inputs) if self.padder.length_of(each)]
-        answers = {}
+        model, answers = self.padder.model, {}
+        if self.pb_utils.is_model_ready(model, str(self.padder.version)):
+            self.version = self.padder.version
+        elif self.version != _NEWEST:
+            self.version = _NEWEST
+            self.pb_utils.Logger.log_warn(
+                f"Version {self.padder.version} of '{model}' is not served, and padding was "
+                "checked on no other, so requests run alone. Call pad() again."
+            )
         try:
-            if together:
+            if together and self.version != _NEWEST:
                 batch = [inputs[index] for index in together]
                 answers = dict(zip(together, self.padder.answer(batch, self.call), strict=True))
         except self.pb_utils.TritonModelException as error:
@@ -93,6 +110,7 @@ class TritonPythonModel:
         pb_utils = self.pb_utils
         response = pb_utils.InferenceRequest(
             model_name=self.padder.model,
+            model_version=self.version,
             inputs=self.tensors(inputs),
             requested_output_names=list(self.padder.outputs),
             preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
