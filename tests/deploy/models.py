@@ -37,6 +37,33 @@ class TritonPythonModel:
 """
 
 
+RUNNING_TOTAL = """import triton_python_backend_utils as pb
+class TritonPythonModel:
+    totals = {}
+    def execute(self, requests):
+        [request] = requests
+        key, x = request.correlation_id(), pb.get_input_tensor_by_name(request, "x")
+        self.totals[key] = self.totals.get(key, 0) + x.as_numpy()
+        response = pb.InferenceResponse([pb.Tensor("x_out", self.totals[key])])
+        request.get_response_sender().send(response, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+
+
+def store_sequences(root):
+    """Models that need a sequence id. Returns their names."""
+    single = ECHO.replace("16", "1")
+    files = {"1/model.py": RUNNING_TOTAL}
+    store(root, "summed", single + "sequence_batching {}", files)
+    streamed = """model_transaction_policy { decoupled: true } sequence_batching { control_input {
+        name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } } }"""
+    store(root, "streamed", single + streamed, files)
+    steps = """ensemble_scheduling { step { model_name: "summed" model_version: -1
+        input_map { key: "x" value: "x" } output_map { key: "x_out" value: "x_out" } } }"""
+    ensemble = single.replace('backend: "python"', 'platform: "ensemble"')
+    store(root, "around", ensemble + steps, {"1/.keep": ""})
+    return ["summed", "streamed", "around"]
+
+
 def examples(root, *names):
     for name in names:
         shutil.copytree(EXAMPLES / name, root / name)

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 import workbench as wb
-from tests.deploy.models import ECHO, contents, python_model, store
+from tests.deploy.models import ECHO, contents, python_model, store, store_sequences
 from tests.server.runtime.models import write_onnx
 from workbench._cli import main
 from workbench._deploy.export import export
@@ -16,13 +16,18 @@ GRAPH = "g (float[N, 3] x) => (float[N, 3] y) { y = %s }"
 BATCHED = "max_batch_size: 8"
 NEEDY = """
 sys.path.append(LIBRARY)
-import mine
+import mine, os
 import onnxruntime
 onnxruntime.InferenceSession(NATIVE)
 STEP = pickle.loads((HERE / ".step").read_bytes())
 FILES = [HERE.parents[1] / "top.txt", HERE.parents[1] / "beside/note.txt", Path("relative.txt")]
 TOTAL = STEP.index + mine.K + sum(int(each.read_text()) for each in FILES)
 Path(".secrets/key").read_text()
+for each in (Path("login.json"), HERE / ".env"):
+    each.exists() and each.read_text()
+os.environ.get("MY_REGION")
+ENTRY = Path(".cache/models--them--tiny")
+(ENTRY / "snapshots" / (ENTRY / "refs/main").read_text() / "config.json").read_text()
 Path("log.txt").write_text("made here")
 Path("log.txt").read_text()
 def call(x):
@@ -43,8 +48,13 @@ def test_files_packages_and_models_that_a_run_uses_come_along(tmp_path, monkeypa
     for name in ("beside", "called", "unused"):
         write_onnx(root, name, GRAPH % "Relu(x)", BATCHED)
     texts = ["stored/top.txt", "stored/beside/note.txt", "relative.txt", ".secrets/key"]
-    for name, text in {**dict.fromkeys(texts, "1"), "library/mine.py": "K = 2"}.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+    cached = ["refs/main", "snapshots/1/config.json", "snapshots/1/weights", "snapshots/2/weights"]
+    texts += [f".cache/models--them--tiny/{each}" for each in cached]
+    others = {"library/mine.py": "K = 2", "login.json": '{"password": "hunter2"}'}
+    others["stored/needy/1/.env"] = "API_KEY=hunter2"
+    monkeypatch.setenv("MY_REGION", "west")
+    for name, text in (dict.fromkeys(texts, "1") | others).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (needy / ".unread").write_text("")
     monkeypatch.chdir(tmp_path)
@@ -55,9 +65,16 @@ def test_files_packages_and_models_that_a_run_uses_come_along(tmp_path, monkeypa
     assert "called/1/model.onnx" in files
     assert not {"unused/config.pbtxt", "needy/.unread"} & files
     outside = contents(result.path / "outside_files")
-    assert list(outside) == [str(tmp_path / "relative.txt").lstrip("/")]
+    assert outside.keys() == {
+        str(tmp_path / "relative.txt").lstrip("/"),
+        *(f"opt/huggingface/models--them--tiny/{each}" for each in cached[:3]),
+    }
+    assert "HF_HUB_CACHE=/opt/huggingface" in (result.path / "Dockerfile").read_text()
+    assert "It loads them/tiny from Hugging Face's cache" in str(result)
+    assert "the environment's MY_REGION, which the image does NOT have" in str(result)
+    assert not any(b"hunter2" in content for content in contents(result.path).values())
     assert f'WORKDIR "{tmp_path}"' in (result.path / "Dockerfile").read_text()
-    assert ".secrets/key, NOT exported" in str(result)
+    assert f".secrets/key, {tmp_path}/login.json, NOT exported" in str(result)
     assert f"It names {native}. What native code reads there is NOT exported" in str(result)
     assert "UNCHECKED" not in str(result)
     requirements = (result.path / "requirements.txt").read_text().split()
@@ -92,6 +109,21 @@ def test_a_model_with_no_comparable_answer_is_exported_as_unchecked(server, tmp_
     verification = result.verify(server.http_url)
     assert verification.results == {("noisy", 1): "unchecked", ("picky", 1): "same"}
     assert verification.passed
+
+
+@pytest.mark.slow
+def test_a_sequence_is_checked_with_its_state(server, tmp_path):
+    names = store_sequences(server.repository)
+    result = server.export(tmp_path / "out")
+    for name in names:
+        server.load(name)
+    for url in (server.http_url, f"grpc://{server.grpc_url}"):
+        assert result.verify(url).results == {(name, 1): "same" for name in names}
+
+    code = server.repository / "summed/1/model.py"
+    code.write_text(code.read_text().replace("self.totals.get(key, 0)", "0"))
+    server.load("summed")
+    assert "'x_out[1]' differs" in str(result.verify(server.http_url))
 
 
 def test_a_sample_does_not_wait_out_the_queue_delay(tmp_path, monkeypatch):

@@ -22,7 +22,15 @@ from PIL import Image
 
 import workbench as wb
 from tests.deploy import functions
-from tests.deploy.models import BATCHING, ECHO, EXAMPLES, examples, python_model, store
+from tests.deploy.models import (
+    BATCHING,
+    ECHO,
+    EXAMPLES,
+    examples,
+    python_model,
+    store,
+    store_sequences,
+)
 from tests.peers.servers import free_ports, running
 from tests.triton.client.plain_server import wait_until
 from workbench._cli import main
@@ -70,6 +78,7 @@ def exported(tmp_path_factory):
     pasted = (ECHO + BATCHING + "response_cache { enable: true }").replace("\n", "\r\n\xa0")
     store(root, "cached", "\ufeff" + pasted)
     store(root, "echo", ECHO + BATCHING)
+    store_sequences(root)
     # 200 + 100 is 44 in NumPy 2, and 300 in NumPy 1.
     store(root, "overflow", ECHO, {"1/model.py": python_model("x + (np.uint8(200) + 100)")})
     store(root, "caller", ECHO, {"1/model.py": python_model("call(x)", CALLER)})

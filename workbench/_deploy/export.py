@@ -121,7 +121,7 @@ def export(
                 configs,
                 exported.requirements(),
                 gpus=max([int(bool(gpu)), *map(gpus_wanted, configs)]),
-                has_files=(draft / manifests.FILES).exists(),
+                files=draft / manifests.FILES,
                 working_directory=exported.working_directory,
             )
             _write(draft, manifests.image_files(service))

@@ -117,9 +117,12 @@ class ExportedRepository:
                 continue
             with self._refusing(name):
                 is_staged = self._live and folder.path.parent == self._staging.path
+                notes: list[str] = []
                 if self._live and is_staged and written.backend == FunctionBackend.name:
-                    self._functions[name] = as_python_model(folder, written, self._live.function)
+                    find = self._live.function
+                    self._functions[name] = as_python_model(folder, written, find, notes)
                 model = export_model(folder, written, backends, self._root / name, self._gpu)
+                model.notes += notes
                 self._models[name] = model
         for name, model in self._models.items():
             if model.config.HasField("ensemble_scheduling"):
@@ -151,7 +154,6 @@ class ExportedRepository:
     def _check_functions(self) -> None:
         for name, functions in self._functions.items():
             model, tried = self._models[name], self._trials[name]
-            model.notes.append("The function is now a Python model, with its code in function.py.")
             with self._refusing(name):
                 if tried.error:
                     raise LoadError(f"written as a model.py, it does not load: {tried.error}")
@@ -174,7 +176,7 @@ class ExportedRepository:
 
     def _carry_files(self) -> None:
         for name, tried in self._trials.items():
-            used_files.note_named_paths(tried.usage, self._models[name])
+            used_files.note_what_is_named(tried.usage, self._models[name])
         readers = [
             name
             for name, tried in self._trials.items()

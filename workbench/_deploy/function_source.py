@@ -7,20 +7,24 @@ packages are imported, and data is written as a literal or else pickled.
 """
 
 import ast
+import builtins
 import inspect
 import io
 import linecache
+import os
 import pickle
 import sys
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from itertools import count
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from workbench._base.errors import LoadError
+from workbench._deploy.credentials import Credentials
 from workbench._deploy.python_requirements import PORTABLE
 from workbench._models.backends.function import ArrayFunction
 from workbench._models.backends.function_copy import instructions, is_users
@@ -40,8 +44,11 @@ _LONGEST_LITERAL = 400
 _Definition: TypeAlias = ast.FunctionDef | ast.ClassDef
 
 
-def write_function(function: ArrayFunction, folder: Path) -> None:
-    """Write function.py and its data files. Raises LoadError that names a part which cannot go."""
+def write_function(function: ArrayFunction, folder: Path) -> list[str]:
+    """Write function.py and its data files, and return the names of the values that they hold.
+
+    Raises LoadError that names a part which cannot go.
+    """
     module = _Module(folder)
     name = module.defined(function.call)
     while module.pending:
@@ -49,6 +56,7 @@ def write_function(function: ArrayFunction, folder: Path) -> None:
     parts = [_HEAD, "\n".join(sorted(module.imports)), *module.statements]
     parts.append(f"FUNCTION = {name}\nBY_POSITION = {function.parameters!r}")
     (folder / "function.py").write_bytes(("\n\n\n".join(filter(None, parts)) + "\n").encode())
+    return sorted(module.captured)
 
 
 class _Module:
@@ -56,14 +64,17 @@ class _Module:
         self._folder = folder
         self.imports: set[str] = set()
         self.statements: list[str] = []
+        self.captured: set[str] = set()
+        self._credentials = Credentials()
         self.pending: dict[str, Any] = {}  # variables that have a name, and no statement yet
         self._names: dict[Hashable, str] = {}
         self._values: dict[str, Any] = dict.fromkeys(
             ["__name__", "__file__", "_load", "FUNCTION", "BY_POSITION"]
         )
         self._first_names: dict[int, str] = {}  # by id, so that shared data stays shared
+        self._labels: dict[str, str] = {}  # what the user calls each variable
 
-    def variable(self, place: Hashable, name: str, value: Any) -> str:
+    def variable(self, place: Hashable, name: str, value: Any, label: str = "") -> str:
         """The module's name for the variable that is called `name` in that place."""
         if (place, name) not in self._names:
             is_same = name in self._values and self._values[name] is value
@@ -71,25 +82,40 @@ class _Module:
                 return name
             choices = (f"{name}_{number}" if number > 1 else name for number in count(1))
             free = next(each for each in choices if each not in self._values)
-            self._names[place, name] = free
+            self._names[place, name], self._labels[free] = free, label or name
             self._values[free] = self.pending[free] = value
         return self._names[place, name]
 
-    def defined(self, value: Any, name: str = "") -> str:
+    def defined(self, value: Any) -> str:
         """The name of a value that the next statement needs at once."""
-        own = name or str(getattr(value, "__name__", ""))
-        name = self.variable(id(value), own if own.isidentifier() else "function", value)
+        own = str(getattr(value, "__name__", ""))
+        label = own or f"the {type(value).__name__} object"
+        name = self.variable(id(value), own if own.isidentifier() else "function", value, label)
         self.define(name)
         return name
+
+    def _part(self, owner: str, key: str, value: Any) -> str:
+        """An expression for a default or an attribute of a definition."""
+        label = f"{self._labels[owner]}.{key}"
+        if _is_literal(value):
+            self._capture(label, value)
+            return repr(value)
+        self.define(name := self.variable(id(value), f"_{key}", value, label))
+        return name
+
+    def _capture(self, label: str, value: Any) -> None:
+        _refuse_credential(label, self._credentials.in_variable(label, value))
+        self.captured.add(label)
 
     def define(self, name: str) -> None:
         if name not in self.pending:
             return
         value = self.pending.pop(name)
-        if (first := self._first_names.setdefault(id(value), name)) != name:
-            self.statements.append(f"{name} = {first}")
-        elif _is_literal(value):
+        if _is_literal(value):
+            self._capture(self._labels[name], value)
             self.statements.append(f"{name} = {value!r}")
+        elif (first := self._first_names.setdefault(id(value), name)) != name:
+            self.statements.append(f"{name} = {first}")
         elif statement := _import_of(name, value):
             self.imports.add(statement)
         elif _is_code(value):
@@ -98,15 +124,17 @@ class _Module:
             self._write_data(name, value)
 
     def _write_data(self, name: str, value: Any) -> None:
-        module = self
+        module, label = self, self._labels[name]
+        self._capture(label, value)
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, part: Any) -> str | None:
                 if _is_ours(type(part).__module__):
                     raise LoadError(
-                        f"it uses '{name}', which holds the workbench's {type(part).__name__}, and "
-                        "Triton's image has no workbench; to call a model, use add_pipeline"
+                        f"it uses '{label}', which holds the workbench's {type(part).__name__}, "
+                        "and Triton's image has no workbench; to call a model, use add_pipeline"
                     )
+                _refuse_credential(label, module._credentials.in_data(part))
                 is_named = isinstance(part, ModuleType) or _is_code(part) or _portable_name(part)
                 return module.defined(part) if is_named else None
 
@@ -116,7 +144,7 @@ class _Module:
             raise
         except Exception as error:  # each object raises what it likes
             raise LoadError(
-                f"it uses '{name}', a {type(value).__name__} that cannot be saved "
+                f"it uses '{label}', a {type(value).__name__} that cannot be saved "
                 f"({error!s:.200}); create that inside the function, or write a model.py"
             ) from None
         file = f"{name}.{len(self.statements)}.pkl"  # a file system may ignore case
@@ -140,17 +168,19 @@ class _Module:
         defaults = [] if isinstance(node, ast.ClassDef) else _take_defaults(node, functions[0])
         node.name = name
         _refuse_own_imports(node)
+        for each in ast.walk(node):
+            if isinstance(each, ast.Constant):
+                _refuse_credential(self._labels[name], self._credentials.in_data(each.value))
+        attributes = _later_attributes(value, node)
         scope = _Scope(self, node, functions, sys.modules.get(value.__module__))
         node = scope.visit(node)
         for listed, index, parameter, default in defaults:
-            text = repr(default) if _is_literal(default) else self.defined(default, f"_{parameter}")
-            listed[index] = ast.parse(text, mode="eval").body
+            listed[index] = ast.parse(self._part(name, parameter, default), mode="eval").body
         for needed in _names(node, "LOAD_NAME"):  # bases, decorators and the body of a class
             self.define(needed)
         self.statements.append(ast.unparse(node))
-        for key, attribute in vars(value).items() if _is_function(value) else ():
-            if key != "__wrapped__":
-                self.statements.append(f"{name}.{key} = {self.defined(attribute, f'_{key}')}")
+        for key, attribute in attributes.items():
+            self.statements.append(f"{name}.{key} = {self._part(name, key, attribute)}")
 
 
 class _Scope(ast.NodeTransformer):
@@ -268,14 +298,47 @@ def _import_of(name: str, value: Any) -> str:
                 f"it uses the module {value.__name__} as a whole; name each part, as in {name}.NAME"
             )
         return f"import {value.__name__} as {name}".removesuffix(f" as {value.__name__}")
+    if value is os.environ:
+        return f"from os import environ as {name}".removesuffix(" as environ")
     if not callable(value):
         return ""
+    if isinstance(value, FunctionType) and inspect.unwrap(value) is builtins.open:  # IPython's
+        return f"from builtins import open as {name}".removesuffix(" as open")
     home, own = getattr(value, "__module__", None), str(getattr(value, "__name__", ""))
     if portable := _portable_name(value):  # the others are refused when imports are collected
         home = portable.rpartition(".")[0]
     elif is_users(home) or getattr(sys.modules.get(str(home)), own, None) is not value:
         return ""
     return f"from {home} import {own} as {name}".removesuffix(f" as {own}")
+
+
+def _refuse_credential(label: str, found: str) -> None:
+    if found:
+        raise LoadError(
+            f"'{label}' holds {found}, and anyone with the image could read it; look it up in "
+            "os.environ inside the function, and set that variable where the model runs"
+        )
+
+
+def _later_attributes(value: Any, node: _Definition) -> dict[str, Any]:
+    """What was set on a function or a class after its definition, which its source lacks."""
+    if isinstance(node, ast.FunctionDef):
+        own = vars(value) if _is_function(value) else {}
+        return {key: each for key, each in own.items() if key != "__wrapped__"}
+    written: dict[str, str] = {}
+    for line in node.body:
+        if isinstance(line, ast.Assign | ast.AnnAssign) and line.value:
+            target = line.targets[0] if isinstance(line, ast.Assign) else line.target
+            with suppress(ValueError, TypeError):
+                written[ast.unparse(target)] = repr(ast.literal_eval(line.value))
+    assigned = _names(node, "STORE_NAME")
+    return {
+        key: each
+        for key, each in vars(value).items()
+        if not (issubclass(value, Enum) or key.startswith("__") or hasattr(each, "__get__"))
+        and (written[key] != repr(each) if key in written else key not in assigned)
+        and (key in written or not key.startswith("_"))
+    }
 
 
 def _refuse_own_imports(node: _Definition) -> None:
@@ -355,6 +418,12 @@ def _class_node(kind: type, methods: list[Any]) -> ast.ClassDef:
             holds_line = not line or node.lineno <= line <= (node.end_lineno or 0)
             if node.name == kind.__name__ and holds_line:
                 return node
+    if hasattr(kind, "_field_defaults") and kind.__bases__ == (tuple,):  # made by namedtuple
+        fields, defaults = vars(kind)["_fields"], list(vars(kind)["_field_defaults"].values())
+        if all(map(_is_literal, defaults)):
+            base = f"__import__('collections').namedtuple('Fields', {fields}, defaults={defaults})"
+            [made] = ast.parse(f"class {kind.__name__}({base}): pass").body
+            return cast(ast.ClassDef, made)
     raise _no_source(kind.__qualname__)
 
 

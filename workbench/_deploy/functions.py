@@ -25,16 +25,18 @@ _MODEL = Path(__file__).with_name("function_model.py")
 
 
 def as_python_model(
-    folder: ModelFolder, config: ModelConfig, find: FindFunction
+    folder: ModelFolder, config: ModelConfig, find: FindFunction, notes: list[str]
 ) -> dict[int, ArrayFunction]:
     """Rewrite `folder`, which is a copy, and `config`. Returns each version's function."""
     is_ragged = config.batch_input or any(each.allow_ragged_batch for each in config.input)
     if is_ragged or config.sequence_batching.state:
         raise LoadError("it is a function with ragged inputs or a state; write it as a model.py")
+    notes.append("The function is now a Python model, with its code in function.py.")
     functions = {}
     for version in versions_to_serve(folder, config)[0]:
         functions[version] = find(ModelSource(folder.path, version, config))[0]
-        write_function(functions[version], folder.path / str(version))
+        if captured := write_function(functions[version], folder.path / str(version)):
+            notes.append(f"The image holds the present value of {', '.join(captured)}.")
         shutil.copyfile(_MODEL, folder.path / str(version) / "model.py")
     config.backend = "python"
     folder.write_config(to_text(config))

@@ -18,6 +18,7 @@ from workbench._triton.config import ModelConfig
 HEADER = "# Written by `workbench export`.\n"
 MODELS = "model_repository"
 FILES = "outside_files"  # each under its full path
+HUB_CACHE = "opt/huggingface"
 PLATFORM = "linux/amd64"
 TRITON_IMAGE = "nvcr.io/nvidia/tritonserver:26.09-py3"
 _HTTP, _GRPC, _METRICS = 8000, 8001, 8002
@@ -42,7 +43,7 @@ class Service:
     configs: Sequence[ModelConfig]
     requirements: Sequence[str]
     gpus: int
-    has_files: bool
+    files: Path  # the folder of those from outside the repository, which may not exist
     working_directory: Path | None  # where a model finds its files by a relative path
 
 
@@ -73,8 +74,10 @@ def image_files(service: Service) -> dict[str, str]:
             "RUN python3 -m pip install --no-cache-dir --break-system-packages"
             " -r /opt/requirements.txt",
         ]
-    if service.has_files:  # the copy also sets the modes of the folders on the way
+    if service.files.exists():  # the copy also sets the modes of the folders on the way
         lines += [f"COPY {FILES} /", "RUN chmod 1777 /tmp"]
+    if (service.files / HUB_CACHE).exists():
+        lines.append(f"ENV HF_HUB_CACHE=/{HUB_CACHE} HF_HUB_OFFLINE=1")
     if service.working_directory:
         lines.append(f"WORKDIR {_quoted(service.working_directory)}")
     lines += [

@@ -26,6 +26,8 @@ def install() -> None:
         return
     pb_utils = importlib.import_module("c_python_backend_utils")
     legacy: Any = importlib.import_module("numpy.core.multiarray")
+    if "_ARRAY_API" not in vars(legacy):  # only those releases need it, and NumPy may drop it
+        return
     function, api = ctypes.PYFUNCTYPE, ctypes.pythonapi
     opened = function(_POINTER, _OBJECT, _POINTER)(("PyCapsule_GetPointer", api))
     capsule = function(_OBJECT, _POINTER, _POINTER, _POINTER)(("PyCapsule_New", api))

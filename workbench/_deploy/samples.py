@@ -3,6 +3,8 @@
 import base64
 import json
 import math
+import re
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +34,7 @@ from workbench._models.loading.agreement import (
 from workbench._triton.access import Access
 from workbench._triton.client import Client, Endpoint, describe, open_stream
 from workbench._triton.config.contract import Contract
+from workbench._triton.messages import Parameters
 from workbench._triton.samples import sample_input, usual_dims
 from workbench._triton.tensors import Tensors, datatype_of, from_raw, to_raw
 
@@ -42,6 +45,7 @@ _FREE_SIZES = (8, 32, 224, 1)  # tried in turn for a variable axis
 _MAX_ELEMENTS = 1 << 22
 _MAX_RESPONSES = 32  # a stream may never end
 _REPEATS = 3  # of each request, to find the outputs that vary
+_STEPS = 3  # of a sequence
 _COUNT = "number of responses"
 Ask: TypeAlias = Callable[[Tensors], Tensors]
 
@@ -49,7 +53,7 @@ Ask: TypeAlias = Callable[[Tensors], Tensors]
 @dataclass
 class Sample:
     inputs: Tensors
-    outputs: Tensors  # a stream's are named as in "token[0]"
+    outputs: Tensors  # those of a stream or a sequence are named as in "token[0]"
 
 
 @dataclass
@@ -62,17 +66,21 @@ class ModelSamples:
     unchecked: str = ""  # why there is no answer to compare
     varying: list[str] = field(default_factory=list)  # the outputs that are left out
     half_precision: bool = False
+    sequence_id: str = ""  # "number" or "text", if each sample is sent as a sequence
 
 
 def record(
-    client: Client, model: str, version: int, given: Sequence[Tensors], notes: list[str]
+    client: Client, blank: ModelSamples, given: Sequence[Tensors], notes: list[str]
 ) -> ModelSamples:
     """Ask a model for its answers to generated requests, and to those that are `given`."""
-    contract = describe(client, model, version).contract
-    ask = partial(_ask, client, contract, version)
+    contract = describe(client, blank.model, blank.version).contract
+    ask = partial(_ask, client, contract, blank)
     answered: list[tuple[Tensors, list[Tensors]]] = []
     failure = "a sample would be too large"
-    for alternatives in [*generated(contract), *([each] for each in given)]:
+    for alternatives in [
+        *generated(contract, bool(blank.sequence_id)),
+        *([each] for each in given),
+    ]:
         for inputs in alternatives:
             try:
                 answered.append((inputs, [ask(inputs) for _ in range(_REPEATS)]))
@@ -82,24 +90,25 @@ def record(
                 if any(inputs is each for each in given):
                     notes.append(f"A request of yours failed, and is no sample: {_brief(error)}")
                 if isinstance(error, UnavailableError):  # each further try could take as long
-                    return ModelSamples(model, version, unchecked=failure)
+                    return replace(blank, unchecked=failure)
     varying = {name for _, answers in answered for name in _varying(answers)}
     samples = [
         Sample(inputs, {k: v for k, v in first.items() if _output_of(k) not in varying})
         for inputs, (first, *_) in answered
     ]
-    if any(each.outputs.keys() - {_COUNT} for each in samples):
+    if any(_output_of(key) != _COUNT for each in samples for key in each.outputs):
         failure = ""
     elif samples:
         failure = "its answers are random, empty or NaN"
-    return ModelSamples(model, version, samples, failure, sorted(varying))
+    return replace(blank, samples=samples, unchecked=failure, varying=sorted(varying))
 
 
-def generated(contract: Contract) -> Iterator[Iterator[Tensors]]:
+def generated(contract: Contract, one_row: bool = False) -> Iterator[Iterator[Tensors]]:
     """Three requests, each with the sizes to try for it."""
 
     def sized(seed: int, rows: int) -> Iterator[Tensors]:
         random, tried = np.random.default_rng(seed), []
+        values = partial(sample_input, random, streams=contract.decoupled)
         for size in _FREE_SIZES:
             shapes = {
                 spec: [rows] * spec.batched
@@ -108,16 +117,37 @@ def generated(contract: Contract) -> Iterator[Iterator[Tensors]]:
             }
             if shapes not in tried and sum(map(math.prod, shapes.values())) <= _MAX_ELEMENTS:
                 tried.append(shapes)
-                yield {s.name: sample_input(random, s, shape)[0] for s, shape in shapes.items()}
+                yield {s.name: values(s, shape)[0] for s, shape in shapes.items()}
 
-    several = batch_sizes(contract.max_batch_size)[-1]
+    several = 1 if one_row else batch_sizes(contract.max_batch_size)[-1]
     return (sized(seed, rows) for seed, rows in enumerate([1, 1, several]))
 
 
-def _ask(client: Client, contract: Contract, version: int, inputs: Tensors) -> Tensors:
+def _ask(client: Client, contract: Contract, model: ModelSamples, inputs: Tensors) -> Tensors:
+    """A sequence has the same request at each step, so that its answers show the state."""
+    send = partial(_send, client, contract, model.version, inputs)
+    if not model.sequence_id:
+        return send({})
+    number = 1 + secrets.randbelow(2**30)  # so that it meets no client's sequence
+    outputs: Tensors = {}
+    for step in range(_STEPS):
+        answer = send(
+            {
+                "sequence_id": str(number) if model.sequence_id == "text" else number,
+                "sequence_start": step == 0,
+                "sequence_end": step == _STEPS - 1,
+            }
+        )
+        outputs |= {f"{name}[{step}]": array for name, array in answer.items()}
+    return outputs
+
+
+def _send(
+    client: Client, contract: Contract, version: int, inputs: Tensors, parameters: Parameters
+) -> Tensors:
     if not contract.decoupled:
-        return dict(client.infer(contract.model, inputs, version=version))
-    with open_stream(client, contract, inputs, version, None) as stream:
+        return dict(client.infer(contract.model, inputs, version=version, parameters=parameters))
+    with open_stream(client, contract, inputs, version, None, parameters) as stream:
         deadline = time.monotonic() + ANSWER_SECONDS
         limit = threading.Timer(ANSWER_SECONDS, stream.close)
         limit.start()
@@ -135,8 +165,7 @@ def _ask(client: Client, contract: Contract, version: int, inputs: Tensors) -> T
 
 
 def _output_of(key: str) -> str:
-    name, bracket, place = key.rpartition("[")
-    return name if bracket and place[:-1].isdecimal() else key
+    return re.sub(r"(\[\d+\])+$", "", key)
 
 
 def _varying(answers: list[Tensors]) -> Iterator[str]:
@@ -193,7 +222,7 @@ def replay(client: Client, recorded: ModelSamples) -> Verdict:
     verdict = Verdict(model, version, len(recorded.samples), "unchecked", recorded.unchecked)
     try:
         contract = describe(client, model, version).contract
-        agreement = compare(recorded, partial(_ask, client, contract, version))
+        agreement = compare(recorded, partial(_ask, client, contract, recorded))
     except DisagreementError as error:
         return replace(verdict, result="DIFFERENT", detail=str(error))
     except WorkbenchError as error:

@@ -13,6 +13,7 @@ from workbench._deploy.triton_model import ExportedModel
 from workbench._models.backends.python.observer import Usage
 from workbench._server import RuntimeOptions, ServerCore
 from workbench._triton.client import Client, Endpoint
+from workbench._triton.config import schema
 from workbench._triton.data_sets import DataSet, requests_of
 from workbench._triton.network import Listen, NetworkOptions
 
@@ -50,10 +51,19 @@ def record(
                         given = requests_of(contract, inputs[model.name])[:MAX_GIVEN]
                     except RequestError as error:
                         raise RequestError(f"the inputs for '{model.name}': {error}") from None
-                trial.samples.append(
-                    samples.record(client, model.name, version, given, model.notes)
-                )
+                blank = ModelSamples(model.name, version, sequence_id=_sequence_id(model, models))
+                trial.samples.append(samples.record(client, blank, given, model.notes))
     return trials
+
+
+def _sequence_id(model: ExportedModel, models: Sequence[ExportedModel]) -> str:
+    """The kind of id that it needs from a client, if any. An ensemble passes the id on."""
+    batcher = model.config.sequence_batching
+    if model.config.HasField("sequence_batching") and not batcher.iterative_sequence:
+        types = {each.data_type for tensor in batcher.control_input for each in tensor.control}
+        return "text" if schema.TYPE_STRING in types else "number"
+    steps = {step.model_name for step in model.config.ensemble_scheduling.step}
+    return max((_sequence_id(each, models) for each in models if each.name in steps), default="")
 
 
 def repeat(repository: Path, recorded: Sequence[ModelSamples]) -> dict[str, Trial]:

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from workbench._deploy import hub_cache
+from workbench._deploy.credentials import Credentials
 from workbench._deploy.triton_model import ExportedModel, copy_file, copy_folder
 from workbench._models.backends.python.observer import Usage
 from workbench._models.repository import ModelFolder, disk
 
 _WORKBENCH = Path(__file__).parents[1]
+_IN_EVERY_ENVIRONMENT = {"_", "HOME", "PATH"}
 # The image has its own of these.
 _SYSTEM = re.compile(
     r"/(dev|etc|proc|run|sys|lib|lib64|usr/lib|usr/share)/|.*/((site|dist)-packages|python3\.\d+)/"
@@ -61,14 +64,16 @@ def carry_nearby(usage: Usage, folder: ModelFolder, model: ExportedModel, root: 
             continue
         # Triton would take a further folder at the top for a model.
         top = relative.parts[0]
-        if len(relative.parts) == 1 or disk.is_clutter(top) or (root / top).is_dir():
+        if Credentials().in_file(file):
+            model.notes.append(_left_out([file]))
+        elif len(relative.parts) == 1 or disk.is_clutter(top) or (root / top).is_dir():
             copy_file(file, root / relative)
             model.notes.append(f"It reads {relative}, so that is in the image too.")
     return any(file not in code or not _inside(file, folder.path) for file in own_files(usage))
 
 
-def note_named_paths(usage: Usage, model: ExportedModel) -> None:
-    """A run does not show what native code reads, so point out the paths that the model names."""
+def note_what_is_named(usage: Usage, model: ExportedModel) -> None:
+    """Point out the environment variables in its text, and the paths that native code may read."""
     texts = {each.string_value for each in model.config.parameters.values()}
     code = set(usage.modules.values())
     for file in filter(_is_own, code):
@@ -77,8 +82,14 @@ def note_named_paths(usage: Usage, model: ExportedModel) -> None:
             texts |= {
                 n.value for n in nodes if isinstance(n, ast.Constant) and type(n.value) is str
             }
+    if variables := sorted(texts & os.environ.keys() - _IN_EVERY_ENVIRONMENT):
+        model.notes.append(
+            f"It names the environment's {', '.join(variables)}, which the image does NOT have. "
+            "Set what it reads where the model runs."
+        )
     paths = {Path(text) for text in texts if os.path.exists(text)}  # noqa: PTH110 - any text
     deep = {path for path in paths if path.is_absolute() and len(path.parts) > 2}
+    deep = {path for path in deep if path.suffix != ".py"}  # a __file__
     unseen = deep - usage.files - {file.parent for file in code}
     if named := sorted(path for path in unseen if not _SYSTEM.match(f"{path.as_posix()}/")):
         model.notes.append(
@@ -90,24 +101,31 @@ def note_named_paths(usage: Usage, model: ExportedModel) -> None:
 def carry_outside(usage: Usage, model: ExportedModel, export: Path, target: Path) -> None:
     """Copy what the exported model still reads elsewhere, to go at the same path in the image."""
     outside = [file for file in own_files(usage) if not _inside(file, export)]
+    model.notes += hub_cache.carry(outside, target)
+    outside = [file for file in outside if not hub_cache.entry_of(file)]
     private = [file for file in outside if _may_be_private(file)]
     if copied := [file for file in outside if file not in private]:
         for file in copied:
             copy_file(file, target / file.relative_to(file.anchor))
-        for folder in filter(Path.is_dir, target.rglob("*")):
-            folder.chmod(0o755)  # whatever the umask, as the container does not run as root
         model.notes.append(f"It reads {_listed(copied)}, copied to the same path in the image.")
         model.uses_working_directory |= usage.uses_working_directory
     if private:
-        model.notes.append(
-            f"It reads {_listed(private)}, NOT exported, as a hidden or private file may hold "
-            "credentials. If it is needed, mount it in the container, or move it into the "
-            "model's folder."
-        )
+        model.notes.append(_left_out(private))
+    for folder in filter(Path.is_dir, target.rglob("*")):
+        folder.chmod(0o755)  # whatever the umask, as the container does not run as root
+
+
+def _left_out(files: Iterable[Path]) -> str:
+    return (
+        f"It reads {_listed(files)}, NOT exported, as that may hold credentials. If it is needed, "
+        "mount it in the container, or move it into the model's folder under a name with no "
+        "leading dot."
+    )
 
 
 def _may_be_private(file: Path) -> bool:
-    return any(part.startswith(".") for part in file.parts) or not file.stat().st_mode & 0o044
+    is_hidden = any(part.startswith(".") for part in file.parts)
+    return is_hidden or not file.stat().st_mode & 0o044 or bool(Credentials().in_file(file))
 
 
 def _listed(files: Iterable[Path]) -> str:

@@ -17,6 +17,7 @@ from workbench._triton.client import failures
 from workbench._triton.client.endpoint import Endpoint
 from workbench._triton.client.http import HttpTransport
 from workbench._triton.config.contract import Contract
+from workbench._triton.messages import Parameters
 from workbench._triton.tensors import Array, Tensors, datatype_of, format_shape
 
 if TYPE_CHECKING:
@@ -148,10 +149,15 @@ class Client:
         *,
         version: Version = None,
         protocol: str | None = None,
+        parameters: Parameters | None = None,
     ) -> InferResult:
         """Send one request, over HTTP unless `protocol` is "grpc" or only that is known."""
         outputs, answered_by, seconds = self._transport(protocol).infer(
-            model_name(model), version_text(version), wire_tensors(inputs), self._timeout
+            model_name(model),
+            version_text(version),
+            wire_tensors(inputs),
+            self._timeout,
+            parameters,
         )
         number = int(answered_by) if answered_by.isdecimal() else None
         return InferResult(outputs, model, number, seconds * 1000)

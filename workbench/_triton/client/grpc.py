@@ -16,13 +16,18 @@ from workbench._triton.client import failures
 from workbench._triton.client.endpoint import Address
 from workbench._triton.client.http import OpenCall
 from workbench._triton.config.contract import Contract
+from workbench._triton.messages import Parameters
+from workbench._triton.protocol.grpc_infer import write_parameters
 from workbench._triton.tensors import Array, Tensors, datatype_of, dtype_of, from_raw, to_raw
 
 _LIVE_SECONDS = 1.0
 
 
-def encode_request(model: str, version: str, inputs: Tensors) -> Any:
+def encode_request(
+    model: str, version: str, inputs: Tensors, parameters: Parameters | None = None
+) -> Any:
     request = service_pb2.ModelInferRequest(model_name=model, model_version=version)
+    write_parameters(request.parameters, parameters or {})
     for name, array in inputs.items():
         request.inputs.add(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
         request.raw_input_contents.append(to_raw(array))
@@ -87,20 +92,27 @@ class GrpcTransport:
         return [model.name for model in index.models]
 
     def infer(
-        self, model: str, version: str, inputs: Tensors, timeout: float | None
+        self,
+        model: str,
+        version: str,
+        inputs: Tensors,
+        timeout: float | None,
+        parameters: Parameters | None,
     ) -> tuple[Tensors, str, float]:
         """The outputs, the version that gave them and the round trip in seconds."""
-        request = encode_request(model, version, inputs)
+        request = encode_request(model, version, inputs, parameters)
         start = time.perf_counter()
         response = self._send("ModelInfer", request, timeout)
         seconds = time.perf_counter() - start
         return self._outputs(response), response.model_version, seconds
 
-    def stream(self, model: Contract, version: str, inputs: Tensors) -> OpenCall:
+    def stream(
+        self, model: Contract, version: str, inputs: Tensors, parameters: Parameters | None
+    ) -> OpenCall:
         """One request on a stream of its own, which the server ends after the last response."""
         with self._lock:
             connection = self._connect()
-        request = encode_request(model.model, version, inputs)
+        request = encode_request(model.model, version, inputs, parameters)
         call = connection[1].ModelStreamInfer(iter([request]), None, self._metadata)
 
         def responses() -> Iterator[tuple[Tensors, str]]:

@@ -208,11 +208,16 @@ class HttpTransport:
         return self._takes_binary
 
     def infer(
-        self, model: str, version: str, inputs: Tensors, timeout: float | None
+        self,
+        model: str,
+        version: str,
+        inputs: Tensors,
+        timeout: float | None,
+        parameters: Parameters | None,
     ) -> tuple[Tensors, str, float]:
         """The outputs, the version that gave them and the round trip in seconds."""
         binary = self.takes_binary() or not all(map(fits_json, inputs.values()))
-        headers, body = encode_request(inputs, binary=binary)
+        headers, body = encode_request(inputs, binary=binary, parameters=parameters)
         start = time.perf_counter()
         response = self._request(
             "POST", f"{model_path(model, version)}/infer", timeout, body, headers
@@ -224,11 +229,13 @@ class HttpTransport:
         except (ValueError, LookupError, TypeError, OverflowError, RequestError) as error:
             raise failures.not_kserve(self._address, error) from None
 
-    def stream(self, model: Contract, version: str, inputs: Tensors) -> OpenCall:
+    def stream(
+        self, model: Contract, version: str, inputs: Tensors, parameters: Parameters | None
+    ) -> OpenCall:
         """Call `generate_stream`, on a connection of its own so that closing it cancels."""
         if free := [name for name, each in model.outputs.items() if each.dims.count(-1) > 1]:
             raise needs_grpc(f"output '{free[0]}' would lose its shape")
-        address, (headers, body) = self._address, encode_generate(model, inputs)
+        address, (headers, body) = self._address, encode_generate(model, inputs, parameters)
         connection = (HTTPSConnection if address.tls else HTTPConnection)(
             address.host,
             address.port,

@@ -9,11 +9,17 @@ from workbench._base.errors import CancelledError
 from workbench._triton.client.client import Client, InferResult, Version, version_text
 from workbench._triton.client.http import OpenCall
 from workbench._triton.config.contract import Contract
+from workbench._triton.messages import Parameters
 from workbench._triton.tensors import Tensors
 
 
 def open_stream(
-    client: Client, model: Contract, inputs: Tensors, version: Version, protocol: str | None
+    client: Client,
+    model: Contract,
+    inputs: Tensors,
+    version: Version,
+    protocol: str | None,
+    parameters: Parameters | None = None,
 ) -> "Stream":
     """Send one request. With no `protocol`, it is gRPC if that address is known.
 
@@ -23,10 +29,10 @@ def open_stream(
     chosen = version_text(version)
 
     def once() -> OpenCall:
-        outputs, answered_by, _ = transport.infer(model.model, chosen, inputs, None)
+        outputs, answered_by, _ = transport.infer(model.model, chosen, inputs, None, parameters)
         return iter([(outputs, answered_by)]), lambda: None
 
-    send = partial(transport.stream, model, chosen, inputs) if model.decoupled else once
+    send = partial(transport.stream, model, chosen, inputs, parameters) if model.decoupled else once
     return Stream(model.model, send)
 
 
