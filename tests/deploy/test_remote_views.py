@@ -91,3 +91,16 @@ def test_a_server_with_no_extensions_can_be_probed_but_not_charted():
     assert (port.datatype, port.shape) == ("BYTES", (-1, 2))
     with pytest.raises(wb.WorkbenchError, match="gives no statistics"):
         watch.activity(1)
+
+
+def test_an_array_reaches_an_input_that_was_renamed_since_the_last_call(tmp_path):
+    row = np.ones((1, 2), np.float32)
+    with wb.serve(tmp_path, http_port=0, grpc_port=None, metrics_port=None) as server:
+        server.add("m", lambda x: {"y": x + 1}, example={"x": row})
+        with wb.connect(server.http_url) as connection:
+            remote = connection["m"]
+            assert [remote.infer(row)["y"][0, 0] for _ in range(2)] == [2, 2]
+            with pytest.raises(wb.WorkbenchError, match="FP64"):
+                remote.infer(row.astype(np.float64))
+            server.add("m", lambda z: {"y": z + 2}, example={"z": row})
+            assert remote.infer(row)["y"][0, 0] == 3

@@ -6,13 +6,16 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 from weakref import WeakSet
+
+import numpy as np
 
 from workbench._api import probing
 from workbench._api.model import BaseModel, ProbeArguments
 from workbench._base.display import ShownAsTable, Table
-from workbench._base.errors import UnavailableError, WorkbenchError
+from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
 from workbench._base.files import FilePath
 from workbench._base.jobs import Job
 from workbench._debug.probe import Probe
@@ -108,7 +111,7 @@ class RemoteModel(BaseModel):
 
     def __init__(self, connection: Connection, name: str) -> None:
         super().__init__(connection, name)
-        self._client = connection._client
+        self._client, self._only_input = connection._client, ""
         self._monitor = connection._monitors.setdefault(
             name, RemoteMonitor(connection._panel_client, name)
         )
@@ -134,9 +137,18 @@ class RemoteModel(BaseModel):
         `inputs` is an array, a dict of arrays by input name, or a data frame. `version` defaults to
         the server's choice. The result also has `version` and `latency_ms`.
         """
+        send = partial(self._client.infer, self.name, version=version)
+        if self._only_input and type(inputs) is np.ndarray and inputs.dtype != object:
+            try:  # asking for the name again would take two more round trips
+                return send({self._only_input: inputs})
+            except RequestError:
+                if self._only_input in self._contract(version).inputs:
+                    raise
         if not (isinstance(inputs, Mapping) and all(hasattr(a, "dtype") for a in inputs.values())):
-            inputs = self._contract(version).to_tensors(inputs)
-        return self._client.infer(self.name, inputs, version=version)
+            contract = self._contract(version)
+            self._only_input = next(iter(contract.inputs)) if len(contract.inputs) == 1 else ""
+            inputs = contract.to_tensors(inputs)
+        return send(inputs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteModel, (self._server, self.name)
