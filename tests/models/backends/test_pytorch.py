@@ -106,9 +106,9 @@ def test_dicts_in_and_out(server, torch):
     model = scripted(torch, server, code, config)
     inputs = {"x": np.float32([5]), "y": np.float32([2])}
     assert model.infer(inputs)["gap"] == 3
-    model.apply(config.replace("gap", "gaps"))
     with pytest.raises(WorkbenchError, match="returned 'n', 'gap', not 'gaps'"):
-        model.infer(inputs)
+        model.apply(config.replace("gap", "gaps"))
+    assert model.infer(inputs)["gap"] == 3
 
 
 def test_strings_bfloat16_and_an_argument_with_a_default(server, torch):
