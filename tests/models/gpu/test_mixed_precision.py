@@ -22,12 +22,18 @@ ARCHITECTURES = [
     *("text_encoder", "text_decoder", "lstm", "speech_gru", "temporal_cnn", "tabular"),
     *("recommender", "autoencoder"),
 ]
+PRODUCT, YES, IDS = "y = MatMul(s, eye)", ", bool yes = {1}", [2049, 4099]
 
 
-def parsed(body, weights="", inputs=""):
-    return onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+def parsed(body, weights="", inputs="", opset=17, functions=""):
+    return onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : {opset}, "local" : 1]>
         g (float[N, 2] x {inputs}) => (float[N, 2] y)
-        <float[2, 2] eye = {{1, 0, 0, 1}} {weights}> {{ {body} }}""")
+        <float[2, 2] eye = {{1, 0, 0, 1}} {weights}> {{ {body} }} {functions}""")
+
+
+def branch(body):
+    return f"""If(yes) <then_branch = a () => (float[N, 2] t) {{ {body} }},
+        else_branch = b () => (float[N, 2] other) {{ other = Abs(x) }}>"""
 
 
 def evaluate(model, x):
@@ -43,6 +49,9 @@ def mixed(model):
 @pytest.mark.parametrize(
     "model",
     [
+        parsed("h = Gemm(x, eye, b) y = Clip<min = 0.0>(h)", ", float[2] b = {0, 0}", opset=7),
+        parsed("h = MatMul(x, eye) t = Transpose(eye) y = MatMul(h, t)", opset=9),
+        parsed("p = Mul(x, x) r = Sqrt(p) y = MatMul(r, eye)"),
         parsed("y = MatMul(x, eye)"),
         parsed("y = MatMul(x, w)", inputs=", float[2, 2] w = {1, 0, 0, 1}"),
         parsed("w = Constant<value = float[2, 2] {1, 0, 0, 1}>() y = MatMul(x, w)"),
@@ -85,11 +94,52 @@ def test_a_run_of_layers_has_one_cast_at_each_end_and_no_fp32_weights():
         ("y = MatMul(x, w)", ", float[2, 2] w = {1e-9, 0, 0, 1e-9}", [1, 1]),
         ("h = MatMul(x, eye) y = Add(h, mask)", ", float[2] mask = {0, -1e9}", [1, 1]),
         ("s = Mul(x, k) h = Relu(s) y = MatMul(h, eye)", ", float k = {1e6}", [1, 1]),
+        ("k = Constant<value_float = 1e6>() s = Mul(x, k) y = MatMul(s, eye)", "", [1, 1]),
+        (f"n = Shape(x) s = ConstantOfShape<value = float[1] {{1e6}}>(n) {PRODUCT}", "", [1, 1]),
+        (f"k = Cast<to = 1>(n) s = Mul(x, k) {PRODUCT}", ", int64 n = {1000000}", [1, 1]),
+        ("t = Transpose(w) y = MatMul(x, t)", ", float[2, 2] w = {1e-9, 0, 0, 1e-9}", [1, 1]),
+        (f"s = Mul(x, k) {PRODUCT}", ", float k = {1e-9}", [1, 1]),
+        (f"s = Div(x, k) {PRODUCT}", ", float k = {1e-6}", [1, 1]),
+        (f"s = Mul(x, x) {PRODUCT}", "", [300, 1e-4]),
+        (f"s = Pow(x, k) {PRODUCT}", ", float k = {2}", [300, 1e-4]),
+        (f"e = Exp(x) s = Div(e, k) {PRODUCT}", ", float k = {2}", [13, 1]),
+        (f"e = Exp(x) s = Clip(e, k) {PRODUCT}", ", float k = {2}", [13, 1]),
+        (f"s = {branch('t = Exp(x)')} {PRODUCT}", YES, [12, 1]),
+        (
+            f"s = {branch('k = Constant<value = float {1e6}>() t = Mul(x, k)')} {PRODUCT}",
+            YES,
+            [1, 1],
+        ),
+        (f"h = MatMul(x, eye) y = {branch('i = Cast<to = 7>(h) t = Cast<to = 1>(i)')}", YES, IDS),
+        (
+            """h = MatMul(x, eye) y = Loop(once, yes, h) <body = b (int64 n, bool go, float[N, 2] v)
+            => (bool on, float[N, 2] t) { on = Identity(go) t = Floor(v) }>""",
+            f"{YES}, int64 once = {{1}}",
+            IDS,
+        ),
+        (
+            "h = MatMul(x, eye) d = Cast<to = 11>(h) i = Cast<to = 7>(d) y = Cast<to = 1>(i)",
+            "",
+            IDS,
+        ),
+        ("h = MatMul(x, eye) y = Tan(h)", "", IDS),
     ],
 )
 def test_what_fp16_would_spoil_stays_in_fp32(body, weights, x):
     model = parsed(body, weights)
     np.testing.assert_allclose(evaluate(mixed(model), [x]), evaluate(model, [x]), rtol=1e-6)
+
+
+def test_an_index_inside_a_function_stays_exact():
+    functions = '<domain: "local", opset_import: ["" : 17]> f (a) => (b) { b = Floor(a) }'
+    model = parsed("h = MatMul(x, eye) y = local.f(h)", functions=functions)
+    assert evaluate(mixed(model), [IDS]).tolist() == [IDS]
+
+
+def test_a_quantised_layer_is_left_alone():
+    body = f"q = QuantizeLinear(x, k) s = DequantizeLinear(q, k) {PRODUCT}"
+    model = parsed(body, ", float k = {1}")
+    assert mixed(model).graph.node == model.graph.node
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from workbench._models.backends.base import ModelSource
 from workbench._models.backends.parameters import text_parameter
 from workbench._models.backends.tensorrt.settings import BuildSettings
 
-_FORMAT = 2  # raise it when the same model and settings would give another engine
+_FORMAT = 3  # raise it when the same model and settings would give another engine
 _MAX_BYTES = 8 << 30
 _log = logging.getLogger("workbench")
 
