@@ -1,11 +1,15 @@
 """An engine is compared with its framework, and gives way if it is wrong. The device is fake."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import workbench as wb
 from tests.models.gpu.models import accelerated, copy_mnist
 from tests.server.runtime.models import row, submit, write_onnx
+from workbench._base.errors import ModelError
+from workbench._models.backends.onnx import OnnxInstance
 from workbench._models.backends.tensorrt import backend
 
 pytestmark = pytest.mark.extra("test-tensorrt", "tensorrt_rtx_bindings")
@@ -100,9 +104,35 @@ def test_strict_devices_fail_instead(fake_gpu, tmp_path, graph, message):
         assert message in server["m"].reason
 
 
-def test_an_engine_that_could_not_be_compared_says_so(fake_gpu, server):
-    graph = "g (float[N, 2] x) => (float[N, 2] y) { below = Neg(x) y = Sqrt(below) }"
-    assert "NOT checked" in load(server, graph).notices[1]
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ("below = Neg(x) y = Sqrt(below)", "gives random numbers or NaN in 'y'"),
+        (
+            "no = Less(x, zero) at = NonZero(no) t = Transpose(at) y = Cast<to = 1>(t)",
+            "gives nothing in 'y'",
+        ),
+        ("y = Abs(x)", "fails"),
+    ],
+)
+def test_an_engine_that_cannot_be_compared_does_not_serve(fake_gpu, server, monkeypatch, body, why):
+    if why == "fails":
+        monkeypatch.setattr(OnnxInstance, "execute", Mock(side_effect=ModelError("refused")))
+    graph = f"""g (float[N, 2] x) => (float[K, M] y, float[N, 2] sound)
+        <float zero = {{0}}> {{ sound = Relu(x) {body} }}"""
+    model = load(server, graph)
+    assert (runner(model), fake_gpu.calls.count("build")) == ("KIND_CPU", 1)
+    assert f"cannot be checked, since onnxruntime {why}" in model.notices[-1]
+    model.configure(max_queue_delay_microseconds=7)
+    assert (runner(model), fake_gpu.calls.count("build")) == ("KIND_CPU", 1)
+
+
+@pytest.mark.parametrize(("weight", "precision"), [(2050, "FP16"), (2049, "FP32")])
+def test_a_masked_score_does_not_widen_the_tolerance(fake_gpu, server, weight, precision):
+    graph = f"""g (float[N, 2] x) => (float[N, 2] y) <float[2] mask = {{0, -1e9}},
+        float[2, 2] w = {{{weight}, 0, -2048, 0}}, float low = {{1}}>
+        {{ ones = Max(x, low) h = MatMul(ones, w) y = Add(h, mask) }}"""
+    assert runner(load(server, graph)) == precision
 
 
 def test_an_overflow_is_logged_with_its_request(fake_gpu, server, log):

@@ -1,4 +1,4 @@
-"""What runs a model whose TensorRT engine cannot be built or answers wrongly.
+"""What runs a model whose TensorRT engine cannot be built, or fails its check.
 
 An FP16 engine gives way to an FP32 one, and that to the model's own framework.
 """
@@ -10,6 +10,7 @@ from typing import TypeVar
 from workbench._base.errors import LoadError
 from workbench._base.progress import StoppedError
 from workbench._models.backends.tensorrt.cuda import OutOfMemoryError
+from workbench._models.loading.engine_check import UncheckableError
 from workbench._models.loading.planning import Plan, fitted_plan
 from workbench._triton.config.findings import warning
 from workbench._triton.config.proto import copy_of
@@ -28,8 +29,7 @@ def build_or_fall_back(
     """
     plan = asked
     if serving and serving.asked and asked.differs_only_in_batching(serving.asked):
-        for failure in serving.engine_failures:
-            plan = _next_plan(asked, plan, failure)
+        plan = _fallback(asked, serving.engine_failures, "gpu" in serving.accelerators)
     while "gpu" in plan.accelerators and not plan.strict_devices:
         try:
             return plan, build(plan)
@@ -41,7 +41,8 @@ def build_or_fall_back(
                 raise
             cause = error if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
             failure = f"TensorRT at {_precision(plan)} failed: {str(cause).rstrip('.')}."
-            plan = _next_plan(asked, plan, failure)
+            in_fp32 = _precision(plan) == "FP16" and not isinstance(error, UncheckableError)
+            plan = _fallback(asked, (*plan.engine_failures, failure), in_fp32)
     return plan, build(plan)
 
 
@@ -49,21 +50,20 @@ def _precision(plan: Plan) -> str:
     return plan.accelerators["gpu"].settings(plan.source.config).get("precision_mode", "FP32")
 
 
-def _next_plan(asked: Plan, failed: Plan, failure: str) -> Plan:
-    assert failed.backend
-    config = copy_of(failed.source.config)
+def _fallback(asked: Plan, failures: tuple[str, ...], in_fp32: bool) -> Plan:
+    assert asked.backend
+    config = copy_of(asked.source.config)
     blocks = config.optimization.execution_accelerators.gpu_execution_accelerator
-    if _precision(failed) == "FP16":
+    if in_fp32:
         blocks[0].parameters["precision_mode"] = "FP32"
     else:
         del blocks[:]
-    plan = fitted_plan(replace(failed.source, config=config), failed.backend, failed.keeps_state)
+    plan = fitted_plan(replace(asked.source, config=config), asked.backend, asked.keeps_state)
     if "gpu" in plan.accelerators:
         runner = "an FP32 engine runs the model"
     else:
         place = "CPU" if all(each.gpu is None for each in plan.placements) else "GPU"
         runner = f"the {config.backend} backend runs the model on the {place}"
-    failures = (*failed.engine_failures, failure)
     notice = warning(f"{runner}. {' '.join(failures)}", _FIELD)
     return replace(
         plan,
