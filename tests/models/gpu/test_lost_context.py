@@ -1,6 +1,7 @@
 """After a fault in a kernel, CUDA fails every call of the process. Here the faults are made up."""
 
 import os
+import re
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -14,8 +15,9 @@ from tests.models.gpu.models import accelerated
 from tests.server.runtime.models import row, scaling, write_onnx
 from workbench._base import cuda_context
 from workbench._models.backends import onnx, registry
-from workbench._models.backends.out_of_process import OutOfProcessInstance
+from workbench._models.backends.out_of_process import BackendRunner, OutOfProcessInstance
 from workbench._models.backends.pytorch import backend as pytorch
+from workbench._models.backends.tensorrt import cuda as driver
 
 ON_GPU = "instance_group { count: 1 gpus: 0 }"
 LOOKUP = """g (int64[1] x) => (float[1] y) <float[2] table = {5, 7}> { y = Gather(table, x) }"""
@@ -60,6 +62,60 @@ def test_a_frameworks_error_is_followed_by_a_question_to_the_driver(fake_gpu, se
         with pytest.raises(wb.WorkbenchError, match="out of data bounds"):
             model.infer(np.int64([9]))
         assert model.state == state
+
+
+@fake_device
+def test_each_error_that_nvidia_calls_fatal_is_known():
+    from cuda.bindings.driver import CUresult
+
+    fatal = [e.name for e in CUresult if re.search(r"and\s+relaunched", e.__doc__ or "")]
+    assert fatal
+    assert {name.removeprefix("CUDA_ERROR_") for name in fatal} <= set(driver._FATAL)
+
+
+@fake_device
+def test_a_child_asks_the_driver_whatever_its_framework(fake_gpu):
+    runner = BackendRunner("m")
+    runner._gpu = 0
+    assert not runner.has_lost_cuda()
+    fake_gpu.failures["cuMemGetInfo"] = "ASSERT"
+    assert runner.has_lost_cuda()
+
+
+MODEL_PY = """
+import os, sys
+from unittest.mock import MagicMock
+import numpy as np
+import triton_python_backend_utils as pb
+
+cuda = sys.modules["torch.cuda"] = MagicMock()
+
+class TritonPythonModel:
+    def execute(self, requests):
+        x = pb.get_input_tensor_by_name(requests[0], "x").as_numpy().item()
+        if x == 0:
+            return [pb.InferenceResponse([pb.Tensor("y", np.int64([os.getpid()]))])]
+        if x > 1:
+            cuda.current_stream().synchronize.side_effect = RuntimeError("device-side assert")
+        if x == 3:
+            return [pb.InferenceResponse(error=pb.TritonError("bad index"))]
+        raise RuntimeError("bad index")
+"""
+
+
+def test_a_python_model_restarts_after_a_fault_whether_it_raises_or_reports_it(server):
+    (folder := server.repository / "m" / "1").mkdir(parents=True)
+    (folder / "model.py").write_text(MODEL_PY)
+    (folder.parent / "config.pbtxt").write_text(
+        'backend: "python" input { name: "x" data_type: TYPE_INT64 dims: 1 } '
+        'output { name: "y" data_type: TYPE_INT64 dims: 1 }'
+    )
+    model = server.load("m")
+    for x, restarts in [(1, False), (2, True), (3, True)]:
+        before = model.infer(np.int64([0]))["y"].item()
+        with pytest.raises(wb.WorkbenchError, match="bad index"):
+            model.infer(np.int64([x]))
+        assert (model.infer(np.int64([0]))["y"].item() != before) == restarts
 
 
 def pretend_cuda(torch, patch):

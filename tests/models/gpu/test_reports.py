@@ -137,6 +137,19 @@ def test_the_check_fails_a_wrong_engine_and_does_not_fall_back(fake_gpu, monkeyp
         check_path("TensorRT, FP16")
 
 
+@pytest.mark.extra("test-tensorrt", "tensorrt_rtx_bindings")
+def test_the_check_fails_an_engine_that_answers_without_its_graphs(fake_gpu):
+    fake_gpu.failures["cuStreamBeginCapture"] = "STREAM_CAPTURE_UNSUPPORTED"
+    with pytest.raises(wb.WorkbenchError, match=r"No CUDA graph .*CAPTURE_UNSUPPORTED"):
+        check_path("TensorRT, CUDA graphs")
+
+
+@pytest.mark.extra("torch")
+def test_the_check_fails_pytorch_without_its_graphs():
+    with pytest.raises(wb.WorkbenchError, match="No CUDA graph"):
+        check_path("PyTorch, CUDA graphs", "kind: KIND_CPU")
+
+
 @pytest.mark.parametrize(
     "title",
     [

@@ -128,6 +128,10 @@ class Instance(ABC):
         """The same copy of the model, running one of its `signatures`."""
         return self
 
+    def count_cuda_graphs(self) -> int:
+        """How many it has captured so far."""
+        return 0
+
     def why_unavailable(self) -> str:
         """Why it would refuse a batch at the moment, if it would."""
         return ""

@@ -21,11 +21,11 @@ from workbench._models.backends.python.backend import PythonBackend
 from workbench._models.backends.python.instance import PythonInstance
 from workbench._models.backends.python.messages import Failure, FailureError, Packed, pack, unpack
 from workbench._models.backends.python.services import as_error, as_failure, as_load_error
+from workbench._models.backends.tensorrt import cuda
 from workbench._triton.config import ModelConfig
 from workbench._triton.tensors import Signature, Tensors
 
 _RUNNER = "workbench._models.backends.out_of_process:BackendRunner"
-_CUDA_LOST = "UNAVAILABLE"  # the code of a failure after which the child is of no use
 
 
 class BackendRunner:
@@ -47,15 +47,19 @@ class BackendRunner:
         backend, source, placement = arguments
         with self._reporting_errors():
             self._instance = backend.load_in_child(_parsed(source), placement)
+        self._gpu = placement.gpu
 
     def execute(self, inputs: Packed) -> Packed:
-        try:
-            with self._reporting_errors():
-                return pack(self._instance.execute(unpack(inputs)))
-        except FailureError as error:
-            if cuda_context.why_lost():
-                raise FailureError(error.failure._replace(code=_CUDA_LOST)) from None
-            raise
+        with self._reporting_errors():
+            return pack(self._instance.execute(unpack(inputs)))
+
+    def has_lost_cuda(self) -> bool:
+        if self._gpu is not None:
+            cuda.probe(self._gpu)
+        return bool(cuda_context.why_lost())
+
+    def count_cuda_graphs(self) -> int:
+        return self._instance.count_cuda_graphs()
 
     def finalize(self) -> None:
         with self._reporting_errors():
@@ -137,11 +141,11 @@ class OutOfProcessInstance(ArrayInstance):
         try:
             return unpack(self._child.call("execute", pack(inputs)))
         except FailureError as error:
-            if error.failure.code == _CUDA_LOST:
-                self._child.restart(f"it lost the GPU: {error.failure.message}")
-                # Not "unavailable", on which a client would send the same request again.
-                raise as_error(error.failure._replace(code="INTERNAL")) from None
+            self._child.restart_if_cuda_is_lost(error.failure)
             raise as_error(error.failure) from None
+
+    def count_cuda_graphs(self) -> int:
+        return int(self._child.call("count_cuda_graphs"))
 
     def why_unavailable(self) -> str:
         return self._child.why_unavailable()

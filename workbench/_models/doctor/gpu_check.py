@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench._base.errors import LoadError
 from workbench._base.tensorflow import import_tensorflow
 from workbench._models.backends.base import Instance, NoHost
 from workbench._models.backends.registry import Backends
@@ -105,8 +106,12 @@ def check_path(title: str, group: str = "kind: KIND_GPU") -> str:
         [cpu], random = load("kind: KIND_CPU"), np.random.default_rng(1)
         # Each size comes twice, so that a CUDA graph is replayed on new values.
         batches = [{"x": sample_tensor(random, "FP32", (n, 3, 8, 8))} for n in batch_sizes() * 2]
+        instances = load(group, path.optimization)
         agreements = [
             check_agreement(cpu.execute, each.execute, batches, half_precision=True)
-            for each in load(group, path.optimization)
+            for each in instances
         ]
+        # A model whose capture fails still answers, without graphs.
+        if _GRAPHS in path.optimization and not all(e.count_cuda_graphs() for e in instances):
+            raise LoadError(" ".join(["No CUDA graph was captured.", *instances[0].notes]))
     return max(agreements, key=lambda each: each.max_difference).closeness

@@ -179,7 +179,10 @@ class PythonInstance(Instance):
         self, result: Any, requests: Sequence[InferRequest]
     ) -> Sequence[InferResponse | None]:
         process: ModelProcess = result[0]
-        return process.services.requests.finish_batch(*result[1:])
+        responses = process.services.requests.finish_batch(*result[1:])
+        if failures := [each.failure for each in result[2] if each and each.failure]:
+            self.restart_if_cuda_is_lost(failures[0])
+        return responses
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the runner in the process that serves now. Raises FailureError."""
@@ -215,10 +218,11 @@ class PythonInstance(Instance):
             self._newest.kill(because)
         return True
 
-    def restart(self, because: str) -> None:
-        """End the process now. The next batch waits for a new one."""
-        if process := self._serving:
-            process.wait(0, because)
+    def restart_if_cuda_is_lost(self, failure: Failure) -> None:
+        """After a fault on the GPU, the process would fail every batch. The next gets a new one."""
+        with contextlib.suppress(FailureError):  # it has ended anyway
+            if (process := self._serving) and process.call("has_lost_cuda"):
+                process.wait(0, f"it lost the GPU: {failure.message}")
 
     def abort(self) -> None:
         with self._changed:

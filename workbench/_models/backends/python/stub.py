@@ -122,6 +122,16 @@ class Runner:
             raise
         return answers
 
+    def has_lost_cuda(self) -> bool:
+        """After a fault in a kernel, each of PyTorch's calls to CUDA fails."""
+        cuda = sys.modules.get("torch.cuda")
+        try:
+            if cuda and cuda.is_initialized():
+                cuda.current_stream().synchronize()
+        except RuntimeError:
+            return True
+        return False
+
     def finalize(self) -> None:
         link.current.may_infer = False
         if hasattr(self._model, "finalize"):

@@ -1,6 +1,6 @@
 """The PyTorch backend, and its instances, which turn named arrays into a program's arguments."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -20,7 +20,7 @@ from workbench._models.backends.base import (
 from workbench._models.backends.bindings import as_bindings, by_position, declared, positions
 from workbench._models.backends.out_of_process import OutOfProcessBackend
 from workbench._models.backends.parameters import count_parameter, flag_parameter
-from workbench._models.backends.pytorch.cuda import NamedTensors, StreamRunner, release_memory
+from workbench._models.backends.pytorch.cuda import StreamRunner, release_memory
 from workbench._models.backends.pytorch.programs import Script, cause_of, kind_of, open_program
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.findings import quoted
@@ -126,9 +126,8 @@ class TorchInstance(ArrayInstance):
         self._by_key = any(binding.many for binding in bindings) and not all(
             "__" in name for name in names
         )
-        self._run: Callable[[NamedTensors], NamedTensors] = self._call
-        if gpu is not None:
-            self._run = StreamRunner(self._call, gpu, config.optimization.cuda.graphs).run
+        graphs = config.optimization.cuda.graphs
+        self._on_gpu = None if gpu is None else StreamRunner(self._call, gpu, graphs)
 
     def execute(self, inputs: Tensors) -> Tensors:
         torch, settings = self._torch, self._settings
@@ -136,16 +135,19 @@ class TorchInstance(ArrayInstance):
         tensors = {name: self._as_tensor(name, array) for name, array in inputs.items()}
         try:
             with mode(), torch.jit.optimized_execution(settings.optimized):
-                results = self._run(tensors)
+                results = self._on_gpu.run(tensors) if self._on_gpu else self._call(tensors)
         except WorkbenchError:
             raise
         except Exception as error:
             raise ModelError(f"PyTorch failed: {cause_of(error)}") from error
         return {name: self._as_array(value) for name, value in results.items()}
 
+    def count_cuda_graphs(self) -> int:
+        return len(self._on_gpu.graphs) if self._on_gpu else 0
+
     def close(self) -> None:
         self._program = None
-        self._run = self._call  # which frees any graphs
+        self._on_gpu = None  # which frees any graphs
         if self.gpu is not None and not cuda_context.why_lost():
             release_memory()
 

@@ -72,6 +72,9 @@ class TensorRTInstance(ArrayInstance):
         shapes = {name: array.shape for name, array in inputs.items()}
         return shapes.keys() == set(self._inputs) and any(c.holds(shapes) for c in self._contexts)
 
+    def count_cuda_graphs(self) -> int:
+        return len(self._graphs)
+
     def gather(self, requests: Sequence[InferRequest]) -> Tensors:
         """Straight into the pinned buffers."""
         if self._ragged or self._batch_inputs or len(requests) == 1:
