@@ -39,7 +39,7 @@ def recorded(lengths, places, *, continuous, apart=0):
         "m",
         r.Requests.of(rows),
         r.Batches.of(batches),
-        [r.Period(BatchSettings(True, places, (), 0, False), 1, slots=places)],
+        [r.Period(BatchSettings(True, places, (), 0, False), 1, slots=places * continuous)],
         ["m_0"],
         streams=r.Streams(*(kind(*np.array(table).T) for kind, table in tables)),
     )

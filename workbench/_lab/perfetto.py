@@ -11,10 +11,11 @@ import numpy as np
 import orjson
 
 from workbench._base.files import write_file
+from workbench._lab.places import stays_of, stream_ends
 from workbench._lab.recording import REASON_LABELS, REASONS, Column, Recording
 from workbench._lab.step_trace import StepTrace
 
-_INSTANCES, _REQUESTS = 1, 2  # shown as processes, as is each step of a pipeline
+_INSTANCES, _PLACES, _REQUESTS = 1, 2, 3  # shown as processes, as is each step of a pipeline
 
 Event = dict[str, Any]
 _Wait = tuple[int, int, str]  # from, to, and for what
@@ -38,6 +39,8 @@ def export(recording: Recording, path: str | os.PathLike[str]) -> None:
             lane = _Exporter(member, recording._origin, process, threads)
             events.append(_name("process", process, 0, f"{label}: step {step.name}"))
             events += lane.batches(np.unique(trace.batch[trace.step == number]).tolist())
+    if recording._streams and len(recording) and not recording._is_ensemble:
+        events += [_name("process", _PLACES, 0, f"{label}: places"), *exporter.places()]
     events += exporter.requests(path_of)
     write_file(path, orjson.dumps({"displayTimeUnit": "ns", "traceEvents": events}))
 
@@ -120,15 +123,37 @@ class _Exporter:
             }
             yield self._slice(self._process, track, "model", times[1], times[2])
 
+    def places(self) -> Iterator[Event]:
+        """A track for each place of each instance. An idle place is a gap in its track."""
+        stays = np.transpose(stays_of(self._recording)).tolist()
+        used = sorted({(instance, place) for _, instance, place, *_ in stays})
+        tracks = {each: next(self._threads) for each in used}
+        for (instance, place), track in tracks.items():
+            name = f"{self._recording._instances[instance]} place {place}"
+            yield _name("thread", _PLACES, track, name)
+        for request, instance, place, _, started, ended in stays:
+            yield self._slice(
+                _PLACES, tracks[instance, place], f"request {request}", started, ended
+            )
+
     def requests(self, path_of: list[list[_Wait]]) -> Iterator[Event]:
-        requests = self._recording._requests
+        recording = self._recording
+        requests, streams = recording._whole_requests, recording._streams
+        starts = recording._batches.started[requests.batch]
+        ends = recording._batches.ended[requests.batch]
+        if streams:
+            starts, ends = streams.spans.started, stream_ends(recording)
+            requests = requests._replace(replied=ends)
         first = next(self._threads)
         tracks = [first + row for row in _rows(requests.received, requests.replied)]
         for track in sorted(set(tracks)):
             yield _name("thread", _REQUESTS, track, "request")
         columns = (requests.received, requests.queued, requests.replied, requests.batch)
-        for number, (received, queued, replied, batch) in enumerate(np.transpose(columns).tolist()):
-            started, ended = self._batches["started"][batch], self._batches["ended"][batch]
+        for request, at in np.transpose(streams.responses).tolist() if streams else ():
+            mark = {"ph": "i", "s": "t", "name": "response", "args": {"request": request}}
+            yield mark | self._at(_REQUESTS, tracks[request], at)
+        for number, row in enumerate(np.transpose([*columns, starts, ends]).tolist()):
+            received, queued, replied, batch, started, ended = row
             track = tracks[number]
             yield self._slice(_REQUESTS, track, "decode", received, queued)
             yield self._slice(_REQUESTS, track, "queue", queued, started)
@@ -139,9 +164,11 @@ class _Exporter:
                 if (start := max(start, free)) < (end := min(end, ended)):
                     args, free = {"args": {"request": number}}, end
                     yield self._slice(_REQUESTS, track, name, start, end) | args
-            yield self._slice(_REQUESTS, track, "reply", ended, replied)
+            if not streams:
+                yield self._slice(_REQUESTS, track, "reply", ended, replied)
             # An arrow from its wait to its batch. Each end is inside its slice, to bind to it.
             flow = {"cat": "batching", "name": "joins", "id": number}
             yield {"ph": "s", **flow, **self._at(_REQUESTS, track, max(queued, started - 2))}
-            target = self._at(_INSTANCES, self._tracks[batch], min(ended, started + 2))
+            inside = min(self._batches["ended"][batch], self._batches["started"][batch] + 2)
+            target = self._at(_INSTANCES, self._tracks[batch], inside)
             yield {"ph": "f", "bp": "e", **flow, **target}

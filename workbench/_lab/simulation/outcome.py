@@ -37,7 +37,7 @@ from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Work
 from workbench._lab.simulation.stream_engine import StreamEngine
 from workbench._lab.traffic import Traffic
 from workbench._server import ENSEMBLE
-from workbench._server.scheduling import Batcher
+from workbench._server.scheduling import Batcher, slots_of
 from workbench._triton.tensors import Array
 
 _WARMUP_SHARE = 0.1
@@ -265,11 +265,12 @@ def recording_of(
         for each in executions
         for batch in [each.batch]
     ]
+    batched, slots = variant.config.max_batch_size > 0, slots_of(variant.config)
     return Recording(
         model,
         Requests.of(requests),
         Batches.of(batches),
-        [Period(variant.batching, variant.instances, batched=variant.config.max_batch_size > 0)],
+        [Period(variant.batching, variant.instances, batched=batched, slots=slots)],
         [f"instance {number}" for number in range(variant.instances)],
         shapes=[shape if isinstance(shape, tuple) else () for shape in shapes] or [()],
         backend=variant.config.backend,

@@ -10,6 +10,7 @@ import traitlets
 
 from workbench._base.display import Table
 from workbench._lab.explanation import advice_on_shapes
+from workbench._lab.places import places_of, stays_of, stream_ends
 from workbench._lab.recording import REASON_LABELS, REASONS, Recording, recording_from_trace
 from workbench._lab.run_file import SUFFIX
 from workbench._lab.step_trace import StepTrace
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _LIVE_REQUESTS = 2000
 _IDLE_NS = 1_000_000_000
 _REPLYING_NS = 10_000_000  # a batch that ended more lately may not have its replies yet
+_DRAWN_RESPONSES = 100_000  # the latest; earlier requests are bars with no marks
 _KEPT_PICTURES = 4  # the page may pause on one that is no longer the newest
 
 
@@ -181,6 +183,8 @@ def pack(recording: Recording, *, origin_ns: int | None = None, **extra: Any) ->
             columns.append((table, name, (getattr(source, name)[order] - origin) / 1000))
         for name in counts.split():
             columns.append((table, name, getattr(source, name)[order].astype("<i4")))
+    if recording._streams and len(recording):
+        columns += _stream_columns(recording, origin)
     members = []
     if pipeline and len(recording):
         columns += [("calls", name, each.astype("<i4")) for name, each in _calls(recording).items()]
@@ -201,6 +205,8 @@ def pack(recording: Recording, *, origin_ns: int | None = None, **extra: Any) ->
                     "delay": period.settings.delay_ns / 1000,
                     "max": period.settings.max_batch_size,
                     "preferred": period.settings.preferred,
+                    "slots": period.slots,
+                    "places": places_of(period),
                 }
                 for period in recording._periods
             ],
@@ -214,6 +220,36 @@ def pack(recording: Recording, *, origin_ns: int | None = None, **extra: Any) ->
     )
     header, body = _aligned(header), _aligned(b"".join(each.tobytes() for *_, each in columns))
     return b"".join([len(header).to_bytes(8, "little"), header, body, *members])
+
+
+def _stream_columns(recording: Recording, origin: int) -> list[tuple[str, str, Array]]:
+    """Each request whole, its responses, and its stays in the instances' places."""
+    assert recording._streams
+    turns, spans, responses = recording._streams
+    stays, ends = stays_of(recording), stream_ends(recording)
+    first = recording._streams.first_and_last()[0]
+    drawn = _order(responses.at)[-_DRAWN_RESPONSES:]
+    drawn = drawn[_order(responses.request[drawn])]
+    times = {
+        "streams.received": spans.received,
+        "streams.started": spans.started,
+        "streams.first": np.where(first > 0, first, ends),
+        "streams.ended": ends,
+        "responses.at": responses.at[drawn],
+        "stays.started": stays.started,
+        "stays.ended": stays.ended,
+    }
+    counts = {
+        "requests.stream": turns.request[_order(recording._requests.queued)],
+        "streams.batch": _places(recording._batches.assigned)[recording._whole_requests.batch],
+        "streams.complete": spans.ended > 0,
+        "streams.responses": np.bincount(responses.request, minlength=len(ends)),
+        "responses.request": responses.request[drawn],
+        **{f"stays.{key}": getattr(stays, key) for key in ("request", "instance", "place", "rows")},
+    }
+    columns = {name: (each - origin) / 1000 for name, each in times.items()}
+    columns |= {name: each.astype("<i4") for name, each in counts.items()}
+    return [(*name.partition(".")[::2], each) for name, each in columns.items()]
 
 
 def _calls(recording: Recording) -> dict[str, Array]:

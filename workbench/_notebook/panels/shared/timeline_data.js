@@ -1,6 +1,7 @@
 // A recording in the page: typed columns, with times in microseconds, and ways to search them.
 
 const MOST_ROWS = 512;
+const USUAL_PLACES = 16; // more are drawn only if they are used
 
 /** Reads what `timeline.pack` wrote, as a DataView, bytes or base64 text. */
 export function unpackRecording(packed) {
@@ -12,12 +13,16 @@ export function unpackRecording(packed) {
   const header = JSON.parse(new TextDecoder().decode(bytes.subarray(8, offset)));
   const data = { ...header, requests: {}, batches: {}, calls: { count: 0 } };
   for (const [table, name, size, length] of header.columns) {
+    data[table] ??= {};
     data[table][name] = new (size === 8 ? Float64Array : Int32Array)(bytes.buffer, offset, length);
     data[table].count = length;
     offset += size * length;
   }
   indexBatches(data);
-  stackRequests(data);
+  if (data.streams && !data.ensemble) {
+    stackStreams(data);
+    data.places = countPlaces(data);
+  } else stackRequests(data);
   offset = 8 * Math.ceil(offset / 8);
   data.members = header.members.map((length) =>
     unpackRecording(bytes.subarray(offset, (offset += length))),
@@ -107,6 +112,70 @@ function stackRequests({ requests, batches }) {
   requests.rowsUsed = freeAt.findLastIndex((time) => time > -Infinity) + 1;
 }
 
+/** Gives each streaming request the lowest row that is free when it comes. */
+function stackStreams({ requests, streams }) {
+  const { received, ended } = streams;
+  const freeAt = [];
+  streams.row = new Int32Array(streams.count);
+  [...received.keys()]
+    .sort((one, other) => received[one] - received[other])
+    .forEach((request, number) => {
+      let row = freeAt.findIndex((time) => time <= received[request]);
+      if (row < 0) row = freeAt.length < MOST_ROWS ? freeAt.length : number % MOST_ROWS;
+      [streams.row[request], freeAt[row]] = [row, ended[request]];
+    });
+  requests.rowsUsed = freeAt.length;
+}
+
+/** The times in which any request waited to start, as `[from, to]` pairs in order. */
+function waitingTimes({ received, started }) {
+  const waits = [];
+  for (const each of [...received.keys()].sort((one, other) => received[one] - received[other])) {
+    const last = waits.at(-1);
+    if (last && received[each] <= last[1]) last[1] = Math.max(last[1], started[each]);
+    else waits.push([received[each], started[each]]);
+  }
+  return waits;
+}
+
+/**
+ * The instances' places: the `most` that one has, how many are `drawn`, and when they were `wanted`
+ * by a waiting request. `working` and `wasted` (idle, but wanted) are shares of all their time.
+ */
+function countPlaces({ streams, stays, batches, periods }) {
+  const spells = new Map(); // of one instance under one config
+  batches.instance.forEach((lane, batch) => {
+    const [period, from, to] = [batches.period, batches.started, batches.ended].map((c) => c[batch]);
+    const key = `${lane} ${period}`;
+    if (!spells.has(key)) spells.set(key, { lane, count: periods[period].places, from });
+    spells.get(key).to = to;
+  });
+  const waits = waitingTimes(streams);
+  const ends = waits.map(([, to]) => to);
+  const waitsIn = (from, to) =>
+    waits
+      .slice(firstAtLeast(ends, from), firstAtLeast(ends, to) + 1)
+      .map((wait) => ({ from: Math.max(wait[0], from), to: Math.min(wait[1], to) }))
+      .filter((wait) => wait.to > wait.from);
+  const area = (spans) => spans.reduce((sum, { count, from, to }) => sum + count * (to - from), 0);
+  const whileWaiting = (spans) =>
+    spans.flatMap((span) => waitsIn(span.from, span.to).map((wait) => ({ ...span, ...wait })));
+  const all = [...spells.values()];
+  const held = Array.from(stays.rows, (count, stay) => ({
+    count,
+    from: stays.started[stay],
+    to: stays.ended[stay],
+  }));
+  const [wanted, total] = [whileWaiting(all), area(all) || 1];
+  const used = stays.place.reduce((top, place, at) => Math.max(top, place + stays.rows[at]), 1);
+  const most = all.reduce((top, { count }) => Math.max(top, count), used);
+  return {
+    ...{ most, wanted, drawn: Math.min(most, Math.max(used, USUAL_PLACES)) },
+    working: area(held) / total,
+    wasted: Math.max(0, area(wanted) - area(whileWaiting(held))) / total,
+  };
+}
+
 /** How many rows a batch's requests take. */
 export function batchHeight(data, batch) {
   return Math.min(data.batches.members[batch].length, MOST_ROWS);
@@ -141,7 +210,9 @@ export function batchNear({ batches }, time) {
 }
 
 /** A width of time in which about `wanted` of the latest batches can be read. */
-export function readableSpan({ batches }, wanted = 9) {
+export function readableSpan(data, wanted = 9) {
+  if (data.places) return readableStreams(data);
+  const { batches } = data;
   const first = Math.max(0, batches.count - 200);
   const lives = batches.to.slice(first).map((to, at) => to - batches.from[first + at]);
   const life = lives.sort()[lives.length >> 1];
@@ -152,6 +223,16 @@ export function readableSpan({ batches }, wanted = 9) {
   const stride = strides.sort()[strides.length >> 1];
   // Far-apart requests would shrink to specks, so then show fewer of them.
   return Math.max(50, 1.5 * life, Math.min(stride + life, 14 * life));
+}
+
+/** Wide enough for a few long answers, if their responses can then still be told apart. */
+function readableStreams({ streams, start, end }) {
+  const latest = [...streams.ended.keys()].slice(-200);
+  const ran = (each) => streams.ended[each] - streams.started[each];
+  const quantile = (of, share) =>
+    Float64Array.from(latest, of).sort()[Math.floor(share * latest.length)];
+  const gap = quantile((each) => ran(each) / Math.max(1, streams.responses[each]), 0.5);
+  return Math.max(50, Math.min(4 * quantile(ran, 0.9), 150 * gap, 1.04 * (end - start)));
 }
 
 /** Like "340 µs", "2.4 ms" or "1.25 s". */

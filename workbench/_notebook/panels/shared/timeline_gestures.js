@@ -2,12 +2,15 @@
 
 import { batchAt } from "./timeline_paint.js";
 import { callAt } from "./timeline_steps.js";
+import { streamAt } from "./timeline_streams.js";
 
 export function followPointer(canvas, strip, actions, onPoint) {
   let drag = null;
   const under = ({ offsetX: x, offsetY: y }) => {
     const scene = actions.scene();
-    return x < scene.left ? [null] : (callAt(scene, x, y) ?? [batchAt(scene, x, y)]);
+    if (x < scene.left) return [null];
+    const call = callAt(scene, x, y);
+    return call ?? (scene.data.places ? streamAt(scene, x, y) : [batchAt(scene, x, y)]);
   };
   const on = (target, name, handler) =>
     target.addEventListener(name, (event) => actions.scene() && handler(event), { passive: false });

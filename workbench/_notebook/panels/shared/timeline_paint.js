@@ -1,6 +1,12 @@
 // Paints a stretch of a recording: requests above, flowing down into batches on instance lanes.
 
-import { batchHeight, batchesBetween, criticalPath, formatSpan } from "./timeline_data.js";
+import {
+  batchHeight,
+  batchesBetween,
+  criticalPath,
+  firstAtLeast,
+  formatSpan,
+} from "./timeline_data.js";
 
 /** Each part of a request's life and its series colour, as in the Batching charts. */
 export const PHASES = [
@@ -17,6 +23,8 @@ const TALLEST_ROW = 16;
 const MOST_BARS = 2000; // beyond that, or under NARROWEST_BATCH pixels each, paint totals instead
 const NARROWEST_BATCH = 6;
 const STEP_LANE = 42;
+const TALLEST_PLACE = 16;
+const GRIDS = 170; // for the places of all instances
 const BIN = 3; // pixels to a total
 
 /** Where things go on a canvas. `view` is `{from, span}`. */
@@ -25,13 +33,19 @@ export function timelineLayout(data, view, width, requestsHeight) {
   const laneHeight = lanes <= 4 ? 42 : Math.max(6, Math.floor(168 / lanes));
   const floor = AXIS + requestsHeight;
   const scale = (width - GUTTER) / view.span;
+  // A model that streams has a grid of places above each lane.
+  const places = data.places?.drawn ?? 0;
+  const placeHeight = places && Math.min(TALLEST_PLACE, GRIDS / lanes / places);
+  const grid = places && places * placeHeight + 4;
+  const gridTop = (lane) => floor + FALL + lane * (grid + laneHeight);
   return {
+    ...{ gridTop, placeHeight },
     ...{ width, floor, laneHeight, scale, left: GUTTER, top: AXIS + 18 },
-    height: floor + FALL + lanes * laneHeight + data.steps.length * STEP_LANE,
-    stepTop: (step) => floor + FALL + lanes * laneHeight + step.lane * STEP_LANE,
+    height: gridTop(lanes) + data.steps.length * STEP_LANE,
+    stepTop: (step) => gridTop(lanes) + step.lane * STEP_LANE,
     instances: data.instances.slice(0, lanes), // an ensemble has only its steps' lanes
     blockHeight: laneHeight >= 42 ? 22 : laneHeight - 2,
-    laneTop: (lane) => floor + FALL + lane * laneHeight,
+    laneTop: (lane) => gridTop(lane) + grid,
     x: (time) => GUTTER + (time - view.from) * scale,
     timeAt: (x) => view.from + (x - GUTTER) / scale,
   };
@@ -116,7 +130,7 @@ function rule(context, color, [x0, y0], [x1, y1], dashes = []) {
   context.setLineDash([]);
 }
 
-function paintFrame(scene) {
+export function paintFrame(scene) {
   const { context, data, view, ink, left, width, height, blockHeight } = scene;
   const rough = 110 / scene.scale;
   const decade = 10 ** Math.floor(Math.log10(rough));
@@ -221,7 +235,20 @@ function paintBars(scene, batch) {
       const color = context.globalAlpha < 1 ? ink.text : ink.onSeries;
       write(scene, call.step.name, middle, y + thickness / 2 + 0.5, color, label);
     }
+    if (data.streams) paintResponses(scene, requests.stream[request], y, thickness);
   });
+}
+
+/** Cuts a request's bar at each response before `until`, where there is room to tell them apart. */
+export function paintResponses(scene, request, y, height, until = Infinity) {
+  const { context, x, left, width } = scene;
+  const { request: owners, at } = scene.data.responses;
+  const own = at.subarray(firstAtLeast(owners, request), firstAtLeast(owners, request + 1));
+  if (own.length > 1 && x(own.at(-1)) - x(own[0]) < 3 * (own.length - 1)) return;
+  const last = Math.min(until, scene.timeAt(width));
+  for (let each = firstAtLeast(own, scene.timeAt(left)); own[each] <= last; each++) {
+    context.clearRect(Math.round(x(own[each])) - 1, y, 1, height);
+  }
 }
 
 export function paintBlock(scene, batch, nextX) {
@@ -341,7 +368,7 @@ function changesOf({ periods, members }) {
   return [...periods.slice(1), ...ofSteps].sort((one, other) => one.since - other.since);
 }
 
-function paintChanges(scene) {
+export function paintChanges(scene) {
   const { context, data, ink } = scene;
   let next = Infinity;
   for (const { since, summary } of changesOf(data).reverse()) {
@@ -390,11 +417,15 @@ export function paintOverview(context, data, view, width, height, ink) {
   const scale = length / Math.max(data.end - data.start, 1);
   if (data.overview?.length !== columns) {
     const [rows, counts] = [new Float64Array(columns), new Float64Array(columns)];
+    const columnOf = (time) =>
+      Math.min(columns - 1, Math.floor(((time - data.start) * scale) / (BIN + 1)));
     data.batches.started.forEach((time, batch) => {
-      const x = (time - data.start) * scale;
-      const column = Math.min(columns - 1, Math.floor(x / (BIN + 1)));
-      rows[column] += data.batches.rows[batch];
-      counts[column]++;
+      // A static batch of streams can last for many columns.
+      const last = columnOf(data.places ? data.batches.ended[batch] : time);
+      for (let column = columnOf(time); column <= last; column++) {
+        rows[column] += data.batches.rows[batch];
+        counts[column]++;
+      }
     });
     data.overview = data.ensemble ? counts : rows.map((sum, at) => sum && sum / counts[at]);
   }

@@ -21,6 +21,69 @@ export function batchStory(data, { batch, size, rows, instance, label, why, larg
   ];
 }
 
+/** A batch or an iteration of a model that streams, and one `request` in it if that is given. */
+export function streamStory(data, focus, request) {
+  const parts = (focus.settings.slots ? iterationStory : batchStory)(data, focus);
+  if (request === undefined) return parts;
+  const { received, started, first, ended, responses, complete } = data.streams;
+  const after = (times) => formatSpan(times[request] - received[request]);
+  const answer = responses[request]
+    ? `Its first came after ${after(first)} and its last after ${after(ended)}. `
+    : "";
+  const told = [
+    h("strong", {}, `${countOf(responses[request], "response")}. `),
+    `It waited ${after(started)} for a place. ${answer}`,
+    !complete[request] && "It failed, was cancelled or was still running.",
+  ];
+  return parts.with(2, storyPart(`Request ${(request + 1).toLocaleString("en-US")}`, told));
+}
+
+function iterationStory({ requests, batches, streams }, { batch, size, instance, settings }) {
+  const [from, to] = [batches.started[batch], batches.ended[batch]];
+  const own = batches.members[batch].map((row) => requests.stream[row]);
+  const joined = own.filter((each) => streams.started[each] >= from).length;
+  const left = own.filter((each) => streams.complete[each] && streams.ended[each] <= to).length;
+  const waiting = streams.received.filter((at, each) => at <= from && streams.started[each] >= to);
+  const number = `${(batch + 1).toLocaleString("en-US")} of ${batches.count.toLocaleString("en-US")}`;
+  return [
+    storyPart(
+      `Iteration ${number}`,
+      h("strong", {}, `${size} of ${countOf(settings.slots, "place")} at work`),
+      h("br"),
+      `Ran for ${formatSpan(to - from)} on ${instance}`,
+    ),
+    storyPart("Who came and went", `${joined} joined as it began, and ${left} left as it ended.`),
+    storyPart("In the queue", `${countOf(waiting.length, "request")} waited through it.`),
+  ];
+}
+
+function placesStory({ streams, batches, periods, places, simulated }) {
+  const percent = (share) => h("strong", {}, `${Math.round(100 * share)}%`);
+  const responses = streams.responses.reduce((sum, count) => sum + count, 0);
+  const iterates = batches.period.every((period) => periods[period].slots);
+  const [one, many] = iterates ? ["iteration", "iterations"] : ["batch", "batches"];
+  return [
+    storyPart(
+      simulated ? "Simulated" : "Measured",
+      h("strong", {}, countOf(streams.count, "request")),
+      h("br"),
+      `${countOf(responses, "response")} in ${batches.count.toLocaleString("en-US")} `,
+      batches.count === 1 ? one : many,
+    ),
+    storyPart(
+      "The places' time",
+      [percent(places.working), " at work", h("br")],
+      [percent(places.wasted), " idle while a request waited (hatched)", h("br")],
+      [percent(Math.max(0, 1 - places.working - places.wasted)), " idle with none waiting"],
+    ),
+    storyPart(
+      "Look closer",
+      "Each block of a bar ends in a response. Point at a request or a place, or step with ← and " +
+        "→. Drag to pan; Ctrl+scroll, + and − zoom.",
+    ),
+  ];
+}
+
 /** A request's way through a pipeline, and the batch of one call: by default its slowest. */
 export function pathStory(data, batch, call) {
   const path = criticalPath(data, batch);
@@ -69,6 +132,7 @@ export function reasonShares(data) {
 }
 
 export function overallStory(data) {
+  if (data.places) return placesStory(data);
   const { requests, batches, shares } = reasonShares(data);
   const grouped = `in ${batches.toLocaleString("en-US")} ${batches === 1 ? "batch" : "batches"}`;
   const commonest = (member) => {

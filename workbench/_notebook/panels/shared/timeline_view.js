@@ -6,7 +6,14 @@ import { batchNear, readableSpan } from "./timeline_data.js";
 import { followKeys, followPointer } from "./timeline_gestures.js";
 import { PHASES, paintOverview, paintTimeline, timelineLayout } from "./timeline_paint.js";
 import { paintSteps } from "./timeline_steps.js";
-import { batchStory, overallStory, pathStory, reasonShares } from "./timeline_story.js";
+import {
+  batchStory,
+  overallStory,
+  pathStory,
+  reasonShares,
+  streamStory,
+} from "./timeline_story.js";
+import { STREAM_PHASES, paintStreams } from "./timeline_streams.js";
 import { explainBatch } from "./timeline_why.js";
 
 const OVERVIEW_HEIGHT = 30;
@@ -27,9 +34,10 @@ export function timelineView(panel, options = {}) {
   });
   const strip = h("canvas.wb-timeline-overview", { "aria-hidden": "true", hidden: !overview });
   const story = h(".wb-story", { role: "status", "aria-label": "Why this batch left" });
+  const legend = h(".wb-phases");
   const view = { from: 0, span: 1 };
   let [data, scene, chosen, pointed] = [null, null, null, null];
-  let [chosenCall, pointedCall] = [null, null]; // on a step's lane
+  let [chosenCall, pointedCall] = [null, null]; // on a step's lane, or a stream's `request`
   let zoomed = false;
   let frame = 0;
 
@@ -46,9 +54,11 @@ export function timelineView(panel, options = {}) {
     const focus = batch === null ? null : explainBatch(data, batch);
     // A few rows need less room, but the height must not jump while traffic varies a little.
     const tall = data.requests.rowsUsed > 4 ? height : Math.min(height, 110);
-    const room = Math.min(options.steady ? height : tall, data.steps.length ? 140 : Infinity);
+    const room = Math.min(options.steady ? height : tall, data.steps.length || data.places ? 140 : Infinity);
     const layout = timelineLayout(data, view, canvas.clientWidth, room);
-    scene = paintTimeline(cleared(canvas, layout.height), data, view, layout, ink, focus);
+    const call = pointed === null ? chosenCall : pointedCall;
+    const painter = data.places ? paintStreams : paintTimeline;
+    scene = painter(cleared(canvas, layout.height), data, view, layout, ink, focus, call?.request);
     paintSteps(scene);
     if (overview) {
       const context = cleared(strip, OVERVIEW_HEIGHT);
@@ -57,10 +67,10 @@ export function timelineView(panel, options = {}) {
     Object.assign(canvas.dataset, { ...view, detail: scene.detailed ? "bars" : "totals" });
     // Totals change with each refresh, which is not worth reading out.
     story.ariaLive = focus ? "polite" : "off";
-    const call = pointed === null ? chosenCall : pointedCall;
-    const told = focus && [focus, data.batches.count, call?.step.name, call?.batch];
+    const told = focus && [focus, data.batches.count, call?.step?.name, call?.batch, call?.request];
     refill(story, told || reasonShares(data), () => {
       if (!focus) return overallStory(data);
+      if (data.places && !call?.step) return streamStory(data, focus, call?.request);
       const onPath = call || (data.ensemble && data.batches.calls(batch).length);
       return onPath ? pathStory(data, batch, call) : batchStory(data, focus);
     });
@@ -135,6 +145,11 @@ export function timelineView(panel, options = {}) {
     [chosen, chosenCall, pointed] = [null, null, null];
     element.hidden = !data;
     if (!data) return;
+    refill(legend, data.places ? STREAM_PHASES : PHASES, (phases) =>
+      phases.map(([name, color, kind]) =>
+        h(kind ? `span.${kind}` : "span", { style: `--wb-key: var(--wb-series-${color})` }, name),
+      ),
+    );
     if (anchor === "keep" && before) {
       if (left !== null) chosen = batchNear(data, left);
       setView(view.from);
@@ -149,7 +164,7 @@ export function timelineView(panel, options = {}) {
       const starts = { middle, end: end - 0.98 * span };
       setView(starts[anchor] ?? data.start - 0.02 * span, span);
     }
-    if (choose) chosen ??= middleBatch();
+    if (choose && !data.places) chosen ??= middleBatch();
   }
 
   const small = (label, action, name) =>
@@ -164,13 +179,7 @@ export function timelineView(panel, options = {}) {
     {},
     controls,
     h("span.wb-grow"),
-    h(
-      ".wb-phases",
-      {},
-      PHASES.map(([name, color]) =>
-        h("span", { style: `--wb-key: var(--wb-series-${color})` }, name),
-      ),
-    ),
+    legend,
     small("−", () => actions.zoom(2), "Zoom out"),
     small("+", () => actions.zoom(0.5), "Zoom in"),
     small("Batches", actions.showBatches, "Zoom to single batches"),
