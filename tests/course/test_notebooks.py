@@ -16,6 +16,7 @@ from tests.course.course import NOTEBOOKS, copy_checkout, read, with_answers
 WIDGET = "application/vnd.jupyter.widget-view+json"
 EXTRAS = {"07-bring-your-own-model": ["torch", "sklearn", "xgboost"], "08-to-production": ["ray"]}
 [TEXT] = [path for path in NOTEBOOKS if path.stem.startswith("09-")]
+[TOKENS] = [path for path in NOTEBOOKS if path.stem.startswith("10-")]
 stem = attrgetter("stem")
 
 
@@ -69,10 +70,18 @@ def assert_embeddings_match(printed, model):
     assert min(plain, padded) > 0.99999
 
 
+def assert_one_text_three_ways(printed, model):
+    assert re.search(rf"(?m)^Using {model}", printed)
+    assert re.findall(r"(\d) of 8 answers equal", printed) == ["8"] * 3
+    assert len(re.findall(r"the first token [\d.]+x as soon, [\d.]+x the tokens", printed)) == 2
+
+
 def assert_names_what_it_skips(path, shown):
     printed = "\n".join(text for _, text in shown)
     if path == TEXT:
         assert_embeddings_match(printed, "the stand-in")
+    if path == TOKENS:
+        assert_one_text_three_ways(printed, "the stand-in")
     named = re.findall(r'(?m)^Skipped.*pip install -e "\.\[(\w+)\]"', printed)
     assert named == [extra for extra in EXTRAS.get(path.stem, []) if not find_spec(extra)]
     if "tensorrt" in path.stem:
@@ -129,3 +138,10 @@ def test_with_its_extras(path, shared_clone):
 def test_the_text_lesson_with_the_real_model(shared_clone):
     printed = "\n".join(text for _, text in run(TEXT, shared_clone, downloads=True))
     assert_embeddings_match(printed, "sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.mark.extra("huggingface", "transformers", "torch")
+@pytest.mark.timeout(600)
+def test_the_continuous_batching_lesson_with_the_real_model(shared_clone):
+    printed = "\n".join(text for _, text in run(TOKENS, shared_clone, downloads=True))
+    assert_one_text_three_ways(printed, "distilbert/distilgpt2")
