@@ -49,14 +49,14 @@ class TritonPythonModel:
 """
 
 
-def store_sequences(root):
+def store_sequences(root, id_type="TYPE_STRING"):
     """Models that need a sequence id. Returns their names."""
     single = ECHO.replace("16", "1")
     files = {"1/model.py": RUNNING_TOTAL}
     store(root, "summed", single + "sequence_batching {}", files)
     streamed = """model_transaction_policy { decoupled: true } sequence_batching { control_input {
-        name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } } }"""
-    store(root, "streamed", single + streamed, files)
+        name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: %s } } }"""
+    store(root, "streamed", single + streamed % id_type, files)
     steps = """ensemble_scheduling { step { model_name: "summed" model_version: -1
         input_map { key: "x" value: "x" } output_map { key: "x_out" value: "x_out" } } }"""
     ensemble = single.replace('backend: "python"', 'platform: "ensemble"')

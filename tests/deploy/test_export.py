@@ -135,6 +135,8 @@ def test_every_model_that_cannot_travel_is_named_with_its_reason(server, tmp_pat
         root, "venv", ECHO + 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "/e" } }'
     )
     store(root, "labels", ECHO.replace('"x_out"', '"x_out" label_filename: "../echo/config.pbtxt"'))
+    state = 'state { input_name: "i" output_name: "o" data_type: TYPE_FP32 dims: [ 3 ] }'
+    store(root, "state", ECHO + f"sequence_batching {{ {state} }}")
     store(root, "trees", ECHO.replace("python", "sklearn"), {"1/model.joblib": ""})
     step = 'model_name: "live" model_version: -1 input_map { key: "x" value: "x" } '
     step += 'output_map { key: "output" value: "x_out" }'
@@ -145,7 +147,8 @@ def test_every_model_that_cannot_travel_is_named_with_its_reason(server, tmp_pat
     with pytest.raises(wb.WorkbenchError) as refusal:
         server.export(tmp_path / "out")
     reasons = dict(line.strip().split(": ", 1) for line in str(refusal.value).splitlines()[1:-1])
-    assert reasons.keys() == {"chain", "labels", "live", "needy", "trees", "venv"}
+    assert reasons.keys() == {"chain", "labels", "live", "needy", "state", "trees", "venv"}
+    assert "never updates the `state`" in reasons["state"]
     assert "cannot be exported" in reasons["chain"]
     assert "outside the model's folder" in reasons["labels"]
     assert "uses 'lock', a lock that cannot be saved" in reasons["live"]

@@ -78,7 +78,7 @@ def exported(tmp_path_factory):
     pasted = (ECHO + BATCHING + "response_cache { enable: true }").replace("\n", "\r\n\xa0")
     store(root, "cached", "\ufeff" + pasted)
     store(root, "echo", ECHO + BATCHING)
-    store_sequences(root)
+    store_sequences(root, "TYPE_UINT64")  # this Triton refuses its own TYPE_STRING control
     # 200 + 100 is 44 in NumPy 2, and 300 in NumPy 1.
     store(root, "overflow", ECHO, {"1/model.py": python_model("x + (np.uint8(200) + 100)")})
     store(root, "caller", ECHO, {"1/model.py": python_model("call(x)", CALLER)})

@@ -35,6 +35,12 @@ EXPRESSIONS = """
     pb.Tensor("t", np.arange(4)[::2])
     t.name(), t.shape(), t.is_cpu(), t.as_numpy() is x
     t.triton_dtype()
+    [[pb.Tensor("t", a[::2]), a.fill(5)] for a in [np.zeros(4)]]
+    setattr(request, "mine", 1)
+    setattr(t, "mine", 1)
+    setattr(pb.InferenceResponse(), "mine", 1)
+    __import__("copy").deepcopy(t)
+    __import__("pickle").dumps(request)
     t.__dlpack_device__(), np.from_dlpack(t)
     pb.Tensor.from_dlpack("u", t.to_dlpack())
     pb.Tensor.from_dlpack("", x)
@@ -117,6 +123,7 @@ EXPRESSIONS = """
     list(count(0).exec(decoupled=True))
     call().async_exec()
     self.early, self.early_async
+    [name for name in AT_IMPORT if name[0].isupper() or 'model' in name]
     in_child(lambda: call().exec())
     sorted(self.args), pb.get_model_dir().endswith("probe/1")
     request.is_cancelled(), request.timeout(), request.flags(), request.correlation_id()
@@ -157,6 +164,7 @@ ANSWERS = """
     [pb.InferenceResponse([pb.Tensor("folded", np.int32([[1, 2], [3, 4]]))])]
     [pb.InferenceResponse([pb.Tensor("folded", np.float32([[1, 2], [3, 4]]))])]
     [pb.InferenceResponse()]
+    [[pb.InferenceResponse([pb.Tensor("y", a)]), a.fill("z")][0] for a in [np.array(["a"], object)]]
 """
 # What `execute` does wrong, and the phrase by which clients know it.
 MISTAKES = {

@@ -121,7 +121,8 @@ def _copy_part(name: str, version: Path) -> set[str]:
 
 def pinned(distribution: str) -> str:
     # A local part, such as +cpu, is in no public index.
-    return f"{distribution}=={metadata.version(distribution).partition('+')[0]}"
+    installed = metadata.distribution(distribution)
+    return f"{installed.name}=={installed.version.partition('+')[0]}"
 
 
 def is_from_an_index(distribution: str) -> bool:

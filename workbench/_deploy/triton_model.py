@@ -141,6 +141,11 @@ def _check_backend(source: ModelSource, backend: Backend) -> None:
         )
     if backend.name == "python":
         _packed_environment(source)
+        if source.config.sequence_batching.state:
+            raise LoadError(
+                "Triton's Python backend never updates the `state` of sequence_batching; keep "
+                "the state in a model.py's own dict, by request.correlation_id()"
+            )
     if backend.name == "pytorch" and kind_of(source.file) is not Script:
         raise LoadError(
             "Triton reads a .pt2 only if AOTInductor compiled it in Triton's own image; "

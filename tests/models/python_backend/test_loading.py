@@ -24,6 +24,8 @@ RUNS = "class TritonPythonModel:\n    def execute(self, requests): ...\n"
     [
         ("def broken(:", "SyntaxError", "broken"),
         ("import not_installed", "ModuleNotFoundError", "not_installed"),
+        ("def f(r: pb.InferenceRequest): ...", "put an annotation in quotes", "def f"),
+        ("from triton_python_backend_utils import Tensor", "inside a method", "import Tensor"),
         ("class Model: ...", "must define a class TritonPythonModel", None),
         ("class TritonPythonModel: ...", "needs a method execute", None),
         (RUNS + "    def initialize(self, args): args['nope']", "KeyError: 'nope'", "nope"),
@@ -58,6 +60,12 @@ class TritonPythonModel:
     def execute(self, requests):
         return [pb.InferenceResponse([pb.Tensor("Y", np.array([helper.VALUE + VALUE], np.int32))])]
 """
+
+
+def test_the_version_folders_init_file_runs(server):
+    code = HELPED.replace("from .helper import", "from . import")
+    serve(server, "package", code, helper="VALUE = 1", __init__="VALUE = 4")
+    assert number(ask(server, "package", 0)) == 5
 
 
 def test_helpers_of_one_name_stay_apart_and_leave_no_pycache(server, monkeypatch):

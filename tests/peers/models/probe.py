@@ -8,6 +8,8 @@ import c_python_backend_utils as c
 import numpy as np
 import triton_python_backend_utils as pb
 
+AT_IMPORT = dir(pb)
+
 
 def call(model="pair", **options):
     ones = np.ones((1, 2), np.int32)

@@ -52,6 +52,14 @@ if TYPE_CHECKING:
 
 _OUR_FILES = (str(Path(__file__).parent), "<frozen importlib")
 _AGAIN = ResponseMessage({}, reschedule=True)
+_NATIVE_NAMES = """
+    InferenceRequest InferenceResponse Logger MetricFamily PreferredMemory Tensor TritonError
+    TritonModelException TRITONSERVER_MEMORY_CPU TRITONSERVER_MEMORY_GPU get_model_dir
+    is_model_ready load_model unload_model""".split()  # noqa: SIM905
+_TOO_EARLY = (
+    "as in Triton, its classes and its calls to the server exist only after the import. Write "
+    "pb_utils.NAME inside a method, and put an annotation in quotes"
+)
 
 
 class Runner:
@@ -138,20 +146,30 @@ class Runner:
             self._guarded("in finalize", self._model.finalize)
 
     def _import(self) -> ModuleType:
-        file = Path(self._file)
-        sys.modules["triton_python_backend_utils"] = pb_utils
-        sys.modules["c_python_backend_utils"] = binding
+        file, utils = Path(self._file), ModuleType("triton_python_backend_utils")
+        sys.modules.update({utils.__name__: utils, "c_python_backend_utils": binding})
         sys.path_hooks.insert(0, path_hook(self._folder))
         sys.path += [str(file.parent), self._folder]
+        # Triton adds the names that are written in C++ only after it has imported the model.
+        names = {name: getattr(pb_utils, name) for name in pb_utils.__all__}
+        vars(utils).update({k: v for k, v in names.items() if k not in _NATIVE_NAMES})
         # As in Triton, the version folder is a package, so `from .helper import x` works too.
-        package = ModuleType(file.parent.name.replace(".", "_"))
-        package.__path__ = [str(file.parent)]
-        loader = SourceLoader(f"{package.__name__}.{file.stem}", self._file)
-        spec = importlib.util.spec_from_file_location(loader.name, file, loader=loader)
-        assert spec
-        module = importlib.util.module_from_spec(spec)
-        sys.modules.update({package.__name__: package, spec.name: module})
-        loader.exec_module(module)
+        package, start = file.parent.name.replace(".", "_"), file.with_name("__init__.py")
+        try:
+            if start.is_file():
+                _run_module(package, start)
+            else:
+                sys.modules[package] = ModuleType(package)
+                sys.modules[package].__path__ = [str(file.parent)]
+            module = _run_module(f"{package}.{file.stem}", file)
+        except (AttributeError, ImportError) as error:
+            is_early = getattr(error, "obj", None) is utils and error.name in names
+            if is_early or error.name == utils.__name__:
+                raise type(error)(f"{error}; {_TOO_EARLY}").with_traceback(
+                    error.__traceback__
+                ) from None
+            raise
+        vars(utils).update(names)
         return module
 
     def _execute(self, requests: list[InferenceRequest]) -> list[ResponseMessage | None]:
@@ -297,6 +315,15 @@ class Runner:
         return Failure(
             (phrase and f"{phrase}: ") + f"{method} of model '{self._name}' {mistake} (at {place})"
         )
+
+
+def _run_module(name: str, file: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, file, loader=SourceLoader(name, str(file)))
+    assert spec
+    assert spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def _log_failure(failure: Failure) -> None:

@@ -5,9 +5,18 @@ Code that runs here must not fail there, so nothing is converted that Triton wou
 
 import operator
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 Kind = TypeVar("Kind")
+
+
+class Native:
+    """Like Triton's objects, it takes no new attributes, and cannot be copied or pickled."""
+
+    __slots__ = ("__weakref__",)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"cannot pickle or copy a {type(self).__name__}; use the arrays in it")
 
 
 def wrong_type(what: str, wanted: str, value: object, advice: str = "") -> TypeError:

@@ -43,7 +43,9 @@ class MemoryType(IntEnum):
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = MemoryType
 
 
-class InferenceResponse:
+class InferenceResponse(arguments.Native):
+    __slots__ = ("_error", "_parameters", "_place", "_tensors")
+
     def __init__(
         self,
         output_tensors: Sequence[Tensor] = (),
@@ -79,7 +81,8 @@ def to_message(response: InferenceResponse, final: bool = True) -> ResponseMessa
         return ResponseMessage({}, Failure(error.message(), error.code().name), final)
     arrays, places = {}, {"": response._place}
     for tensor in response._tensors:
-        arrays[tensor._name], places[tensor._name] = tensor._array, tensor._place
+        if tensor._name not in arrays:  # of two with one name, Triton's clients read the first
+            arrays[tensor._name], places[tensor._name] = tensor._array, tensor._place
     return ResponseMessage(pack(arrays), None, final, response._parameters, places)
 
 
@@ -237,10 +240,11 @@ _NEEDED: Any = object()
 _ANY_MEMORY, _NO_TRACE = PreferredMemory(TRITONSERVER_MEMORY_CPU), InferenceTrace()
 
 
-class InferenceRequest:
-    _key: int | None = None  # only a request from the server has one
-    _sender: ResponseSender | None = None
-    _model, _version, _decoupled, _reschedule = "", -1, True, False
+class InferenceRequest(arguments.Native):
+    __slots__ = (
+        *("_correlation_id", "_decoupled", "_flags", "_id", "_inputs", "_key", "_model"),
+        *("_outputs", "_parameters", "_reschedule", "_sender", "_timeout", "_version"),
+    )
 
     def __init__(
         self,
@@ -267,6 +271,9 @@ class InferenceRequest:
                 () if requested_output_names is _NEEDED else requested_output_names,
                 "" if model_name is _NEEDED else model_name,
             )
+        self._key: int | None = None  # only a request from the server has one
+        self._sender: ResponseSender | None = None
+        self._decoupled, self._reschedule = True, False
         self._id = arguments.text("request_id", request_id)
         self._correlation_id = _correlation_id(correlation_id)
         self._inputs = _tensor_list("inputs", inputs)
@@ -401,6 +408,7 @@ def from_message(message: RequestMessage, decoupled: bool) -> InferenceRequest:
     request._flags, request._timeout = message.flags, message.timeout_microseconds
     request._outputs, request._parameters = message.outputs, message.parameters
     request._key, request._decoupled = message.key, decoupled
+    request._model, request._version, request._sender, request._reschedule = "", -1, None, False
     return request
 
 

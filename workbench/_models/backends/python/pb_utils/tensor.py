@@ -26,7 +26,9 @@ def caller() -> SourceLine:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-class Tensor:
+class Tensor(arguments.Native):
+    __slots__ = ("_array", "_name", "_place")
+
     def __init__(self, *name_and_array: Any, **keywords: Any) -> None:
         if keywords or len(name_and_array) != 2:
             raise TypeError("write Tensor(name, array): Triton takes these two, and by position")
@@ -49,7 +51,9 @@ class Tensor:
             raise TritonModelException(
                 f"tensor '{name}' is {array.dtype}, which Triton does not take; {advice}"
             )
-        self._array: Array = array
+        # Triton shares only contiguous numbers, and misses a later change to any other array.
+        is_shared = datatype != "BYTES" and array.flags.c_contiguous
+        self._array: Array = array if is_shared else array.copy()
         self._place = caller()
 
     @staticmethod
