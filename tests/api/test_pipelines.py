@@ -134,6 +134,30 @@ def test_several_examples_show_which_axes_vary(server):
     assert answers(pipeline, np.ones((1, 7, 2), np.float32)) == {"y": [[14, 14]]}
 
 
+@pytest.mark.parametrize("example", [[[1, 2, 3], [4]], {"ids": [[1, 2, 3], [4]]}])
+def test_rows_of_different_lengths_are_an_example(server, example):
+    pipeline = server.add_pipeline("ragged", [lambda ids: ids + 1, "square"], example=example)
+    assert answers(pipeline, [[1, 2]]) == {"sq": [[4, 9]]}
+    with pytest.raises(wb.WorkbenchError, match="rows of different lengths"):
+        server.add("ragged_function", lambda ids: ids, example=example)
+
+
+@pytest.mark.extra("sklearn", "pandas")
+def test_a_data_frame_with_a_column_for_each_input_is_an_example(server):
+    import pandas as pd
+
+    frame = pd.DataFrame({"a": ["x", "y"], "b": ["u", "v"], "label": [0, 1]}, index=[7, 3])
+    pipeline = server.add_pipeline("columns", [lambda a, b: a + b], example=frame)
+    assert answers(pipeline, frame) == {"output": [[b"xu"], [b"yv"]]}
+
+
+def test_wires_call_a_repeated_model_what_its_trace_does(server):
+    wires = {"double (2).x": "double (1)"}
+    twice = server.add_pipeline("twice", ["double", "double"], wires=wires)
+    assert answers(twice) == {"y": [[4, 8]]}
+    assert list(twice.trace().steps) == ["double (1)", "double (2)"]
+
+
 @pytest.mark.parametrize(
     ("name", "steps", "options", "message"),
     [

@@ -188,3 +188,22 @@ def test_the_failing_step_is_marked(flow):
     refused = flow.probe(np.ones((1, 3), np.float32))
     assert {each.state for each in refused.steps} == {"not run"}
     assert "unexpected shape" in str(refused.error)
+
+
+def test_an_embedding_is_not_shown_as_scores(echo):
+    model = echo("float[N, 4]")
+    shown = model.probe([0.5, -0.5, 0.5, 0.5])._repr_html_()
+    assert "An embedding of 4 values, of norm 1" in shown
+    assert "Highest values" not in shown
+    assert "Highest values" in model.probe([0, 1, 0, 0])._repr_html_()
+
+
+def test_a_model_that_fails_on_sample_words_is_sent_a_picture(server):
+    def width(data):
+        return np.array([Image.open(io.BytesIO(each)).width for each in data.flat])
+
+    model = server.add("width", width, example=[saved(ORANGE)])
+    probe = model.probe()
+    assert set(probe["output"].flat) == {224}
+    assert probe.notes == ["'data' holds a sample picture, as the model fails on words."]
+    assert model.probe("my own words").error

@@ -116,6 +116,16 @@ def test_a_step_that_mostly_waits_for_its_call_passes_the_blame_on(called, limit
     assert ("In pad: Add instances" in first.advice) == (limit != "pad")
 
 
+def test_a_step_that_waits_for_its_calls_is_not_told_to_add_instances_for_that_alone():
+    recording = pipeline({step("net"): (21, 21, 29)}, every_ms=10)
+    caller = pipeline({step("pad"): (0, 20, 30)}, every_ms=10)._pipeline.members["pad"]
+    assert "saturated" in [each.kind for each in caller.explain()]
+    caller._pipeline = recording._pipeline
+    kinds = [each.kind for each in caller.explain()]
+    assert kinds[0] == "limiting_step"
+    assert "saturated" not in kinds
+
+
 def test_perfetto_gets_each_step_and_the_critical_path(tmp_path):
     diamond().to_perfetto(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -687,12 +687,10 @@ class Model(BaseModel):
         served = self._served(version)
         outputs = list(served.contract.outputs)
         probe = Probe(self.name, served.version, {}, [], self._endpoint, served.labels, outputs)
-        probing.fill(probe, served.contract, *given)
+        deliver = partial(probing.send, client=self._server._client)
         if served.steps and not served.decoupled:
-            probing.follow(probe, self._core, served)
-        else:
-            probing.send(probe, self._server._client)
-        return probe
+            deliver = partial(probing.follow, core=self._core, ensemble=served)
+        return probing.answered(probe, served.contract, given, deliver)
 
     def _panel_metadata(self) -> dict[str, Any]:
         return self.metadata()

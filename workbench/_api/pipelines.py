@@ -4,7 +4,7 @@ Nothing is served until every step is wired and has run.
 """
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,10 +17,11 @@ from workbench._models.adding.functions import learn_function
 from workbench._models.adding.generated import check_replaceable
 from workbench._models.adding.wiring import Member, Tensor, Wiring
 from workbench._models.backends.function import ArrayFunction, FunctionBackend
+from workbench._models.loading.pipeline_steps import step_names
 from workbench._triton.config import config_for, parse
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import quoted
-from workbench._triton.data_sets import is_request_list
+from workbench._triton.data_sets import is_ragged, is_request_list, split_rows
 from workbench._triton.samples import sample_input, sample_shape, usual_dims
 from workbench._triton.tensors import Array, Signature, Tensors, TensorSpec, as_array
 
@@ -57,7 +58,6 @@ def add_pipeline(
 class _Builder:
     def __init__(self, server: "Server", name: str, steps: Sequence[object], example: Any) -> None:
         self._server, self._name = server, name
-        self._examples = list(example) if is_request_list(example) else [example]
         self._members: list[Member] = []
         self._contracts: dict[Member, Contract] = {}
         self._calls: dict[Member, Any] = {}
@@ -66,6 +66,12 @@ class _Builder:
         self._values: dict[Tensor, Array] = {}
         for step in steps:
             self._members.append(self._member(step))
+        # A model that comes again is called what a run's steps call it.
+        labels = step_names([member.model for member in self._contracts])
+        for member, label in zip(self._contracts, labels, strict=True):
+            is_taken = any(function.label == label for function in self._calls)
+            member.label = f"{label} (1)" if is_taken else label
+        self._examples = _requests(example, {key for m in self._members for key in m.inputs})
 
     def add(self, wires: Mapping[str, str], outputs: Mapping[str, str], force: bool) -> list[str]:
         core, name = self._server._core, self._name
@@ -104,8 +110,7 @@ class _Builder:
         if isinstance(step, Model) and step._server is self._server:
             contract = step._served(version).contract
             optional = {key for key, spec in contract.inputs.items() if spec.optional}
-            label = self._label(step.name)
-            member = Member(label, step.name, dict(contract.inputs), optional, version or -1)
+            member = Member(step.name, step.name, dict(contract.inputs), optional, version or -1)
             self._contracts[member] = contract
             return member
         if version is not None or not sources.is_function(step):
@@ -114,7 +119,10 @@ class _Builder:
                 f"a {type(step).__name__}; serve it with add() first"
             )
         own = getattr(step, "__name__", "")
-        label = self._label(own if own.isidentifier() else f"step{len(self._members) + 1}")
+        place = len(self._members) + 1
+        label = own if own.isidentifier() else f"step{place}"
+        if any(member.label == label for member in self._members):
+            label += f"_{place}"  # as it is served as another model
         named = [
             each
             for each in inspect.signature(step).parameters.values()
@@ -127,11 +135,6 @@ class _Builder:
         member = Member(label, f"{self._name}_{label}", inputs, optional - {named[0].name})
         self._calls[member] = step
         return member
-
-    def _label(self, name: str) -> str:
-        """A step that comes again is told apart by its place in the list."""
-        is_taken = any(member.label == name for member in self._members)
-        return f"{name}_{len(self._members) + 1}" if is_taken else name
 
     def _learn(self, member: Member) -> None:
         call, values = self._calls[member], self._inputs_of(member)
@@ -208,6 +211,19 @@ class _Builder:
                 if read is tensor:
                     return contract.to_tensors({name: value})[name]
         return as_array([value] if isinstance(value, str | bytes) else value)
+
+
+def _requests(example: Any, inputs: Container[str]) -> list[Any]:
+    """The example as requests. Rows of different lengths are one each, and show what varies."""
+    if is_request_list(example):
+        return list(example)
+    if named := [name for name in getattr(example, "columns", ()) if name in inputs]:
+        example = {name: np.asarray(example[name]) for name in named}
+    if not isinstance(example, Mapping):
+        return [[row] for row in example] if is_ragged(example) else [example]
+    if any(map(is_ragged, example.values())):
+        return [{name: [value] for name, value in row.items()} for row in split_rows(example)]
+    return [example]
 
 
 def _lacks_rows(tensor: Tensor) -> bool:

@@ -1,7 +1,8 @@
 """The steps of `probe`: fill the inputs, then send them or follow them through an ensemble."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,31 @@ from workbench._triton.client import Client, open_stream
 from workbench._triton.config.contract import Contract
 from workbench._triton.data_sets import is_request_list, requests_of
 from workbench._triton.messages import InferRequest
+from workbench._triton.samples import role_of, sample_picture
 
 
-def fill(
+def answered(
+    probe: Probe, contract: Contract, given: Sequence[Any], deliver: Callable[[Probe], None]
+) -> Probe:
+    """Fill it and deliver it. Only a try shows whether bytes called INPUT are text or a picture."""
+    words = _fill(probe, contract, *given)
+    deliver(probe)
+    if not (probe.error and words):
+        return probe
+    other = replace(probe, inputs=dict(probe.inputs), error=None, notes=list(probe.notes))
+    for name, note in words.items():
+        other.inputs[name] = np.full(probe.inputs[name].shape, None, object)
+        other.inputs[name].fill(sample_picture(name))
+        other.notes.remove(note)
+        other.notes.append(f"'{name}' holds a sample picture, as the model fails on words.")
+    deliver(other)
+    return probe if other.error else other
+
+
+def _fill(
     probe: Probe, contract: Contract, inputs: object, shape: object, pixels: object, seed: int
-) -> None:
-    """The arguments after `contract` are those of `Model.probe`."""
+) -> dict[str, str]:
+    """The last arguments are those of `Model.probe`. Returns the notes on inputs given words."""
     is_json = isinstance(inputs, os.PathLike) and os.fspath(inputs).lower().endswith(".json")
     takes_file = any(each.datatype in ("BYTES", "UINT8") for each in contract.inputs.values())
     if is_request_list(inputs) or (is_json and not takes_file):
@@ -27,7 +47,7 @@ def fill(
         probe.notes += [f"This is the first of {len(others) + 1:,} requests."] * bool(others)
     given, shapes, ranges = (_by_input(each, contract) for each in (inputs, shape, pixels))
     probe._streaming = contract if contract.decoupled else None
-    random = np.random.default_rng(seed)
+    random, words = np.random.default_rng(seed), {}
     for name, tensor in contract.inputs.items():
         if name in given or not tensor.optional:
             filler = Filler(
@@ -35,6 +55,9 @@ def fill(
             )
             probe.inputs[name] = filler.fill(given.get(name), random)
             probe.notes += filler.notes
+            if given.get(name) is None and tensor.datatype == "BYTES" and not role_of(tensor):
+                words[name] = filler.notes[-1]
+    return words
 
 
 def send(probe: Probe, client: Client) -> None:

@@ -162,9 +162,7 @@ class RemoteModel(BaseModel):
         if version is None:
             version = max(description.versions, default=None)
         probe = Probe(self.name, version, {}, [], self._endpoint, {}, list(contract.outputs))
-        probing.fill(probe, contract, *given)
-        probing.send(probe, self._client)
-        return probe
+        return probing.answered(probe, contract, given, partial(probing.send, client=self._client))
 
     def _panel_metadata(self) -> Json:
         return self._monitor.description().metadata

@@ -1,6 +1,5 @@
 """Two models' answers to the same data, side by side."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +19,7 @@ from workbench._debug.onnx_nodes import (
     largest,
     pair_nodes,
 )
-from workbench._debug.tensor_display import are_probabilities, picture, summary
+from workbench._debug.tensor_display import are_probabilities, is_embedding, picture, summary
 from workbench._models.loading.agreement import is_float
 from workbench._triton.casting import wire_array
 from workbench._triton.config.contract import Contract
@@ -35,7 +34,6 @@ from workbench._triton.tensors import Array, Tensors, format_shape
 
 _SHOWN_INPUTS = 8
 _NO_PREDICTION = -1  # of a row of scores that holds NaN
-_EMBEDDING = re.compile("embed|hidden|pooler|vector", re.I)  # in an output's name
 _WIDE = 64  # a row of this many values may be an embedding, whatever its name
 _HEADER = ("Output", "Largest error", "Mean error", "Largest value", "NaN (A, B)", "Inf (A, B)")
 
@@ -91,12 +89,7 @@ class OutputPair:
         return lowest
 
     def _is_embedding(self) -> bool:
-        """By its name, or because its vectors have the length 1 and are no probabilities."""
-        first = self.values[0]
-        if self.cosine is None or are_probabilities(first):
-            return False
-        lengths = np.linalg.norm(first.astype(np.float64), axis=-1)
-        return any(map(_EMBEDDING.search, self.names)) or bool(np.allclose(lengths, 1, atol=1e-2))
+        return self.cosine is not None and is_embedding(" ".join(self.names), self.values[0])
 
     def _cells(self) -> list[str]:
         name, first = " / ".join(dict.fromkeys(self.names)), self.values[0]

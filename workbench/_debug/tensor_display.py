@@ -1,6 +1,7 @@
 """Shows a tensor as what it seems to be: scores, a picture, text or plain numbers."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -16,6 +17,7 @@ _LISTED_VALUES = 16
 _SHOWN_TEXTS = 8
 _SHOWN_CHARACTERS = 2000
 _SHOWN_CLASSES = 5
+_EMBEDDING = re.compile("embed|hidden|pooler|vector", re.I)  # in an output's name
 
 
 class ClassScore(NamedTuple):
@@ -28,6 +30,13 @@ def are_probabilities(scores: Array) -> bool:
     """Whether each row along the last axis is one."""
     values = scores.astype(np.float64)
     return bool((values >= 0).all() and np.allclose(values.sum(axis=-1), 1, atol=0.01))
+
+
+def is_embedding(name: str, vectors: Array) -> bool:
+    """By its name, or because its vectors have the length 1 and are no probabilities."""
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=-1)
+    seems_so = bool(_EMBEDDING.search(name) or np.allclose(lengths, 1, atol=1e-2))
+    return seems_so and not are_probabilities(vectors)
 
 
 def top_classes(scores: Array, labels: Sequence[str], count: int) -> list[ClassScore]:
@@ -122,14 +131,18 @@ def _body(name: str, array: Array, labels: Sequence[str] | None) -> Child:
         return [texts, tag(".muted", f"and {rest:,} more") if rest else None]
     if array.size == 1:
         return tag(".stat", tag("b.values", summary(array)))
-    row = first_row(array)
+    row, parts = first_row(array), [line]
     if labels is not None and row is not None and is_float(row) and not non_finite(row):
         rows = array.size // row.size
-        caption = "Highest values" + f" in the first of {rows:,} rows" * (rows > 1)
-        return [tag(".muted", caption), _bars(row, labels), line]
+        where = f" in the first of {rows:,} rows" * (rows > 1)
+        if labels or not is_embedding(name, row):
+            return [tag(".muted", f"Highest values{where}"), _bars(row, labels), line]
+        norm = short_number(float(np.linalg.norm(row.astype(np.float64))), digits=3)
+        caption = f"An embedding of {row.size:,} values, of norm {norm}{where}"
+        parts.insert(0, tag(".muted", caption))
     if array.size > _LISTED_VALUES:
-        return [line, tag("code.values.muted", _listed(array) + ", …")]
-    return line
+        parts.append(tag("code.values.muted", _listed(array) + ", …"))
+    return parts
 
 
 def _bars(row: Array, labels: Sequence[str]) -> Element:

@@ -76,8 +76,8 @@ def with_steps(window: TraceWindow, own: list[Insight]) -> list[Insight]:
         return [*found, path]
     if in_steps < window.compute / 2:  # its own code takes longer than its calls
         return [*own, *causes, path]
-    # What its own batches cost is mostly what its calls did.
-    return [*found, *(each for each in own if each.kind != "linear_cost"), path]
+    # What its own batches cost is mostly what its calls did, so its own instances are no remedy.
+    return [*found, *(each for each in own if each.kind not in ("linear_cost", "saturated")), path]
 
 
 def _innermost(load: _Load, loads: list[_Load]) -> _Load:
@@ -115,6 +115,11 @@ def _limit(load: _Load, loads: list[_Load], window: TraceWindow) -> Insight:
             # A caller that batches would only make smaller batches with more instances.
             if not load.saturated and caller.sizes.mean() < 2:
                 advice += f" In {name}: Add instances, so that more calls are under way at once."
+            elif not (load.saturated or load.causes()):
+                advice = (
+                    f"Make {step.model} itself faster. If a core is free, add an instance to both "
+                    f"it and {name}; either alone would only wait for the other."
+                )
     return Insight("limiting_step", f"{load.name} limits the pipeline", text, advice, load.name)
 
 

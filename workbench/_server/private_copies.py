@@ -184,7 +184,7 @@ class PrivateServer:
         if error := inbox.get().error:
             raise _failed(ensemble, "a request", error)
         found: dict[str, Tensors] = {}
-        names = step_names(request.steps)
+        names = step_names([step.model for step in request.steps])
         for name, step, visit in zip(names, request.steps, request.visited(), strict=True):
             if visit is None:
                 continue

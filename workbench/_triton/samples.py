@@ -69,7 +69,7 @@ def usual_dims(spec: TensorSpec, dims: Sequence[int], streams: bool = False) -> 
     """`dims` with a usual size for each variable axis of a text or a picture. Others stay -1."""
     role, size = role_of(spec, streams), -1
     if _is_file(spec, dims):
-        size = len(_picture(spec.name))
+        size = len(sample_picture(spec.name))
     elif len(dims) == 3 and (3 in (dims[0], dims[2]) or role == "picture"):
         size = _SIDE
     elif role in ("mask", "types", "positions", "tokens"):
@@ -93,10 +93,10 @@ def sample_input(
 
     if datatype == "BYTES":
         if role == "picture":
-            return filled(_picture(spec.name), "a sample picture")
+            return filled(sample_picture(spec.name), "a sample picture")
         return sample_tensor(random, datatype, shape, words=words), "random words"
-    if _is_file(spec, [-1]) and shape and shape[-1] == len(_picture(spec.name)):
-        return filled(list(_picture(spec.name)), "a sample picture")
+    if _is_file(spec, [-1]) and shape and shape[-1] == len(sample_picture(spec.name)):
+        return filled(list(sample_picture(spec.name)), "a sample picture")
     if role == "mask":
         return filled(1, "ones, so that nothing is masked")
     if role == "types":
@@ -129,7 +129,7 @@ def _is_file(spec: TensorSpec, dims: Sequence[int]) -> bool:
 
 
 @cache
-def _picture(name: str) -> bytes:
+def sample_picture(name: str) -> bytes:
     """The file of a dark 7 on white, in the format that the input's name asks for."""
     from PIL import Image, ImageDraw  # a Python model's own environment may lack Pillow
 

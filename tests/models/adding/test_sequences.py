@@ -111,6 +111,16 @@ def traced(torch, forward):
         pytest.param(lambda ids: ids + (1 if int(ids.shape[1]) > 128 else 0), id="long texts"),
         pytest.param(lambda ids: ids + (1 if ids.shape[0] == 17 else 0), id="one batch size"),
         pytest.param(lambda ids: ids + (1 if len(ids) > 8 else 0), id="large batches"),
+        pytest.param(lambda ids: ids + (len(ids[0]) > 512), id="len, past the tests"),
+        pytest.param(lambda ids: ids + (len(ids) == 17), id="len of the batch"),
+        pytest.param(lambda ids: ids + int(ids.shape[1] // 400), id="int of a quotient"),
+        pytest.param(lambda ids: ids + (1 if ids.shape[1] > 5000 else 0), id="too long to try"),
+        pytest.param(lambda ids: ids + (1 if ids.shape[1] > 999.5 else 0), id="a float"),
+        pytest.param(lambda ids: ids + (0 if ids.shape[1] % 97 else 1), id="a multiple"),
+        pytest.param(lambda ids: ids + (1 if ids.numel() > 9000 else 0), id="all the values"),
+        pytest.param(
+            lambda ids: ids + (1 if ids.new_ones(400).shape[0] < ids.shape[1] else 0), id="a table"
+        ),
         pytest.param(lambda ids: ids + (1 if ids.max() > 1e6 else 0), id="values"),
     ],
 )
@@ -134,8 +144,9 @@ def test_a_check_of_a_fixed_size_does_not_make_the_test_batches_that_large(serve
     rows = []
 
     def forward(pixels):
-        assert pixels.shape[1] == 224
-        rows.append(int(pixels.shape[0]))
+        assert pixels.shape[1] == len(pixels[0]) == int(pixels.shape[1]) == 224
+        if not torch.jit.is_tracing():
+            rows.append(len(pixels))
         return pixels * 2
 
     server.add("picture", traced(torch, forward), example=torch.rand(1, 224))

@@ -82,15 +82,7 @@ class TritonPythonModel:
     def execute(self, requests: Sequence[Any]) -> list[Any]:
         inputs = [{each.name(): each.as_numpy() for each in one.inputs()} for one in requests]
         together = [index for index, each in enumerate(inputs) if self.padder.length_of(each)]
-        model, answers = self.padder.model, {}
-        if self.pb_utils.is_model_ready(model, str(self.padder.version)):
-            self.version = self.padder.version
-        elif self.version != _NEWEST:
-            self.version = _NEWEST
-            self.pb_utils.Logger.log_warn(
-                f"Version {self.padder.version} of '{model}' is not served, and padding was "
-                "checked on no other, so requests run alone. Call pad() again."
-            )
+        answers = {}
         try:
             if together and self.version != _NEWEST:
                 batch = [inputs[index] for index in together]
@@ -98,7 +90,20 @@ class TritonPythonModel:
         except self.pb_utils.TritonModelException as error:
             # One bad request, such as a text that is too long, must not fail the others.
             self.pb_utils.Logger.log_warn(f"A batch failed, so its requests run alone: {error}")
+        if len(answers) < len(inputs):
+            self.choose_version()
         return [self.respond(each, answers.get(index)) for index, each in enumerate(inputs)]
+
+    def choose_version(self) -> None:
+        """Not for every batch, as each question to a busy server takes milliseconds."""
+        model, checked = self.padder.model, self.padder.version
+        is_served = self.pb_utils.is_model_ready(model, str(checked))
+        if self.version == checked and not is_served:
+            self.pb_utils.Logger.log_warn(
+                f"Version {checked} of '{model}' is not served, and padding was checked on no "
+                "other, so requests run alone. Call pad() again."
+            )
+        self.version = checked if is_served else _NEWEST
 
     def respond(self, inputs: Tensors, answer: Tensors | None) -> Any:
         try:

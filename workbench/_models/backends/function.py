@@ -218,7 +218,10 @@ def _writable(inputs: Tensors) -> Tensors:
 
 def _as_tensor(name: str, value: Any, source: str = "the function's output") -> Array:
     """A copy, because a function may return a buffer that the next batch overwrites."""
-    array = as_array(value)
+    try:
+        array = as_array(value)
+    except ValueError:
+        raise ModelError(f"{source} '{name}' has rows of different lengths; pad them") from None
     if array.dtype.kind not in "OSUT":
         return array.copy()
     for item in array.flat:

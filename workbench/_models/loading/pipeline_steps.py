@@ -1,7 +1,7 @@
 """The models that a request to a pipeline passes through, with nested ensembles opened up."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from workbench._models.loading.ensemble_steps import Step
@@ -21,13 +21,13 @@ class PipelineStep:
     caller: str = ""  # the step whose Python code calls it, if one does
 
 
-def step_names(steps: list[Step]) -> list[str]:
+def step_names(models: Sequence[str]) -> list[str]:
     """Each step's model, numbered if the ensemble uses that model more than once."""
-    uses, seen = Counter(step.model for step in steps), Counter[str]()
+    uses, seen = Counter(models), Counter[str]()
     names = []
-    for step in steps:
-        seen[step.model] += 1
-        names.append(f"{step.model} ({seen[step.model]})" if uses[step.model] > 1 else step.model)
+    for model in models:
+        seen[model] += 1
+        names.append(f"{model} ({seen[model]})" if uses[model] > 1 else model)
     return names
 
 
@@ -43,7 +43,7 @@ def pipeline_steps(
     A nested ensemble starts when all its inputs exist, and answers when all its steps have ended.
     """
     steps = [Step.of(step) for step in config.ensemble_scheduling.step]
-    left = dict(zip(step_names(steps), steps, strict=True))
+    left = dict(zip(step_names([step.model for step in steps]), steps, strict=True))
     found: list[PipelineStep] = []
     makers: dict[str, list[str]] = {}  # of each tensor
     while left:

@@ -54,7 +54,8 @@ class EnsembleVersion(ServedVersion):
     ) -> None:
         super().__init__(plan, telemetry, cache)
         self.steps = [Step.of(step) for step in self.config.ensemble_scheduling.step]
-        self.names = dict(zip(self.steps, step_names(self.steps), strict=True))
+        names = step_names([step.model for step in self.steps])
+        self.names = dict(zip(self.steps, names, strict=True))
         self.route = route
         self.wiring = lru_cache(256)(partial(_Wiring, self.steps))
         self._runs: set[_Run] = set()

@@ -15,7 +15,7 @@ import numpy as np
 
 from workbench._base.errors import LoadError
 from workbench._models.adding.importers.base import ModelImporter
-from workbench._models.adding.importers.torch_traces import as_module, choices_in
+from workbench._models.adding.importers.torch_traces import Choices, as_module, choices_in
 from workbench._models.backends.base import Backend, ModelSource
 from workbench._models.backends.bindings import declared, positions
 from workbench._models.backends.pytorch.programs import cause_of
@@ -94,10 +94,11 @@ class TorchModuleImporter(ModelImporter):
         with warnings.catch_warnings(action="ignore"), torch.no_grad():  # that it is deprecated
             try:
                 if is_onnx:
+                    self._watch(example, source.config)
                     self._export_onnx(tensors, source)
                     return
                 if (program := self._scripted()) is None:
-                    self._watch(tensors)
+                    self._watch(example, source.config)
                     program = self._traced(tensors)
                     self.notes.append("It was traced, as it does not compile to TorchScript.")
             except (LoadError, OSError):
@@ -135,23 +136,44 @@ class TorchModuleImporter(ModelImporter):
 
         return as_module(call, self._module)
 
-    def _watch(self, tensors: dict[str, Any]) -> None:
+    def _watch(self, example: Tensors, config: ModelConfig) -> None:
         """A trace keeps whatever Python read from the example, and with it the branches taken."""
-        choices = choices_in(self._flat(), tuple(each.clone() for each in tensors.values()))
+        free = self._free_in(config)
+        choices = self._choices(example, free)
+        self._comparisons, read = choices.comparisons, ""
         if choices.readers:
+            read = f"their values ({choices.readers[0]})"
+        elif choices.hidden:  # which does no harm if those sizes are the same for every input
+            rows = self._rows + _takes_rows(config)
+            lengths = [m for n in _lengths(example, free)[:1] for m in (2 * n, n + 1, n // 2 or 1)]
+            for batch in self._accepted([(rows, n) for n in (*lengths, None)], free)[:1]:
+                other = self._choices(batch, free).hidden
+                if lines := [at for at, sizes in choices.hidden.items() if sizes != other[at]]:
+                    read = f"their size at {lines[0]}, where tests cannot reach every branch"
+        if read:
             why, fix = "the module does not compile to TorchScript", _OTHER_WAYS
             if self.filename == "model.onnx":
                 why, fix = "a module is traced to make ONNX", "leave out format="
+            if not choices.readers:
+                fix = f"use .shape there, with no len() or int(), or {fix}"
             raise LoadError(
                 f"{why}, and a trace disagrees with the live one on other inputs, since its Python "
-                f"code reads their values ({choices.readers[0]}); {fix}"
+                f"code reads {read}; {fix}"
             )
-        self._comparisons = choices.comparisons
+
+    def _choices(self, inputs: Tensors, free: _Axes) -> Choices:
+        import torch
+
+        def can_try(size: int, number: int) -> bool:
+            if size in _lengths(inputs, free):
+                return number <= max(size, _MAX_LENGTH)
+            return number <= max(size, _MAX_ROWS if size == len(next(iter(inputs.values()))) else 0)
+
+        return choices_in(self._flat(), tuple(map(torch.tensor, inputs.values())), can_try)
 
     def _export_onnx(self, tensors: dict[str, Any], source: ModelSource) -> None:
         import torch
 
-        self._watch(tensors)
         signature = self._signature(self._free_in(source.config))
         inputs = _renamed(source.config, "input", signature.inputs)
         outputs = _renamed(source.config, "output", signature.outputs)
@@ -217,11 +239,10 @@ class TorchModuleImporter(ModelImporter):
         return Signature(tuple(inputs), tuple(outputs))
 
     def test_inputs(self, config: ModelConfig) -> list[Tensors]:
-        free, specs = self._free_in(config), Contract(config).inputs.values()
-        takes_rows = all(spec.model_shape[:1] == (-1,) for spec in specs)
+        free = self._free_in(config)
         batches = [self._example, *map(self._batch, batch_sizes() if config.max_batch_size else ())]
         others = [*self._other_lengths(free), *self._sizes_for_trace(free)]
-        if not takes_rows:
+        if not _takes_rows(config):
             others = [(self._rows, length) for _, length in others if length]
         batches += self._accepted(others, free)
         return [_as_configured(config, "input", each) for each in batches]
@@ -233,14 +254,14 @@ class TorchModuleImporter(ModelImporter):
 
     def _other_lengths(self, free: _Axes) -> list[tuple[int, int]]:
         """Rows and lengths around the example's."""
-        sizes = [self._example[name].shape[axis] for name in free for axis in free[name]]
+        sizes = _lengths(self._example, free)
         return [(3, length) for n in sizes[:1] for length in ((n + 1) // 2, n - 1, n + 1, 2 * n)]
 
     def _sizes_for_trace(self, free: _Axes) -> list[tuple[int, int | None]]:
         """Rows and lengths that reach the branches which the example did not take."""
         if self._comparisons is None:
             return []
-        own = {self._example[name].shape[axis] for name in free for axis in free[name]}
+        own = _lengths(self._example, free)
         rows, lengths = set(_ROWS), set(_LENGTHS if free else ())
         for size, number in self._comparisons:
             near = (number - 1, number, number + 1)
@@ -305,6 +326,14 @@ class TorchProgramImporter(ModelImporter):
         answers = _numbered("OUTPUT", self._program.module()(*arguments, **keywords))
         # Other names than NAME__N may be aliases, which only the backend can place.
         return {name: answers[name] for name in declared(config, "output") if name in answers}
+
+
+def _lengths(inputs: Tensors, free: _Axes) -> list[int]:
+    return [inputs[name].shape[axis] for name in free for axis in free[name]]
+
+
+def _takes_rows(config: ModelConfig) -> bool:
+    return all(spec.model_shape[:1] == (-1,) for spec in Contract(config).inputs.values())
 
 
 def _named(side: str, value: Any) -> Tensors:
