@@ -1,6 +1,7 @@
 """Ensembles: on an ideal server against what can be worked out on paper, and then for real."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -53,6 +54,13 @@ def test_a_chain_is_as_slow_as_its_slowest_step_and_queues_there():
     assert [step.compute_ms for step in steps.values()] == pytest.approx([2, 20, 3])
     assert (steps["b"].queue_ms, crowded.queue_ms) == pytest.approx((135, 135), rel=0.02)
     assert [step.busy for step in steps.values()] == pytest.approx([0.1, 1, 0.15], abs=0.01)
+
+
+def test_a_padded_model_stands_idle_while_the_other_steps_hold_the_interpreter():
+    chain = replace(ideal(CHAIN, a=1, b={1: 10, 8: 10}, c=1), overheads=Overheads(handover=10**6))
+    chain.base_config.steps["b"] = BaseConfig.plain(8, variable_shapes=True)
+    plain, padded = chain.simulate(1, steps={"b": {"pad_to": [None, "longest"]}})
+    assert padded.steps["b"].compute_ms - plain.steps["b"].compute_ms == pytest.approx(2, abs=0.01)
 
 
 def test_a_join_waits_for_its_slowest_branch():

@@ -166,7 +166,12 @@ def _engine(variant: ConfigVariant, costs: Costs, overheads: Overheads) -> Engin
     if isinstance(costs, PipelineCosts):
         for specs, step in zip(zip(*costs.journeys, strict=True), costs.steps, strict=True):
             _check_rows(variant.steps[step.model], specs)
-        speeds = {n: _speed(step, costs.of(n), overheads) for n, step in variant.steps.items()}
+        speeds = {
+            name: _speed(
+                step, costs.of(name), overheads, _python_ns(name, variant, costs, overheads)
+            )
+            for name, step in variant.steps.items()
+        }
         engine: Engine = PipelineEngine(variant, costs, speeds, overheads)
     elif variant.streams:
         engine = StreamEngine(variant, costs, overheads)
@@ -181,13 +186,30 @@ def _engine(variant: ConfigVariant, costs: Costs, overheads: Overheads) -> Engin
     return engine
 
 
-def _speed(variant: ConfigVariant, costs: ModelCosts, overheads: Overheads) -> BatchSpeed:
+def _python_ns(
+    model: str, variant: ConfigVariant, costs: PipelineCosts, overheads: Overheads
+) -> float:
+    """How long a request's steps outside `model` hold the server's interpreter."""
+    total = 0.0
+    for step in costs.steps:
+        if step.model != model:
+            own = costs.of(step.model)
+            total += overheads.gather[0] + overheads.finish[0] + overheads.handover
+            if variant.steps[step.model].config.backend == "function" and own.takes_turns:
+                total += own.speed(1).cost(1)
+    return total
+
+
+def _speed(
+    variant: ConfigVariant, costs: ModelCosts, overheads: Overheads, others_ns: float = 0
+) -> BatchSpeed:
     if variant.pad_to is None:
         return costs.speed(variant.instances)
     # The step that pads is a model.py, which calls the model. So a batch crosses between processes
-    # four times, and each request is read and answered once more.
+    # four times, and each request is read and answered once more. The call also needs the interpreter
+    # just when the batch before has set off its other steps, so the model stands idle during those.
     message = overheads.decode + overheads.enqueue + overheads.reply
-    added = (4 * (overheads.wake + overheads.turn + message), message)
+    added = (4 * (overheads.wake + overheads.turn + message), message + int(others_ns))
     return costs.speed(variant.instances, variant.pad_to, added)
 
 
