@@ -133,7 +133,7 @@ def _overflows(graph: Graph, values: Tensors, row: int) -> Iterator[NodeFinding]
                 noun = "value" if np.count_nonzero(~np.isfinite(array)) == 1 else "values"
                 cause = (
                     f"its {datatype_of(array.dtype)} output has {bad_values} {noun} from finite "
-                    f"inputs of up to {most:.4g}"
+                    f"inputs of up to {most:.5g}"
                     + " (FP16 ends at 65504)"
                     * (array.dtype == np.float16)
                 )

@@ -136,8 +136,7 @@ class ServerCore:
     def batching(self, name: str) -> dict[str, Any]:
         """The served batching settings, as controls show them."""
         served, written = self.served(name).config, self._runtime.entry(name).written
-        dynamic = served.HasField("dynamic_batching")
-        return shown_batching(written or served, served) | {"dynamic": dynamic}
+        return shown_batching(written or served, served)
 
     def served_text(self, name: str) -> str | None:
         """The config that is served, as it was written. It does not wait for a change to end."""

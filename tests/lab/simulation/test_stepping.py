@@ -54,7 +54,7 @@ def test_a_batch_is_said_to_grow_only_if_a_latecomer_would_join(variable_shapes,
     assert ("would not wake the batcher" in stepper.story) != joins
     assert ("sleeps until the queue holds 4 rows" in stepper.send().story) != joins
     assert numbers(stepper.step().instances[0]["requests"]) == [5, 6, 7, 8][: 3 + joins]
-    assert "because it had come free." in stepper.story
+    assert ("because it had come free." in stepper.story) != joins
 
 
 def test_bad_actions_change_nothing():

@@ -119,3 +119,10 @@ def test_the_table_of_runs_fits_a_small_screen(lab, mnist):
     }""")
     lab.page.set_viewport_size(LAPTOP)
     assert overflow == 0
+
+
+def test_an_ensemble_is_offered_no_setting_that_it_lacks(open_tab):
+    expect(open_tab("Batching", "digit_pipeline")).to_contain_text("forms no batches of its own")
+    for tab in ("Batching", "Config"):
+        knobs = open_tab(tab, "digit_pipeline").get_by_role("group", name="Batching settings")
+        expect(knobs.get_by_role("slider")).to_have_accessible_name("Maximum batch")

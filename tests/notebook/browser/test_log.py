@@ -81,6 +81,16 @@ def test_a_failure_leads_to_the_debug_tab_and_the_doctor_mends(lab, helper, open
     assert config.read_text() == sound
 
 
+def test_a_failed_load_in_repository_leads_to_the_debug_tab(lab, helper, open_tab):
+    lab.execute("server.unload('shares')")
+    helper.write_text("raise ValueError('broken')")
+    panel = open_tab("Repository")
+    card = panel.get_by_role("region", name="shares")
+    card.get_by_role("button", name="Load").click()
+    card.get_by_role("button", name="Debug →").click()
+    expect(panel.get_by_label("Traceback")).to_contain_text("raise ValueError('broken')")
+
+
 def test_an_ensemble_leads_to_the_step_that_failed(lab, helper, open_tab):
     lab.execute("sharing = server.add_pipeline('sharing', ['shares'])")
     try:

@@ -2,6 +2,7 @@ import { batchingControls } from "./shared/batching_controls.js";
 import { chart } from "./shared/chart.js";
 import {
   button,
+  debugLink,
   fill,
   h,
   messageArea,
@@ -19,6 +20,8 @@ import { notReady } from "./shared/not_ready.js";
 import { definePanel, latestOnly } from "./shared/panel.js";
 
 const CHANGES_LISTED = 3;
+const BATCHING_OFF = "Dynamic batching is off. Setting a queue delay or a preferred size turns it on.";
+const ENSEMBLE = "An ensemble forms no batches of its own. Choose one of its steps to tune that.";
 
 export default definePanel("batching", (panel) => {
   const messages = messageArea();
@@ -97,16 +100,13 @@ export default definePanel("batching", (panel) => {
     headline.update(traffic);
     gpus.update(state.gpus);
     charts.update(state.plotly, traffic, batching);
-    const shown = [state.load_paused, state.load_error, traffic?.errors, batching?.dynamic];
+    const shown = [state.load_paused, state.load_error, traffic?.errors, batching?.scheduler];
     refill(warnings, shown, () => [
       loadNotes(state),
-      traffic?.errors > 0 && note("warning", `${countOf(traffic.errors, "request")} failed.`),
-      batching?.dynamic === false &&
-        !model.address &&
-        note(
-          "info",
-          "Dynamic batching is off. Setting a queue delay or a preferred size turns it on.",
-        ),
+      traffic?.errors > 0 &&
+        note("warning", `${countOf(traffic.errors, "request")} failed.`, debugLink()),
+      batching?.scheduler === null && note("info", BATCHING_OFF),
+      batching?.scheduler === "ensemble_scheduling" && note("info", ENSEMBLE),
     ]);
     const listed = marksOf(traffic)
       .slice(-CHANGES_LISTED)

@@ -65,7 +65,10 @@ export default definePanel("repository", (panel) => {
         action(state === "READY" ? "Reload" : "Load", name, "load"),
         state === "READY" && action("Unload", name, "unload"),
       ),
-      model.reason && note(model.unloaded ? "idle" : "warning", model.reason),
+      model.reason &&
+        (model.unloaded
+          ? note("idle", model.reason)
+          : note("warning", model.reason, panel.link("Debug", "debug", { modelName: name }))),
       h(
         ".wb-versions",
         {},

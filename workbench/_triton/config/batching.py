@@ -208,7 +208,9 @@ def edit_served_batching(text: str, served: ModelConfig | None, **settings: Any)
 def shown_batching(written: ModelConfig, served: ModelConfig | None) -> dict[str, Any]:
     """What controls show. The preferred size that is filled in, the maximum, has no effect."""
     sizes = list(written.dynamic_batching.preferred_batch_size)
-    return batching_of(served or written) | {"preferred_batch_size": sizes}
+    config = served or written
+    scheduler = config.WhichOneof("scheduling_choice")
+    return batching_of(config) | {"preferred_batch_size": sizes, "scheduler": scheduler}
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,10 @@ export function batchingControls(when, onEdit) {
     maximum.set(settings.max_batch_size ?? 0);
     instances.set(settings.instance_count ?? 1);
     showChips(settings.preferred_batch_size ?? []);
-    delay.element.hidden = sizes.hidden = settings.batching === "continuous";
+    const { scheduler, batching } = settings;
+    const isDynamic = (scheduler ?? "dynamic_batching") === "dynamic_batching";
+    delay.element.hidden = sizes.hidden = !isDynamic || batching === "continuous";
+    instances.element.hidden = scheduler === "ensemble_scheduling";
   }
   showChips([]);
   for (const each of [delay, maximum, instances]) each.set(each.get());
