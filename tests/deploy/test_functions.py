@@ -73,6 +73,7 @@ def test_closures_classes_decorators_and_modules_come_along(tmp_path):
         "f = lambda x: x * 5 if open(os.devnull).close() is None else 0",
         "pad_token, words = '[PAD]', {str(n): 'x' for n in range(200)} | {'password': 'Passwort'}\n"
         "f = lambda x: x * len(words and pad_token)",
+        "sort_key = 'revenue_per_user_2024'\nf = lambda x: x * 5 if sort_key else 0",
         "low = float('-inf')\ndef f(x): return x * (5 if low < 0 else 1)",
     ],
 )

@@ -13,7 +13,7 @@ _PASSWORD = r"(password|passwd|passphrase|secret|(api|access|secret|private)[_-]
 _PASSWORD_NAME = re.compile(rf"{_PASSWORD}$", re.I)
 # A tokenizer has a pad_token, so these count only with a value that looks random.
 _KEY_NAME = re.compile(r"(key|token|auth|authorization|credentials?|pwd)$", re.I)
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[a-z])[\w+/=.~-]{16,}", re.I | re.A)
+_RANDOM = re.compile(r"(?=[a-z]{0,15}\d)(?=\d{0,15}[a-z])[a-z\d]{16}|[a-f\d-]{32}", re.I | re.A)
 _SETTING = re.compile(r"""([\w-]{1,64})["']?[ \t]*[=:][ \t]*["']?(?!\d+\b)([^\s"',{\[]+)""")
 _KNOWN_FORM = re.compile(
     r"""-----BEGIN[ A-Z]*PRIVATE\ KEY | \bBearer\ [\w+/=.~-]{16} | ://[^\s/:@{]+:[^\s/@{]+@
@@ -42,7 +42,7 @@ class Credentials:
         for text in _texts(value):
             if text in self._environment:
                 return f"the value of the environment variable {self._environment[text]}"
-            if _PASSWORD_NAME.search(name) or (_KEY_NAME.search(name) and _RANDOM.fullmatch(text)):
+            if _PASSWORD_NAME.search(name) or (_KEY_NAME.search(name) and _RANDOM.search(text)):
                 return f"a credential, to judge by the name {name}"
         return self.in_data(value)
 
@@ -64,7 +64,8 @@ class Credentials:
         if file.stat().st_size > _MAX_BYTES:
             return ""
         text = file.read_text("utf-8", "replace")
-        return self.in_data(dict(_SETTING.findall(text))) or self.in_data(text)
+        settings = {name: value for name, value in _SETTING.findall(text) if _is_key_name(name)}
+        return self.in_data(settings) or self.in_data(text)
 
 
 def _is_key_name(name: str) -> bool:

@@ -88,9 +88,9 @@ def note_what_is_named(usage: Usage, model: ExportedModel) -> None:
             "Set what it reads where the model runs."
         )
     paths = {Path(text) for text in texts if os.path.exists(text)}  # noqa: PTH110 - any text
-    deep = {path for path in paths if path.is_absolute() and len(path.parts) > 2}
-    deep = {path for path in deep if path.suffix != ".py"}  # a __file__
-    unseen = deep - usage.files - {file.parent for file in code}
+    deep = {p for p in paths if p.is_absolute() and len(p.parts) > 2 and p.suffix != ".py"}
+    on_path = {file.parents[file.stem == "__init__"] for file in code}
+    unseen = deep - usage.files - on_path - {file.parent for file in code}
     if named := sorted(path for path in unseen if not _SYSTEM.match(f"{path.as_posix()}/")):
         model.notes.append(
             f"It names {_listed(named)}. What native code reads there is NOT exported; move such "
