@@ -1,5 +1,6 @@
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 import workbench as wb
@@ -56,3 +57,28 @@ def test_static_batches_show_idle_places_and_continuous_ones_fill_them(lab, scre
         "Request 310 responses. It waited 100 ms for a place. "
         "Its first came after 110 ms and its last after 200 ms."
     )
+
+
+STREAMING_PIPELINE = """
+import tempfile, time
+def ticker(x):
+    for _ in range(5):
+        time.sleep(0.01)
+        yield {"y": 1}
+streaming = wb.serve(tempfile.mkdtemp(dir="."), http_port=0, grpc_port=0, metrics_port=0)
+steps = [streaming.add("ticker", ticker, example=[1])]
+for model in (*steps, streaming.add_pipeline("ticking", steps)):
+    list(model.stream([1]))
+    time.sleep(0.1)
+    display(model.trace().timeline())
+streaming.stop()
+"""
+
+
+@pytest.mark.slow
+def test_measured_streams_are_drawn_alone_and_in_a_pipeline(lab, screenshot):
+    panels = lab.run(STREAMING_PIPELINE).locator(".wb-timeline")
+    expect(panels.locator('[data-detail="bars"]')).to_have_count(2)
+    expect(panels.first.locator(".wb-story")).to_contain_text("The places' time")
+    expect(panels.last.locator(".wb-story")).to_contain_text("Critical path")
+    screenshot("streams-pipeline", panels.last)

@@ -179,11 +179,15 @@ export function timelineView(panel, options = {}) {
     {},
     controls,
     h("span.wb-grow"),
-    legend,
-    small("−", () => actions.zoom(2), "Zoom out"),
-    small("+", () => actions.zoom(0.5), "Zoom in"),
-    small("Batches", actions.showBatches, "Zoom to single batches"),
-    small("All", actions.showAll, "Show all the requests"),
+    h(
+      ".wb-row",
+      {},
+      legend,
+      small("−", () => actions.zoom(2), "Zoom out"),
+      small("+", () => actions.zoom(0.5), "Zoom in"),
+      small("Batches", actions.showBatches, "Zoom to single batches"),
+      small("All", actions.showAll, "Show all the requests"),
+    ),
   );
   const element = h(".wb-stack.wb-timeline-view", { hidden: true }, toolbar, canvas, strip, story);
   followPointer(canvas, strip, actions, onPoint);
