@@ -250,7 +250,7 @@ def pipeline(root, text):
         (("size: 8", "size: 16"), 2, "only 8", True),
         (('"m"', '"absent"'), 7, "no such model", False),
         (("version: -1", "version: 3"), 7, "version 3 is not served", False),
-        (("FP32 dims: 3", "INT32 dims: 3"), 9, "INT32 [-1,3] for 'e' but FP32", False),
+        (("FP32 dims: 3", "INT32 dims: 3"), 3, "INT32 [-1,3] for 'e' but FP32", False),
         (
             ('value: "IMAGE"', 'value: "MID"', "step {", SECOND_STEP % ("IMAGE", "MID")),
             10,

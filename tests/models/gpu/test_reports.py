@@ -83,6 +83,7 @@ def test_a_flag_leaves_out_a_devices_metrics(nvml, tmp_path, off, on):
 
 def report(capsys, monkeypatch, packages, sees="none", flags=(), status=0, extra="gpu"):
     monkeypatch.setattr(frameworks, "gpu_extra", lambda: extra)
+    monkeypatch.setattr("workbench._models.backends.tensorrt.library.gpu_extra", lambda: extra)
     monkeypatch.setattr(env, "_installed", lambda names: ", ".join(packages & set(names)))
     monkeypatch.setattr(env, "_ask", lambda runtime: sees)
     assert main(["env", *flags]) == status

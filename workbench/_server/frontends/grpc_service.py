@@ -39,7 +39,7 @@ class GrpcService:
     """Checks who calls, and answers. It all runs on the polling thread, unless it may be slow."""
 
     def __init__(self, operations: Operations, owner_check: OwnerCheck | None) -> None:
-        self._operations, self._owner_check = operations, owner_check
+        self._log_settings, self._owner_check = operations.log_settings.values, owner_check
         self._token = operations.options.token and operations.options.token.encode()
         self._table = _table(operations)
         self._inference = _Inference(operations)
@@ -81,7 +81,7 @@ class GrpcService:
     def _answer(self, call: Call, method: Any, caller: Caller, wire: bytes | None) -> None:
         if wire is None:
             return call.finish(None, "UNIMPLEMENTED", f"{method.name} needs one message")
-        started_ns, model = perf_counter_ns(), ""
+        started_ns, model, verbose = perf_counter_ns(), "", self._log_settings["log_verbose_level"]
 
         def work() -> bytes:
             nonlocal model
@@ -95,7 +95,7 @@ class GrpcService:
 
         def send(outcome: Future[bytes]) -> None:
             answer = outcome.exception() or outcome.result()
-            _finish(call, answer, self._operations, (method.name, model, started_ns))
+            _finish(call, answer, (method.name, model, started_ns) if verbose else None)
 
         call.run(work, send)
 
@@ -112,18 +112,12 @@ def _address(peer: bytes) -> Address | None:
     return (host.strip("[]"), int(port)) if scheme in ("ipv4", "ipv6") else None
 
 
-def _finish(
-    call: Call, answer: bytes | BaseException, operations: Operations, logged: tuple[str, str, int]
-) -> None:
+def _finish(call: Call, answer: bytes | BaseException, logged: tuple[str, str, int] | None) -> None:
     """End a call with its reply or its error. `logged` is its method, its model and its start."""
-    if isinstance(answer, bytes):
-        code, details = "OK", ""
-        call.finish(answer)
-    else:
-        code, details = _status(answer)
-        call.finish(None, code, details)
-    if operations.log_settings.values["log_verbose_level"]:
-        _log_call(*logged, code, details)
+    reply, status = (answer, ("OK", "")) if isinstance(answer, bytes) else (None, _status(answer))
+    if logged:
+        _log_call(*logged, *status)
+    call.finish(reply, *status)
 
 
 def _status(error: BaseException) -> tuple[str, str]:
@@ -262,7 +256,9 @@ class _Inference:
         return reply
 
     def _finish(self, call: Call, request: InferRequest, answer: bytes | Exception) -> None:
-        _finish(call, answer, self.operations, ("ModelInfer", request.model, request.received_ns))
+        verbose = self.operations.log_settings.values["log_verbose_level"]
+        logged = ("ModelInfer", request.model, request.received_ns) if verbose else None
+        _finish(call, answer, logged)
 
 
 def _known(error: Exception) -> WorkbenchError:
