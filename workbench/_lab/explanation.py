@@ -265,8 +265,8 @@ def advice_on_shapes(recording: Recording) -> str:
         )
     model = f"server[{recording.model!r}]"
     return (
-        f"Pad the requests: {model}.pad() serves a step that pads each batch to its longest, or "
-        "with to=... to one length. It checks that the answers stay the same. Use it in this "
+        f"Pad the requests: in a cell, {model}.pad() serves a step that pads each batch to its "
+        "longest, or to one length. It checks that the answers stay the same. Use it in this "
         "model's place. Padding to a few lengths barely helps, because a batch closes at the "
         "first change of shape."
     )
@@ -404,7 +404,7 @@ def _encoding_dominates(window: TraceWindow) -> bool:
 def _encoding(window: TraceWindow) -> Weighed:
     if not _encoding_dominates(window):
         return None
-    binary = "binary tensors (tritonclient's default, or binary=True in a load), or gRPC."
+    binary = "binary tensors, as tritonclient and a load do by default, or gRPC."
     title, advice = {
         "json": ("JSON encoding dominates", f"Send {binary}"),
         "binary": (

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from statistics import mean, median, median_low
 from typing import Any, TypeAlias
 
@@ -191,8 +191,10 @@ class Profiler:
         sizes, runs = list(first), list(first.values())
         samples = [times for run in runs for times in run.samples]
         rounds = round(_SWEEP_SECONDS * len(set(self._lengths)) / sum(run.seconds for run in runs))
-        # A runtime may be slow the first time that it meets a shape.
-        if rounds := min(_MOST_ROUNDS, max(rounds, self._varies)):
+        # A runtime may be slow the first time that it meets a shape, and a size that took longer
+        # than a larger one was disturbed.
+        disturbed = any(small.seconds > 1.1 * large.seconds for small, large in pairwise(runs))
+        if rounds := min(_MOST_ROUNDS, max(rounds, self._varies, 2 * disturbed)):
             runs = [self._time(instances, self._batches(sizes), rounds=rounds)]
             samples = [old + new for old, new in zip(samples, runs[0].samples, strict=True)]
         cores = sum(run.cpu_seconds for run in runs) / sum(run.seconds for run in runs)
