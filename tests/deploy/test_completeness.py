@@ -117,8 +117,9 @@ def test_a_sequence_is_checked_with_its_state(server, tmp_path):
     result = server.export(tmp_path / "out")
     for name in names:
         server.load(name)
-    for url in (server.http_url, f"grpc://{server.grpc_url}"):
-        assert result.verify(url).results == {(name, 1): "same" for name in names}
+    same = {(name, 1): "same" for name in names}
+    assert result.verify(f"grpc://{server.grpc_url}").results == same
+    assert result.verify(server.http_url).results == same | {("streamed", 1): "unchecked"}
 
     code = server.repository / "summed/1/model.py"
     code.write_text(code.read_text().replace("self.totals.get(key, 0)", "0"))

@@ -123,7 +123,8 @@ def test_triton_answers_every_sample_alike(triton, exported, protocol, capsys):
     url = f"{protocol}://{getattr(triton, protocol)}"
     assert main(["verify", str(exported.path), url]) == 0, capsys.readouterr().out
     names = [each.name for each in exported.repository.iterdir()]
-    assert exported.verify(url).results == {(name, 1): "same" for name in names}
+    needs_grpc = {("streamed", 1): "unchecked"} if protocol == "http" else {}
+    assert exported.verify(url).results == {(name, 1): "same" for name in names} | needs_grpc
 
 
 def test_it_has_this_numpy_and_only_the_packages_that_were_used(triton, exported):

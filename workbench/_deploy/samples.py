@@ -222,6 +222,9 @@ def replay(client: Client, recorded: ModelSamples) -> Verdict:
     verdict = Verdict(model, version, len(recorded.samples), "unchecked", recorded.unchecked)
     try:
         contract = describe(client, model, version).contract
+        if recorded.sequence_id and contract.decoupled and not client.endpoint.grpc_url:
+            # Triton's generate_stream drops a sequence id.
+            return replace(verdict, detail="a streamed sequence needs a grpc:// address")
         agreement = compare(recorded, partial(_ask, client, contract, recorded))
     except DisagreementError as error:
         return replace(verdict, result="DIFFERENT", detail=str(error))
