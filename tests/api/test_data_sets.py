@@ -64,6 +64,17 @@ def test_every_form_is_compared_row_by_row(server, uneven):
     assert "input 2" in comparison._repr_html_()
 
 
+def test_a_probe_sends_the_first_request_of_every_form(server, uneven):
+    probe = server["twice"].probe(uneven)
+    assert probe["y"].tolist() == [[2, 4]]
+    assert probe.notes == ["This is the first of 3 requests."]
+
+
+def test_one_request_with_rows_of_different_lengths_is_told_to_pad(server):
+    with pytest.raises(wb.WorkbenchError, match="rows differ in length; pad them"):
+        server["twice"].infer(ROWS)
+
+
 def test_an_answer_of_another_length_differs_even_if_it_ends_in_zeros():
     data = [{"x": np.float32([row])} for row in ([1, 0], [1, 2, 3])]
     comparison = wb.compare_answers(lambda x: x, lambda x: x[:, x[0] > 0], data)

@@ -173,6 +173,7 @@ def test_wires_call_a_repeated_model_what_its_trace_does(server):
         ("bad", ["double"], {"example": {"X": ROW}}, "no step reads the example's 'X'"),
         ("bad", [lambda x: np.float64(x), "double"], {"example": ROW}, "nothing before it fits"),
         ("bad", ["double", lambda y: np.float64(y), "tenfold"], {}, "nothing before it fits"),
+        ("bad", ["square", lambda ids: ids], {}, r"not clear whether 'step2\.ids'.*'square\.sq'"),
         ("bad", [lambda x: x], {}, "example= must hold it"),
         ("double", ["triple"], {}, "did not write; choose another name"),
     ],

@@ -39,7 +39,8 @@ def add_padding(
     served = model._served(None)
     contract = served.contract
     _check_paddable(served)
-    batching = batching_of(served.config) | {"instance_count": max(1, len(served.placements))}
+    batching = batching_of(served.config)
+    batching["instance_count"] = max(1, len(served.placements))
     if name in model._server:
         check_replaceable(model._core.folder(name), "pad")
         tuned = batching_of(parse(model._core.folder(name).read_config() or ""))

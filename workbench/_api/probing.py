@@ -13,7 +13,7 @@ from workbench._debug.probe import Probe, StepReport
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Client, open_stream
 from workbench._triton.config.contract import Contract
-from workbench._triton.data_sets import is_request_list, requests_of
+from workbench._triton.data_sets import is_ragged, is_request_list, requests_of
 from workbench._triton.messages import InferRequest
 from workbench._triton.samples import role_of, sample_picture
 
@@ -42,7 +42,8 @@ def _fill(
     """The last arguments are those of `Model.probe`. Returns the notes on inputs given words."""
     is_json = isinstance(inputs, os.PathLike) and os.fspath(inputs).lower().endswith(".json")
     takes_file = any(each.datatype in ("BYTES", "UINT8") for each in contract.inputs.values())
-    if is_request_list(inputs) or (is_json and not takes_file):
+    is_data_set = is_request_list(inputs) or (is_json and not takes_file)
+    if is_data_set or any(map(is_ragged, _by_input(inputs, contract).values())):
         inputs, *others = requests_of(contract, inputs)
         probe.notes += [f"This is the first of {len(others) + 1:,} requests."] * bool(others)
     given, shapes, ranges = (_by_input(each, contract) for each in (inputs, shape, pixels))

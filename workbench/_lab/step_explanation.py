@@ -115,7 +115,7 @@ def _limit(load: _Load, loads: list[_Load], window: TraceWindow) -> Insight:
             # A caller that batches would only make smaller batches with more instances.
             if not load.saturated and caller.sizes.mean() < 2:
                 advice += f" In {name}: Add instances, so that more calls are under way at once."
-            elif not (load.saturated or load.causes()):
+            elif step.busy > 0.5 and not (load.saturated or load.causes()):
                 advice = (
                     f"Make {step.model} itself faster. If a core is free, add an instance to both "
                     f"it and {name}; either alone would only wait for the other."

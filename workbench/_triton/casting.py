@@ -88,7 +88,10 @@ def _array(name: str, value: object) -> Array:
     try:
         return as_array(value)
     except (ValueError, TypeError) as error:
-        raise RequestError(f"input '{name}' is not an array: {error}") from None
+        why: object = error
+        if isinstance(value, list) and len({len(r) for r in value if isinstance(r, list)}) > 1:
+            why = "its rows differ in length; pad them, as a tokenizer does with padding=True"
+        raise RequestError(f"input '{name}' is not an array: {why}") from None
 
 
 def _check_none_missing(name: str, array: Array) -> None:

@@ -15,7 +15,10 @@ def torch():
     import torch
 
     torch.manual_seed(0)
-    return torch
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # on models this small, threads only spin while they wait for a core
+    yield torch
+    torch.set_num_threads(threads)
 
 
 def shapes(model, side):
@@ -35,8 +38,12 @@ def tiny(kind, **settings):
 @pytest.mark.parametrize(
     ("kind", "settings", "outputs"),
     [
-        ("BertModel", {}, {"last_hidden_state": [-1, -1, 8], "pooler_output": [-1, 8]}),
-        ("DistilBertForSequenceClassification", {}, {"logits": [-1, 2]}),
+        (
+            "BertModel",
+            {"intermediate_size": 8},
+            {"last_hidden_state": [-1, -1, 8], "pooler_output": [-1, 8]},
+        ),
+        ("DistilBertForSequenceClassification", {"hidden_dim": 8}, {"logits": [-1, 2]}),
         ("GPT2LMHeadModel", {"n_positions": 64}, {"logits": [-1, -1, 30]}),
     ],
 )

@@ -34,6 +34,7 @@ def test_a_recorded_pipeline_has_a_graph_a_lane_for_each_step_and_a_critical_pat
                 break
         expect(story).to_contain_text(f"Its batch in {name}: 1 request")
     expect(other.locator(".wb-called")).to_have_count(1)
+    expect(other.locator('[data-step="pad/<b>"] strong')).to_have_text("<b>")
     expect(other_story).to_contain_text("pad/<b> 1 ms + 4 ms")
 
 

@@ -206,8 +206,8 @@ def _speed(
     if variant.pad_to is None:
         return costs.speed(variant.instances)
     # The step that pads is a model.py, which calls the model. So a batch crosses between processes
-    # four times, and each request is read and answered once more. The call also needs the interpreter
-    # just when the batch before has set off its other steps, so the model stands idle during those.
+    # four times, and each request is read and answered once more. The call also needs the
+    # interpreter just when the batch before has set off its other steps, so it waits for those.
     message = overheads.decode + overheads.enqueue + overheads.reply
     added = (4 * (overheads.wake + overheads.turn + message), message + int(others_ns))
     return costs.speed(variant.instances, variant.pad_to, added)

@@ -105,6 +105,13 @@ class Wiring:
             [(name, tensor)] = member.reads.items()
             is_loose = member.inputs[name] is None or follows_function
             if is_loose and tensor.maker is None and not self._wire(member, name):
+                if not (follows_function or len(name) == 1):  # such a name may well be meant
+                    key = f"{member.label}.{name}"
+                    raise LoadError(
+                        f"it is not clear whether '{key}' should read the pipeline's input or the "
+                        f"step before. Write wires={{'{key}': '{name}'}} or "
+                        f"wires={{'{key}': '{spare[-1].names[0]}'}}"
+                    )
                 missing, member.reads = [name], {}
         fitting = {name: [t for t in spare if _fits(t, member.inputs[name])] for name in missing}
         if not (member.reads or follows_function or any(fitting.values())):  # a second branch?

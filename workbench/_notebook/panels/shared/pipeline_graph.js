@@ -63,6 +63,9 @@ function stepArrow(source, node) {
 function stepCard(node, limits) {
   const { model, x, y, queue_ms, compute_ms, mean_batch_size, busy, calls } = node;
   const name = node.name || model;
+  // A card has room only for the end of "outer (2)/inner", and for which use of `outer` it is in.
+  const own = name.split("/").at(-1);
+  const uses = name.match(/\(\d+\)(?=\/)/g);
   const span = (ms) => (ms === undefined ? null : formatSpan(1000 * ms));
   const figures = [
     ["Queue", span(queue_ms)],
@@ -80,7 +83,8 @@ function stepCard(node, limits) {
     h(
       "p",
       {},
-      h("strong", {}, name),
+      h("strong", {}, own),
+      uses && h("span.wb-muted", {}, uses.join("")),
       calls > 1.05 && h("span.wb-muted", {}, `×${formatNumber(calls)}`),
       limits && h("span.wb-limits", {}, "Limit"),
     ),

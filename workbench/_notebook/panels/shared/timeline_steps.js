@@ -29,8 +29,12 @@ export function paintSteps(scene) {
     Object.assign(context, { fillStyle: ink.muted, globalAlpha: 0.1 });
     context.fillRect(left, top, width - left, STEP_BLOCK);
     context.globalAlpha = 1;
-    writeLaneName(scene, step.name, top + STEP_BLOCK / 2);
-    write(scene, data.ensemble && !step.caller ? "step" : "called", 0, top + 26, ink.muted);
+    const [name, ...within] = step.name.split("/").reverse();
+    writeLaneName(scene, name, top + STEP_BLOCK / 2);
+    const kind = data.ensemble && !step.caller ? "step" : "called";
+    const place = within.length && `${step.caller ? "via" : "in"} ${within.at(-1)}`;
+    const fits = place && write(scene, place, 0, top + 26, ink.muted, { within: left - 4 });
+    if (!fits) write(scene, kind, 0, top + 26, ink.muted);
   }
   context.save();
   context.beginPath();
