@@ -169,7 +169,7 @@ class RemoteModel(BaseModel):
 
     def _panel_batching(self) -> Json:
         served = self._monitor.description().config  # not parsed: it may have fields that we lack
-        return served and batching_from_json(served) | {"dynamic": "dynamic_batching" in served}
+        return served and batching_from_json(served)
 
     def _panel_contract(self) -> Contract:
         return self._monitor.description().contract
