@@ -121,7 +121,7 @@ def test_a_trial_leaves_no_trace_in_the_models_that_it_calls(server):
     config = TENSORS.replace("[ -1 ]", f"[ {ROW.shape[1]} ]")
     caller = store(server, "caller", config, f"return {call}.exec().output_tensors()[0]")
     server.load("caller")
-    with pytest.raises(wb.WorkbenchError, match="trial request failed.*'z'"):
+    with pytest.raises(wb.WorkbenchError, match=r"trial request failed.*'z'"):
         caller.apply(config.replace('"y"', '"z"'))
     change = caller.apply(config.replace('"x"', '"row"'))
     assert "clients must change: input 'x' is now 'row'" in repr(change)
@@ -142,7 +142,7 @@ def test_a_model_that_refuses_made_up_inputs_is_tried_on_a_real_one(server):
     server.load("m")
     assert "not tried" in model.apply(TENSORS.replace('"x"', '"row"')).notes[1]
     model.infer([[7]])
-    with pytest.raises(wb.WorkbenchError, match="trial request failed.*'z'"):
+    with pytest.raises(wb.WorkbenchError, match=r"trial request failed.*'z'"):
         model.apply(TENSORS.replace('"y"', '"z"'))
     assert len(model.apply(TENSORS).notes) == 1
 

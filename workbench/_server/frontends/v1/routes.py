@@ -166,9 +166,7 @@ class V1Routes:
     def _address(self, exchange: Exchange) -> str:
         """The address that the client called, which may be a proxy's or a tunnel's."""
         if not _HOST.fullmatch(host := exchange.headers.get(b"host", b"")):
-            raise RequestError(
-                "the Host header must give the name and port that the client calls"
-            )
+            raise RequestError("the Host header must give the name and port that the client calls")
         listen = self._options.http
         secure = (listen and listen.tls) or exchange.headers.get(b"x-forwarded-proto") == b"https"
         return f"{'https' if secure else 'http'}://{host.decode()}/"
