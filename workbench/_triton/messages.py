@@ -1,5 +1,6 @@
 """An inference request and its response, as every layer sees them."""
 
+import time
 from array import array
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -89,8 +90,13 @@ class InferRequest:
     trace: RequestTrace | None = None  # set once it has run
     calls: list[Any] | None = None  # to other models, from the batch that this request heads
     stream: StreamTrace | None = None
-    # From a front end: how many responses its client has taken, or 0 while it takes none.
-    delivered: Callable[[], int] | None = None
+    # Whether so many of its responses are unread that the model should wait with the next.
+    is_backed_up: Callable[[], bool] = bool
+
+    def wait_for_reader(self, until: Callable[[], object] = bool) -> None:
+        """Hold back a model that streams, or its responses would fill the memory."""
+        while self.is_backed_up() and not (self.cancelled or until()):
+            time.sleep(0.002)
 
 
 def read_scheduling_parameters(request: InferRequest) -> None:

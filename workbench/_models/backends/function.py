@@ -1,7 +1,6 @@
 """A plain Python function over stacked arrays, served from this process."""
 
 import inspect
-import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -30,8 +29,7 @@ from workbench._triton.tensors import (
 )
 
 _LONE_OUTPUT = "output"
-_MOST_AHEAD = 256  # responses that a generator may yield before its client takes them
-_EXAMPLE_RESPONSES = 3  # a generator may never end
+_EXAMPLE_RESPONSES, _EXAMPLE_YIELDS = 3, 1000  # a generator may never end
 
 
 @dataclass(frozen=True)
@@ -71,9 +69,13 @@ class ArrayFunction:
         result = cls(call, by_position)._result(inputs)
         if inspect.isasyncgen(result):
             raise LoadError("an async generator cannot be served; write it with a plain def")
+        if inspect.iscoroutine(result):
+            result.close()
+            raise LoadError("an async function cannot be served; write it with a plain def")
         if inspect.isgenerator(result):
             with closing(result):
-                first = [_response(each) for each in islice(result, _EXAMPLE_RESPONSES)]
+                responses = map(_response, islice(result, _EXAMPLE_YIELDS))
+                first = list(islice(filter(None, responses), _EXAMPLE_RESPONSES))
             signature = _stream_signature(inputs, first)
             return cls(call, by_position, first[0], streams=True), signature
         outputs = {name: _as_tensor(name, value) for name, value in _named(result).items()}
@@ -86,11 +88,13 @@ class ArrayFunction:
 
     def responses(self, inputs: Tensors) -> Generator[Tensors, None, None]:
         with closing(self._result(inputs)) as generator:
-            yield from filter(None, map(_response, generator))  # an empty dict says nothing
+            yield from map(_response, generator)
 
     def __call__(self, inputs: Tensors) -> Mapping[str, Any]:
         """What it returns, or the first thing that it yields."""
-        return next(self.responses(inputs), {}) if self.streams else _named(self._result(inputs))
+        if self.streams:
+            return next(filter(None, self.responses(inputs)), {})
+        return _named(self._result(inputs))
 
     def _result(self, inputs: Tensors) -> Any:
         if self.parameters:
@@ -196,19 +200,14 @@ class _GeneratorInstance(Instance):
 
     def _stream(self, request: InferRequest) -> InferResponse:
         with closing(self._function.responses(_writable(request.inputs))) as responses:
-            for sent, outputs in enumerate(responses):
-                while _is_far_ahead(request, sent):  # or its responses would fill the memory
-                    time.sleep(0.002)
+            for outputs in responses:
+                request.wait_for_reader()
                 if request.cancelled:
                     return InferResponse(error=CancelledError("the client left its stream"))
-                checked = self._contract.check_outputs(outputs, rows=None, required=())
-                request.respond(InferResponse(checked, final=False))
+                if outputs:  # an empty dict says nothing
+                    checked = self._contract.check_outputs(outputs, rows=None, required=())
+                    request.respond(InferResponse(checked, final=False))
         return InferResponse()
-
-
-def _is_far_ahead(request: InferRequest, sent: int) -> bool:
-    delivered = request.delivered
-    return bool(delivered and not request.cancelled and sent - delivered() > _MOST_AHEAD)
 
 
 def _writable(inputs: Tensors) -> Tensors:

@@ -16,6 +16,7 @@ from tritonclient.grpc import service_pb2
 
 from workbench._base.accounts import NOT_OWNER, TRUSTED, Address, Caller, OwnerCheck
 from workbench._base.errors import ModelError, WorkbenchError, statuses
+from workbench._server.frontends.backlog import Backlog
 from workbench._server.frontends.credentials import NO_TOKEN, has_token
 from workbench._server.frontends.grpc_server import Call
 from workbench._server.frontends.headers import forward_headers
@@ -271,7 +272,6 @@ class _Pending:
 
     request: InferRequest
     decoupled: bool
-    written: int = 0
     response: InferResponse | None = None  # held back while an earlier request is unanswered
 
 
@@ -287,6 +287,7 @@ class _Stream:
         self._unanswered: set[_Pending] = set()
         self._in_order: deque[_Pending] = deque()
         self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
         self._sending = self._paused = self._all_read = False
         self._ends_on_error = dict(call.metadata).get("triton_grpc_error") == "true"
         self._status: tuple[str, str] | None = None  # that of the error which has ended it
@@ -313,12 +314,14 @@ class _Stream:
         except WorkbenchError as error:
             refusal = error
         request.streaming, request.cancelled = True, bool(self._status) or not self._call.active
-        request.respond = partial(self._call.post, self._respond, pending)
         self._unanswered.add(pending)
-        if not pending.decoupled:
-            self._in_order.append(pending)
+        respond = partial(self._respond, pending)
+        if pending.decoupled:
+            backlog = Backlog(self._call.post, respond, lambda: self._unsent_bytes)
+            request.respond, request.is_backed_up = backlog.respond, backlog.is_full
         else:
-            request.delivered = lambda: pending.written * (len(self._unsent) < _MAX_UNSENT)
+            request.respond = partial(self._call.post, respond)
+            self._in_order.append(pending)
         if refusal:
             self._respond(pending, InferResponse(error=_known(refusal)))
         else:
@@ -341,7 +344,6 @@ class _Stream:
 
     def _write(self, pending: _Pending, response: InferResponse) -> None:
         request, reply, error = pending.request, b"", response.error
-        pending.written += 1
         try:
             if not error:
                 reply = self._inference.encode(request, response)
@@ -349,7 +351,7 @@ class _Stream:
             error = _known(raised)
         if response.final:
             self._unanswered.discard(pending)
-            request.delivered = None
+            request.is_backed_up = bool
             del request.respond  # it refers back to the request, which would then wait for the GC
             if self._inference.operations.log_settings.values["log_verbose_level"]:
                 outcome = ("failed", str(error)) if error else ("OK", "")
@@ -363,12 +365,14 @@ class _Stream:
         only_a_flag = pending.decoupled and response.final and not (response.outputs or error)
         if not only_a_flag or request.parameters.get("triton_enable_empty_final_response"):
             self._unsent.append(grpc_infer.for_stream(request.id, reply, error, response.final))
+            self._unsent_bytes += len(self._unsent[-1])
 
     def _send_next(self) -> None:
         if self._sending:
             return
         if self._unsent:
             self._sending = True
+            self._unsent_bytes -= len(self._unsent[0])
             self._call.send(self._unsent.popleft(), self._sent)
         elif self._status or (self._all_read and not self._unanswered):
             self._sending = True  # for good

@@ -56,7 +56,6 @@ class Exchange:
     """A request and the means to answer it. Its methods run on the event loop."""
 
     __slots__ = (
-        "_chunks",
         "_connection",
         "authorized",
         "body",
@@ -80,7 +79,6 @@ class Exchange:
         self.headers = headers  # names in lower case; a connection's requests may share them
         self.is_http_1_0 = self.logged = self.streaming = False
         self.keep_alive = self.authorized = True
-        self._chunks = 0
         self.inference: InferRequest | None = None  # cancelled if the client leaves
         self.refusal: tuple[int, str] | None = None
 
@@ -119,13 +117,11 @@ class Exchange:
         """An empty chunk ends the stream."""
         framed = [chunk] if self.is_http_1_0 else [b"%x\r\n" % len(chunk), chunk, b"\r\n"]
         self._connection.write(framed)
-        self._chunks += 1
         if not chunk:
             self._connection.finish(self)
 
-    def chunks_taken(self) -> int:
-        """How many chunks have been sent, or 0 while the client reads none."""
-        return 0 if self._connection._write_paused else self._chunks
+    def unsent_bytes(self) -> int:
+        return self._connection._transport.get_write_buffer_size()
 
     def _head(self, status: int, headers: bytes) -> bytes:
         if self.logged:

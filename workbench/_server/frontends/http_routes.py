@@ -16,6 +16,7 @@ from urllib.parse import unquote
 
 from workbench._base.accounts import Caller
 from workbench._base.errors import NotFoundError, RequestError, WorkbenchError, statuses
+from workbench._server.frontends.backlog import Backlog
 from workbench._server.frontends.headers import forward_headers
 from workbench._server.frontends.http_connection import (
     JSON_TYPE,
@@ -304,8 +305,13 @@ class _Inference:
     ) -> None:
         def queue(request: InferRequest) -> None:
             request.streaming = True
-            request.respond = partial(self._bridge.post, reply, exchange, request)
+            backlog = Backlog(self._bridge.post, partial(send, request), exchange.unsent_bytes)
+            request.respond, request.is_backed_up = backlog.respond, backlog.is_full
             self._hold(exchange, request)
+
+        def send(request: InferRequest, response: InferResponse) -> None:
+            if exchange.inference:  # or it has been answered, and the connection has moved on
+                reply(exchange, request, response)
 
         contract = self._runtime.route(model, version).contract
         decode = partial(generate.decode, contract, version, exchange.body, self._limits)
@@ -320,8 +326,9 @@ class _Inference:
     ) -> None:
         if response.outputs or response.error:
             received.append(response)
-        if not response.final:
+        if not response.final and len(received) < 2:
             return None
+        request.cancelled = not response.final  # the rest may never end
         if error := next((each.error for each in received if each.error), None):
             return exchange.send_failure(error)
         if len(received) != 1:
@@ -346,7 +353,6 @@ class _Inference:
             status, event = statuses(error)[0], error_body(str(error))
         if not exchange.streaming:  # the first response decides the status
             exchange.begin_stream(status, _EVENTS)
-            request.delivered = exchange.chunks_taken
         if event:
             exchange.send_chunk(b"data: %s\n\n" % event)
         if response.final:

@@ -23,6 +23,8 @@ from workbench._triton.messages import InferRequest, InferResponse, Parameters, 
 from workbench._triton.tensors import Array, Tensors, datatype_of, shape_fits
 
 Route = Callable[[str, int | None], ServedVersion]
+_MOST_AHEAD = 64  # responses of a streaming step that may wait for the steps after it
+_KEPT_CALLS = 10_000  # for one request, since a stream may never end
 
 
 @dataclass
@@ -183,12 +185,12 @@ class _TensorQueues:
 class _StepRequest(InferRequest):
     """It is cancelled when the ensemble's request is."""
 
-    __slots__ = ("_cancelled", "whole")
-    whole: InferRequest
+    __slots__ = ("_cancelled", "run")
+    run: "_Run"
 
     @property
     def cancelled(self) -> bool:
-        return self._cancelled or self.whole.cancelled
+        return self._cancelled or self.run.cancelled
 
     @cancelled.setter
     def cancelled(self, cancelled: bool) -> None:
@@ -209,6 +211,15 @@ class _Run:
         self._calls: list[Call] = []
         self._recorded = False
         self._unfinished = 1  # steps under way, and `start` itself
+        self._unfinished_plain = 0  # those of them that give one response, and so never wait
+
+    @property
+    def cancelled(self) -> bool:
+        """After a failure, nothing else would stop a step that streams."""
+        return self._request.cancelled or bool(self._error and self._ensemble.decoupled)
+
+    def _is_backed_up(self) -> bool:
+        return self._unfinished_plain > _MOST_AHEAD or self._request.is_backed_up()
 
     def start(self) -> None:
         self._forward(self._request.inputs, self._wiring.first)
@@ -222,8 +233,9 @@ class _Run:
     def _note_call(self, call: Call) -> None:
         request = self._request
         with self._lock:
-            self._calls.append(call)
-            if self._recorded:
+            if is_kept := len(self._calls) < _KEPT_CALLS:
+                self._calls.append(call)
+            if self._recorded or not is_kept:
                 self._ensemble.statistics.record_late_step(request.rows, call.batch)
         if request.on_run:  # a nested ensemble's steps are its caller's too
             request.on_run(call._replace(step=f"{request.step}/{call.step}"))
@@ -280,9 +292,22 @@ class _Run:
                 step=self._ensemble.names[step],
                 on_run=self._note_call,
             )
-            request.respond, request.whole = partial(self._receive, step), self._request
+            request.respond, request.run = partial(self._receive, step), self
+            request.is_backed_up = self._is_backed_up
+            if is_counted := self._ensemble.decoupled and not member.decoupled:
+                request.respond = partial(self._receive_plain, step)
             if member.submit(request):
+                if is_counted:
+                    self._count_plain(1)
                 return
+
+    def _count_plain(self, change: int) -> None:
+        with self._lock:
+            self._unfinished_plain += change
+
+    def _receive_plain(self, step: Step, response: InferResponse) -> None:
+        self._count_plain(-1)
+        self._receive(step, response)
 
     def _receive(self, step: Step, response: InferResponse) -> None:
         if error := response.error:

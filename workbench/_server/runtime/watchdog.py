@@ -88,6 +88,7 @@ class Watchdog:
         while True:
             oldest = now = perf_counter_ns()
             for batch in list(self.running):
+                batch.since_ns = max([batch.since_ns, *_latest_responses_ns(batch)])
                 if now - batch.since_ns >= limit_ns:
                     batch.since_ns = now
                     self._give_up(batch, self._overdue)
@@ -108,6 +109,8 @@ class Watchdog:
         _log.error("%s", error)
         # A request that was never queued is a filler for an empty sequence slot.
         self.captures.fail(batch.kept, [error if r.queued_ns else None for r in batch.requests])
+        for request in batch.requests:
+            request.cancelled = True  # which closes a generator at its next yield
         self._fail_all([request for request in batch.requests if request.queued_ns], error)
 
     def _fail_all(self, requests: list[InferRequest], error: WorkbenchError) -> None:
@@ -116,3 +119,8 @@ class Watchdog:
                 self.fail(request, error)
             except Exception:  # the others must still be answered
                 _log.exception("fault while answering a request to '%s'", request.model)
+
+
+def _latest_responses_ns(batch: Running) -> list[int]:
+    """A batch that streams may run for as long as it keeps responding."""
+    return [at for each in batch.requests if each.stream for at in each.stream.responses_ns[-1:]]

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from time import perf_counter_ns
+from time import monotonic, perf_counter_ns
 from typing import Any, Protocol
 
 from workbench._base.errors import (
@@ -41,6 +41,8 @@ from workbench._models.backends.python.readiness import ReadinessHook
 from workbench._triton.config import ConfigError, Finding, ModelConfig, from_json
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import RESERVED_PARAMETERS, InferRequest, InferResponse
+
+_STALL_SECONDS = 60
 
 
 class PythonModelError(ModelError):
@@ -203,7 +205,12 @@ class OpenRequests:
             del self._open[self._rescheduled.pop(request)]
 
     def respond(self, key: int, answer: ResponseMessage) -> None:
-        """A response from the model's sender."""
+        """A response from the model's sender. While it waits, the sender's channel fills up."""
+        if not answer.final and (entry := self._open.get(key)) and self._has_stalled(entry.request):
+            message = (
+                f"the client read no responses for {_STALL_SECONDS} s, so its stream was ended"
+            )
+            answer = ResponseMessage({}, Failure(message, "CANCELLED"))
         with self._lock:
             if (entry := self._open.get(key)) is None:
                 return
@@ -215,6 +222,12 @@ class OpenRequests:
         entry.request.respond(response)
         if ended_early:  # which frees its slot
             entry.request.cancelled = True
+
+    def _has_stalled(self, request: InferRequest) -> bool:
+        """The wait has a limit, because it holds up the other requests of this process too."""
+        deadline = monotonic() + _STALL_SECONDS
+        request.wait_for_reader(until=lambda: self._death or monotonic() > deadline)
+        return monotonic() > deadline
 
     def abandon(self, key: int) -> None:
         """The model can no longer answer this one."""
@@ -311,7 +324,7 @@ class Services:
         self._log(level, text)
 
     def handle(self, service: str, arguments: tuple[Any, ...], reply: Reply) -> None:
-        """Never waits for a model, since the process's other messages queue behind this one."""
+        """The process's other messages queue behind this one, so only a backed-up stream waits."""
         if service == "infer":
             if failure := _attempt(self._infer, reply, *arguments):
                 reply(_not_started(arguments[0], failure))
