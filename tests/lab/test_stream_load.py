@@ -191,3 +191,10 @@ def test_requests_that_come_together_get_sequences_of_their_own(server):
     run = server["steps"].start_load(arrivals=[0, 0, 0.05, 0.05, 0.1], sequence_length=4).result()
     assert (run.requests, run.errors) == (5, 0)
     assert len(sequences_seen(server)) >= 2
+
+
+def test_a_load_gives_up_on_streams_that_never_end(server, monkeypatch):
+    monkeypatch.setattr("workbench._lab.load.runner._FIRST_STREAM_SECONDS", 0.5)
+    with pytest.raises(wb.WorkbenchError, match="no stream ended within"):
+        server["tokens"].benchmark(2, inputs=[[10**9]], seconds=0.1).result()
+    assert len(list(server["tokens"].stream([2]))) == 2

@@ -160,6 +160,9 @@ class Generator:
 
     def _reason_to_fail(self, now: float) -> FinalReport | None:
         _, oldest_sent = next(iter(self._unanswered.values()), (now, now))
+        none_ended = self._response_times and self._tickets == len(self._unanswered)
+        if none_ended and now - oldest_sent > self._spec.longest_stream:
+            return FinalReport(endless=True)
         if now - oldest_sent > self._spec.timeout:
             return FinalReport(timed_out=True)
         # Refusals from a full queue are no reason, while a request that got in may yet succeed.

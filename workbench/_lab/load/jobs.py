@@ -59,7 +59,8 @@ class Load(ShownAsTable, Job[Run]):
     sequence_length: for a sequence model, the requests in each sequence; 20.
     warmup: seconds at the start that the Run leaves out. Unless it is given, they last until the
         first round of requests is answered. A replay has none.
-    timeout: the load fails if a request has no answer for this many seconds; 600.
+    timeout: the load fails if a request has no answer for this many seconds; 600. For a
+        model that streams, it also fails if no stream has ended by then; 60.
     name: what the Run is called beside others.
     """
 

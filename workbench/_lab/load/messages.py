@@ -1,5 +1,6 @@
 """What the generator's process is told, and what it reports. Both travel as pickles."""
 
+import math
 from array import array
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -43,6 +44,7 @@ class LoadSpec:
     access: Access = field(default_factory=Access)
     streams: bool = False  # each request may have any number of responses
     sequences: SequencePlan | None = None
+    longest_stream: float = math.inf  # the seconds within which a first stream must end
 
 
 @dataclass
@@ -92,6 +94,7 @@ class FinalReport:
     marks: dict[str, str] = field(default_factory=dict)  # each mark, with a sentence on why
     unanswered: int = 0
     longest_wait: float = 0.0  # of a request that was due in the window and never answered
+    endless: bool = False  # a stream outlasted `longest_stream`
 
 
 Message: TypeAlias = Report | WindowEdge | FinalReport

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypedDict
 
-from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.errors import ModelError, RequestError, WorkbenchError
 from workbench._base.ranges import number
 from workbench._lab.figures import CACHED, UNSETTLED
 from workbench._lab.load.inputs import (
@@ -48,6 +48,7 @@ from workbench._triton.client import (
 )
 
 _TIMEOUT_SECONDS = 600  # the server gives a batch 300, and a request may wait behind another
+_FIRST_STREAM_SECONDS = 60  # unless a timeout is given, since a stream may never end
 _LOOKUP_SECONDS = 10.0
 _SHORT_SECONDS = 60
 
@@ -118,6 +119,7 @@ class LoadRunner:
         )
         timeout = options.get("timeout", _TIMEOUT_SECONDS)
         self._timeout = number("timeout", timeout, 0.01, MAX_SECONDS)
+        self._longest_stream = self._timeout if "timeout" in options else _FIRST_STREAM_SECONDS
         self._endpoint = endpoint
         self._version = options.get("version")
         inputs, shapes = options.get("inputs"), options.get("shapes")
@@ -258,9 +260,15 @@ class LoadRunner:
             access=address.access,
             streams=self._streams,
             sequences=self._sequences,
+            longest_stream=self._longest_stream,
         )
 
     def _check(self, final: FinalReport) -> None:
+        if final.endless:
+            raise ModelError(
+                f"'{self.model}' responds, but no stream ended within {self._longest_stream:g} s; "
+                "give inputs that get shorter answers, or give the load a longer timeout"
+            )
         if final.timed_out:
             raise failures.timed_out(self._address, self._timeout)
         if final.failure:
