@@ -65,12 +65,14 @@ def test_static_batches_hold_up_short_answers_and_continuous_ones_do_not():
     assert list(static) == ["short_behind_long", "idle_places", "breakdown"]
     assert "of 2 responses, ran for 20 ms" in static["short_behind_long"].text
     assert "iterative_sequence" in static["short_behind_long"].advice
+    assert not static["idle_places"].advice
     assert list(insights(recorded(lengths, 4, continuous=True, apart=4))) == ["breakdown"]
 
 
 def test_idle_places_are_counted():
     found = insights(recorded([10, 2, 2, 2], 4, continuous=False))
     assert "idle for 60%" in found["idle_places"].text
+    assert "iterative_sequence" in found["idle_places"].advice
 
 
 def test_equal_answers_that_queue_need_more_places():

@@ -50,7 +50,8 @@ class StreamWindow:
 
 def weighed_stream_insights(streams: StreamWindow) -> list[tuple[float, Insight]]:
     waiting = _short_behind_long(streams) or _waiting_for_a_place(streams)
-    return [found for found in (waiting, _idle_places(streams)) if found]
+    idle = _idle_places(streams, advice="" if waiting else _CONTINUOUS)  # it is given once
+    return [found for found in (waiting, idle) if found]
 
 
 def stream_breakdown(streams: StreamWindow) -> Insight:
@@ -128,7 +129,7 @@ def _waiting_for_a_place(streams: StreamWindow) -> Weighed:
     )
 
 
-def _idle_places(streams: StreamWindow) -> Weighed:
+def _idle_places(streams: StreamWindow, advice: str) -> Weighed:
     if (
         streams.iterates
         or streams.window.sizes.mean() < 1.5
@@ -139,4 +140,4 @@ def _idle_places(streams: StreamWindow) -> Weighed:
         "A batch ran until its longest answer was done, and no request could join it. The places "
         f"of those that had finished stood idle for {idle:.0%} of the batches' time."
     )
-    return idle, Insight("idle_places", "Finished answers leave idle places", text, _CONTINUOUS)
+    return idle, Insight("idle_places", "Finished answers leave idle places", text, advice)
