@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice, pairwise, takewhile
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -137,7 +137,7 @@ SUITES = {
         },
         lambda model, chance: draw_batching(chance),
         ("few clients", "many clients", "light rate", "many clients", "heavy rate"),
-        {"throughput": 0.09, "mean": 0.09, "p99": 0.20},
+        {"throughput": 0.10, "mean": 0.10, "p99": 0.15},
         settings=15,
     ),
     "pipelines": Suite(
@@ -168,7 +168,7 @@ SUITES = {
         },
         draw_places,
         ("few clients", "some clients", "light rate", "many clients", "heavy rate"),
-        {"responses": 0.10, "first": 0.10},
+        {"responses_per_second": 0.10, "first_response": 0.10},
         settings=8,
         seconds=3,
         inputs=STREAM_INPUTS,
@@ -183,6 +183,7 @@ class Setting:
     load: str
     arguments: dict
     rounds: list = field(default_factory=list)  # of figures: (predicted, measured)
+    ranges: list = field(default_factory=list)  # each round's predicted ones
 
     def judge(self, model, deadline):
         predicted = model.simulate(**self.arguments)
@@ -190,29 +191,25 @@ class Setting:
             predicted.measure, None if predicted.traffic._replayed else self.suite.seconds
         )
         comparison, share = undisturbed(lambda: check().result(), deadline)
-        self.rounds.append([self.figures(each) for each in (predicted, comparison.measured)])
-        measured, error = self.rounds[-1][1], self.errors()[-1]
-        cells = "".join(f"{measured[key]:10,.2f} {error[key]:+5.0%}" for key in error)
+        pairs = {key: comparison._pairs()[key] for key in self.suite.targets}
+        self.rounds.append([{key: pair[side] for key, pair in pairs.items()} for side in (0, 1)])
+        self.ranges.append(predicted.ranges)
+        measured, error, held = self.rounds[-1][1], self.errors()[-1], self.held()[-1]
+        cells = "".join(
+            f"{measured[key]:10,.2f} {error[key]:+5.0%}{' ' if held[key] else '*'}" for key in error
+        )
         configs = predicted.settings.values() if predicted.steps else [predicted.settings]
         config = "; ".join(" ".join(map(str, each.values())) for each in configs)
         print(f"{model.name:10}{predicted.traffic!s:23}{cells}{share:6.0%}  {config}", flush=True)
 
-    def figures(self, run):
-        first = run.first_response_ms and run.first_response_ms["mean"]
-        known = {
-            "throughput": run.throughput,
-            "responses": run.responses_per_second,
-            "first": first,
-        }
-        return {key: (known | run.latency_ms)[key] for key in self.suite.targets}
+    def held(self):
+        return [
+            {key: ranges[key][0] <= value <= ranges[key][1] for key, value in measured.items()}
+            for ranges, (_, measured) in zip(self.ranges, self.rounds, strict=True)
+        ]
 
     def errors(self):
         return [error_of(*pair) for pair in self.rounds]
-
-    def error_of_medians(self):
-        """With much of the machine's noise taken out of both sides."""
-        sides = zip(*self.rounds, strict=True)
-        return error_of(*({key: median(f[key] for f in side) for key in side[0]} for side in sides))
 
     def drifts(self):
         """The error of taking one round's measurement as the prediction for the next."""
@@ -223,27 +220,32 @@ def error_of(predicted, measured):
     return {key: predicted[key] / measured[key] - 1 for key in measured}
 
 
-def summarize(name, errors):
-    cells = []
-    for key in errors[0]:
-        sizes = [abs(error[key]) for error in errors]
-        cells.append(f"{key} {median(sizes):.1%} (worst {max(sizes):.0%})")
-    print(f"{name:24}{len(errors):4} errors: {', '.join(cells)}")
+def summarize(name, settings, key):
+    """Print a row of the report, and return its median error."""
+    errors = [abs(error[key]) for each in settings for error in each.errors()]
+    drifts = [abs(drift[key]) for each in settings for drift in each.drifts()]
+    held = mean(held[key] for each in settings for held in each.held())
+    width = median(ranges[key][1] / ranges[key][0] for each in settings for ranges in each.ranges)
+    floor = f"{median(drifts):.1%}" if drifts else "-"
+    print(
+        f"{name:14}{len(errors):6}{median(errors):8.1%}{max(errors):8.0%}{floor:>13}"
+        f"{held:10.0%}{width:12.2f}"
+    )
+    return median(errors)
 
 
 def report(settings, targets):
-    print("\nMedian error")
-    for group in dict.fromkeys([each.model for each in settings] + [s.load for s in settings]):
-        members = [each for each in settings if group in (each.model, each.load)]
-        summarize(group, [error for each in members for error in each.errors()])
-    errors = [error for each in settings for error in each.errors()]
-    summarize("all", errors)
-    if drifts := [drift for each in settings for drift in each.drifts()]:
-        summarize("the rounds' medians", [each.error_of_medians() for each in settings])
-        summarize("measurement to the next", drifts)
+    models = dict.fromkeys(each.model for each in settings)
     for key, target in targets.items():
-        met = median(abs(error[key]) for error in errors) < target
-        print(f"Target for {key}, under {target:.0%}: {'met' if met else 'MISSED'}")
+        print(f"\n{key}\n{'':14} Count  Median   Worst  Remeasuring  In range  High / low")
+        errors = {
+            group: summarize(group, [s for s in settings if group in (s.model, s.load, "all")], key)
+            for group in [*models, *dict.fromkeys(each.load for each in settings), "all"]
+        }
+        missed = ", ".join(name for name in models if errors[name] >= target)
+        print(
+            f"Target, under {target:.0%} on each model:", f"MISSED on {missed}" if missed else "met"
+        )
 
 
 def main():
@@ -265,6 +267,7 @@ def main():
     deadline = time.monotonic() + args.patience
     chance, drawn = random.Random(args.seed), {}
     print(f"Measured {', '.join(suite.targets)}, each with the prediction's error.")
+    print("A star means that the measurement fell outside the predicted range.")
     print("Then come the share of the CPU that other programs used, and the config.")
     print("A config is the delay in µs, preferred sizes, max batch and instances.")
     with tempfile.TemporaryDirectory() as root:

@@ -77,9 +77,9 @@ MEMBERS = {
     "_lab.simulation.simulator:Comparison": "predicted measured error",
     "_lab.simulation.simulator:Measurement": f"{JOB} progress",
     "_lab.simulation.simulator:Prediction": f"""{FIGURES} traffic overloaded measure padding steps
-        responses responses_per_second first_response_ms between_responses_ms""",
+        responses responses_per_second first_response_ms between_responses_ms ranges""",
     "_lab.simulation.tuning:Point": """settings throughput p99_ms meets_budget current on_frontier
-        measured marks""",
+        measured marks p99_range_ms""",
     "_lab.simulation.stepping:Stepper": """settings now_ms next_ms story log queue line instances
         latencies_ms first_response_ms recording send step wait""",
     "_lab.simulation.tuning:Tuner": f"{JOB} progress stage points",

@@ -144,6 +144,7 @@ def _as_json(prediction: "Prediction") -> dict[str, Any]:
         "responses_per_second": rate and rounded(rate),
         "first_response_ms": spread(prediction.first_response_ms),
         "between_responses_ms": spread(prediction.between_responses_ms),
+        "ranges": {key: list(map(rounded, ends)) for key, ends in prediction.ranges.items()},
         "mean_batch_size": rounded(prediction.mean_batch_size),
         "padding": rounded(prediction.padding),
         "steps": {

@@ -16,11 +16,11 @@ from workbench._triton.config import batching_of, parse
 GPU = CostCurve({1: 4, 16: 5}, slowdown=2)
 
 
-def tune(curve, p99_ms, current, **traffic):
+def tune(curve, p99_ms, current, uncertainty=None, **traffic):
     ideal = Simulator.ideal(curve)
     setups = replace(ideal.base_config, text=ideal.base_config.changed(current).text)
     editor = ConfigEditor(diff_of, lambda edits: batching_of(parse(edits["typed"][0])), {}.get)
-    simulator = replace(ideal, base_config=setups)
+    simulator = replace(ideal, base_config=setups, uncertainty=uncertainty or ideal.uncertainty)
     return Tuner(lambda *_: simulator, Traffic._of(**traffic), p99_ms, editor).result()
 
 

@@ -39,6 +39,8 @@ def test_sliders_predict_and_a_click_measures(lab, open_tab, mnist, screenshot):
     expect(figure(panel, "Simulated", "mean")).to_have_text(re.compile(r"^[2-9]\d"))
     predicted = lab.value("mnist.simulate(1, max_queue_delay_microseconds=20_000).throughput")
     assert number(figure(panel, "Simulated", "throughput")) == pytest.approx(predicted, rel=0.01)
+    low, high = figure(panel, "Likely range", "throughput").inner_text().split(" to ")
+    assert float(low) < predicted < float(high)
     expect(panel.locator('[data-timeline="Simulated"]')).to_contain_text("100% delay ran out")
 
     click(panel, "Measure")

@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,13 @@ from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.measured_model import MeasuredModel
 from workbench._lab.simulation.outcome import Costs, Outcome
 from workbench._lab.simulation.pipeline_engine import PipelineCosts
+from workbench._lab.simulation.ranges import (
+    SomeCosts,
+    Uncertainty,
+    log_ratio,
+    scaled,
+    uncertainty_of,
+)
 from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Workload
 from workbench._lab.traffic import Traffic
 from workbench._triton.tensors import Array
@@ -56,7 +63,6 @@ _WAITING_US = 4000
 _USUAL_OVERHEAD_NS = 100_000  # for one request; it only sets how hard a probe pushes
 _STALL_NS = 300_000  # anything that takes this much longer than usual was held up
 _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the batches
-SomeCosts = TypeVar("SomeCosts", bound=Costs)
 
 
 @dataclass(frozen=True)
@@ -70,15 +76,15 @@ class CalibrationRun:
 
 def fit(
     costs: SomeCosts, overheads: Overheads, probes: Sequence[CalibrationRun]
-) -> tuple[SomeCosts, Overheads]:
+) -> tuple[SomeCosts, Overheads, Uncertainty]:
     """Scale the estimates to fit the probes, by Gauss-Newton on their logarithms.
 
     A value that no probe depends on keeps its first estimate.
     """
 
     def misfit(point: Array) -> Array:
-        scaled = _scaled(costs, overheads, point)
-        return np.array([error for probe in probes for error in _errors(probe, *scaled)])
+        tried = _scaled(costs, overheads, point)
+        return np.array([error for probe in probes for error in _errors(probe, *tried)])
 
     axes, point = np.eye(len(_UNCERTAINTY)), np.zeros(len(_UNCERTAINTY))
     errors = misfit(point)
@@ -91,7 +97,8 @@ def fit(
             [(point, errors), *((each, misfit(each)) for each in tries)],
             key=lambda found: float(found[0] @ found[0] + found[1] @ found[1]),
         )
-    return _scaled(costs, overheads, point)
+    mean, tail = np.sqrt(np.mean(errors.reshape(-1, 2) ** 2, axis=0)) * (_MEAN_NOISE, _TAIL_NOISE)
+    return *_scaled(costs, overheads, point), uncertainty_of(costs, float(mean), float(tail))
 
 
 def _errors(probe: CalibrationRun, costs: Costs, overheads: Overheads) -> list[float]:
@@ -99,8 +106,7 @@ def _errors(probe: CalibrationRun, costs: Costs, overheads: Overheads) -> list[f
     outcome = Outcome(probe.variant, workload, costs, overheads)
     # Nothing but hiccups moves the mean of a sparse load away from its median.
     key = "mean" if probe.workload.traffic.concurrency else "p50"
-    ratios = [outcome.latency_ms[each] / probe.run.latency_ms[each] for each in (key, "p99")]
-    middle, tail = (math.log(ratio) if ratio > 0 else 0 for ratio in ratios)
+    middle, tail = (log_ratio(outcome.latency_ms[k], probe.run.latency_ms[k]) for k in (key, "p99"))
     # With few requests, a measured p99 is only the slowest of them.
     return [middle / _MEAN_NOISE, (tail - middle) / _TAIL_NOISE * min(1, probe.run.requests / 200)]
 
@@ -110,47 +116,7 @@ def _scaled(costs: SomeCosts, overheads: Overheads, point: Array) -> tuple[SomeC
         name: math.exp(spread * x)
         for (name, spread), x in zip(_UNCERTAINTY.items(), point, strict=True)
     }
-    return cast(SomeCosts, _scaled_costs(costs, by)), _scaled_overheads(overheads, by)
-
-
-def _scaled_costs(costs: Costs, by: Mapping[str, float]) -> Costs:
-    if isinstance(costs, ModelCosts):
-        return _scaled_model(costs, by)
-    return replace(costs, models={n: _scaled_model(each, by) for n, each in costs.models.items()})
-
-
-def _scaled_model(costs: ModelCosts, by: Mapping[str, float]) -> ModelCosts:
-    alone = costs.timing(1)
-    timings = {
-        count: timing.times(by["compute"] * (1 if timing is alone else by["fewer threads"]))
-        for count, timing in costs.timings.items()
-    }
-    jitter = [each * by["hiccups"] if each > 0 else each for each in costs.jitter]
-    return replace(
-        costs,
-        timings=timings,
-        jitter=jitter,
-        sharing=by["sharing"],
-        crowding=by["crowding"],
-        cooling=costs.cooling * by["cooling"],
-    )
-
-
-def _scaled_overheads(old: Overheads, by: Mapping[str, float]) -> Overheads:
-    return replace(
-        old,
-        client=int(old.client * by["request"]),
-        decode=int(old.decode * by["request"]),
-        enqueue=int(old.enqueue * by["request"]),
-        reply=int(old.reply * by["request"]),
-        wire=int(old.wire * by["wake"]),
-        turn=int(old.turn * by["turn"]),
-        lag=int(old.lag * by["lag"]),
-        handover=int(old.handover * by["handover"]),
-        stalls=[(int(length * by["hiccups"]), gap) for length, gap in old.stalls],
-        chill=int(old.chill * by["chill"]),
-        finish=(int(old.finish[0] * by["batch"]), old.finish[1]),
-    )
+    return scaled(costs, overheads, by)
 
 
 def calibrate(
@@ -158,7 +124,7 @@ def calibrate(
     costs: ModelCosts,
     stopping: threading.Event,
     on_progress: Callable[[float], None],
-) -> tuple[ModelCosts, Overheads]:
+) -> tuple[ModelCosts, Overheads, Uncertainty]:
     if costs.timing(1).by_length:  # a short probe would meet too few of the lengths
         model = model.given([model.requests[_typical([[spec] for spec in model.request_specs])]])
     probes = _send(model, _probes(model, costs), _TIMING, stopping, on_progress)
@@ -171,7 +137,7 @@ def calibrate_pipeline(
     costs: PipelineCosts,
     stopping: threading.Event,
     on_progress: Callable[[float], None],
-) -> tuple[PipelineCosts, Overheads]:
+) -> tuple[PipelineCosts, Overheads, Uncertainty]:
     """`model` has the requests that `costs.journeys` describes."""
     probed = costs
     if any(each.timing(1).by_length for each in costs.models.values()):
@@ -195,8 +161,8 @@ def calibrate_pipeline(
     lengths = {s.model: spec[3] for s, spec in zip(costs.steps, probed.journeys[0], strict=True)}
     live = {name: _live_costs(c, alone[name], lengths[name]) for name, c in costs.models.items()}
     with model.without_full_gc():
-        fitted, overheads = fit(replace(probed, models=live), overheads, list(probes.values()))
-    return replace(fitted, journeys=costs.journeys), overheads
+        fitted, overheads, unsure = fit(replace(probed, models=live), overheads, [*probes.values()])
+    return replace(fitted, journeys=costs.journeys), overheads, unsure
 
 
 def _typical(journeys: Sequence[Sequence[RequestSpec]]) -> int:
@@ -226,7 +192,9 @@ def _send(
     return probes
 
 
-def learn(costs: ModelCosts, probes: Mapping[str, CalibrationRun]) -> tuple[ModelCosts, Overheads]:
+def learn(
+    costs: ModelCosts, probes: Mapping[str, CalibrationRun]
+) -> tuple[ModelCosts, Overheads, Uncertainty]:
     lone, crowd = probes["lone"].run, probes.get("crowd", probes["lone"]).run
     assert lone.recording is not None and crowd.recording is not None
     overheads = _overheads(lone.recording, crowd.recording, [(lone.recording, crowd.recording)])

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -18,6 +18,7 @@ from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.measured_model import DISTURBING_REQUESTS, MeasuredModel
 from workbench._lab.simulation.outcome import Costs
 from workbench._lab.simulation.profiling import AnyProfile, Profile, profile
+from workbench._lab.simulation.ranges import Uncertainty
 from workbench._lab.simulation.simulator import Prepare, Simulator
 from workbench._lab.simulation.stream_profiling import StreamProfile, calibrate_stream
 
@@ -38,7 +39,7 @@ _OTHER_TRAFFIC = (
 class _Measurements:
     identity: Hashable
     profile: AnyProfile
-    calibrated: tuple[Costs, Overheads] | None = None
+    calibrated: tuple[Costs, Overheads, Uncertainty] | None = None
     warnings: set[str] = field(default_factory=set)
 
 
@@ -78,15 +79,24 @@ class MeasurementCache:
                         stopping,
                         lambda share: on_progress(_PROFILE_SHARE + (1 - _PROFILE_SHARE) * share),
                     )
-        curve, (costs, overheads) = measured.profile.curve_for(model), measured.calibrated
+        curve, (costs, overheads, unsure) = measured.profile.curve_for(model), measured.calibrated
         from_given_cost = cost is not None and cost is not curve
         if cost is not None and from_given_cost:
             curve, costs = cost, ModelCosts.from_curve(cost)
+            unsure = replace(unsure, compute=0)
         curves = curve if isinstance(curve, StepCurves) else {model.name: curve}
         warnings = (*measured.warnings, *model.notices)
         outputs = measured.profile.specs if isinstance(measured.profile, StreamProfile) else ()
         return Simulator(
-            model.base_config, curves, costs, overheads, model, from_given_cost, warnings, outputs
+            model.base_config,
+            curves,
+            costs,
+            overheads,
+            model,
+            from_given_cost,
+            warnings,
+            outputs,
+            unsure,
         )
 
     def _profiled(
@@ -124,7 +134,7 @@ def _calibrate(
     found: AnyProfile,
     stopping: threading.Event,
     on_progress: Callable[[float], None],
-) -> tuple[Costs, Overheads]:
+) -> tuple[Costs, Overheads, Uncertainty]:
     if isinstance(found, Profile):
         return calibrate(model, found.costs, stopping, on_progress)
     if isinstance(found, StreamProfile):

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeAlias
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from workbench._base.errors import RequestError
 from workbench._lab.figures import OVERLOADED, UNSETTLED
-from workbench._lab.load.settling import REFUSED_SHARE, drift_and_error
+from workbench._lab.load.settling import REFUSED_SHARE, LoadTiming, drift_and_error
 from workbench._lab.recording import (
     REASON_CODES,
     Batches,
@@ -44,6 +45,9 @@ _WARMUP_SHARE = 0.1
 _TOLERANCE = 0.25  # as for a measurement of fixed length
 _SATURATED_ROUNDS = 4
 _LONGER = (1, 4, 16)
+_PARTS = 8
+COMPARED = ("mean", "p50", "p99")
+_RATES = ("throughput", "responses_per_second")
 Costs: TypeAlias = ModelCosts | PipelineCosts
 
 
@@ -53,7 +57,12 @@ class Outcome:
     def __init__(
         self, variant: ConfigVariant, workload: Workload, costs: Costs, overheads: Overheads
     ) -> None:
-        self._variant, self._costs = variant, costs
+        self.variant, self.workload, self.costs, self.overheads = (
+            variant,
+            workload,
+            costs,
+            overheads,
+        )
         _check_rows(variant, workload.request_specs)
         traffic, count = workload.traffic, workload.count()
         self._engine = engine = _engine(variant, costs, overheads)
@@ -86,21 +95,56 @@ class Outcome:
             self.marks = (OVERLOADED,)
         elif traffic.rate:
             growing = _keeps_growing(latencies, last_sent / 1e6)
-            if growing or self._is_past_capacity(variant, workload, costs, overheads):
+            if growing or self._is_past_capacity():
                 self.marks = (OVERLOADED,)
             elif _drifts(latencies):
                 self.marks = (UNSETTLED,)
 
-    def _is_past_capacity(
-        self, variant: ConfigVariant, workload: Workload, costs: Costs, overheads: Overheads
-    ) -> bool:
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        """Those that are compared with a measurement."""
+        return self._figures_of(self._counted, self.seconds)
+
+    @cached_property
+    def noise(self) -> dict[str, float]:
+        """How far chance alone parts each figure from a short measurement's, in logarithms."""
+        size = self.requests // _PARTS
+        if self.workload.traffic._replayed or size < 2:  # a replay is measured whole
+            return dict.fromkeys(self.figures, 0.0)
+        starts = range(self.requests - size * _PARTS, self.requests, size)
+        span = self.seconds / _PARTS
+        parts = [self._figures_of(self._counted[at : at + size], span) for at in starts]
+        logs = {key: np.log([part[key] + 1e-9 for part in parts]) for key in self.figures}
+        spreads = {key: float(each.std(ddof=1)) for key, each in logs.items()}
+        if self.workload.traffic.concurrency:  # by Little's law
+            pace = spreads["mean"]
+        else:
+            sent = np.sort(_column(self._counted, "sent"))[starts[0] :].reshape(_PARTS, size)
+            pace = float(np.log(np.ptp(sent, axis=1) + 1).std(ddof=1))
+        spreads |= {key: math.hypot(spreads[key], pace) for key in _RATES if key in spreads}
+        # The simulation's own error, and that of a measurement, which is at least a part long.
+        share = math.sqrt(1 / _PARTS + min(1, span / LoadTiming.least))
+        return {key: share * spread for key, spread in spreads.items()}
+
+    def _figures_of(self, requests: Sequence[Any], seconds: float) -> dict[str, float]:
+        latency = _spread((_column(requests, "answered") - _column(requests, "sent")) / 1e6)
+        found = {"throughput": len(requests) / (seconds or math.inf)}
+        found |= {key: latency[key] for key in COMPARED}
+        if self.variant.streams:
+            responses = sum(request.length for request in requests)
+            found["responses_per_second"] = responses / (seconds or math.inf)
+            found["first_response"] = _first_response_ms(requests)["mean"]
+        return found
+
+    def _is_past_capacity(self) -> bool:
         """Compare with a saturated server, since a slight overload grows too slowly to see."""
+        variant, workload = self.variant, self.workload
         rate = workload.traffic.rate or 0
         room = sum(m.instances * max(1, m.config.max_batch_size) for m in variant.models.values())
         if self.errors or not self.latency_ms["mean"] / 1000 * rate > 2 * room:
             return False
         crowd = Workload(Traffic(_SATURATED_ROUNDS * room), workload.request_specs, 600)
-        saturated = Outcome(variant, crowd, costs, overheads)
+        saturated = Outcome(variant, crowd, self.costs, self.overheads)
         return not saturated.errors and rate > saturated.throughput
 
     def batch_sizes(self) -> dict[int, int]:
@@ -112,16 +156,15 @@ class Outcome:
         return sum(request.length for request in self._counted)
 
     def stream_ms(self) -> tuple[dict[str, float], dict[str, float]]:
-        """The times to the first response and between responses. Each travels as the last did."""
+        """The times to the first response and between responses."""
         requests: list[Any] = self._counted
-        first = [r.responses[0] + r.answered - r.responses[-1] - r.sent for r in requests]
         gaps = [b - a for request in requests for a, b in itertools.pairwise(request.responses)]
-        return _spread(np.array(first) / 1e6), _spread(np.array(gaps) / 1e6)
+        return _first_response_ms(requests), _spread(np.array(gaps) / 1e6)
 
     def padding(self) -> float:
         """The share of the positions computed by models that pad which held only padding."""
         real = computed = 0
-        for name, model in self._variant.models.items():
+        for name, model in self.variant.models.items():
             for each in self._executions_of(name) if model.pad_to is not None else ():
                 requests = each.batch.requests
                 real += sum(request.rows * request.length for request in requests)
@@ -130,20 +173,20 @@ class Outcome:
 
     def largest(self, model: str) -> tuple[int, int]:
         """The most rows in a batch of that model, and the greatest length that it ran at."""
-        if self._variant.streams:
+        if self.variant.streams:
             return max(self.batch_sizes(), default=1), 0
         batches = [each.batch for each in self._executions_of(model)]
         lengths = {request.length for batch in batches for request in batch.requests}
-        least = self._variant.models[model].pad_to or 0
+        least = self.variant.models[model].pad_to or 0
         return max((batch.rows for batch in batches), default=1), max({least, *lengths})
 
     def recording(self, name: str) -> Recording:
-        engine, costs = self._engine, self._costs
+        engine, costs = self._engine, self.costs
         if isinstance(engine, PipelineEngine) and isinstance(costs, PipelineCosts):
-            return _pipeline_recording(name, self._variant, engine, costs)
+            return _pipeline_recording(name, self.variant, engine, costs)
         if isinstance(engine, StreamEngine):
-            return recording_of(name, self._variant, *engine.log.for_recording())
-        return recording_of(name, self._variant, self.executions)
+            return recording_of(name, self.variant, *engine.log.for_recording())
+        return recording_of(name, self.variant, self.executions)
 
     def _executions_of(self, model: str) -> Sequence[Execution]:
         engine = self._engine
@@ -222,6 +265,12 @@ def settled_outcome(
         if UNSETTLED not in (outcome := Outcome(variant, longer, costs, overheads)).marks:
             break
     return outcome
+
+
+def _first_response_ms(requests: Sequence[Any]) -> dict[str, float]:
+    """The first response takes as long to reach the client as the last did."""
+    first = [r.responses[0] + r.answered - r.responses[-1] - r.sent for r in requests]
+    return _spread(np.array(first) / 1e6)
 
 
 def _spread(times: Array) -> dict[str, float]:

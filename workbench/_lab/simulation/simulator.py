@@ -4,7 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from time import monotonic
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -19,7 +19,8 @@ from workbench._lab.recording import Recording
 from workbench._lab.run import Run, figure_rows, mean_batch_cell
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import ModelCosts, Overheads
-from workbench._lab.simulation.outcome import Costs, Outcome, settled_outcome
+from workbench._lab.simulation.outcome import COMPARED, Costs, Outcome, settled_outcome
+from workbench._lab.simulation.ranges import Uncertainty, ranges_of
 from workbench._lab.simulation.scenarios import (
     BaseConfig,
     Case,
@@ -44,7 +45,6 @@ _NOTICES = {
     UNSETTLED: "The simulated latency had not settled by the end. Simulate more requests.",
 }
 _SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
-_COMPARED = ("mean", "p50", "p99")
 _STEP_FIGURES = {
     "queue_ms": "queue, ms",
     "compute_ms": "compute, ms",
@@ -104,6 +104,21 @@ class Prediction(ShownAsTable):
     def responses_per_second(self) -> float | None:
         """Responses a second over all requests, or None for a model that does not stream."""
         return None if self.responses is None else self.responses / (self.seconds or math.inf)
+
+    @cached_property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """The low and the high end between which a measurement of each figure is likely to fall.
+
+        The keys are throughput, mean, p50 and p99. Streams also have responses_per_second, and
+        first_response for its mean.
+        """
+        with self._simulator.without_full_gc():
+            return ranges_of(self._outcome, self._simulator.uncertainty)
+
+    def _with_range(self, key: str) -> str:
+        if key not in self.ranges:
+            return "-"
+        return f"{figure(self._outcome.figures[key])} ({span(self.ranges[key])})"
 
     @cached_property
     def padding(self) -> float:
@@ -171,6 +186,7 @@ class Prediction(ShownAsTable):
 
     def _table(self) -> Table:
         rows = [*figure_rows(self), *self.steps._rows()]
+        rows += [(f"{_label(key)}, range", span(ends)) for key, ends in self.ranges.items()]
         rows += [("Padding", f"{self.padding:.0%} of what is computed")] * self._is_padded
         rows.append(("Config", describe_settings(self.settings)))
         title = f"Simulated: {self._simulator.name}, {with_marks(self.traffic, self.marks)}"
@@ -183,16 +199,16 @@ class Predictions(TableOf[Prediction]):
     def _table(self) -> Table:
         names, settings = setting_columns([each.settings for each in self])
         columns: dict[str, Callable[[Prediction], str]] = {
-            "Requests/s": lambda each: figure(each.throughput),
-            "Mean ms": lambda each: figure(each.latency_ms["mean"]),
+            "Requests/s": lambda each: each._with_range("throughput"),
+            "Mean ms": lambda each: each._with_range("mean"),
             "p50 ms": lambda each: figure(each.latency_ms["p50"]),
-            "p99 ms": lambda each: figure(each.latency_ms["p99"]),
+            "p99 ms": lambda each: each._with_range("p99"),
             "Mean batch": mean_batch_cell,
         }
         if any(each.first_response_ms for each in self):
             del columns["p50 ms"]
-            columns["Responses/s"] = lambda each: figure(each.responses_per_second)
-            columns["First ms"] = lambda each: figure((each.first_response_ms or {}).get("mean"))
+            columns["Responses/s"] = lambda each: each._with_range("responses_per_second")
+            columns["First ms"] = lambda each: each._with_range("first_response")
         if any(each._is_padded for each in self):
             columns["Padding"] = lambda each: f"{each.padding:.0%}"
         columns["Errors"] = lambda each: f"{each.errors:,}"
@@ -204,6 +220,14 @@ class Predictions(TableOf[Prediction]):
         notes = dict.fromkeys(notice for each in self for notice in each.notices)
         title = f"Simulated: {self[0]._simulator.name}" if self else "No predictions"
         return Table(header, rows, title, list(notes))
+
+
+def _label(key: str) -> str:
+    return _LABELS.get(key, f"Latency {key}, ms")
+
+
+def span(ends: tuple[float, float]) -> str:
+    return " to ".join(map(figure, ends))
 
 
 def setting_columns(configs: Sequence[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
@@ -247,9 +271,7 @@ class Comparison(ShownAsTable):
 
     def _pairs(self) -> dict[str, tuple[float, float]]:
         predicted, measured = self.predicted, self.measured
-        latencies = {
-            key: (predicted.latency_ms[key], measured.latency_ms[key]) for key in _COMPARED
-        }
+        latencies = {key: (predicted.latency_ms[key], measured.latency_ms[key]) for key in COMPARED}
         pairs = {"throughput": (predicted.throughput, measured.throughput), **latencies}
         if (first := predicted.first_response_ms) and (real := measured.first_response_ms):
             rates = predicted.responses_per_second or 0, measured.responses_per_second or 0
@@ -263,11 +285,12 @@ class Comparison(ShownAsTable):
         predicted, error = self.predicted, self.error
         rows = [
             (
-                _LABELS.get(key, f"Latency {key}, ms"),
-                *map(figure, pair),
+                _label(key),
+                predicted._with_range(key),
+                figure(measured),
                 "-" if math.isnan(error[key]) else f"{error[key]:+.0%}",
             )
-            for key, pair in self._pairs().items()
+            for key, (_, measured) in self._pairs().items()
         ]
         if not predicted.steps:
             sizes = (predicted.mean_batch_size, self.measured.mean_batch_size)
@@ -339,6 +362,7 @@ class Simulator:
     from_given_cost: bool = True  # the user gave the curve, so no model here has that cost
     warnings: Sequence[str] = ()  # about the measurements behind it
     outputs: Sequence[RequestSpec] = ()  # a streaming model's requests, with their outputs' lengths
+    uncertainty: Uncertainty = field(default_factory=Uncertainty)
     register_job: Callable[[Job[Any]], None] = lambda job: None  # so that jobs end with the server
 
     @classmethod

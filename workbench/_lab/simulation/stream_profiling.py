@@ -17,6 +17,7 @@ from workbench._lab.load.settling import LoadTiming
 from workbench._lab.simulation.costs import CostCurve, interpolate
 from workbench._lab.simulation.engine import BatchTiming, Overheads
 from workbench._lab.simulation.measured_model import MeasuredModel, PrivateServer
+from workbench._lab.simulation.ranges import Uncertainty, uncertainty_of
 from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec
 from workbench._lab.simulation.stream_engine import StreamCosts
 from workbench._lab.traffic import Traffic
@@ -129,7 +130,7 @@ def calibrate_stream(
     found: StreamProfile,
     stopping: threading.Event,
     on_progress: Callable[[float], None],
-) -> tuple[StreamCosts, Overheads]:
+) -> tuple[StreamCosts, Overheads, Uncertainty]:
     """Correct the timings by two real loads, in which responses also travel to a client."""
     model, costs = model.given([model.requests[found.typical]]), found.costs
     timing, longest = costs.timing(1), max(spec[3] for spec in found.specs)
@@ -156,7 +157,10 @@ def calibrate_stream(
     # A quarter each to send a request, to read it, to wake the instance and to get a response.
     part = int(wire / 4)
     overheads = Overheads(client=part, wire=part // 2, decode=part, wake=part * 3 // 4)
-    return replace(costs, timings={1: replace(timing, ns=ns)}), overheads
+    # Nothing is left over to check the correction against, so its own size stands for the misfit.
+    misfit = float(np.sqrt(np.mean(np.log(list(ratios.values())) ** 2)))
+    costs = replace(costs, timings={1: replace(timing, ns=ns)})
+    return costs, overheads, uncertainty_of(costs, misfit, misfit)
 
 
 def _places(model: MeasuredModel) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,8 +17,9 @@ from workbench._base.ranges import MAX_REPLICAS
 from workbench._lab.figures import OVERLOADED, figure, with_marks
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run
-from workbench._lab.simulation.outcome import Outcome, settled_outcome
+from workbench._lab.simulation.outcome import settled_outcome
 from workbench._lab.simulation.pipeline_engine import PipelineCosts
+from workbench._lab.simulation.ranges import ranges_of
 from workbench._lab.simulation.scenarios import (
     BaseConfig,
     ConfigVariant,
@@ -25,7 +27,7 @@ from workbench._lab.simulation.scenarios import (
     describe_settings,
     is_by_step,
 )
-from workbench._lab.simulation.simulator import Prepare, Simulator, setting_columns
+from workbench._lab.simulation.simulator import Prepare, Simulator, setting_columns, span
 from workbench._lab.traffic import Traffic
 from workbench._triton.config import parse
 
@@ -53,9 +55,16 @@ class _KeptFigures:
     latency_ms: dict[str, float]
     errors: int
     marks: tuple[str, ...]
+    ranges: dict[str, tuple[float, float]]
 
 
-Figures: TypeAlias = Run | Outcome | _KeptFigures
+Figures: TypeAlias = Run | _KeptFigures
+
+
+def _simulated(simulator: Simulator, variant: ConfigVariant, workload: Workload) -> _KeptFigures:
+    run = settled_outcome(variant, workload, simulator.costs, simulator.overheads)
+    ranges = ranges_of(run, simulator.uncertainty)
+    return _KeptFigures(run.throughput, run.latency_ms, run.errors, run.marks, ranges)
 
 
 @dataclass(eq=False)
@@ -63,10 +72,10 @@ class Point:
     """One config that the tuner tried.
 
     `settings` are its batching settings, by model for an ensemble. `throughput`, `p99_ms` and
-    `marks` are simulated.
+    `marks` are simulated, and `p99_range_ms` has the low and the high end of that p99's range.
     `measured` is its real Run, if it had one. `meets_budget` goes by that run if there is one, and
-    is False for marked figures. `current` is True for the config being served, and `on_frontier` if
-    no other point has both more throughput and a lower p99.
+    otherwise by the high end. It is False for marked figures. `current` is True for the config
+    being served, and `on_frontier` if no other point has both more throughput and a lower p99.
     """
 
     settings: dict[str, Any]
@@ -77,6 +86,7 @@ class Point:
     on_frontier: bool = False
     measured: Run | None = None
     marks: tuple[str, ...] = ()
+    p99_range_ms: tuple[float, float] = (math.nan, math.nan)
 
 
 @dataclass(frozen=True)
@@ -87,7 +97,9 @@ class Goal:
     closed_loop: bool
 
     def met(self, figures: Figures) -> bool:
-        return figures.latency_ms["p99"] <= self.p99_ms and not (figures.errors or figures.marks)
+        """A prediction has to meet it with the high end of its range."""
+        p99 = figures.latency_ms["p99"] if isinstance(figures, Run) else figures.ranges["p99"][1]
+        return p99 <= self.p99_ms and not (figures.errors or figures.marks)
 
     def score(self, figures: Figures) -> float:
         if self.closed_loop and self.met(figures):
@@ -241,7 +253,8 @@ class Tuning(ShownAsTable):
         rows = []
         for point, config in zip(self._finalists, settings, strict=True):
             label = "winner" if point is self.winner else "current" if point.current else ""
-            cells = [figure(point.throughput), with_marks(figure(point.p99_ms), point.marks)]
+            simulated = f"{figure(point.p99_ms)} ({span(point.p99_range_ms)})"
+            cells = [figure(point.throughput), with_marks(simulated, point.marks)]
             if measured:
                 run = point.measured
                 p99 = with_marks(figure(run.latency_ms["p99"]), run.marks) if run else "-"
@@ -324,15 +337,14 @@ class Tuner(ShownAsTable, Job[Tuning]):
                 self._notices.append(f"The search ended early, after {len(self._trials)} configs.")
                 break
             try:
-                run = settled_outcome(variant, workload, costs, simulator.overheads)
+                figures = _simulated(simulator, variant, workload)
             except RequestError:  # its max_batch_size would refuse some of the requests
                 if not self._trials:
                     raise
                 continue
-            figures = _KeptFigures(run.throughput, run.latency_ms, run.errors, run.marks)
-            met, p99 = self._goal.met(figures), run.latency_ms["p99"]
-            point = Point(variant.settings, run.throughput, p99, met, not self._trials)
-            point.marks = run.marks
+            met, p99 = self._goal.met(figures), figures.latency_ms["p99"]
+            point = Point(variant.settings, figures.throughput, p99, met, not self._trials)
+            point.marks, point.p99_range_ms = figures.marks, figures.ranges["p99"]
             self._trials.append(_Trial(variant, point, figures))
             self.progress = 0.25 + 0.25 * share
         mark_frontier(self.points)
@@ -427,8 +439,7 @@ class Tuner(ShownAsTable, Job[Tuning]):
         judged, before = measured if real else finalists, current.figures(real)
         # One short measurement can favour a config by luck, so the simulation has to agree,
         # unless it is the only way into the budget. A disturbed run does not show that.
-        unmarked = _KeptFigures(before.throughput, before.latency_ms, before.errors, ())
-        misses = OVERLOADED in before.marks or not goal.met(unmarked)
+        misses = OVERLOADED in before.marks or not goal.met(replace(before, marks=()))
         winners = [
             trial
             for trial in judged
@@ -515,7 +526,8 @@ def _verdict(goal: Goal, current: Figures, best: Figures, settings: str, wins: b
     def summary(figures: Figures) -> str:
         errors = f" and {figures.errors:,} errors" if figures.errors else ""
         p99 = figure(figures.latency_ms["p99"])
-        found = f"{figure(figures.throughput)} requests/s with a p99 of {p99} ms{errors}"
+        likely = "" if isinstance(figures, Run) else f" ({span(figures.ranges['p99'])})"
+        found = f"{figure(figures.throughput)} requests/s with a p99 of {p99} ms{likely}{errors}"
         return with_marks(found, figures.marks)
 
     if wins:
@@ -565,7 +577,7 @@ def _fewest(
         # Dealing out Poisson arrivals at random leaves them Poisson. Bursts are left whole.
         share = replace(traffic, rate=(traffic.rate or 0) / replicas)
         workload = Workload(share, simulator.request_specs, _REPLICA_REQUESTS)
-        return goal.met(settled_outcome(variant, workload, simulator.costs, simulator.overheads))
+        return goal.met(_simulated(simulator, variant, workload))
 
     # Upwards, as a thin share waits out the whole queue delay and may miss the budget again.
     low, high = 1, 2

@@ -31,12 +31,13 @@ export function forecastView(panel, onMeasure) {
   const progress = progressBar("Measuring");
   const hint = h("span.wb-muted");
   const rowOf = (name) => h("tr", { "aria-label": name });
-  const [predictedRow, measuredRow, errorRow] = ["Simulated", "Measured", "Error"].map(rowOf);
+  const rows = ["Simulated", "Likely range", "Measured", "Error"].map(rowOf);
+  const [predictedRow, rangeRow, measuredRow, errorRow] = rows;
   const offer = h("td", { colspan: FIGURES.length }, hint, progress.element);
   const offerRow = h("tr.wb-unmeasured", {}, h("td", {}, measure), offer);
   const header = h("tr");
   const steps = h("table.wb-table", { "aria-label": "Steps" });
-  const table = h("table.wb-figures", {}, header, predictedRow, measuredRow, errorRow, offerRow);
+  const table = h("table.wb-figures", {}, header, rows, offerRow);
   const notices = h(".wb-stack.wb-messages");
   const overload = h("span.wb-badge.wb-error", {}, "Overloaded: the queue keeps growing");
   const predictedTimeline = labelledTimeline(panel, "Simulated", "warning", overload);
@@ -52,6 +53,7 @@ export function forecastView(panel, onMeasure) {
     const columns = columnsFor(predicted);
     refill(header, columns, () => [h("td"), columns.map(([, text]) => h("th.wb-label", {}, text))]);
     showRow(predictedRow, columns, predicted, formatNumber, unbadged);
+    showRow(rangeRow, columns, predicted?.ranges, String);
     showRow(measuredRow, columns, measured, formatNumber, measured?.marks);
     showRow(errorRow, columns, measured?.error, signedPercent);
     steps.hidden = !predicted?.steps.length;

@@ -1,0 +1,94 @@
+"""The range of a prediction, on typed curves with a known uncertainty."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.lab.simulation.test_tuning import tune
+from workbench._lab.simulation import calibration
+from workbench._lab.simulation.costs import CostCurve
+from workbench._lab.simulation.engine import Overheads
+from workbench._lab.simulation.ranges import Uncertainty
+from workbench._lab.simulation.simulator import Simulator
+
+TEN_MS = CostCurve({1: 10}, slowdown=2)
+UNSURE = Uncertainty(compute=0.1)
+
+
+def test_exact_costs_and_steady_traffic_leave_no_doubt():
+    assert TEN_MS.simulate(1).ranges == {
+        "throughput": pytest.approx((100, 100)),
+        **{key: pytest.approx((10, 10)) for key in ("mean", "p50", "p99")},
+    }
+
+
+def test_a_range_follows_how_much_the_figure_depends_on_the_costs():
+    simulator = replace(Simulator.ideal(CostCurve({1: 10, 2: 20})), uncertainty=UNSURE)
+    alone = simulator.simulate(1)
+    low, high = alone.ranges["mean"]
+    assert low < 9 < 11 < high
+    assert alone.ranges["throughput"] == pytest.approx((1000 / high, 1000 / low))
+
+    waiting = simulator.simulate(1, max_queue_delay_microseconds=400_000)
+    assert waiting.ranges["mean"] == pytest.approx((400 + low, 400 + high))
+    nearly_full = simulator.simulate(rate=95, arrivals="even")
+    assert nearly_full.ranges["mean"][0] == pytest.approx(low)
+    assert nearly_full.ranges["mean"][1] > 100  # a slower model would be overloaded
+
+
+def test_a_misfit_does_not_blur_a_figure_that_the_queue_delay_sets():
+    unsure = Uncertainty(compute=0.3, overheads=0.3, mean=0.3)
+    simulator = replace(Simulator.ideal(CostCurve({1: 1, 2: 2})), uncertainty=unsure)
+    low, high = simulator.simulate(1, max_queue_delay_microseconds=100_000).ranges["mean"]
+    assert 95 < low < 101 < high < 107
+
+
+def test_a_range_holds_most_short_samples_of_random_traffic():
+    one_ms = CostCurve({1: 1})
+    predictions = [one_ms.simulate(rate=500, seed=seed) for seed in range(8)]
+    samples = [one_ms.simulate(rate=500, requests=1100, seed=seed) for seed in range(8, 28)]
+    for key in ("mean", "p99"):
+        ranges = [each.ranges[key] for each in predictions]
+        held = [low <= each.latency_ms[key] <= high for each in samples for low, high in ranges]
+        assert 0.8 <= sum(held) / len(held) < 1
+
+
+def test_probes_that_disagree_make_the_costs_less_certain():
+    simulator = Simulator.ideal(TEN_MS)
+    exact = simulator.simulate(1)
+
+    def uncertainty(*measured_ms):
+        probes = []
+        for ms in measured_ms:
+            run = simulator.simulate(1, requests=100)
+            run.latency_ms = dict.fromkeys(run.latency_ms, ms)
+            probes.append(calibration.CalibrationRun(exact._variant, exact._outcome.workload, run))
+        return calibration.fit(simulator.costs, Overheads(), probes)[2]
+
+    assert uncertainty(10, 10).mean < 0.05 < 0.15 < uncertainty(8, 12.5).mean
+
+
+def test_tables_show_the_ranges():
+    simulator = replace(Simulator.ideal(TEN_MS), uncertainty=UNSURE)
+    low, high = simulator.simulate(1).ranges["p99"]
+    assert f"{low:.2f} to {high:.1f}" in repr(simulator.simulate(1))
+    assert f"10.0 ({low:.2f} to {high:.1f})" in repr(simulator.simulate([1, 2]))
+
+
+def test_streams_have_ranges_for_their_own_figures():
+    prediction = TEN_MS.simulate(rate=5, output_lengths=[2, 10])
+    low, high = prediction.ranges["first_response"]
+    assert low < prediction.first_response_ms["mean"] < high < math.inf
+    low, high = prediction.ranges["responses_per_second"]
+    assert low < prediction.responses_per_second < high
+
+
+@pytest.mark.parametrize(("budget", "met"), [(11, False), (13, True)])
+def test_the_tuner_meets_a_budget_with_the_high_end(budget, met):
+    tuning = tune(TEN_MS, budget, {}, UNSURE, concurrency=1)
+    point = tuning.current
+    assert point.p99_ms == pytest.approx(10)
+    assert 11 < point.p99_range_ms[1] < 13
+    assert point.meets_budget == met
+    assert f"to {point.p99_range_ms[1]:.1f})" in tuning.verdict

@@ -1,0 +1,128 @@
+"""The range in which a measurement of a predicted figure is likely to fall.
+
+Three things part a measurement from a prediction, and they are taken to be independent:
+
+- The costs are known only as well as they fit the calibration's probes, and the machine's speed
+  drifts. Simulating again with lower and with higher costs shows what that does to each figure.
+- The simulator leaves things out, which shows in the same misfit.
+- A measurement is a short sample. The parts of the simulation show how much such samples differ.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar, cast
+
+from workbench._lab.simulation.engine import ModelCosts, Overheads
+from workbench._lab.simulation.outcome import Costs, Outcome
+
+SomeCosts = TypeVar("SomeCosts", bound=Costs)
+_DEVIATIONS = 1.645  # nine in ten of a normal distribution; real errors have longer tails
+# What a few seconds of probes cannot show, as measured by benchmarks/prediction.py.
+_DRIFT, _HICCUPS = 0.05, 0.5  # of a core's speed and of pauses, from one minute to the next
+_LEAST_MEAN, _LEAST_TAIL = 0.02, 0.08
+_FEW_PARTS = 1.15  # Student's t over the normal, since the noise is judged from only eight parts
+_OVERHEADS = ("wake", "turn", "lag", "request", "batch", "handover", "chill")
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """Standard deviations of logarithms. The defaults are those of costs that are exact."""
+
+    compute: float = 0  # of the model's times
+    overheads: float = 0  # of the server's
+    hiccups: float = 0  # of the lengths of pauses
+    mean: float = 0  # of a mean latency, for what the simulator leaves out
+    tail: float = 0  # of a p99, likewise
+
+
+def uncertainty_of(costs: Costs, mean: float, tail: float) -> Uncertainty:
+    """`mean` and `tail` are the typical misfits of the probes' mean latencies and p99s."""
+    models = [costs] if isinstance(costs, ModelCosts) else costs.models.values()
+    computing = min(1, max(each.timing(1).cores for each in models))  # waiting does not drift
+    return Uncertainty(
+        compute=math.hypot(mean, _DRIFT * computing),
+        overheads=math.hypot(mean, _DRIFT),
+        hiccups=_HICCUPS,
+        mean=math.hypot(mean, _LEAST_MEAN),
+        tail=math.hypot(tail, _LEAST_TAIL),
+    )
+
+
+def ranges_of(outcome: Outcome, unsure: Uncertainty) -> dict[str, tuple[float, float]]:
+    """The low and the high end for each of the outcome's `figures`."""
+    others = [_with_costs_off(outcome, unsure, way * _DEVIATIONS) for way in (-1, 1)]
+    ranges = {}
+    for key, value in outcome.figures.items():
+        # Batches can form so that a slower server does better, so either may give either end.
+        moves = [0, *(log_ratio(other.figures[key], value) for other in others)]
+        misfit, least = (unsure.tail, _LEAST_TAIL) if key == "p99" else (unsure.mean, _LEAST_MEAN)
+        # A figure that a queue delay or a schedule sets depends as little on what is left out.
+        depends = min(1, (max(moves) - min(moves)) / (2 * _DEVIATIONS * unsure.overheads or 1))
+        left_out = max(misfit * depends, min(misfit, least))
+        rest = _DEVIATIONS * math.hypot(left_out, _FEW_PARTS * outcome.noise[key])
+        down, up = math.hypot(min(moves), rest), math.hypot(max(moves), rest)
+        ranges[key] = value / math.exp(down), value * math.exp(up)
+    return ranges
+
+
+def _with_costs_off(outcome: Outcome, unsure: Uncertainty, deviations: float) -> Outcome:
+    spreads = dict.fromkeys(_OVERHEADS, unsure.overheads)
+    spreads |= {"compute": unsure.compute, "hiccups": unsure.hiccups}
+    if not any(spreads.values()):
+        return outcome
+    by = {name: math.exp(deviations * spread) for name, spread in spreads.items()}
+    return Outcome(outcome.variant, outcome.workload, *scaled(outcome.costs, outcome.overheads, by))
+
+
+def log_ratio(one: float, other: float) -> float:
+    """It is 0 if either figure is missing."""
+    return math.log(one / other) if one > 0 and other > 0 else 0
+
+
+def scaled(
+    costs: SomeCosts, overheads: Overheads, factors: Mapping[str, float]
+) -> tuple[SomeCosts, Overheads]:
+    by = defaultdict(lambda: 1.0, factors)
+    return cast(SomeCosts, _scaled_costs(costs, by)), _scaled_overheads(overheads, by)
+
+
+def _scaled_costs(costs: Costs, by: Mapping[str, float]) -> Costs:
+    if isinstance(costs, ModelCosts):
+        return _scaled_model(costs, by)
+    return replace(costs, models={n: _scaled_model(each, by) for n, each in costs.models.items()})
+
+
+def _scaled_model(costs: ModelCosts, by: Mapping[str, float]) -> ModelCosts:
+    alone = costs.timing(1)
+    timings = {
+        count: timing.times(by["compute"] * (1 if timing is alone else by["fewer threads"]))
+        for count, timing in costs.timings.items()
+    }
+    jitter = [each * by["hiccups"] if each > 0 else each for each in costs.jitter]
+    return replace(
+        costs,
+        timings=timings,
+        jitter=jitter,
+        sharing=costs.sharing * by["sharing"],
+        crowding=costs.crowding * by["crowding"],
+        cooling=costs.cooling * by["cooling"],
+    )
+
+
+def _scaled_overheads(old: Overheads, by: Mapping[str, float]) -> Overheads:
+    return replace(
+        old,
+        client=int(old.client * by["request"]),
+        decode=int(old.decode * by["request"]),
+        enqueue=int(old.enqueue * by["request"]),
+        reply=int(old.reply * by["request"]),
+        wire=int(old.wire * by["wake"]),
+        turn=int(old.turn * by["turn"]),
+        lag=int(old.lag * by["lag"]),
+        handover=int(old.handover * by["handover"]),
+        stalls=[(int(length * by["hiccups"]), gap) for length, gap in old.stalls],
+        chill=int(old.chill * by["chill"]),
+        finish=(int(old.finish[0] * by["batch"]), old.finish[1]),
+    )
