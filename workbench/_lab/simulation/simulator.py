@@ -283,7 +283,7 @@ class Comparison(ShownAsTable):
 
     def _table(self) -> Table:
         predicted, error = self.predicted, self.error
-        rows = [
+        rows: list[tuple[str, ...]] = [
             (
                 _label(key),
                 predicted._with_range(key),
