@@ -92,8 +92,10 @@ def _innermost(load: _Load, loads: list[_Load]) -> _Load:
 
 def _limit(load: _Load, loads: list[_Load], window: TraceWindow) -> Insight:
     step, count = load.steps[0], load.window.instances
+    # A step that streams runs on for a moment after its last response.
+    whole = f" of its {duration(window.latency)}" if load.time <= window.latency else ""
     text = (
-        f"A request spent {duration(load.time)} of its {duration(window.latency)} there: "
+        f"A request spent {duration(load.time)}{whole} there: "
         f"{duration(load.queue)} in the queue and {duration(load.compute)} computing. Its "
         f"{'instance was' if count == 1 else f'{count} instances were'} busy {step.busy:.0%} of "
         f"the time, with batches of {counted(step.mean_batch_size, 'row')} on average."
