@@ -212,7 +212,7 @@ def test_a_gpu_group_without_a_gpu_is_a_warning_with_a_way_out(served):
     ("runtime", "words"),
     [
         ('platform: "tensorflow_savedmodel"', "25.03"),
-        ('backend: "tensorflow"', 'format="onnx"'),
+        ('backend: "tensorflow"', "export the model as ONNX"),
         ('backend: "vllm"', "Triton may load it"),
         ('platform: "tensorflow_graphdef"', "25.03"),
         ('backend: "${backend}"', "placeholder"),

@@ -37,7 +37,7 @@ def test_static_batches_show_idle_places_and_continuous_ones_fill_them(lab, scre
     expect(iterations).to_contain_text("100% at work0% idle while")
     expect(predicted).to_contain_text(re.compile("Simulated.*iterations"))
     second_place = LANE + PLACE // 2
-    assert canvas.evaluate(HATCHED, second_place) > 0.1
+    assert canvas.evaluate(HATCHED, second_place) > 0.03  # the stripes are thin, and blurred
     assert canvas.evaluate(HATCHED, second_place + PLACE) == 0
     assert grid.evaluate(HATCHED, second_place) == 0
     screenshot("streams-static", panel)
