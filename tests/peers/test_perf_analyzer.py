@@ -19,6 +19,7 @@ def test_it_sweeps_concurrency_and_shows_the_servers_breakdown(peers, server, tm
     model = server.add("double", double, example=np.float32([[1, 2, 3]]))
     model.apply(re.sub(r"dims: \[ ?3 ?\]", "dims: [-1]", model.config_text))
     assert model.metadata()["inputs"][0]["shape"] == [-1, -1]
+    seen.clear()  # of the example, and the change's trial
     (tmp_path / "data.json").write_text(
         json.dumps({"data": [{"x": [4.0, 5.0]}, {"x": [6.0, 7.0]}]})
     )
@@ -31,4 +32,4 @@ def test_it_sweeps_concurrency_and_shows_the_servers_breakdown(peers, server, tm
     assert re.findall(r"Concurrency: (\d+), throughput", done.stdout) == ["1", "4", "7", "10"]
     breakdown = r"Execution count: [1-9].*\n.*\n.*queue \d+ usec .* compute infer \d+ usec"
     assert len(re.findall(breakdown, done.stdout)) == 4, done.stdout
-    assert seen == {(1, 2, 3), (4, 5), (6, 7)}
+    assert seen == {(4, 5), (6, 7)}

@@ -191,7 +191,7 @@ class Lab:
         """The errors and stderr output of the kernel and of our scripts since the last call."""
         self.execute("pass")
         noise, self._noise = self._noise, []
-        return [text for text in noise if not _JUPYTERS_OWN.match(text)]
+        return [text for text in noise if not _JUPYTERS_OWN.search(text)]
 
     def draw(self, pad, strokes):
         """Draw with the mouse. A stroke is a list of (x, y), each from 0 to 1 across `pad`."""

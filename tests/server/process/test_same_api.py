@@ -12,7 +12,7 @@ AGAIN = {
     "api/test_serving.py": ["leaves_no_thread", "never_swapped", "load_that_hangs", "forgets"],
     "debug/test_comparison.py": ["old_version", "live_keras_model"],
     "debug/test_probe.py": ["each_steps", "failing_step"],
-    "deploy/test_export.py": ["cannot_travel", "tuned_savedmodel"],
+    "deploy/test_export.py": ["tuned_savedmodel"],
     "models/doctor/test_folders.py": ["mended_member", "external_weights"],
     "lab/test_observing.py": ["a_trace", "live_timeline", "kept_by_name"],
     "debug/replay/test_captures.py": ["its_traceback", "its_source"],
