@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from tests.lab.simulation.test_tuning import tune
 from workbench._lab.simulation import calibration
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import Overheads
-from workbench._lab.simulation.ranges import Uncertainty
+from workbench._lab.simulation.ranges import Uncertainty, scaled
 from workbench._lab.simulation.simulator import Simulator
 
 TEN_MS = CostCurve({1: 10}, slowdown=2)
@@ -67,6 +69,24 @@ def test_probes_that_disagree_make_the_costs_less_certain():
         return calibration.fit(simulator.costs, Overheads(), probes)[2]
 
     assert uncertainty(10, 10).mean < 0.05 < 0.15 < uncertainty(8, 12.5).mean
+
+
+def test_one_stalled_turn_does_not_take_over_the_jitter():
+    measured = Overheads(work_jitter=[1.0] * 996 + [100.0])
+    _, fitted = scaled(Simulator.ideal(TEN_MS).costs, measured, {"unevenness": 2})
+    assert 0.99 < min(fitted.work_jitter) < max(fitted.work_jitter) <= 6
+
+
+def test_a_stall_is_spread_over_the_time_of_all_the_quick_probes():
+    def run(stall):
+        sent = np.arange(100) / 100
+        finished = sent + 0.0005 + stall * (np.arange(100) == 50)
+        times = {"send_times": sent, "finish_times": finished, "seconds": 1}
+        return SimpleNamespace(latency_ms={"p50": 0.5}, errors=0, **times)
+
+    [stall] = calibration._stalls([run(0), run(0.004)])
+    assert stall == pytest.approx((4e6, 1996e6), rel=1e-3)
+    assert calibration._stalls([run(0)]) == ()
 
 
 def test_tables_show_the_ranges():

@@ -7,8 +7,9 @@ simulating the probes gives the latencies that were measured.
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ _UNCERTAINTY = {
     "hiccups": 0.6,
     "crowding": 0.5,
     "cooling": 0.4,
+    "unevenness": 0.5,
 }
 _MEAN_NOISE, _TAIL_NOISE = 0.05, 0.25  # of a probe's figures, likewise
 _FIT_ROUNDS = 2
@@ -62,6 +64,9 @@ _CROWD = 48
 _WAITING_US = 4000
 _USUAL_OVERHEAD_NS = 100_000  # for one request; it only sets how hard a probe pushes
 _STALL_NS = 300_000  # anything that takes this much longer than usual was held up
+_QUICK_NS = 1_000_000  # only a probe with a shorter latency shows such pauses
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_BUSY_SHARE = 0.45  # of the crowd's throughput
 _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the batches
 
 
@@ -128,6 +133,10 @@ def calibrate(
     if costs.timing(1).by_length:  # a short probe would meet too few of the lengths
         model = model.given([model.requests[_typical([[spec] for spec in model.request_specs])]])
     probes = _send(model, _probes(model, costs), _TIMING, stopping, on_progress)
+    if "steady" in probes:  # the server and the client pause far more once both are busy
+        traffic = Traffic._of(rate=_BUSY_SHARE * probes["crowd"].run.throughput)
+        settings = _settings(model, 1, delay=300)
+        probes |= _send(model, {"busy": (traffic, settings)}, _TIMING, stopping, lambda share: None)
     with model.without_full_gc():
         return learn(costs, probes)
 
@@ -198,7 +207,7 @@ def learn(
     lone, crowd = probes["lone"].run, probes.get("crowd", probes["lone"]).run
     assert lone.recording is not None and crowd.recording is not None
     overheads = _overheads(lone.recording, crowd.recording, [(lone.recording, crowd.recording)])
-    overheads = replace(overheads, stalls=_stalls(lone.recording))
+    overheads = replace(overheads, stalls=_stalls(probe.run for probe in probes.values()))
     if sparse := probes.get("sparse"):
         lag = _outside_ns(sparse.run) - _outside_ns(lone)
         overheads = replace(overheads, lag=max(overheads.lag, lag))
@@ -210,12 +219,17 @@ def learn(
     return fit(costs, overheads, list(probes.values()))
 
 
+def _settings(
+    model: MeasuredModel, instances: int, delay: int = 0, alone: bool = False
+) -> dict[str, Any]:
+    waiting = {"max_queue_delay_microseconds": delay, "preferred_batch_size": [1] * alone}
+    return model.no_waiting(instances) | (waiting if model.config.max_batch_size else {})
+
+
 def _probes(model: MeasuredModel, costs: ModelCosts) -> dict[str, tuple[Traffic, dict[str, Any]]]:
     rows, limit = max(spec[0] for spec in model.request_specs), model.config.max_batch_size
 
-    def settings(instances: int, delay: int = 0, alone: bool = False) -> dict[str, Any]:
-        waiting = {"max_queue_delay_microseconds": delay, "preferred_batch_size": [1] * alone}
-        return model.no_waiting(instances) | (waiting if limit else {})
+    settings = partial(_settings, model)
 
     def round_ns(clients: int, size: int) -> float:
         size = max(rows, min(size, clients * rows))
@@ -295,19 +309,23 @@ def _batch_work(lone: Recording, crowd: Recording) -> tuple[int, int, int, int]:
     return gather, max(0, gather_each), finish, max(0, each)
 
 
-def _stalls(lone: Recording) -> tuple[tuple[int, int], ...]:
-    """The length of each unusually long gap between a lone client's batches, and when it came."""
-    ends, between = lone._batches.splitting[:-1], lone._batches.executing[1:]
-    if len(ends) < 10:
-        return ()
-    excess = between - ends - np.median(between - ends)
-    held = excess > _STALL_NS
-    times, lengths = ends[held], excess[held].astype(np.int64)
-    if not len(times):
-        return ()
-    # The recording is taken as a circle, so the first one follows the last.
-    gaps = np.diff(times, prepend=times[-1] - (between[-1] - ends[0])) - np.roll(lengths, 1)
-    return tuple(zip(lengths.tolist(), np.maximum(gaps, 0).tolist(), strict=True))
+def _stalls(runs: Iterable[Run]) -> tuple[tuple[int, int], ...]:
+    """The length of each pause in the runs' answers, and the time from one pause to the next."""
+    found, total = [], 0.0
+    for run in runs:
+        usual = run.latency_ms["p50"] * 1e6
+        if not usual < _QUICK_NS or run.errors:  # a slow batch's own jitter would count twice
+            continue
+        order = run.finish_times.argsort()
+        finished = run.finish_times[order] * 1e9
+        oldest_sent = np.minimum.accumulate(run.send_times[order][::-1])[::-1] * 1e9
+        excess = finished[1:] - np.maximum(finished[:-1], oldest_sent[1:]) - usual
+        found += excess[excess > _STALL_NS].astype(np.int64).tolist()
+        total += run.seconds * 1e9
+    # Long and short ones alternate at even gaps, so that a short simulation meets a fair sample.
+    ranks = ((np.arange(len(found)) * _GOLDEN_RATIO + 0.5) % 1).argsort().argsort()
+    gap = max(0, int(total - sum(found)) // max(1, len(found)))
+    return tuple((length, gap) for length in np.sort(found)[ranks].tolist())
 
 
 def _outside_ns(run: Run) -> int:

@@ -122,9 +122,13 @@ class Outcome:
             sent = np.sort(_column(self._counted, "sent"))[starts[0] :].reshape(_PARTS, size)
             pace = float(np.log(np.ptp(sent, axis=1) + 1).std(ddof=1))
         spreads |= {key: math.hypot(spreads[key], pace) for key in _RATES if key in spreads}
-        # The simulation's own error, and that of a measurement, which is at least a part long.
-        share = math.sqrt(1 / _PARTS + min(1, span / LoadTiming.least))
-        return {key: share * spread for key, spread in spreads.items()}
+        # The simulation's own error adds to that of a measurement. One of sparse traffic goes on
+        # until its latency has settled, but not its throughput.
+        shorter = span / LoadTiming.least
+        return {
+            key: spread * math.sqrt(1 / _PARTS + (shorter if key in _RATES else min(1, shorter)))
+            for key, spread in spreads.items()
+        }
 
     def _figures_of(self, requests: Sequence[Any], seconds: float) -> dict[str, float]:
         latency = _spread((_column(requests, "answered") - _column(requests, "sent")) / 1e6)

@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
+import numpy as np
+
 from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.outcome import Costs, Outcome
 
@@ -21,8 +23,10 @@ SomeCosts = TypeVar("SomeCosts", bound=Costs)
 _DEVIATIONS = 1.645  # nine in ten of a normal distribution; real errors have longer tails
 # What a few seconds of probes cannot show, as measured by benchmarks/prediction.py.
 _DRIFT, _HICCUPS = 0.05, 0.5  # of a core's speed and of pauses, from one minute to the next
-_LEAST_MEAN, _LEAST_TAIL = 0.02, 0.08
+_LEAST_MEAN, _LEAST_TAIL = 0.03, 0.08
 _FEW_PARTS = 1.15  # Student's t over the normal, since the noise is judged from only eight parts
+_TOUCHY = ("p99", "first_response")  # a few requests that just miss a batch move these
+_MOST_JITTER = 6  # a turn that was slower still met a stall, and those are counted apart
 _OVERHEADS = ("wake", "turn", "lag", "request", "batch", "handover", "chill")
 
 
@@ -34,19 +38,20 @@ class Uncertainty:
     overheads: float = 0  # of the server's
     hiccups: float = 0  # of the lengths of pauses
     mean: float = 0  # of a mean latency, for what the simulator leaves out
-    tail: float = 0  # of a p99, likewise
+    tail: float = 0  # of a p99 or of the time to a first response, likewise
 
 
 def uncertainty_of(costs: Costs, mean: float, tail: float) -> Uncertainty:
     """`mean` and `tail` are the typical misfits of the probes' mean latencies and p99s."""
     models = [costs] if isinstance(costs, ModelCosts) else costs.models.values()
     computing = min(1, max(each.timing(1).cores for each in models))  # waiting does not drift
+    # A misfit counts both through the costs and on its own, so each takes only a part of it.
     return Uncertainty(
-        compute=math.hypot(mean, _DRIFT * computing),
-        overheads=math.hypot(mean, _DRIFT),
+        compute=math.hypot(mean / 2, _DRIFT * computing),
+        overheads=math.hypot(mean / 2, _DRIFT),
         hiccups=_HICCUPS,
         mean=math.hypot(mean, _LEAST_MEAN),
-        tail=math.hypot(tail, _LEAST_TAIL),
+        tail=math.hypot(tail / 2, _LEAST_TAIL),
     )
 
 
@@ -57,7 +62,7 @@ def ranges_of(outcome: Outcome, unsure: Uncertainty) -> dict[str, tuple[float, f
     for key, value in outcome.figures.items():
         # Batches can form so that a slower server does better, so either may give either end.
         moves = [0, *(log_ratio(other.figures[key], value) for other in others)]
-        misfit, least = (unsure.tail, _LEAST_TAIL) if key == "p99" else (unsure.mean, _LEAST_MEAN)
+        misfit, least = (unsure.tail, _LEAST_TAIL) if key in _TOUCHY else (unsure.mean, _LEAST_MEAN)
         # A figure that a queue delay or a schedule sets depends as little on what is left out.
         depends = min(1, (max(moves) - min(moves)) / (2 * _DEVIATIONS * unsure.overheads or 1))
         left_out = max(misfit * depends, min(misfit, least))
@@ -69,7 +74,7 @@ def ranges_of(outcome: Outcome, unsure: Uncertainty) -> dict[str, tuple[float, f
 
 def _with_costs_off(outcome: Outcome, unsure: Uncertainty, deviations: float) -> Outcome:
     spreads = dict.fromkeys(_OVERHEADS, unsure.overheads)
-    spreads |= {"compute": unsure.compute, "hiccups": unsure.hiccups}
+    spreads |= {"compute": unsure.compute, "hiccups": unsure.hiccups, "stalls": unsure.hiccups}
     if not any(spreads.values()):
         return outcome
     by = {name: math.exp(deviations * spread) for name, spread in spreads.items()}
@@ -112,8 +117,10 @@ def _scaled_model(costs: ModelCosts, by: Mapping[str, float]) -> ModelCosts:
 
 
 def _scaled_overheads(old: Overheads, by: Mapping[str, float]) -> Overheads:
+    work_jitter = np.minimum(np.array(old.work_jitter) ** by["unevenness"], _MOST_JITTER)
     return replace(
         old,
+        work_jitter=(work_jitter / work_jitter.mean()).tolist(),
         client=int(old.client * by["request"]),
         decode=int(old.decode * by["request"]),
         enqueue=int(old.enqueue * by["request"]),
@@ -122,7 +129,7 @@ def _scaled_overheads(old: Overheads, by: Mapping[str, float]) -> Overheads:
         turn=int(old.turn * by["turn"]),
         lag=int(old.lag * by["lag"]),
         handover=int(old.handover * by["handover"]),
-        stalls=[(int(length * by["hiccups"]), gap) for length, gap in old.stalls],
+        stalls=[(int(length * by["stalls"]), gap) for length, gap in old.stalls],
         chill=int(old.chill * by["chill"]),
         finish=(int(old.finish[0] * by["batch"]), old.finish[1]),
     )
