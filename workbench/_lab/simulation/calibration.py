@@ -205,6 +205,9 @@ def learn(
     costs: ModelCosts, probes: Mapping[str, CalibrationRun]
 ) -> tuple[ModelCosts, Overheads, Uncertainty]:
     lone, crowd = probes["lone"].run, probes.get("crowd", probes["lone"]).run
+    # A rate that waited longer than the whole crowd did had a backlog, which would mislead the fit.
+    if "busy" in probes and probes["busy"].run.latency_ms["p50"] > 2 * crowd.latency_ms["mean"]:
+        probes = {name: probe for name, probe in probes.items() if name != "busy"}
     assert lone.recording is not None and crowd.recording is not None
     overheads = _overheads(lone.recording, crowd.recording, [(lone.recording, crowd.recording)])
     overheads = replace(overheads, stalls=_stalls(probe.run for probe in probes.values()))

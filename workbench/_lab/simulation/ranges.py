@@ -22,8 +22,8 @@ from workbench._lab.simulation.outcome import Costs, Outcome
 SomeCosts = TypeVar("SomeCosts", bound=Costs)
 _DEVIATIONS = 1.645  # nine in ten of a normal distribution; real errors have longer tails
 # What a few seconds of probes cannot show, as measured by benchmarks/prediction.py.
-_DRIFT, _HICCUPS = 0.05, 0.5  # of a core's speed and of pauses, from one minute to the next
-_LEAST_MEAN, _LEAST_TAIL = 0.03, 0.08
+_DRIFT, _HICCUPS = 0.1, 0.5  # of a core's speed and of pauses, from one minute to the next
+_LEAST_MEAN, _LEAST_TAIL = 0.06, 0.15
 _FEW_PARTS = 1.15  # Student's t over the normal, since the noise is judged from only eight parts
 _TOUCHY = ("p99", "first_response")  # a few requests that just miss a batch move these
 _MOST_JITTER = 6  # a turn that was slower still met a stall, and those are counted apart
