@@ -71,6 +71,20 @@ def test_probes_that_disagree_make_the_costs_less_certain():
     assert uncertainty(10, 10).mean < 0.1 < 0.15 < uncertainty(8, 12.5).mean
 
 
+@pytest.mark.parametrize(("rate", "fitted"), [(50, 3), (150, 2)])
+def test_a_probe_with_a_backlog_is_left_out_of_the_fit(monkeypatch, rate, fitted):
+    simulator = Simulator.ideal(TEN_MS)
+    loads = {"lone": {"concurrency": 1}, "crowd": {"concurrency": 4}, "busy": {"rate": rate}}
+    runs = {name: simulator.simulate(**load, requests=200) for name, load in loads.items()}
+    probes = {
+        name: calibration.CalibrationRun(run._variant, run._outcome.workload, run)
+        for name, run in runs.items()
+    }
+    monkeypatch.setattr(calibration, "_stalls", lambda runs: ())
+    monkeypatch.setattr(calibration, "fit", lambda costs, overheads, used: len(used))
+    assert calibration.learn(simulator.costs, probes) == fitted
+
+
 def test_one_stalled_turn_does_not_take_over_the_jitter():
     measured = Overheads(work_jitter=[1.0] * 996 + [100.0])
     _, fitted = scaled(Simulator.ideal(TEN_MS).costs, measured, {"unevenness": 2})
