@@ -112,6 +112,7 @@ def check_path(title: str, group: str = "kind: KIND_GPU") -> str:
             for each in instances
         ]
         # A model whose capture fails still answers, without graphs.
-        if _GRAPHS in path.optimization and not all(e.count_cuda_graphs() for e in instances):
-            raise LoadError(" ".join(["No CUDA graph was captured.", *instances[0].notes]))
+        for each in instances:
+            if _GRAPHS in path.optimization and not each.count_cuda_graphs():
+                raise LoadError(" ".join(["No CUDA graph was captured.", *each.notes]))
     return max(agreements, key=lambda each: each.max_difference).closeness
