@@ -8,7 +8,6 @@ deadlines and limits. Everything here runs on the polling thread, except `Call.p
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -19,6 +18,7 @@ import grpc
 from grpc._cython import cygrpc
 
 from workbench._base.errors import UnavailableError
+from workbench._server.frontends.mailbox import Mailbox
 from workbench._server.runtime.dispatcher import reduce_timer_slack
 
 _OFFERED_CALLS = 64  # how many new calls gRPC may hand over before we have looked at one
@@ -73,8 +73,10 @@ class Call:
 
     def post(self, callback: Callable[..., None], *arguments: Any) -> None:
         """From any thread: have the polling thread call this, unless the call has ended."""
-        if handle := self._handle:
-            self._server.post(handle, callback, arguments)
+        mailbox = self._server.mailbox
+        if (handle := self._handle) and mailbox.put(callback, arguments):
+            # An empty batch completes at once, which wakes the thread.
+            handle.start_server_batch((), lambda _: mailbox.deliver())
 
     def run(self, work: Callable[[], _T], then: Callable[[Future[_T]], None]) -> None:
         """Do slow `work` on the pool, and hand its outcome to `then`."""
@@ -113,22 +115,15 @@ class GrpcServer:
         secured = credentials and credentials._credentials  # type: ignore[attr-defined]
         if not self._server.add_http2_port(address.encode(), secured):
             raise UnavailableError(f"the gRPC port at {address} was just taken; try again")
-        self._posted: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self.mailbox = Mailbox()
         self._offering = threading.Lock()  # no call may be asked for once shutdown has begun
-        self._waking = self._stopping = self._stopped = False
+        self._stopping = self._stopped = False
         self._offered = 0
         self._server.start()
         for _ in range(_OFFERED_CALLS):
             self._offer()
         self._thread = threading.Thread(target=self._poll, name="workbench-grpc", daemon=True)
         self._thread.start()
-
-    def post(self, handle: Any, callback: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        """The thread is woken once for all that is posted meanwhile."""
-        self._posted.append((callback, arguments))
-        if not self._waking:
-            self._waking = True
-            handle.start_server_batch((), self._run_posted)  # an empty batch completes at once
 
     def begin_shutdown(self) -> None:
         """Take no new calls."""
@@ -174,15 +169,6 @@ class GrpcServer:
         self._offer()
         if event.success:
             self._handle(Call(self, event))
-
-    def _run_posted(self, event: Any) -> None:
-        self._waking = False
-        for _ in range(len(self._posted)):
-            callback, arguments = self._posted.popleft()
-            try:
-                callback(*arguments)
-            except Exception:  # the other replies must still go out
-                _log.exception("fault while sending a gRPC reply")
 
     def _shut_down(self, event: Any) -> None:
         self._stopped = True

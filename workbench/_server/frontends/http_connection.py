@@ -22,6 +22,7 @@ import orjson
 from workbench._base.accounts import NOT_OWNER, TRUSTED, Caller
 from workbench._base.errors import WorkbenchError, statuses
 from workbench._server.frontends.credentials import NO_TOKEN, has_token
+from workbench._server.frontends.mailbox import Mailbox
 from workbench._triton.messages import InferRequest
 from workbench._triton.network import (
     OPEN_PATHS,
@@ -420,25 +421,13 @@ class LoopBridge:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, pool: Executor) -> None:
         self._loop, self._pool = loop, pool
-        self._callbacks: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._waking = False
+        self._mailbox = Mailbox()
 
     def post(self, callback: Callable[..., None], *arguments: Any) -> None:
         """Call this on the loop. The loop is woken once for all that is posted meanwhile."""
-        self._callbacks.append((callback, arguments))
-        if not self._waking:
-            self._waking = True
+        if self._mailbox.put(callback, arguments):
             with contextlib.suppress(RuntimeError):  # the server has stopped
-                self._loop.call_soon_threadsafe(self._run_callbacks)
-
-    def _run_callbacks(self) -> None:
-        self._waking = False
-        for _ in range(len(self._callbacks)):
-            callback, arguments = self._callbacks.popleft()
-            try:
-                callback(*arguments)
-            except Exception:  # the other replies must still go out
-                _log.exception("fault while sending a reply")
+                self._loop.call_soon_threadsafe(self._mailbox.deliver)
 
     def run(self, exchange: Exchange, work: Callable[[], _T], then: Callable[[_T], None]) -> None:
         """Do `work` on the pool and call `then` with its result, or answer with its error."""
