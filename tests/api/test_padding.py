@@ -7,6 +7,9 @@ import pytest
 
 import workbench as wb
 from tests.api.test_pipelines import FREE, graph
+from workbench._models.adding.padding_checks import padder_in
+from workbench._models.adding.padding_step import FolderWatch, config_digest
+from workbench._triton.config import parse
 
 TEXTS = [[3], [1, 2, 3, 4, 5], [9, 8], [4, 4, 7]]
 REQUESTS = [{"ids": np.int64([ids]), "mask": np.int64([[1] * len(ids)])} for ids in TEXTS]
@@ -106,6 +109,64 @@ def test_a_new_version_gets_no_padding_until_it_is_checked(server):
     assert model.logs().requests[0].inputs["mask"].shape == (4, 5)
 
 
+def is_padded(server, name):
+    """Whether four requests reach the model as one batch. Their answers must be right anyway."""
+    assert_right(at_once(server[f"{name}_padded"], REQUESTS))
+    is_one_batch = server[name].logs().requests[0].inputs["mask"].shape == (4, 5)
+    assert any("call pad() again" in n for n in server[f"{name}_padded"].notices) != is_one_batch
+    return is_one_batch
+
+
+def test_a_model_that_is_replaced_in_place_gets_no_padding(tmp_path):
+    careless = graph(ENCODER % "ReduceMean<axes = [1]>(values)").SerializeToString()
+    with wb.serve(tmp_path, **FREE) as server:
+        model = server.add("encoder", graph(ENCODER % "Div(total, count)"))
+        wait_for_four(model.pad())
+        model.configure(max_batch_size=64, instance_count=2, preferred_batch_size=[1])
+        model.serve_versions("all")
+        assert is_padded(server, "encoder")
+
+        file = tmp_path / "encoder/1/model.onnx"
+        careful = file.read_bytes()
+        file.write_bytes(careless)
+        server.load("encoder")
+        file.write_bytes(careful)  # what counts is the model that is served
+        assert not is_padded(server, "encoder")
+        assert "call pad() again" in server["encoder_padded"].logs().lines[-1].text
+        server.load("encoder")
+        file.write_bytes(careless)
+        with pytest.raises(wb.WorkbenchError, match=r"server.load\('encoder'\)"):
+            model.pad()
+    with wb.serve(tmp_path, **FREE) as server:
+        assert not is_padded(server, "encoder")
+        file.write_bytes(careful)
+        server.load("encoder")
+        assert is_padded(server, "encoder")
+
+
+def test_a_config_that_chooses_another_file_gets_no_padding(server):
+    model = server.add("two", graph(ENCODER % "Div(total, count)"))
+    careless = graph(ENCODER % "ReduceMean<axes = [1]>(values)")
+    (server.repository / "two/1/other.onnx").write_bytes(careless.SerializeToString())
+    wait_for_four(server.load("two").pad())
+    model.apply(model.config_text + 'default_model_filename: "other.onnx"')
+    assert not is_padded(server, "two")
+
+
+@pytest.mark.parametrize(
+    ("other", "is_same"),
+    [
+        ('name:"m" # why {\n parameters: { key: "k", value { string_value: "a" } }', True),
+        ("max_batch_size: 4 %s instance_group [{ kind: KIND_CPU }] dynamic_batching <>", True),
+        ('instance_group [{ name: "}" }] %s backend: "python"', False),
+        ('name: "m" parameters { key: "k" value { string_value: "a # b" } }', False),
+    ],
+)
+def test_only_the_layout_and_the_scheduling_of_a_config_may_change(other, is_same):
+    text = 'name: "m" parameters { key: "k" value { string_value: "a" } }'
+    assert (config_digest(other.replace("%s", text)) == config_digest(text)) == is_same
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
@@ -127,3 +188,22 @@ def test_padding_that_would_be_wrong_is_refused(server, model, options, message)
     with pytest.raises(wb.WorkbenchError, match=message):
         server[model].pad(**options)
     assert list(server) == before
+
+
+@pytest.mark.slow
+def test_an_exported_step_pads_only_for_the_copy_of_the_model_that_was_checked(server, tmp_path):
+    def encode(ids, mask):
+        mean = (ids * mask).sum(1, keepdims=True) / mask.sum(1, keepdims=True)
+        return {"each": ids + mean, "mean": mean}
+
+    def exported(folder):
+        root = server.export(tmp_path / folder, target="kserve", models=[step.name]).repository
+        padder = padder_in(parse((root / step.name / "config.pbtxt").read_text()))
+        return not FolderWatch(root / model.name, padder).has_changed()
+
+    server.add_pipeline("text", [encode], example=REQUESTS)
+    model = server["text_encode"]
+    step = model.pad()
+    assert exported("first")
+    model.apply(model.config_text + 'parameters { key: "a" value { string_value: "b" } }')
+    assert not exported("second")

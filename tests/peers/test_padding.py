@@ -1,5 +1,7 @@
 """The padding step and a pipeline around it, in real Triton."""
 
+import tritonclient.http
+
 import workbench as wb
 from tests.api.test_padding import FREE, REQUESTS, assert_right, at_once, wait_for_four
 from tests.deploy.models import store
@@ -29,9 +31,20 @@ def test_a_pipeline_with_the_step_runs_on_triton(peers, tmp_path):
         server.add_pipeline("pipeline", ["encoder_padded"])
         exported = server.export(tmp_path / "out", gpu=False)
     command = [peers / "bin/tritonserver", f"--model-repository={exported.repository}"]
-    with running([*command, "--exit-timeout-secs=2"], free_ports(3), tmp_path / "log") as triton:
+    command += ["--exit-timeout-secs=2", "--model-control-mode=explicit", "--load-model=*"]
+    with running(command, free_ports(3), tmp_path / "log") as triton:
         triton.wait_until_ready()
         remote = wb.connect(triton.http)
         assert_right(at_once(remote["pipeline"], REQUESTS))
         [statistics] = remote["encoder"].statistics()["model_stats"]
         assert (statistics["execution_count"], statistics["inference_count"]) == (1, 4)
+
+        careless = CODE.replace("mask.sum(1, keepdims=True)", "mask.shape[1]")
+        (exported.repository / "encoder/1/model.py").write_text(careless)
+        with tritonclient.http.InferenceServerClient(triton.http.removeprefix("http://")) as client:
+            client.load_model("encoder")
+            assert_right(at_once(remote["pipeline"], REQUESTS))
+            client.unload_model("encoder_padded")  # as a restart does
+            client.load_model("encoder_padded")
+            assert_right(at_once(remote["encoder_padded"], REQUESTS))
+    assert "call pad() again" in (tmp_path / "log").read_text()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._api import probing
 from workbench._api.change import Change, ConfigHistory, change_of, combined, diff_of, history_of
-from workbench._api.padding import add_padding
+from workbench._api.padding import add_padding, why_not_padding
 from workbench._api.versions import StoredVersions, checked_choice, stored_versions
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import RequestError, UnavailableError, UnsupportedError, WorkbenchError
@@ -313,6 +313,8 @@ class Model(BaseModel):
     def notices(self) -> list[str]:
         """Sentences on where the served model differs from its config, and what an export did."""
         status, exported = self._status(), self._export_notes()
+        if unchecked := why_not_padding(self._core, status):
+            exported = [unchecked]
         return [*exported, *status.notes, *(_sentence(each.message) for each in status.warnings)]
 
     @property
@@ -447,7 +449,7 @@ class Model(BaseModel):
 
         First, padded answers are checked against unpadded ones, on `inputs` of several lengths. A
         model that takes a mask and gives floats needs no `inputs`. The step pads only for the
-        version that was checked. Predict the gain with `simulate(pad_to=...)`.
+        files and config that were checked. Predict the gain with `simulate(pad_to=...)`.
         """
         name = f"{self.name}_padded" if name is None else name
         notes = add_padding(self, name, to, inputs, values or {})

@@ -1,6 +1,5 @@
 """`Model.pad`: checks that padding leaves a model's answers alone, and serves the padding step."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +10,11 @@ import numpy as np
 from workbench._base.errors import RequestError, UnsupportedError, WorkbenchError
 from workbench._base.ranges import whole_number
 from workbench._models.adding import padding_step
-from workbench._models.adding.generated import check_replaceable, header, is_written_by
-from workbench._models.adding.padding_step import Padder
+from workbench._models.adding.generated import check_replaceable, header
+from workbench._models.adding.padding_checks import padder_in, store_padder
+from workbench._models.adding.padding_step import CHANGED, Padder
 from workbench._models.loading.agreement import Agreement, DisagreementError, check_agreement
-from workbench._server import ServedModel
+from workbench._server import ModelStatus, ServedModel, ServerCore
 from workbench._triton.casting import cast
 from workbench._triton.config import ModelConfig, batching_of, edit_batching, parse, to_text
 from workbench._triton.config.contract import Contract, TensorConfig
@@ -25,7 +25,6 @@ from workbench._triton.tensors import Tensors
 
 if TYPE_CHECKING:
     from workbench._api.model import Model
-    from workbench._api.server import Server
 
 _SAMPLE_LENGTHS = (3, 7, 16)
 _MOST_CHECKED, _MAX_LENGTH = 32, 1 << 24
@@ -55,6 +54,12 @@ def add_padding(
     fill = {key: cast(key, contract.input(key).datatype, v).item() for key, v in values.items()}
     axes = {key: _free_axes(spec) for key, spec in contract.inputs.items()}
     padder = Padder(model.name, served.version, length, axes, {}, fill)
+    padder.digest = model._core.digest(model.name, served.version)
+    if not padder.digest:
+        raise RequestError(
+            f"the files of '{model.name}' have changed since it was loaded; take them in with "
+            f"server.load({model.name!r}) first"
+        )
     requests = _test_requests(contract, padder, inputs)
     answers = {size: model.infer(request) for size, request in requests.items()}
     padder.outputs = {
@@ -77,14 +82,21 @@ def add_padding(
     return [*notes, *model._core.add_generated(name, text, [model.name], code)]
 
 
-def notes_on_steps(server: "Server", name: str) -> Iterator[str]:
+def notes_on_steps(core: ServerCore, name: str) -> Iterator[str]:
     """For a model that has a new version, a sentence on each step that pads for it."""
-    for step in server:
-        with suppress(WorkbenchError, ValueError):  # its config may be half edited
-            if is_written_by(folder := server._core.folder(step), "pad"):
-                padding = parse(folder.read_config() or "").parameters["PADDING"].string_value
-                if json.loads(padding)["model"] == name:
-                    yield f"'{step}' will not pad for this version until you call pad() again."
+    for step in core.statuses():
+        if step.newest and (padder := padder_in(step.newest)) and padder.model == name:
+            yield f"'{step.name}' will not pad for this version until you call pad() again."
+
+
+def why_not_padding(core: ServerCore, step: ModelStatus) -> str:
+    """A sentence, if this is a padding step and the model that was checked is not served."""
+    if not (step.newest and (padder := padder_in(step.newest))):
+        return ""
+    with suppress(WorkbenchError):
+        if padder.digest and core.digest(padder.model, padder.version) == padder.digest:
+            return ""
+    return f"Requests run alone and unpadded, as {CHANGED.format(padder.model)}."
 
 
 def _free_axes(spec: TensorConfig) -> list[int]:
@@ -186,5 +198,5 @@ def _config(name: str, served: ServedModel, padder: Padder) -> ModelConfig:
     for tensor in served.config.output:
         config.output.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
     config.instance_group.add(kind="KIND_CPU")
-    config.parameters["PADDING"].string_value = json.dumps(vars(padder))
+    store_padder(config, padder)
     return config

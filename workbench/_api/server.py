@@ -222,7 +222,7 @@ class Server(ShownAsTable):
         added, newest = Model(self, name), max(self._core.folder(name).versions())
         if newest not in added.versions:
             notes.append(f"version_policy leaves version {newest} unserved.")
-        notes += notes_on_steps(self, name)
+        notes += notes_on_steps(self._core, name)
         return added._note_export(notes)
 
     def add_pipeline(

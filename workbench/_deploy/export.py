@@ -115,6 +115,7 @@ def export(
                 for model in models:
                     limit_threads(model, cpus)
                 exported.write_configs()
+            exported.renew_padding_checks()
             service = manifests.Service(
                 name,
                 image,

@@ -20,6 +20,13 @@ from workbench._deploy.deployment import select_models
 from workbench._deploy.functions import FindFunction, as_python_model, check_function
 from workbench._deploy.samples import ModelSamples
 from workbench._deploy.triton_model import ExportedModel, export_model
+from workbench._models.adding.padding_checks import padder_in, store_padder
+from workbench._models.adding.padding_step import (
+    CHANGED,
+    config_digest,
+    files_digest,
+    stored_digest,
+)
 from workbench._models.backends.base import NoHost
 from workbench._models.backends.function import ArrayFunction, FunctionBackend
 from workbench._models.backends.registry import Backends
@@ -45,6 +52,7 @@ class ExportedRepository:
         self, repositories: Sequence[Path], live: LiveServer | None, draft: Path, gpu: bool | None
     ) -> None:
         self._repositories, self._live, self._gpu = list(repositories), live, gpu
+        self._originals = [Repository(root) for root in repositories]
         self._draft, self._root = draft, draft / manifests.MODELS
         if live:  # functions are rewritten in a copy
             self._staging = TemporaryFolder("workbench-functions-")
@@ -85,6 +93,24 @@ class ExportedRepository:
     def write_configs(self) -> None:
         for name, model in self._models.items():
             (self._root / name / "config.pbtxt").write_bytes(to_text(model.config).encode())
+
+    def renew_padding_checks(self) -> None:
+        """Let each padding step accept the copy of the model that it was checked on.
+
+        It comes last, as any later change to that copy would stop the padding.
+        """
+        for step in self._models.values():
+            if not (padder := padder_in(step.config)) or padder.model not in self._models:
+                continue
+            folders = (repository.model(padder.model) for repository in self._originals)
+            original = next(folder for folder in folders if folder.exists)
+            config = config_digest(original.read_config() or "")
+            if files_digest(original.path, padder.version) + config == padder.digest:
+                padder.digest = stored_digest(self._root / padder.model, padder.version)
+                store_padder(step.config, padder)
+            else:
+                step.notes.append(f"It will not pad, as {CHANGED.format(padder.model)}.")
+        self.write_configs()
 
     def requirements(self) -> list[str]:
         """The lines of requirements.txt. A package that pip may not find is noted for its model."""

@@ -16,9 +16,11 @@ from typing import Any, Protocol
 
 from workbench._base.collector import no_full_collections
 from workbench._base.errors import LoadError
+from workbench._base.files import write_file
 from workbench._base.frameworks import importing_frameworks
 from workbench._models.adding.functions import forget_functions, store_function
 from workbench._models.adding.generated import TEMPORARY
+from workbench._models.adding.padding_checks import served_digest
 from workbench._models.adding.sources import store_file
 from workbench._models.backends.base import ModelSource, Placement
 from workbench._models.backends.function import ArrayFunction
@@ -132,6 +134,10 @@ class ServerCore:
         entry = self._runtime.entry(name)
         with entry.lock:
             return self.served(name), entry.written_text
+
+    def digest(self, name: str, version: int) -> str:
+        """Names the served files and config. Empty if other files have taken their place."""
+        return served_digest(self._runtime.route(name, version).plan)
 
     def batching(self, name: str) -> dict[str, Any]:
         """The served batching settings, as controls show them."""
@@ -247,7 +253,7 @@ class ServerCore:
     ) -> list[str]:
         """Serve an ensemble of `members`, or the `code` of a model.py that calls them.
 
-        If the model exists, only its config is replaced. Says what was done.
+        If the model exists, it gets no new version. Says what was done.
         """
         catalog = self._runtime.catalog
         with self._changes.changing(name):
@@ -256,6 +262,9 @@ class ServerCore:
             folder = catalog.function_folder(name) if is_temporary else catalog.destination(name)
             notes = [TEMPORARY] if is_temporary else []
             if folder.exists:  # by force, as its steps have been replaced already
+                for file in folder.path.glob("*/model.py"):
+                    if code and file.read_bytes() != code:  # an earlier release wrote it
+                        write_file(file, code)
                 notes += self._changes.apply(name, Edit(text, None), force=True).notes
             else:
                 with folder.new_version() as staged:

@@ -4,7 +4,7 @@ Planning changes nothing on disk or in the server.
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -63,6 +63,7 @@ class Plan:
     # If this plan is a fallback: the one that the config asks for, and why each engine failed.
     asked: "Plan | None" = None
     engine_failures: tuple[str, ...] = ()
+    stored: tuple[Hashable, str] = (None, "")  # the folder's fingerprint and the config's text
 
     def load(self, placement: Placement) -> Instance:
         """One instance, from the accelerator of its device or else from the backend."""
@@ -117,6 +118,7 @@ def plan_model(
         plan = plan_version(source, backend, options, has_guessed_batching(text))
         ignored = without_effect(written, backend.parameters if backend else frozenset())
         labels = read_labels(folder.path, plan.source.config)
+        plan = replace(plan, stored=(source.fingerprint, text))
         plans.append(replace(plan, labels=labels, warnings=(*findings, *plan.warnings, *ignored)))
     return plans
 

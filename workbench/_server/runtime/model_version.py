@@ -24,6 +24,8 @@ from workbench._base.errors import (
     UnsupportedError,
     WorkbenchError,
 )
+from workbench._models.adding.padding_checks import check_digest
+from workbench._models.adding.padding_step import DIGEST_PARAMETER
 from workbench._models.loading.instances import Built, Warmup, build_instances, execute
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.loading.planning import Plan
@@ -125,6 +127,8 @@ class ServedVersion(ABC):
                 )
             if request.parameters:
                 read_scheduling_parameters(request)
+                if DIGEST_PARAMETER in request.parameters:
+                    check_digest(self.plan, request.parameters.pop(DIGEST_PARAMETER))
             if request.signature:
                 return self._submit_named(request)
             self.contract.accept(request)
