@@ -18,12 +18,10 @@ import io
 import json
 import math
 import os
-import pickle
 import re
 import selectors
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -36,6 +34,7 @@ from typing import Any, TypeVar
 
 from workbench._base import forks
 from workbench._base.allocator import keep_freed_memory
+from workbench._base.channel import Channel, new_shared_file, shared_halves
 from workbench._base.errors import OUR_FILES
 
 MAX_LINE_CHARACTERS = 4000  # a longer line of output is passed on in pieces
@@ -54,8 +53,7 @@ importlib.import_module("workbench._base.child_process").run_child()
 """
 _PACKAGE = str(Path(__file__).resolve().parents[1] / "__init__.py")
 _ENVIRONMENT = {"PYTHONIOENCODING": "utf-8:backslashreplace", "PYTHONBREAKPOINT": "0"}
-_HEADER = struct.Struct("<QI")  # a pickle's size, and how many buffers follow it
-_SOCKET_BYTES, _READ_BYTES = 1 << 20, 64 << 10
+_READ_BYTES = 64 << 10
 _LAST_LINES = 12
 # In faulthandler's report of a crash, these lines would push out the user's own.
 _CRASH_NOISE = re.compile(
@@ -66,74 +64,12 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 _Result = TypeVar("_Result")
 
 
-class Channel:
-    """Pickled messages. Large buffers follow their message and are never copied.
-
-    Any thread may send, and one receives. Both raise EOFError once the other end has gone. Each
-    direction has its own socket, or Linux would wake the receiver whenever the other end read.
-    """
-
-    def __init__(self, incoming: socket.socket, outgoing: socket.socket) -> None:
-        self.incoming, self._outgoing = incoming, outgoing
-        for each in (incoming, outgoing):
-            each.settimeout(None)  # whatever default the process has set
-        outgoing.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-        self._reader = incoming.makefile("rb", _READ_BYTES)
-        self._sending = threading.Lock()
-        self.sent = 0
-
-    def send(self, message: Any) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        body = pickle.dumps(message, 5, buffer_callback=buffers.append)
-        views = [buffer.raw() for buffer in buffers]
-        sizes = struct.pack(f"<{len(views)}Q", *map(len, views))
-        try:
-            with self._sending:
-                self._outgoing.sendall(_HEADER.pack(len(body), len(views)) + sizes + body)
-                for view in views:
-                    self._outgoing.sendall(view)
-                self.sent += 1
-        except OSError:
-            raise EOFError from None
-
-    def receive(self) -> Any:
-        size, count = _HEADER.unpack(self._fill(bytearray(_HEADER.size)))
-        head = memoryview(self._fill(bytearray(8 * count + size)))
-        buffers = []
-        if count:
-            import numpy as np  # late, because the load generator starts without it
-
-            sizes = struct.unpack_from(f"<{count}Q", head)
-            buffers = [self._fill(np.empty(each, np.uint8)) for each in sizes]
-        return pickle.loads(head[8 * count :], buffers=buffers)
-
-    def hang_up(self) -> None:
-        """Let the receiver read what has arrived, and then get EOFError."""
-        for each in (self.incoming, self._outgoing):
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        self.hang_up()
-        self._reader.close()
-        self.incoming.close()
-        with self._sending:
-            self._outgoing.close()
-
-    def _fill(self, buffer: Any) -> Any:
-        try:
-            if self._reader.readinto(buffer) == len(buffer):
-                return buffer
-        except (OSError, ValueError):  # reset, or closed by another thread
-            pass
-        raise EOFError
-
-
 class ChildProcess:
     """A process that runs `module.main(*channels, *arguments)`. Close it, or use `with`.
 
     `python` is the command for another interpreter, and `path` replaces the child's `sys.path`.
     `environment` is added to this process's. `on_line` gets each line that the child prints.
+    `moves_tensors` gives the first channel shared memory.
     """
 
     def __init__(
@@ -141,6 +77,7 @@ class ChildProcess:
         module: str,
         *arguments: str,
         channels: int = 1,
+        moves_tensors: bool = False,
         python: Sequence[str] | None = None,
         path: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
@@ -161,7 +98,13 @@ class ChildProcess:
                 forks.withhold(near, far)
                 ours.append(on_failure.enter_context(near))
                 descriptors.append(child_ends.enter_context(far).fileno())
-            program = ["-u", "-c", _BOOTSTRAP, _PACKAGE, module, json.dumps([descriptors, path])]
+            file = new_shared_file() if moves_tensors else None
+            setup = json.dumps([descriptors, file, path])
+            if file is not None:
+                child_ends.callback(os.close, file)
+                descriptors.append(file)
+            shared = shared_halves(file)
+            program = ["-u", "-c", _BOOTSTRAP, _PACKAGE, module, setup]
             self._process = subprocess.Popen(
                 [*(python or [sys.executable, "-P"]), *program, *arguments],
                 stdin=subprocess.DEVNULL,
@@ -173,7 +116,7 @@ class ChildProcess:
             on_failure.pop_all()
         assert self._process.stdout
         self._lifeline, self._output = ours[0], self._process.stdout
-        self.channels = list(map(Channel, ours[1::2], ours[2::2]))
+        self.channels = _channels(ours[1::2], ours[2::2], shared)
         forks.withhold(self._output)
         if sys.platform != "win32":
             os.set_blocking(self._output.fileno(), False)
@@ -269,8 +212,14 @@ class ChildProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
 
+def _channels(
+    incoming: list[socket.socket], outgoing: list[socket.socket], shared: list[memoryview]
+) -> list[Channel]:
+    return [Channel(incoming[0], outgoing[0], shared), *map(Channel, incoming[1:], outgoing[1:])]
+
+
 def _in_own_group(descriptors: list[int]) -> dict[str, Any]:
-    """Popen's options for a child that leads a process group and inherits only these sockets."""
+    """Popen's options for a child that leads a process group and inherits only these files."""
     if sys.platform == "win32":
         for handle in descriptors:
             os.set_handle_inheritable(handle, True)
@@ -335,15 +284,17 @@ def run_child() -> None:
     """What every child runs, once `_BOOTSTRAP` has loaded the package."""
     module, setup, *arguments = sys.argv[1:]
     del sys.argv[1:]  # some models parse their command line
-    descriptors, path = json.loads(setup)
+    descriptors, file, path = json.loads(setup)
     sys.path[:] = path or sys.path
     lifeline, *connections = [socket.socket(fileno=each) for each in descriptors]
     for each in (lifeline, *connections):
         each.set_inheritable(False)
     _die_with_parent(lifeline)
     keep_freed_memory()
+    channels = _channels(connections[1::2], connections[::2], shared_halves(file)[::-1])
+    if file is not None:
+        os.close(file)
     with suppress(EOFError):
-        channels = map(Channel, connections[1::2], connections[::2])
         importlib.import_module(module).main(*channels, *arguments)
 
 

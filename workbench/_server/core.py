@@ -18,6 +18,7 @@ from workbench._base.collector import no_full_collections
 from workbench._base.errors import LoadError
 from workbench._base.files import write_file
 from workbench._base.frameworks import importing_frameworks
+from workbench._base.interrupts import uninterrupted
 from workbench._models.adding.functions import forget_functions, store_function
 from workbench._models.adding.generated import TEMPORARY
 from workbench._models.adding.padding_checks import served_digest
@@ -286,7 +287,7 @@ class ServerCore:
         inbox = queue.SimpleQueue[tuple[InferResponse, int]]()
         request.respond = lambda response: inbox.put((response, perf_counter_ns()))
         request.received_ns = perf_counter_ns()
-        self._runtime.submit(request)
+        uninterrupted(self._runtime.submit, request)  # or an instance may be left without its batch
         try:
             responses = [inbox.get()]
             while not (responses[-1][0].final or follow):

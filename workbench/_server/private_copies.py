@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 
 from workbench._base.cpus import own_seconds
 from workbench._base.errors import ModelError, with_panel_text
+from workbench._base.interrupts import uninterrupted
 from workbench._models.loading.fallbacks import build_or_fall_back
 from workbench._models.loading.instances import build_instances, close_instances, execute
 from workbench._models.loading.options import RuntimeOptions
@@ -152,7 +153,7 @@ class PrivateServer:
         try:
             for index, request in enumerate(requests):
                 request.respond = partial(receive, index)
-                self.runtime.submit(request)
+                uninterrupted(self.runtime.submit, request)
             while running:
                 left = _LONGEST_STREAM_SECONDS - (time.perf_counter_ns() - began) / 1e9
                 if left < 0:
@@ -180,7 +181,7 @@ class PrivateServer:
         """What each step is sent when the ensemble gets these inputs, by the step's name."""
         request, inbox = FollowedRequest(ensemble, None, dict(inputs)), SimpleQueue[InferResponse]()
         request.respond = inbox.put
-        self.runtime.submit(request)
+        uninterrupted(self.runtime.submit, request)
         if error := inbox.get().error:
             raise _failed(ensemble, "a request", error)
         found: dict[str, Tensors] = {}

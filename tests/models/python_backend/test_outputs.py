@@ -62,3 +62,19 @@ def test_a_pipeline_passes_it_to_the_client_but_not_to_a_step(server, halves):
     assert pipeline(server, "once", "XY").infer([3])["Y"].tolist() == [[1.5], [1.5]]
     with pytest.raises(ModelError, match="the step that makes 'T' did not follow its config"):
         pipeline(server, "twice", "XT", "TY").infer([3])
+
+
+def test_answers_that_passed_do_not_vouch_for_one_that_differs(server):
+    code = """
+        class TritonPythonModel:
+            def execute(self, requests):
+                tensors = [pb.Tensor("Y", np.zeros(1, requests[0].request_id()))]
+                return [pb.InferenceResponse(tensors + [pb.Tensor("unlisted", np.zeros(1))])]
+    """
+    config = NUMBERS.replace("dims: 1 }\n", "dims: [1, 1] reshape { shape: 1 } }\n")
+    model = serve(server, "changing", code, config)
+    for dtype in ("int32", "int32", "int64"):
+        assert not any("returned output" in each for each in model.notices)
+        outputs = ask(server, "changing", [[0]], id=dtype).outputs
+        assert {name: array.shape for name, array in outputs.items()} == {"Y": (1, 1)}
+    assert any("'Y' as INT64" in each for each in model.notices)

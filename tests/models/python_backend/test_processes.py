@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.models.python_backend.models import (
@@ -21,6 +22,7 @@ from tests.models.python_backend.models import (
 )
 from workbench._base.errors import ModelError, UnavailableError
 from workbench._models.backends.python import instance
+from workbench._triton.messages import InferRequest
 
 FRAGILE = """
 import ctypes, os, re, subprocess, time
@@ -134,3 +136,43 @@ def test_it_ignores_ctrl_c_and_dies_with_a_killed_server_even_while_hung(tmp_pat
         finally:
             parent.kill()
     eventually(lambda: is_gone(pid) and is_gone(grandchild))
+
+
+def test_an_interrupt_at_any_line_of_sending_leaves_the_model_serving(server, fragile):
+    inputs, process = {"X": np.zeros(1, np.int32)}, number(fragile())
+
+    def interrupt_at(line):
+        def trace(frame, event, argument):
+            if event == "line" and f"runtime{os.sep}" in frame.f_code.co_filename:
+                seen.append(frame.f_lineno)
+                if len(seen) == line:
+                    signal.raise_signal(signal.SIGINT)
+            return trace
+
+        seen = []
+        sys.settrace(trace)
+        try:
+            server._core.infer(InferRequest("fragile", None, inputs))
+        finally:
+            sys.settrace(None)
+        return len(seen)
+
+    interrupted = 0
+    for line in range(1, 100):
+        try:
+            assert interrupt_at(line) < line
+        except KeyboardInterrupt:
+            interrupted += 1
+        assert number(fragile()) == process
+    assert interrupted > 30
+
+
+@pytest.mark.parametrize("size", [10, 2_000_000])
+def test_a_process_that_reads_nothing_does_not_hold_up_the_sender(server, fragile, size):
+    process = number(fragile())
+    os.kill(process, signal.SIGSTOP)
+    try:
+        call = Call(server, "fragile", 0, id="#" * size)
+    finally:
+        os.kill(process, signal.SIGCONT)
+    assert number(call.next()) == process

@@ -92,6 +92,10 @@ class NoHost:
     submit = route = load = unload = _refuse
 
 
+# What to give `execute`, and when the gathering and the running began.
+Launch: TypeAlias = tuple[Any, int, int]
+
+
 class Instance(ABC):
     """One copy of a model. One thread calls the three steps in turn for each batch.
 
@@ -107,6 +111,13 @@ class Instance(ABC):
 
     @abstractmethod
     def gather(self, requests: Sequence[InferRequest]) -> Any: ...
+
+    def launch(self, requests: Sequence[InferRequest]) -> Launch | None:
+        """Gather a small batch and set it going, from any thread and without waiting, if it can.
+
+        A model in another process then runs while the instance's own thread is still waking.
+        """
+        return None
 
     @abstractmethod
     def execute(self, gathered: Any) -> Any: ...

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from workbench._base import cuda_context, progress
 from workbench._base.errors import LoadError, ModelError, UnavailableError, WorkbenchError
-from workbench._models.backends.base import Instance, ModelSource, Placement
+from workbench._models.backends.base import Instance, Launch, ModelSource, Placement
 from workbench._models.backends.tensorrt import cuda
 from workbench._models.loading.engine_check import check_engines
 from workbench._models.loading.planning import Plan
@@ -116,7 +116,7 @@ def blank_call(source: ModelSource, instance: Instance) -> str:
 
 
 def execute(
-    instance: Instance, requests: Sequence[InferRequest]
+    instance: Instance, requests: Sequence[InferRequest], launch: Launch | None = None
 ) -> tuple[Sequence[InferResponse | None], int, int]:
     """Run one batch. Returns the responses, and when the model itself began and ended.
 
@@ -126,8 +126,11 @@ def execute(
     if instance.gpu is not None and (why := cuda_context.why_lost()):
         return [InferResponse(error=UnavailableError(why)) for _ in requests], executing, splitting
     try:
-        gathered = instance.gather(requests)
-        executing = splitting = perf_counter_ns()
+        if launch:
+            gathered, _, executing = launch
+        else:
+            gathered = instance.gather(requests)
+            executing = splitting = perf_counter_ns()
         result = instance.execute(gathered)
         splitting = perf_counter_ns()
         return instance.split(result, requests), executing, splitting

@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
+from operator import attrgetter
 from pathlib import Path
 from time import monotonic, perf_counter_ns
 from typing import TypeAlias
 
 from workbench._base.errors import UnavailableError, WorkbenchError
-from workbench._models.backends.base import Instance, Placement
+from workbench._models.backends.base import Instance, Launch, Placement
 from workbench._server.runtime.cpu_affinity import CpuAffinity
 from workbench._server.scheduling import (
     NEVER,
@@ -33,7 +34,9 @@ from workbench._triton.messages import InferRequest, InferResponse
 
 Refusals: TypeAlias = list[Refusal[InferRequest]]
 _LONGEST_SLEEP_SECONDS = 3600
+_IS_RESCHEDULED = attrgetter("rescheduled")
 _OVERHEAD_BYTES = 1024  # a request's own objects, so that tiny ones count toward the limit too
+_LAUNCHED_BYTES = 16 << 10  # a socket takes so small a batch at once
 
 
 class _TimerThread:
@@ -60,8 +63,11 @@ class _TimerThread:
         self._wakeup.acquire(blocking=False)
 
     def sleep(self) -> None:
-        seconds = (self.deadline_ns - perf_counter_ns()) / 1e9
-        self._wakeup.acquire(timeout=min(max(0, seconds), _LONGEST_SLEEP_SECONDS))
+        if self.deadline_ns == NEVER:  # a timeout costs the system a timer
+            self._wakeup.acquire()
+        else:
+            seconds = (self.deadline_ns - perf_counter_ns()) / 1e9
+            self._wakeup.acquire(timeout=min(max(0, seconds), _LONGEST_SLEEP_SECONDS))
 
 
 class Worker(_TimerThread):
@@ -79,6 +85,7 @@ class Worker(_TimerThread):
         self.placement = placement
         self.instance = instance
         self.assigned: Batch[InferRequest] | None = None
+        self.launch: Launch | None = None  # if that batch is running already
         self.retired = False
 
 
@@ -90,10 +97,14 @@ class Dispatcher:
         refuse: Callable[[InferRequest, WorkbenchError], None],
         on_start: Callable[[Batch[InferRequest]], None],
         max_queued_bytes: int,
-        pin_cpus: bool = True,
+        pin_cpus: bool,
+        may_launch: bool,
     ) -> None:
-        """`on_start` is called under the lock, and so in the order that the batches start."""
-        self._policy, self._pin_cpus = policy, pin_cpus
+        """`on_start` is called under the lock, and so in the order that the batches start.
+
+        With `may_launch`, the thread that brings an event may start a batch for an idle instance.
+        """
+        self._policy, self._pin_cpus, self._may_launch = policy, pin_cpus, may_launch
         self._sizes: dict[InferRequest, int] = {}  # of the requests that have not started, in bytes
         self._queued_bytes, self._max_queued_bytes = 0, max_queued_bytes
         self._blocked_because = ""
@@ -119,7 +130,9 @@ class Dispatcher:
 
     def submit(self, request: InferRequest) -> None:
         """Queue a request. Raises UnavailableError if the queue is full or blocked."""
-        size = _OVERHEAD_BYTES
+        size = _OVERHEAD_BYTES + len(request.id)
+        if request.parameters:
+            size += len(str(request.parameters))
         for array in request.inputs.values():
             size += array.nbytes
             if array.dtype.hasobject:
@@ -207,9 +220,18 @@ class Dispatcher:
         policy, refusals = self._policy, []
         for action in actions:
             if isinstance(action, Batch):
-                action.requests = self._dequeue(action.requests)
+                queued_bytes = self._queued_bytes
+                requests = action.requests = self._dequeue(action.requests)
                 self._on_start(action)
                 worker = self._workers[action.instance]
+                if (
+                    self._may_launch
+                    and worker is not caller
+                    and len(requests) == 1
+                    and queued_bytes - self._queued_bytes < _LAUNCHED_BYTES
+                    and not requests[0].cancelled
+                ):
+                    worker.launch = worker.instance.launch(requests)
                 worker.assigned = action
                 worker.wake()
             elif self._dequeue([action.request]):
@@ -277,7 +299,7 @@ class Dispatcher:
                     record, finished = self._run(worker, batch), True
                     if affinity and record:
                         affinity.after_batch(len(batch.requests), record.ended_ns)
-                    rescheduled = [request for request in batch.requests if request.rescheduled]
+                    rescheduled = list(filter(_IS_RESCHEDULED, batch.requests))
                     batch.requests = []  # or an idle instance would hold their tensors
         finally:
             worker.instance.close()

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from time import perf_counter_ns
 
 import numpy as np
@@ -51,6 +52,7 @@ from workbench._triton.messages import (
 from workbench._triton.tensors import Array, NamedSignature, Tensors
 
 _log = logging.getLogger("workbench")
+_ROWS = attrgetter("rows")
 
 
 class ServedVersion(ABC):
@@ -222,6 +224,8 @@ class BackendVersion(ServedVersion):
             self._reserve_order,
             options.max_queued_bytes,
             options.pin_cpus,
+            # `_run` must see these requests before the model does.
+            may_launch=not (self._sequences or self.decoupled),
         )
         self._warmups: list[BatchRecord] = []
         built = build_instances(plan, plan.placements)
@@ -319,11 +323,12 @@ class BackendVersion(ServedVersion):
                     self._order.reserve(request)
 
     def _run(self, worker: Worker, batch: Batch[InferRequest]) -> BatchRecord | None:
-        started = perf_counter_ns()
+        launch, worker.launch = worker.launch, None
+        started = launch[1] if launch else perf_counter_ns()
         sequences = self._sequences
         # A sequence's later steps depend on this one, so even a cancelled step runs.
-        stepwise = sequences and not self._iterative
-        requests = batch.requests if stepwise else self._drop_cancelled(batch.requests)
+        must_run = launch or (sequences and not self._iterative)
+        requests = batch.requests if must_run else self._drop_cancelled(batch.requests)
         if not requests:
             return None
         if sequences:
@@ -336,7 +341,7 @@ class BackendVersion(ServedVersion):
         instance = worker.instance.for_signature(signature) if signature else worker.instance
         running = Running(worker, requests, kept, started)
         self._watchdog.running[running] = True
-        responses, executing, splitting = execute(instance, requests)
+        responses, executing, splitting = execute(instance, requests, launch)
         if not self._watchdog.running.pop(running, False):  # the watchdog has answered them
             self._watchdog.review(returned=worker)
             return None
@@ -347,7 +352,7 @@ class BackendVersion(ServedVersion):
             self.version,
             worker.placement.name,
             batch.reason,
-            sum([request.rows for request in requests]),
+            sum(map(_ROWS, requests)),
             batch.merged,
             batch.formed_ns,
             batch.started_ns,
@@ -473,8 +478,12 @@ class _OutputSelection:
     @classmethod
     def of(cls, request: InferRequest, contract: Contract) -> "_OutputSelection | None":
         """None if the request asks for just what the model gives."""
-        if len(request.outputs) == len(contract.outputs) and not any(request.outputs.values()):
-            return None
+        for parameters in request.outputs.values():
+            if "classification" in parameters:
+                break
+        else:
+            if len(request.outputs) == len(contract.outputs):
+                return None
         counts = {}
         for name, parameters in request.outputs.items():
             count = parameters.get("classification", 0)

@@ -13,7 +13,7 @@ from typing import Any
 from workbench._base.child_process import EXIT_SECONDS, ChildProcess, start_thread
 from workbench._base.cpus import TENSORFLOW_THREADS, thread_limits
 from workbench._base.errors import UnavailableError
-from workbench._models.backends.base import Instance, ModelSource, Placement
+from workbench._models.backends.base import Instance, Launch, ModelSource, Placement
 from workbench._models.backends.python.environments import Environment
 from workbench._models.backends.python.messages import Failure, FailureError, ResponseMessage
 from workbench._models.backends.python.services import InstanceContext, Services
@@ -51,6 +51,7 @@ class ModelProcess:
             str(source.folder.absolute()),
             str(source.file.absolute()),
             channels=2,
+            moves_tensors=True,
             python=environment.command if environment else None,
             environment=thread_limits("OMP_NUM_THREADS", *TENSORFLOW_THREADS),
             on_line=partial(services.log, logging.INFO),
@@ -60,10 +61,26 @@ class ModelProcess:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Call a method of the child's Runner. One thread at a time; raises FailureError."""
+        self.begin(method, *arguments)
+        return self.result()
+
+    def begin(self, method: str, *arguments: Any) -> None:
+        """The first half of `call`. Any thread may then wait for the `result`."""
+        self._calling.acquire()
         try:
-            with self._calling:
-                self._calls.send((method, arguments))
+            self._calls.send((method, arguments))
+        except EOFError:  # `result` finds that out too
+            self._calls.hang_up()
+        except BaseException:
+            self._calling.release()
+            raise
+
+    def result(self) -> Any:
+        try:
+            try:
                 result, sent = self._calls.receive()
+            finally:
+                self._calling.release()
         except EOFError:
             self.wait(EXIT_SECONDS, "it closed its connection to the server")
             assert self.death
@@ -160,14 +177,23 @@ class PythonInstance(Instance):
 
     def gather(self, requests: Sequence[InferRequest]) -> Any:
         process = self._serving or self._wait_for_restart()
-        return process, [process.services.requests.add(request) for request in requests]
+        return process, list(map(process.services.requests.add, requests)), False
+
+    def launch(self, requests: Sequence[InferRequest]) -> Launch | None:
+        if (process := self._serving) is None:
+            return None
+        gathering = time.perf_counter_ns()
+        messages = list(map(process.services.requests.add, requests))
+        executing = time.perf_counter_ns()
+        process.begin("execute", messages)
+        return (process, messages, True), gathering, executing
 
     def execute(self, gathered: Any) -> Any:
-        process, messages = gathered
+        process, messages, is_launched = gathered
         try:
-            responses = process.call("execute", messages)
+            responses = process.result() if is_launched else process.call("execute", messages)
         except FailureError as error:
-            responses = [ResponseMessage({}, error.failure)] * len(messages)
+            responses = [ResponseMessage([], error.failure)] * len(messages)
             if error.failure is process.death:
                 return process, messages, responses
             self._report(error.failure)
@@ -178,10 +204,13 @@ class PythonInstance(Instance):
     def split(
         self, result: Any, requests: Sequence[InferRequest]
     ) -> Sequence[InferResponse | None]:
-        process: ModelProcess = result[0]
-        responses = process.services.requests.finish_batch(*result[1:])
-        if failures := [each.failure for each in result[2] if each and each.failure]:
-            self.restart_if_cuda_is_lost(failures[0])
+        process: ModelProcess
+        process, messages, answers = result
+        responses = process.services.requests.finish_batch(messages, answers)
+        for answer in answers:
+            if answer and (failure := answer[1]):
+                self.restart_if_cuda_is_lost(failure)
+                break
         return responses
 
     def call(self, method: str, *arguments: Any) -> Any:

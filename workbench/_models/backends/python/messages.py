@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from workbench._triton.tensors import DTYPES, Array, Tensors, as_bytes_tensor, datatype_of
+from workbench._triton.tensors import DTYPES, Tensors, as_bytes_tensor, datatype_of
 
-Packed: TypeAlias = dict[str, tuple[str, tuple[int, ...], Any]]  # datatype, shape and data
+Packed: TypeAlias = list[tuple[str, str, tuple[int, ...], Any]]  # name, datatype, shape and data
 SourceLine: TypeAlias = tuple[str, int]  # a file and a line
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
@@ -27,17 +27,10 @@ class FailureError(Exception):
         self.failure = failure
 
 
-class RequestMessage(NamedTuple):
-    """An inference request, to the model or from it."""
-
-    key: int  # how its sender knows it
-    inputs: Packed
-    id: str
-    outputs: list[str]
-    parameters: str  # JSON
-    correlation_id: int | str
-    flags: int
-    timeout_microseconds: int
+# An inference request, to the model or from it: the key by which its sender knows it, its inputs,
+# id, requested outputs, parameters as JSON, correlation id, flags and timeout in microseconds.
+# A plain tuple takes a fifth as long to pickle as a named one.
+RequestMessage: TypeAlias = tuple[int, Packed, str, list[str], str, int | str, int, int]
 
 
 class ResponseMessage(NamedTuple):
@@ -50,28 +43,35 @@ class ResponseMessage(NamedTuple):
     reschedule: bool = False  # this is no response: the model wants the request again
 
 
+# The fields of a `ResponseMessage`, which a plain tuple may hold too.
+Answer: TypeAlias = tuple[
+    Packed, Failure | None, bool, dict[str, Any] | None, dict[str, SourceLine] | None, bool
+]
+
+
 def pack(tensors: Tensors) -> Packed:
-    packed: Packed = {}
+    packed: Packed = []
     for name, array in tensors.items():
         datatype = datatype_of(array.dtype)
         data: Any
         if datatype == "BYTES":
-            data = [bytes(item) for item in as_bytes_tensor(array).flat]
+            data = array.ravel().tolist()
+            if set(map(type, data)) != {bytes}:
+                data = list(map(bytes, as_bytes_tensor(array).flat))
         elif array.nbytes < _OUT_OF_BAND_BYTES:
             data = bytearray(array.tobytes())
         else:
             data = PickleBuffer(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        packed[name] = (datatype, array.shape, data)
+        packed.append((name, datatype, array.shape, data))
     return packed
 
 
 def unpack(packed: Packed) -> Tensors:
-    return {name: _array(*parts) for name, parts in packed.items()}
-
-
-def _array(datatype: str, shape: tuple[int, ...], data: Any) -> Array:
-    if datatype == "BYTES":
-        return np.array(data, dtype=object).reshape(shape)
-    if isinstance(data, memoryview):  # read-only only because the sender's array was
-        data = data.obj
-    return np.ndarray(shape, DTYPES[datatype], data)
+    tensors = {}
+    for name, datatype, shape, data in packed:
+        if datatype == "BYTES":
+            tensors[name] = np.array(data, dtype=object).reshape(shape)
+        else:  # a view is read-only only because the sender's array was
+            buffer: Any = data.obj if type(data) is memoryview else data
+            tensors[name] = np.ndarray(shape, DTYPES[datatype], buffer)
+    return tensors

@@ -1,15 +1,19 @@
 """A model.py's outputs. As in Triton, one that differs from the config goes on as it is."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from workbench._base.errors import ModelError
-from workbench._models.backends.python.messages import SourceLine
+from workbench._models.backends.python.messages import Packed, SourceLine, unpack
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract, reshaped
 from workbench._triton.messages import InferRequest
 from workbench._triton.tensors import Array, Tensors, shape_fits
+
+_REMEMBERED_LAYOUTS = 256
+_WITHOUT_DATA = itemgetter(slice(-1))
 
 
 @dataclass
@@ -27,18 +31,27 @@ class OutputCheck:
         self._contract, self._mismatches, self._log = Contract(config), mismatches, log
         self._decoupled: bool = config.model_transaction_policy.decoupled
         self._has_slots: bool = config.HasField("sequence_batching")
+        # A model gives the same few layouts again and again, so those that pass are checked once.
+        self._passed: set[Hashable] = set()
 
     def outputs_for(
-        self, request: InferRequest, given: Tensors, places: Mapping[str, SourceLine]
+        self, request: InferRequest, packed: Packed, places: Mapping[str, SourceLine]
     ) -> Tensors:
         """Raises ModelError for a misnamed output, and for a missing one that was asked for."""
-        contract = self._contract
+        contract, given = self._contract, unpack(packed)
+        layout = (request.rows, *request.outputs, *map(_WITHOUT_DATA, packed))
+        if layout in self._passed:
+            return given
         rows = None if self._decoupled else request.rows
         expected = () if self._decoupled else request.outputs or contract.outputs
         try:
-            return contract.check_outputs(given, rows=rows, required=expected)
+            checked = contract.check_outputs(given, rows=rows, required=expected)
         except ModelError:
             outputs: Tensors = {}
+        else:
+            if len(self._passed) < _REMEMBERED_LAYOUTS and _shapes(checked) == _shapes(given):
+                self._passed.add(layout)
+            return checked
         for name, array in given.items():
             if name in contract.outputs or name in contract.states:
                 try:
@@ -75,6 +88,10 @@ class OutputCheck:
         if request.queued_ns and (first := seen.unlogged[output]):  # a trial logs nothing
             seen.unlogged[output] = ""
             self._log(logging.WARNING, first)
+
+
+def _shapes(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in tensors.items()}
 
 
 def _at(message: str, place: SourceLine | None) -> str:

@@ -10,7 +10,8 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
-from workbench._base.child_process import Channel, start_thread
+from workbench._base.channel import Channel
+from workbench._base.child_process import start_thread
 from workbench._models.backends.python.pb_utils import link
 
 

@@ -28,6 +28,7 @@ from workbench._models.backends.python.environments import Environment
 from workbench._models.backends.python.messages import (
     SEQUENCE_END,
     SEQUENCE_START,
+    Answer,
     Failure,
     FailureError,
     RequestMessage,
@@ -134,15 +135,12 @@ class OpenRequests:
             key = self._resume(request)
         else:
             self._open[key := next(self._keys)] = _OpenRequest(request)
-        shown = {
-            name: v for name, v in request.parameters.items() if name not in RESERVED_PARAMETERS
-        }
-        return RequestMessage(
+        return (
             key,
             pack(request.inputs),
             request.id,
             list(request.outputs or self._contract.outputs),
-            json.dumps(shown, separators=(",", ":"), ensure_ascii=False) if shown else "{}",
+            "{}" if RESERVED_PARAMETERS.issuperset(request.parameters) else _shown(request),
             request.sequence_id,
             SEQUENCE_START * request.sequence_start | SEQUENCE_END * request.sequence_end,
             request.timeout_ns // 1000,
@@ -158,7 +156,7 @@ class OpenRequests:
         return key
 
     def finish_batch(
-        self, messages: Sequence[RequestMessage], answers: Sequence[ResponseMessage | None]
+        self, messages: Sequence[RequestMessage], answers: Sequence[Answer | None]
     ) -> list[InferResponse | None]:
         """The responses that the end of a batch brings. The other requests stay open."""
         responses: list[InferResponse | None] = []
@@ -167,11 +165,11 @@ class OpenRequests:
             if self._rescheduled:
                 self._forget_cancelled()
             for message, answer in zip(messages, answers, strict=True):
-                entry = self._open.get(message.key)
-                if entry and answer and answer.reschedule:
-                    answer = self._reschedule(message.key, entry.request)
+                entry = self._open.get(key := message[0])
+                if entry and answer and answer[-1]:
+                    answer = self._reschedule(key, entry.request)
                 if entry and (answer := answer or self._forced_response(entry)):
-                    del self._open[message.key]
+                    del self._open[key]
                     responses.append(self._response(entry.request, answer))
                     continue
                 if entry:
@@ -182,9 +180,9 @@ class OpenRequests:
     def _reschedule(self, key: int, request: InferRequest) -> ResponseMessage | None:
         """None, or the request's last answer if it cannot run again."""
         if not request.queued_ns:  # a warm-up, or a filler for an empty slot
-            return ResponseMessage({})
+            return ResponseMessage([])
         if self._death:
-            return ResponseMessage({}, self._death)
+            return ResponseMessage([], self._death)
         if self._iterative and not request.sequence_end:
             self._rescheduled[request], request.rescheduled = key, True
             return None
@@ -197,20 +195,21 @@ class OpenRequests:
             "Request is released with TRITONSERVER_REQUEST_RELEASE_RESCHEDULE, while the model is "
             f"not configured to handle such a flag; {fix}"
         )
-        return ResponseMessage({}, Failure(message, "INVALID_ARG"))
+        return ResponseMessage([], Failure(message, "INVALID_ARG"))
 
     def _forget_cancelled(self) -> None:
         """The scheduler answers a request whose client leaves between two iterations."""
         for request in [each for each in self._rescheduled if each.cancelled]:
             del self._open[self._rescheduled.pop(request)]
 
-    def respond(self, key: int, answer: ResponseMessage) -> None:
+    def respond(self, key: int, answer: Answer) -> None:
         """A response from the model's sender. While it waits, the sender's channel fills up."""
-        if not answer.final and (entry := self._open.get(key)) and self._has_stalled(entry.request):
+        final = answer[2]
+        if not final and (entry := self._open.get(key)) and self._has_stalled(entry.request):
             message = (
                 f"the client read no responses for {_STALL_SECONDS} s, so its stream was ended"
             )
-            answer = ResponseMessage({}, Failure(message, "CANCELLED"))
+            answer = ResponseMessage([], Failure(message, "CANCELLED"))
         with self._lock:
             if (entry := self._open.get(key)) is None:
                 return
@@ -244,7 +243,7 @@ class OpenRequests:
             self._death = death
             keys = [key for key, entry in self._open.copy().items() if not entry.in_batch]
         for key in keys:
-            self.respond(key, ResponseMessage({}, death))
+            self.respond(key, ResponseMessage([], death))
 
     def is_cancelled(self, key: int) -> bool:
         """Also true once the request has ended, since nobody waits for it then."""
@@ -254,7 +253,7 @@ class OpenRequests:
     def _forced_response(self, entry: _OpenRequest) -> ResponseMessage | None:
         """The last answer to a request that the model will never finish."""
         if self._death:
-            return ResponseMessage({}, self._death)
+            return ResponseMessage([], self._death)
         if not entry.abandoned:
             return None
         message = (
@@ -263,18 +262,25 @@ class OpenRequests:
         )
         if entry.request.queued_ns:
             self._log(logging.WARNING, message)
-        return ResponseMessage({}, None if entry.responded else Failure(message))
+        return ResponseMessage([], None if entry.responded else Failure(message))
 
-    def _response(self, request: InferRequest, answer: ResponseMessage) -> InferResponse:
-        if answer.failure:
-            return InferResponse(error=as_error(answer.failure), final=answer.final)
+    def _response(self, request: InferRequest, answer: Answer) -> InferResponse:
+        packed, failure, final, parameters, places, _ = answer
+        if failure:
+            return InferResponse(error=as_error(failure), final=final)
         try:
-            outputs = self._check.outputs_for(request, unpack(answer.outputs), answer.places or {})
+            outputs = self._check.outputs_for(request, packed, places or {})
         except ModelError as error:
             if request.queued_ns:  # a model may answer an empty sequence slot with anything
                 self._log(logging.ERROR, str(error))
             return InferResponse(error=as_error(Failure(str(error))))
-        return InferResponse(outputs, None, answer.final, answer.parameters)
+        return InferResponse(outputs, None, final, parameters)
+
+
+def _shown(request: InferRequest) -> str:
+    """The parameters that a model sees, as JSON."""
+    shown = {name: v for name, v in request.parameters.items() if name not in RESERVED_PARAMETERS}
+    return json.dumps(shown, separators=(",", ":"), ensure_ascii=False)
 
 
 class Reply(Protocol):
@@ -353,19 +359,20 @@ class Services:
                 f"Model {model} is using the decoupled. The current BLS request call doesn't "
                 "support models using the decoupled transaction policy; use exec(decoupled=True)"
             )
-        parameters = json.loads(message.parameters)
-        if message.correlation_id:
-            parameters["sequence_id"] = message.correlation_id
-            parameters["sequence_start"] = bool(message.flags & SEQUENCE_START)
-            parameters["sequence_end"] = bool(message.flags & SEQUENCE_END)
-        if message.timeout_microseconds:
-            parameters["timeout"] = message.timeout_microseconds
+        key, inputs, request_id, outputs, as_json, correlation_id, flags, timeout = message
+        parameters = json.loads(as_json)
+        if correlation_id:
+            parameters["sequence_id"] = correlation_id
+            parameters["sequence_start"] = bool(flags & SEQUENCE_START)
+            parameters["sequence_end"] = bool(flags & SEQUENCE_END)
+        if timeout:
+            parameters["timeout"] = timeout
         request = InferRequest(
             model,
             chosen,
-            unpack(message.inputs),
-            message.id,
-            {name: {} for name in message.outputs},
+            unpack(inputs),
+            request_id,
+            {name: {} for name in outputs},
             parameters,
             streaming=decoupled,
             received_ns=perf_counter_ns(),
@@ -373,7 +380,7 @@ class Services:
 
         def respond(response: InferResponse) -> None:
             if response.final:
-                self._calls.pop(message.key, None)
+                self._calls.pop(key, None)
             failure = as_failure(response.error) if response.error else None
             answer = ResponseMessage(
                 pack(response.outputs), failure, response.final, response.parameters
@@ -383,11 +390,11 @@ class Services:
         request.respond = respond
         if (calls := self.requests.calls) is not None:
             request.step, request.on_run = model, calls.append
-        self._calls[message.key] = request
+        self._calls[key] = request
         try:
             self._host.submit(request)
         except BaseException:
-            self._calls.pop(message.key, None)
+            self._calls.pop(key, None)
             raise
 
     def _is_model_ready(self, model: str, version: int) -> bool:

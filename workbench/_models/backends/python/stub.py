@@ -20,13 +20,15 @@ from functools import cached_property, partial
 from importlib import machinery
 from pathlib import Path
 from queue import SimpleQueue
-from types import ModuleType
+from types import CoroutineType, ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakValueDictionary
 
-from workbench._base.child_process import Channel, report_crashes, start_thread
+from workbench._base.channel import Channel
+from workbench._base.child_process import report_crashes, start_thread
 from workbench._models.backends.python import pb_utils
 from workbench._models.backends.python.messages import (
+    Answer,
     Failure,
     FailureError,
     RequestMessage,
@@ -51,7 +53,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 _OUR_FILES = (str(Path(__file__).parent), "<frozen importlib")
-_AGAIN = ResponseMessage({}, reschedule=True)
+_AGAIN = ResponseMessage([], reschedule=True)
 _NATIVE_NAMES = """
     InferenceRequest InferenceResponse Logger MetricFamily PreferredMemory Tensor TritonError
     TritonModelException TRITONSERVER_MEMORY_CPU TRITONSERVER_MEMORY_GPU get_model_dir
@@ -110,21 +112,19 @@ class Runner:
         if callable(getattr(self._class, "is_ready", None)):
             self._offer_readiness()
 
-    def execute(self, messages: list[RequestMessage]) -> list[ResponseMessage | None]:
+    def execute(self, messages: list[RequestMessage]) -> list[Answer | None]:
         """None stands for a request that the model answers through its response sender."""
         requests = [from_message(message, self._decoupled) for message in messages]
         if self._senders:
-            for request, message in zip(requests, messages, strict=True):
-                if sender := self._senders.pop(message.key, None):
+            for request, (key, *_) in zip(requests, messages, strict=True):
+                if sender := self._senders.pop(key, None):
                     request._sender = sender
                     sender._watch()
         if self._decoupled:
             for request in requests:  # so that one which the model drops is noticed
                 request.get_response_sender()
         try:
-            answers: list[ResponseMessage | None] = self._guarded(
-                "in execute", self._execute, requests
-            )
+            answers: list[Answer | None] = self._guarded("in execute", self._execute, requests)
         except FailureError:
             _disown_senders(requests)
             raise
@@ -172,9 +172,9 @@ class Runner:
         vars(utils).update(names)
         return module
 
-    def _execute(self, requests: list[InferenceRequest]) -> list[ResponseMessage | None]:
+    def _execute(self, requests: list[InferenceRequest]) -> list[Answer | None]:
         result = self._model.execute(list(requests))
-        if inspect.iscoroutine(result):
+        if type(result) is CoroutineType:
             result = self._await(result, requests)
         if result is None or (self._decoupled and isinstance(result, list) and not any(result)):
             return list(map(self._answer, requests, [None] * len(requests)))
@@ -200,7 +200,7 @@ class Runner:
             return list(map(self._answer, requests, result))
         raise FailureError(self._mistake("execute", mistake, phrase))
 
-    def _answer(self, request: InferenceRequest, response: object) -> ResponseMessage | None:
+    def _answer(self, request: InferenceRequest, response: object) -> Answer | None:
         if request._reschedule:
             return self._reschedule(request, response)
         if isinstance(response, InferenceResponse):
@@ -212,7 +212,7 @@ class Runner:
             "return a list with a pb_utils.InferenceResponse for each"
         )
         phrase = "Expected an 'InferenceResponse' object in the execute function return list"
-        return ResponseMessage({}, self._mistake("execute", mistake, phrase))
+        return ResponseMessage([], self._mistake("execute", mistake, phrase))
 
     def _reschedule(self, request: InferenceRequest, response: object) -> ResponseMessage:
         if response is not None:
@@ -220,7 +220,7 @@ class Runner:
             phrase = (  # with Triton's spelling
                 "Expected a None object in the execute function return list for reschduled request"
             )
-            return ResponseMessage({}, self._mistake("execute", mistake, phrase))
+            return ResponseMessage([], self._mistake("execute", mistake, phrase))
         if request._sender and request._key is not None:
             request._sender._on_drop.detach()  # the next iteration can answer
             self._senders[request._key] = request._sender
@@ -255,7 +255,7 @@ class Runner:
             failure = self._describe("in execute", error)
             _log_failure(failure)  # its requests may all have ended
             for request in requests:
-                link.current.notify("respond", request._key, ResponseMessage({}, failure))
+                link.current.notify("respond", request._key, ResponseMessage([], failure))
 
     def _offer_readiness(self) -> None:
         """The other end is `readiness.ReadinessHook`."""

@@ -6,13 +6,14 @@ import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from enum import IntEnum
-from itertools import count
+from itertools import count, starmap
 from queue import SimpleQueue
 from typing import Any
 
 from workbench._models.backends.python.messages import (
     SEQUENCE_END,
     SEQUENCE_START,
+    Answer,
     Failure,
     RequestMessage,
     ResponseMessage,
@@ -76,14 +77,14 @@ class InferenceResponse(arguments.Native):
         return f"InferenceResponse({content})"
 
 
-def to_message(response: InferenceResponse, final: bool = True) -> ResponseMessage:
+def to_message(response: InferenceResponse, final: bool = True) -> Answer:
     if error := response._error:
-        return ResponseMessage({}, Failure(error.message(), error.code().name), final)
+        return ResponseMessage([], Failure(error.message(), error.code().name), final)
     arrays, places = {}, {"": response._place}
     for tensor in response._tensors:
         if tensor._name not in arrays:  # of two with one name, Triton's clients read the first
             arrays[tensor._name], places[tensor._name] = tensor._array, tensor._place
-    return ResponseMessage(pack(arrays), None, final, response._parameters, places)
+    return pack(arrays), None, final, response._parameters, places, False
 
 
 def _from_reply(answer: ResponseMessage | Failure) -> InferenceResponse:
@@ -124,7 +125,7 @@ class ResponseSender:
             self.sent.append((response, flags))
         elif not answered:
             final = self._closed or not self._decoupled
-            answer = to_message(response, final) if response else ResponseMessage({})
+            answer = to_message(response, final) if response else ResponseMessage([])
             self._link.notify("respond", self._key, answer)
             if final:
                 self._on_drop.detach()
@@ -369,7 +370,7 @@ class InferenceRequest(arguments.Native):
                 "BLS is only supported during the 'execute' function. Triton lets no model call "
                 "another while it loads or unloads; make the call in the first execute instead"
             )
-        message = RequestMessage(
+        message: RequestMessage = (
             key,
             pack({tensor._name: tensor._array for tensor in self._inputs}),
             self._id,
@@ -403,12 +404,19 @@ def _correlation_id(given: object) -> int | str:
 
 def from_message(message: RequestMessage, decoupled: bool) -> InferenceRequest:
     request = InferenceRequest.__new__(InferenceRequest)  # the server has checked it all
-    request._inputs = [unchecked(name, array) for name, array in unpack(message.inputs).items()]
-    request._id, request._correlation_id = message.id, message.correlation_id
-    request._flags, request._timeout = message.flags, message.timeout_microseconds
-    request._outputs, request._parameters = message.outputs, message.parameters
-    request._key, request._decoupled = message.key, decoupled
-    request._model, request._version, request._sender, request._reschedule = "", -1, None, False
+    (
+        request._key,
+        inputs,
+        request._id,
+        request._outputs,
+        request._parameters,
+        request._correlation_id,
+        request._flags,
+        request._timeout,
+    ) = message
+    request._inputs = list(starmap(unchecked, unpack(inputs).items()))
+    request._decoupled, request._reschedule = decoupled, False
+    request._model, request._version, request._sender = "", -1, None
     return request
 
 
