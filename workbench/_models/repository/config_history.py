@@ -4,7 +4,7 @@ import json
 import stat
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from workbench._base.errors import WorkbenchError
@@ -50,7 +50,7 @@ def record(folder: ModelFolder, texts: Iterable[str]) -> None:
         len(revisions) > 3 and sum(len(each.text) for each in revisions) > _MAX_CHARACTERS
     ):
         del revisions[1]
-    write_hidden(folder, _FILE, {"revisions": list(map(asdict, revisions))})
+    write_hidden(folder, _FILE, {"revisions": list(map(vars, revisions))})
 
 
 def read_hidden(folder: ModelFolder, name: str) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def write_hidden(folder: ModelFolder, name: str, content: dict[str, Any]) -> Non
     with explained(f"write {path}"):
         if config.exists() and not path.exists():
             path.touch(stat.S_IMODE(config.stat().st_mode) | stat.S_IWUSR)
-    write_file(path, json.dumps({"version": _FORMAT_VERSION, **content}, indent=1).encode())
+    write_file(path, json.dumps({"version": _FORMAT_VERSION, **content}).encode())
 
 
 def _damaged(folder: ModelFolder, name: str) -> WorkbenchError:

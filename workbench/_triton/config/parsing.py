@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice, pairwise
 from operator import itemgetter
 from pathlib import Path
@@ -26,7 +27,7 @@ from workbench._triton.config.findings import (
     nearest,
     respelling,
 )
-from workbench._triton.config.proto import INTEGER_RANGES, ModelConfig, is_map, is_repeated
+from workbench._triton.config.proto import INTEGER_RANGES, ModelConfig, copy_of, is_map, is_repeated
 from workbench._triton.config.syntax import (
     BOM,
     COMMENT,
@@ -86,18 +87,26 @@ def read_text(path: str | os.PathLike[str]) -> str:
 def parse(text: str, file: object = "") -> ModelConfig:
     """The config that a text holds. Only syntax is checked; `validate` checks the rules."""
     try:
+        return copy_of(_parsed(text))
+    except ConfigError as failure:
+        raise ConfigError(failure.findings, file) from None
+
+
+@lru_cache(maxsize=8)  # one change of config reads the same three texts eight times
+def _parsed(text: str) -> ModelConfig:
+    try:
         findings = _schema_faults(text)
     except ConfigError as failure:
         findings = _missing_opener(text) or [_with_best_fix(text, f) for f in failure.findings]
     if findings:
-        raise ConfigError(findings, file)
+        raise ConfigError(findings)
     plain = _SPACED_SIGN.sub(lambda match: match[1] or "-", text.removeprefix(BOM))
     try:
         return text_format.Parse(LINE_END.sub("\n", plain), ModelConfig())
     except text_format.ParseError as failure:
         cause = brief(str(failure).rpartition("': ")[2])
         finding = Finding("error", cause, "", failure.GetLine(), failure.GetColumn())
-        raise ConfigError([finding], file) from None
+        raise ConfigError([finding]) from None
 
 
 def _schema_faults(text: str) -> list[Finding]:
