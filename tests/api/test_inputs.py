@@ -57,6 +57,35 @@ def test_a_version_may_be_given_as_the_metadata_lists_it(served, models):
     assert wb.compare_answers((model, first), model, [[1, 2]], node_inputs=0).max_error == 0
 
 
+def test_only_the_first_call_asks_for_the_tensors(models, monkeypatch):
+    model = models["sum"]
+    model.infer({"a": [[1]], "b": [[2]]})
+    monkeypatch.delattr(type(model).__base__, "_contract")
+    monkeypatch.delattr(type(model), "_contract", raising=False)
+    assert models["sum"].infer({"a": [[3]], "b": [[4]]})["y"].tolist() == [[7]]
+
+
+def test_values_follow_a_change_of_the_tensors(served, models):
+    for name, kind, value in (("x", "int32", 1), ("x", "float", 0.5), ("z", "int64", 3)):
+        graph = f"g ({kind}[N, 1] {name}) => ({kind}[N, 1] y) {{ y = Neg({name}) }}"
+        write_onnx(served.repository, "changing", graph)
+        served.load("changing")
+        assert models["changing"].infer([[value]])["y"].tolist() == [[-value]]
+    with pytest.raises(wb.WorkbenchError, match="input 'z' is INT64, which cannot hold"):
+        models["changing"].infer([[0.5]])
+
+
+def test_a_request_that_is_refused_is_sent_once(models, monkeypatch):
+    models["two"].infer([[1, 2]])
+    sent, infer = [], models._client.infer
+    monkeypatch.setattr(
+        models._client, "infer", lambda *given, **named: sent.append(1) or infer(*given, **named)
+    )
+    with pytest.raises(wb.WorkbenchError, match="unexpected shape"):
+        models["two"].infer([[1, 2, 3]])
+    assert sent == [1]
+
+
 def test_the_only_required_input_needs_no_name(models):
     assert models["optional"].infer([1, 2])["Y"].tolist() == [1, 2]
     with pytest.raises(wb.WorkbenchError, match=r"has the inputs \['a', 'b'\]; pass a dict"):

@@ -51,7 +51,7 @@ from workbench._triton.client import (
 )
 from workbench._triton.config import Finding, batching_of
 from workbench._triton.config.contract import Contract
-from workbench._triton.tensors import format_shape
+from workbench._triton.tensors import Tensors, format_shape
 
 if TYPE_CHECKING:
     from workbench._api.remote import Connection
@@ -254,6 +254,27 @@ class BaseModel(ShownAsTable, ABC):
     def _contract(self, version: int | None) -> Contract:
         return describe(self._server._client, self.name, version).contract
 
+    def _infer(self, inputs: Any, version: int | None, protocol: str | None) -> InferResult:
+        """Asking for the model's tensors takes a round trip or two, so the last answer is tried.
+
+        The server refuses what no longer fits. It cannot see the order of a data frame's columns.
+        """
+        server, key, sent = self._server, (self.name, version_number(version)), None
+        send = partial(server._client.infer, self.name, version=version, protocol=protocol)
+        if (known := server._contracts.get(key)) and not hasattr(inputs, "columns"):
+            try:
+                return send(sent := known.to_tensors(inputs))
+            except RequestError:
+                tensors = self._to_tensors(inputs, key)
+                if sent and _layout(sent) == _layout(tensors):
+                    raise
+                return send(tensors)
+        return send(self._to_tensors(inputs, key))
+
+    def _to_tensors(self, inputs: Any, key: tuple[str, int | None]) -> Tensors:
+        contract = self._server._contracts[key] = self._contract(key[1])
+        return contract.to_tensors(inputs)
+
     @abstractmethod
     def _activity(self, seconds: float) -> Activity: ...
 
@@ -343,9 +364,10 @@ class Model(BaseModel):
         to the model's data type, but arrays must already have it. `version` defaults to the newest,
         and `protocol` is "http" or "grpc". The result also has `version` and `latency_ms`.
         """
-        server, tensors = self._server, self._contract(version).to_tensors(inputs)
+        server = self._server
+        server._check_running()
         try:
-            return server._client.infer(self.name, tensors, version=version, protocol=protocol)
+            return self._infer(inputs, version, protocol)
         except UnavailableError:
             if server._process and not server._is_inherited:
                 self._core.urls()  # raises the cause, if the process has ended
@@ -814,6 +836,10 @@ class LiveLog(Log):
 
         data, metadata = LogPanel(self._model)._repr_mimebundle_(**options) or ({}, {})
         return data | {"text/plain": repr(self), "text/html": self._repr_html_()}, metadata
+
+
+def _layout(tensors: Tensors) -> list[object]:
+    return [(name, array.dtype, array.shape) for name, array in tensors.items()]
 
 
 def _curve(cost: Cost, subject: MeasuredModel) -> CostCurve | None:

@@ -10,12 +10,10 @@ from functools import partial
 from typing import Any, Self
 from weakref import WeakSet
 
-import numpy as np
-
 from workbench._api import probing
 from workbench._api.model import BaseModel, ProbeArguments
 from workbench._base.display import ShownAsTable, Table
-from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
+from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._base.files import FilePath
 from workbench._base.jobs import Job
 from workbench._debug.probe import Probe
@@ -63,6 +61,7 @@ class Connection(ShownAsTable):
         self._client = self._describer = Client(endpoint)
         self._panel_client = Client(endpoint, timeout=_PANEL_TIMEOUT_SECONDS)
         self._monitors: dict[str, RemoteMonitor] = {}
+        self._contracts: dict[tuple[str, int | None], Contract] = {}  # by model and version
         self._histories: dict[str, RunHistory] = {}
         self._jobs: WeakSet[Job[Any]] = WeakSet()
         self._closed = False
@@ -111,7 +110,7 @@ class RemoteModel(BaseModel):
 
     def __init__(self, connection: Connection, name: str) -> None:
         super().__init__(connection, name)
-        self._client, self._only_input = connection._client, ""
+        self._client = connection._client
         self._monitor = connection._monitors.setdefault(
             name, RemoteMonitor(connection._panel_client, name)
         )
@@ -137,18 +136,7 @@ class RemoteModel(BaseModel):
         `inputs` is an array, a dict of arrays by input name, or a data frame. `version` defaults to
         the server's choice. The result also has `version` and `latency_ms`.
         """
-        send = partial(self._client.infer, self.name, version=version)
-        if self._only_input and type(inputs) is np.ndarray and inputs.dtype != object:
-            try:  # asking for the name again would take two more round trips
-                return send({self._only_input: inputs})
-            except RequestError:
-                if self._only_input in self._contract(version).inputs:
-                    raise
-        if not (isinstance(inputs, Mapping) and all(hasattr(a, "dtype") for a in inputs.values())):
-            contract = self._contract(version)
-            self._only_input = next(iter(contract.inputs)) if len(contract.inputs) == 1 else ""
-            inputs = contract.to_tensors(inputs)
-        return send(inputs)
+        return self._infer(inputs, version, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteModel, (self._server, self.name)

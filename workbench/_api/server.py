@@ -44,6 +44,7 @@ from workbench._server import (
 )
 from workbench._triton.access import Access
 from workbench._triton.client import Client, Endpoint
+from workbench._triton.config.contract import Contract
 from workbench._triton.network import NetworkOptions, certified_names
 from workbench._triton.tensors import Tensors
 
@@ -116,6 +117,7 @@ class Server(ShownAsTable):
         self._client = Client(self._endpoint)
         # By model, since every handle on one shares them.
         self._exports: dict[str, tuple[list[int], list[str]]] = {}  # versions served, and notes
+        self._contracts: dict[tuple[str, int | None], Contract] = {}  # by version too
         self._histories: dict[str, RunHistory] = {}
         self._measurement_caches: dict[str, MeasurementCache] = {}
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it

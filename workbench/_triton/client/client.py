@@ -176,22 +176,20 @@ class Client:
         self.close()
 
     def _transport(self, protocol: str | None = None) -> "HttpTransport | GrpcTransport":
-        address = self.endpoint.address(protocol)
+        protocol = self.endpoint.protocol(protocol)
         with self._lock:
             if self._closed:
-                raise failures.closed(address)
-            if address.protocol not in self._transports:
-                seconds = self._timeout or _LOOKUP_SECONDS
-                if address.protocol == "http":
+                raise failures.closed(self.endpoint.address(protocol))
+            if protocol not in self._transports:
+                address, seconds = self.endpoint.address(protocol), self._timeout or _LOOKUP_SECONDS
+                if protocol == "http":
                     self._transports["http"] = HttpTransport(address, seconds)
                 else:
                     from workbench._triton.client.grpc import GrpcTransport
 
                     self._transports["grpc"] = GrpcTransport(address, seconds)
-                forks.withhold_address(
-                    self._transports[address.protocol], address.host, address.port
-                )
-            return self._transports[address.protocol]
+                forks.withhold_address(self._transports[protocol], address.host, address.port)
+            return self._transports[protocol]
 
 
 def _drop_connections() -> None:

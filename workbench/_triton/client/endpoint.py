@@ -60,11 +60,15 @@ class Endpoint:
         http, grpc = (str(address), None) if address.protocol == "http" else (None, str(address))
         return cls(http, grpc, access or Access())
 
+    def protocol(self, wanted: str | None) -> str:
+        """None picks HTTP if its address is known."""
+        if wanted is None:
+            return "http" if self.http_url else "grpc"
+        return _protocol(wanted)
+
     def address(self, protocol: str | None = None) -> Address:
-        """Where to speak `protocol`. None picks HTTP if its address is known."""
-        if protocol is None:
-            protocol = "http" if self.http_url else "grpc"
-        protocol = _protocol(protocol)
+        """Where to speak that protocol."""
+        protocol = self.protocol(protocol)
         url = self.http_url if protocol == "http" else self.grpc_url
         if not url:
             raise RequestError(
