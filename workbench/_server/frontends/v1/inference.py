@@ -3,6 +3,7 @@
 It is split only where that cannot change the answer, which `_row_checks` finds out.
 """
 
+import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -17,6 +18,7 @@ from workbench._models.loading.ensemble_steps import Step
 from workbench._models.loading.row_check import BATCH_ROWS, Rows, RowVerdict, start_check
 from workbench._server.frontends.http_connection import JSON_TYPE, Exchange, LoopBridge, Reply
 from workbench._server.frontends.v1.signatures import ServedSignature
+from workbench._server.runtime import cpu_affinity
 from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config.completion import can_batch
@@ -60,6 +62,8 @@ class V1Inference:
 
     def start(self) -> None:
         self._exchange.body = b""
+        if self._runtime.options.pin_cpus:
+            cpu_affinity.pin_to_shared_core(perf_counter_ns())
         self._guarded(self._check_rows)
 
     def _check_rows(self) -> None:
@@ -129,7 +133,8 @@ class V1Inference:
                 self._exchange.inference = request  # it is marked if the client leaves
             request.cancelled = bool(sent) and sent[0].cancelled
             sent.append(request)
-            self._runtime.submit(request)
+            # At the end of the loop's turn, or each would wake an instance to compete for the GIL.
+            asyncio.get_running_loop().call_soon(self._guarded, self._runtime.submit, request)
 
     def _piece(self, start: int) -> InferRequest:
         inputs, end = dict(self._inputs), start + self._contract.max_batch_size

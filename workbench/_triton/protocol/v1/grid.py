@@ -4,6 +4,7 @@ A 28x28x1 picture is 813 lists, and making them takes ten times as long as readi
 """
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from workbench._triton.protocol import json_pieces
 
 _AS_DIGITS = bytes.maketrans(b"123456789.+-eE", b"0" * 14)
 _AS_SPACES = bytes.maketrans(b"[]", b"  ")
+# A search is three times as quick as `in`, provided that its pattern starts with the bracket.
+_AFTER_END, _AFTER_START = re.compile(rb"\]0"), re.compile(rb"\[0")
 
 
 @dataclass(slots=True)
@@ -25,7 +28,8 @@ class Grid:
     def of(cls, text: bytes, most_axes: int) -> "Grid | None":
         """None for any other text, valid JSON or not."""
         plain = text.translate(_AS_DIGITS, b" \t\r\n")
-        if b"0[" in plain or b"]0" in plain or json_pieces.is_long(text):
+        has_stray_number = _AFTER_END.search(plain) or _AFTER_START.search(plain[::-1])
+        if has_stray_number or json_pieces.is_long(text):
             return None
         if not (shape := _shape_of(plain.translate(None, b"0"), most_axes)):
             return None
@@ -45,5 +49,5 @@ def _shape_of(marks: bytes, most_axes: int) -> list[int]:
     for closing in range(1, axes + 1):
         length = marks.find(b"]" * closing) + closing - (axes - closing)
         shape.insert(0, (length - 1) // (len(first) + 1))
-        first = b"[%b]" % b",".join([first] * shape[0])
+        first = b"[%b]" % ((first + b",") * shape[0])[:-1]
     return shape if first == marks else []

@@ -181,9 +181,12 @@ def read_bytes(name: str, item: Any) -> bytes:
 
 def write(name: str, array: Array) -> Any:
     """In a form that `json_values.dumps` takes."""
-    if array.size <= PIECE_ELEMENTS:
-        return listed(name, array)
-    return json_values.write_rows(len(array), array.size, lambda s: rows_of(name, array[s]))
+    if array.size > PIECE_ELEMENTS:
+        write_some = rows_of if array[:1].size > PIECE_ELEMENTS else write
+        return json_values.write_rows(len(array), array.size, lambda s: write_some(name, array[s]))
+    if array.dtype.kind == "f" and array.ndim and array.size:
+        return array.astype(np.float64, order="C")  # orjson writes it with no lists in between
+    return listed(name, array)
 
 
 def rows_of(name: str, array: Array) -> Any:
