@@ -116,7 +116,9 @@ def _import_tf2onnx() -> Any:
     import_tensorflow()
     log_level = os.environ["TF_CPP_MIN_LOG_LEVEL"]
     with importing_frameworks():
+        import tf2onnx.optimizer
         import tf2onnx.tf_loader
+        import tf2onnx.tfonnx
 
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = log_level  # importing tf2onnx overwrites it
     return tf2onnx
@@ -143,7 +145,7 @@ def _convert(
     with one_at_a_time, tf.Graph().as_default() as graph, tf.device("/CPU:0"):
         tf.import_graph_def(frozen, name="")
         convert = partial(
-            tf2onnx.tfonnx.process_tf_graph,
+            _converted_graph,
             graph,
             opset=_OPSET,
             continue_on_error=True,
@@ -159,6 +161,16 @@ def _convert(
         except Exception:
             optimized = tf2onnx.optimizer.optimize_graph(convert())
         return optimized.make_model("converted from TensorFlow")
+
+
+def _converted_graph(graph: Any, **options: Any) -> Any:
+    converted = _import_tf2onnx().tfonnx.process_tf_graph(graph, **options)
+    # Each pass of the optimizer would copy the weights into their node's message again, and
+    # protobuf frees none of those copies. The model's weights are not read from there.
+    for node in converted.get_nodes():
+        if node.is_const():
+            node.update_proto = lambda *_: None
+    return converted
 
 
 def _convert_erfc(graph: Any, node: Any, *_: object) -> None:
