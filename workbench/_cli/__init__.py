@@ -1,9 +1,12 @@
 """The `workbench` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import atexit
+import gc
 import sys
 from collections.abc import Sequence
 
+from workbench._base.collector import collect_less_often
 from workbench._base.errors import WorkbenchError
 from workbench._base.frameworks import importing_frameworks
 from workbench._cli import (
@@ -41,6 +44,10 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # the process is the command's own
+        # Collections would take a second in all while TensorFlow is imported, and at the exit.
+        collect_less_often()
+        atexit.register(gc.freeze)
     parser = argparse.ArgumentParser(
         prog="workbench", description="A Triton-compatible inference server for notebooks."
     )
