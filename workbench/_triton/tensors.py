@@ -96,9 +96,12 @@ def format_shape(shape: Sequence[int]) -> str:
 
 
 def shape_fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
-    return len(shape) == len(pattern) and all(
-        expected in (size, -1) for size, expected in zip(shape, pattern, strict=True)
-    )
+    if len(shape) != len(pattern):
+        return False
+    for axis, expected in enumerate(pattern):
+        if expected != -1 and expected != shape[axis]:
+            return False
+    return True
 
 
 def as_array(value: object) -> Array:

@@ -159,27 +159,9 @@ class _Wiring:
             step: [r for r in readers if set(step.outputs.values()) & set(r.names.values())]
             for step in steps
         }
+        self.given = {name: name for name in given}
+        self.made = {step: {name: own for own, name in step.outputs.items()} for step in steps}
         self.asked = {step: {name: Parameters() for name in step.outputs} for step in steps}
-
-
-class _TensorQueues:
-    """Tensors that wait for the others that their reader needs.
-
-    They queue, because a decoupled step produces each of its outputs many times.
-    """
-
-    def __init__(self, names: dict[str, str]) -> None:
-        self._names = names
-        self._queues: dict[str, deque[Array]] = {name: deque() for name in names}
-
-    def put(self, tensors: Tensors) -> Tensors | None:
-        """Queue the tensors that belong here. Returns one of each, once none is missing."""
-        for name, source in self._names.items():
-            if source in tensors:
-                self._queues[name].append(tensors[source])
-        if all(self._queues.values()):
-            return {name: queue.popleft() for name, queue in self._queues.items()}
-        return None
 
 
 class _StepRequest(InferRequest):
@@ -205,7 +187,7 @@ class _Run:
         self._lock = threading.Lock()
         wanted = tuple(request.outputs or ensemble.contract.outputs)
         self._wiring = ensemble.wiring(tuple(request.inputs), wanted)
-        self._waiting: dict[_Reader, _TensorQueues] = {}
+        self._waiting: dict[_Reader, dict[str, deque[Array]]] = {}
         self._answer: Tensors | None = None
         self._error: WorkbenchError | None = None
         self._calls: list[Call] = []
@@ -222,7 +204,7 @@ class _Run:
         return self._unfinished_plain > _MOST_AHEAD or self._request.is_backed_up()
 
     def start(self) -> None:
-        self._forward(self._request.inputs, self._wiring.first)
+        self._forward(self._request.inputs, self._wiring.given, self._wiring.first)
         self._step_ended()
 
     def record(self, batch: BatchRecord, keep: Callable[[BatchRecord], None]) -> None:
@@ -240,11 +222,20 @@ class _Run:
         if request.on_run:  # a nested ensemble's steps are its caller's too
             request.on_run(call._replace(step=f"{request.step}/{call.step}"))
 
-    def _forward(self, tensors: Tensors, readers: list[_Reader]) -> None:
+    def _forward(self, tensors: Tensors, made: Mapping[str, str], readers: list[_Reader]) -> None:
+        """`made` has the name in `tensors` of each of the ensemble's tensors that may be there."""
         for reader in readers:
+            inputs = {}
+            for own, name in reader.names.items():
+                if (array := tensors.get(made.get(name, ""))) is not None:
+                    inputs[own] = array
             with self._lock:
-                if self._error or (inputs := self._complete(reader, tensors)) is None:
-                    continue
+                if self._error:
+                    return
+                if len(inputs) < len(reader.names) or reader in self._waiting:
+                    if (complete := self._queue(reader, inputs)) is None:
+                        continue
+                    inputs = complete
                 if step := reader.step:
                     self._unfinished += 1
             if not step:
@@ -255,14 +246,17 @@ class _Run:
             except WorkbenchError as error:
                 self._receive(step, InferResponse(error=self._blame(step, inputs, error)))
 
-    def _complete(self, reader: _Reader, tensors: Tensors) -> Tensors | None:
-        """All that the reader needs, or None while some of it is still to come."""
-        if reader not in self._waiting:
-            inputs = {own: tensors[name] for own, name in reader.names.items() if name in tensors}
-            if len(inputs) == len(reader.names):
-                return inputs
-            self._waiting[reader] = _TensorQueues(reader.names)
-        return self._waiting[reader].put(tensors)
+    def _queue(self, reader: _Reader, inputs: Tensors) -> Tensors | None:
+        """One of each tensor that the reader needs, or None while some are still to come.
+
+        They queue, because a decoupled step produces each of its outputs many times.
+        """
+        queues = self._waiting.setdefault(reader, {name: deque() for name in reader.names})
+        for name, array in inputs.items():
+            queues[name].append(array)
+        if all(queues.values()):
+            return {name: queue.popleft() for name, queue in queues.items()}
+        return None
 
     def _blame(self, step: Step, inputs: Tensors, error: WorkbenchError) -> WorkbenchError:
         """A tensor that an earlier step got wrong is no mistake of the client's."""
@@ -275,27 +269,22 @@ class _Run:
     def _launch(self, step: Step, inputs: Tensors) -> None:
         if self._request.cancelled:
             raise CancelledError("the client left")
+        ensemble, outer = self._ensemble, self._request
         while True:
-            member = self._ensemble.route(step.model, step.version)
-            expected = member.contract.inputs
-            if not member.contract.max_batch_size:
-                _refuse_batches(inputs, expected)
+            member = ensemble.route(step.model, step.version)
             request = _StepRequest(
                 step.model,
                 step.version,
-                {name: fit_batch_axis(array, expected.get(name)) for name, array in inputs.items()},
-                self._request.id,
+                _fitted(inputs, member.contract),
+                outer.id,
                 self._wiring.asked[step],
-                self._request.parameters,
-                streaming=True,
-                received_ns=perf_counter_ns(),
-                step=self._ensemble.names[step],
-                on_run=self._note_call,
+                outer.parameters,
             )
-            request.respond, request.run = partial(self._receive, step), self
+            request.run, request.streaming, request.received_ns = self, True, perf_counter_ns()
+            request.step, request.on_run = ensemble.names[step], self._note_call
+            is_counted = ensemble.decoupled and not member.decoupled
+            request.respond = partial(self._receive_plain if is_counted else self._receive, step)
             request.is_backed_up = self._is_backed_up
-            if is_counted := self._ensemble.decoupled and not member.decoupled:
-                request.respond = partial(self._receive_plain, step)
             if member.submit(request):
                 if is_counted:
                     self._count_plain(1)
@@ -314,8 +303,7 @@ class _Run:
             where = f"in ensemble '{self._request.model}', step '{step.model}': "
             self._error = self._error or type(error)(where + str(error))
         elif outputs := response.outputs:
-            made = {name: outputs[own] for own, name in step.outputs.items() if own in outputs}
-            self._forward(made, self._wiring.after[step])
+            self._forward(outputs, self._wiring.made[step], self._wiring.after[step])
         if response.final:
             self._step_ended()
 
@@ -332,9 +320,9 @@ class _Run:
 
     def _output(self, name: str, array: Array) -> Array:
         contract = self._ensemble.contract
-        fitted = {name: fit_batch_axis(array, contract.outputs[name])}
+        tensor = contract.outputs[name]
         try:
-            return contract.check_outputs(fitted, rows=None, required=())[name]
+            return contract.check_output(tensor, fit_batch_axis(array, tensor), None, 1)
         except ModelError:
             if self._was_passed_on(name, array):
                 return array
@@ -406,15 +394,19 @@ def _steps_needed(steps: list[Step], outputs: tuple[str, ...]) -> list[Step]:
     return [step for step in steps if step in needed]
 
 
-def _refuse_batches(inputs: Tensors, expected: Mapping[str, TensorConfig]) -> None:
-    """Refuse several rows for an unbatched member, whose own error would blame the client."""
+def _fitted(inputs: Tensors, member: Contract) -> Tensors:
+    """Refuses several rows for an unbatched member, whose own error would blame the client."""
+    fitted = inputs.copy()
     for name, array in inputs.items():
-        if name in expected and array.ndim - 1 == len(expected[name].shape) and len(array) > 1:
-            raise RequestError(
-                f"the model is not batched, so '{name}' takes one row at a time, not {len(array)}; "
-                "see its notices. Write max_batch_size in its config.pbtxt, or give the ensemble "
-                "max_batch_size: 0 and the member's dims"
-            )
+        if (tensor := member.inputs.get(name)) and array.ndim != len(tensor.shape):
+            if not member.max_batch_size and array.ndim - 1 == len(tensor.shape) and len(array) > 1:
+                raise RequestError(
+                    f"the model is not batched, so '{name}' takes one row at a time, not "
+                    f"{len(array)}; see its notices. Write max_batch_size in its config.pbtxt, or "
+                    "give the ensemble max_batch_size: 0 and the member's dims"
+                )
+            fitted[name] = fit_batch_axis(array, tensor)
+    return fitted
 
 
 def fit_batch_axis(array: Array, tensor: TensorConfig | None) -> Array:

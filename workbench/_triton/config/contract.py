@@ -300,7 +300,7 @@ class Contract:
         for name, value in outputs.items():
             if name in self.outputs:
                 tensor = self.outputs[name]
-                checked[name] = self._check_output(tensor, np.asarray(value), rows, requests)
+                checked[name] = self.check_output(tensor, np.asarray(value), rows, requests)
             elif name in self.states:
                 checked[name] = np.asarray(value)
         missing = [name for name in required if name not in checked]
@@ -315,7 +315,7 @@ class Contract:
             raise ModelError(f"model '{self.model}' did not return its output '{missing[0]}'")
         return checked
 
-    def _check_output(
+    def check_output(
         self, tensor: TensorConfig, array: Array, rows: int | None, requests: int
     ) -> Array:
         if (given := datatype_of(array.dtype)) != tensor.datatype:
