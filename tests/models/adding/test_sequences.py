@@ -137,6 +137,76 @@ def test_a_trace_that_kept_a_size_or_a_branch_is_refused(server, torch, file_for
     assert "baked" not in server
 
 
+# Each is true only at a length, a batch size or a value that no routine test has.
+CHOICES = {
+    "a key": lambda torch, ids, n: {777: 1}.get(n, 0),
+    "in a set": lambda torch, ids, n: n + 1 in {777, 888},
+    "a shape as a key": lambda torch, ids, n: ids.shape[1:] in {(777,)},
+    "in a list": lambda torch, ids, n: n in [777, 888],
+    "in a range": lambda torch, ids, n: n in range(777, 780),
+    "an index": lambda torch, ids, n: [0, 1, 1][n // 700],
+    "a format": lambda torch, ids, n: f"{n}" == "777",
+    "a string": lambda torch, ids, n: "777" in str(ids.shape),
+    "a loop": lambda torch, ids, n: sum(1 for _ in range(n // 700)),
+    "numpy": lambda torch, ids, n: np.sqrt(n) > 30,
+    "no comparison": lambda torch, ids, n: n // 700,
+    "a quotient": lambda torch, ids, n: n // 700 != 0,
+    "a difference": lambda torch, ids, n: n - 777 == 0,
+    "a square": lambda torch, ids, n: n * n == 1600,
+    "far away": lambda torch, ids, n: n == 123_456,
+    "two sizes in turn": lambda torch, ids, n: n == 77 and ids.shape[0] == 17,
+    "two sizes at once": lambda torch, ids, n: (n == 77) & (ids.shape[0] == 17),
+    "pieces": lambda torch, ids, n: len(ids.split(700, dim=1)) > 1,
+    "a stride": lambda torch, ids, n: ids.stride(0) == 777,
+    "bytes": lambda torch, ids, n: ids.nbytes > 10**6,
+    "a new tensor": lambda torch, ids, n: ids + (torch.tensor([n]) > 700),
+    "equal sizes": lambda torch, ids, n: torch.equal(torch.as_tensor(n), torch.tensor(777)),
+    "values in a branch": lambda torch, ids, n: n > 100 and ids.max() > 1e6,
+    "in the values": lambda torch, ids, n: 777 in ids,
+    "equal values": lambda torch, ids, n: not torch.equal(ids, ids.clamp(max=777)),
+    "values as text": lambda torch, ids, n: f"{ids.max()}" == "777",
+    "values as a list": lambda torch, ids, n: 777 in ids[0].tolist(),
+    "values in numpy": lambda torch, ids, n: np.asarray(ids).max() > 777,
+    "data": lambda torch, ids, n: ids + (ids.data.max() > 777),
+    "a count": lambda torch, ids, n: len((ids > 777).nonzero()),
+    "a selection": lambda torch, ids, n: (2 * ids[ids > 777]).numel() > 0,
+    "a view": lambda torch, ids, n: (
+        (kept := torch.zeros(1), kept[0].add_(ids.max())) and kept > 777
+    ),
+    "a script": lambda torch, ids, n: ids.max() > 777,
+}
+
+
+@FORMATS
+@pytest.mark.parametrize("kind", CHOICES)
+def test_no_way_of_choosing_in_python_gets_past(server, torch, file_format, kind):
+    script = torch.jit.CompilationUnit("def twice(x):\n    return 2 * x\n").twice
+
+    def forward(ids):
+        choice = CHOICES[kind](torch, script(ids) if kind == "a script" else ids, ids.shape[1])
+        if torch.is_tensor(choice) and choice.ndim == 2:
+            return choice
+        return ids + 1 if choice else ids + 0
+
+    with pytest.raises(wb.WorkbenchError, match="disagrees with the live one"):
+        name = f"{kind.replace(' ', '-')}-{file_format}"
+        server.add(name, traced(torch, forward), example=IDS, format=file_format)
+
+
+@FORMATS
+def test_choices_that_a_trace_cannot_get_wrong_are_served(server, torch, file_format):
+    def forward(ids):
+        pairs = torch.stack([ids, ids], dim=2)
+        scale = {2: 10}[int(pairs.shape[2])] if pairs.shape[1] - ids.shape[1] == 0 else 0
+        first, second = pairs.split(1, dim=2)
+        return scale * (first + second).flatten(1) if ids.shape[1] > 1 else 2 * scale * ids
+
+    model = server.add(
+        f"right-{file_format}", traced(torch, forward), example=IDS, format=file_format
+    )
+    assert model.infer([[1, 2]])["OUTPUT__0"].tolist() == [[20, 40]]
+
+
 @FORMATS
 def test_only_a_length_that_the_module_lets_vary_is_free(server, torch, file_format):
     free = traced(torch, lambda ids: ids.sum(1, keepdim=True) / ids.shape[1])

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,9 +27,10 @@ from workbench._triton.tensors import DTYPES, Array, Signature, Tensors, TensorS
 
 _Value = TypeVar("_Value")
 _Axes: TypeAlias = dict[str, list[int]]  # those of each input that are free, beside the first
+_Size: TypeAlias = tuple[int, int | None]  # rows, and a length unless it is the example's
 # A trace is also tried at these sizes, as it may have kept a size that Python read.
 _LENGTHS, _ROWS = (1, 2, 70, 300), (2, 32)
-_SHORT, _MAX_LENGTH, _MAX_ROWS = 8, 2048, 256
+_SHORT, _MAX_LENGTH, _MAX_ROWS, _MAX_BRANCHES = 8, 2048, 256, 32
 _OTHER_WAYS = "add what torch.export.export gives, or serve it as a function"
 
 
@@ -56,9 +57,9 @@ class TorchModuleImporter(ModelImporter):
             if not array.size or not array.ndim or array.dtype.kind not in "biuf":
                 raise LoadError(f"the example's '{name}' must hold numbers, batch axis first")
         self._outputs = self._run(self._example)  # a wrong example shows before anything is written
-        self._rows = len(next(iter(self._example.values())))
+        self._rows = _rows_of(self._example)
         self._free = self._sequence_axes()
-        self._comparisons: set[tuple[int, int]] | None = None  # None unless it is traced
+        self._branch_sizes: list[_Size] | None = None  # None unless it is traced
 
     def _prepared(self, module: Any) -> Any:
         return module
@@ -137,37 +138,64 @@ class TorchModuleImporter(ModelImporter):
         return as_module(call, self._module)
 
     def _watch(self, example: Tensors, config: ModelConfig) -> None:
-        """A trace keeps whatever Python read from the example, and with it the branches taken."""
-        free = self._free_in(config)
-        choices = self._choices(example, free)
-        self._comparisons, read = choices.comparisons, ""
-        if choices.readers:
-            read = f"their values ({choices.readers[0]})"
-        elif choices.hidden:  # which does no harm if those sizes are the same for every input
-            rows = self._rows + _takes_rows(config)
-            lengths = [m for n in _lengths(example, free)[:1] for m in (2 * n, n + 1, n // 2 or 1)]
-            for batch in self._accepted([(rows, n) for n in (*lengths, None)], free)[:1]:
-                other = self._choices(batch, free).hidden
-                if lines := [at for at, sizes in choices.hidden.items() if sizes != other[at]]:
-                    read = f"their size at {lines[0]}, where tests cannot reach every branch"
-        if read:
-            why, fix = "the module does not compile to TorchScript", _OTHER_WAYS
-            if self.filename == "model.onnx":
-                why, fix = "a module is traced to make ONNX", "leave out format="
-            if not choices.readers:
-                fix = f"use .shape there, with no len() or int(), or {fix}"
-            raise LoadError(
-                f"{why}, and a trace disagrees with the live one on other inputs, since its Python "
-                f"code reads {read}; {fix}"
-            )
+        """A trace keeps whatever Python read from the example, and with it the branches taken.
+
+        Each other branch is watched too, as it may read more, and is then tested.
+        """
+        free, self._branch_sizes = self._free_in(config), []
+        batches, short, takes_rows = [example], self._short_length(free), _takes_rows(config)
+        harmless: set[str] = set()  # lines that read a size which is the same for every input
+        for batch in batches:
+            if len(batches) > _MAX_BRANCHES:
+                self._refuse("their size in more branches than can be tested")
+            choices = self._choices(batch, free)
+            if choices.readers:
+                self._refuse(f"their values ({choices.readers[0]})")
+            if hidden := {at: sizes for at, sizes in choices.hidden.items() if at not in harmless}:
+                self._check_fixed(hidden, batch, free, takes_rows)
+                harmless.update(hidden)
+            rows, lengths = _rows_of(batch), _lengths(batch, free)
+            length = short if batch is example or not lengths else lengths[0]
+            for size, other in sorted(choices.turns):
+                sizes: list[_Size] = []
+                if size == rows and takes_rows and other <= _MAX_ROWS:
+                    sizes.append((other, length))
+                # Another size may follow the length, unless it is only checked to be one number.
+                if size in lengths or (lengths and abs(size - other) > 1):
+                    sizes.append((rows + 2 * (rows == other and takes_rows), other))  # told apart
+                new = [each for each in sizes if each not in self._branch_sizes]
+                self._branch_sizes += new
+                batches += self._accepted(new, free)
+
+    def _check_fixed(
+        self, hidden: dict[str, set[int]], batch: Tensors, free: _Axes, takes_rows: bool
+    ) -> None:
+        rows = _rows_of(batch) + takes_rows
+        lengths = [m for n in _lengths(batch, free)[:1] for m in (2 * n, n + 1, n // 2 or 1)]
+        for other in self._accepted([(rows, n) for n in (*lengths, None)], free)[:1]:
+            again = self._choices(other, free).hidden
+            if lines := [at for at, sizes in hidden.items() if sizes != again[at]]:
+                self._refuse(
+                    f"their size at {lines[0]}, where tests cannot reach every branch",
+                    "use .shape there only to compute or compare, with no len() or int(), or ",
+                )
+
+    def _refuse(self, read: str, first_fix: str = "") -> NoReturn:
+        why, fix = "the module does not compile to TorchScript", _OTHER_WAYS
+        if self.filename == "model.onnx":
+            why, fix = "a module is traced to make ONNX", "leave out format="
+        raise LoadError(
+            f"{why}, and a trace disagrees with the live one on other inputs, since its Python "
+            f"code reads {read}; {first_fix}{fix}"
+        )
 
     def _choices(self, inputs: Tensors, free: _Axes) -> Choices:
         import torch
 
         def can_try(size: int, number: int) -> bool:
             if size in _lengths(inputs, free):
-                return number <= max(size, _MAX_LENGTH)
-            return number <= max(size, _MAX_ROWS if size == len(next(iter(inputs.values()))) else 0)
+                return number <= max(size + 1, _MAX_LENGTH)
+            return number <= max(size + 1, _MAX_ROWS if size == _rows_of(inputs) else 0)
 
         return choices_in(self._flat(), tuple(map(torch.tensor, inputs.values())), can_try)
 
@@ -257,25 +285,20 @@ class TorchModuleImporter(ModelImporter):
         sizes = _lengths(self._example, free)
         return [(3, length) for n in sizes[:1] for length in ((n + 1) // 2, n - 1, n + 1, 2 * n)]
 
-    def _sizes_for_trace(self, free: _Axes) -> list[tuple[int, int | None]]:
+    def _sizes_for_trace(self, free: _Axes) -> list[_Size]:
         """Rows and lengths that reach the branches which the example did not take."""
-        if self._comparisons is None:
+        if self._branch_sizes is None:
             return []
-        own = _lengths(self._example, free)
-        rows, lengths = set(_ROWS), set(_LENGTHS if free else ())
-        for size, number in self._comparisons:
-            near = (number - 1, number, number + 1)
-            if size == self._rows:
-                rows.update(n for n in near if 0 < n <= _MAX_ROWS)
-            if free and (size in own or size != number):  # or else a fixed size was checked
-                lengths.update(n for n in near if 0 < n <= _MAX_LENGTH)
-        # Many rows of a long example can take gigabytes.
-        short = (
-            _SHORT if own and min(own) > _SHORT and self._accepted([(1, _SHORT)], free) else None
-        )
-        return [*((1, n) for n in sorted(lengths)), *((n, short) for n in sorted(rows))]
+        short = self._short_length(free)
+        lengths = [(1, length) for length in _LENGTHS if free]
+        return [*lengths, *((rows, short) for rows in _ROWS), *self._branch_sizes]
 
-    def _accepted(self, sizes: Sequence[tuple[int, int | None]], free: _Axes) -> list[Tensors]:
+    def _short_length(self, free: _Axes) -> int | None:
+        """Many rows of a long example can take gigabytes."""
+        is_long = min(_lengths(self._example, free), default=0) > _SHORT
+        return _SHORT if is_long and self._accepted([(1, _SHORT)], free) else None
+
+    def _accepted(self, sizes: Sequence[_Size], free: _Axes) -> list[Tensors]:
         """A batch for each number of rows and length that the live module takes."""
         batches = []
         for rows, length in dict.fromkeys(sizes):
@@ -330,6 +353,10 @@ class TorchProgramImporter(ModelImporter):
 
 def _lengths(inputs: Tensors, free: _Axes) -> list[int]:
     return [inputs[name].shape[axis] for name in free for axis in free[name]]
+
+
+def _rows_of(inputs: Tensors) -> int:
+    return len(next(iter(inputs.values())))
 
 
 def _takes_rows(config: ModelConfig) -> bool:

@@ -1,74 +1,165 @@
-"""Finds what a trace of a PyTorch module would lose: the choices that its Python code makes."""
+"""Finds what a trace of a PyTorch module would lose: the choices that its Python code makes.
 
+Under the tracer a size is a tensor, so it can be followed as the inputs' values can. Any call that
+turns either into a Python object is a choice, unless it is known to be harmless. A branch on sizes
+is replayed for other sizes, to find those at which it goes the other way.
+"""
+
+import inspect
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-_VALUE_READERS = "__bool__ __int__ __float__ __index__ __array__ item tolist numpy"
-_SHAPE_READERS = ("size", "numel")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "mod", "remainder")
+_HARMLESS = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "result_type"}
+_HARMLESS |= {"get_device", "element_size", "itemsize", "requires_grad", "grad_fn", "_version"}
+_SIZES = ("size", "shape", "numel", "nelement", "__len__")
+_HIDDEN_SIZES = ("stride", "nbytes", "is_same_size", "unbind", "split")
+_CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")  # a list becomes a constant
+_SELECTORS = ("nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount")
+_TAKE_SIZES = ("arange", "zeros", "ones", "new_zeros", "new_ones", "narrow", "repeat", "topk")
+_SCRIPT_CALLS = ("prim::CallFunction", "prim::CallMethod", "prim::TupleUnpack", "prim::ListUnpack")
 _PLUMBING = (__name__, "torch._tensor", "torch.overrides")
+_REPLAYED_SIZES, _MAX_TURNS = 1 << 16, 4
+
+
+class _Formula(NamedTuple):
+    """How a tensor follows from `sizes`. `replay(size, others)` computes it for other sizes."""
+
+    sizes: frozenset[int]
+    replay: Callable[[int, Any], Any] | None  # None if an array went into it: arange(n).max()
 
 
 class Choices:
-    """What one call read. `can_try` says whether a size's comparison with a number is testable."""
+    """What one call read. `can_try` says whether a test can put another size in a size's place."""
 
     def __init__(self, can_try: Callable[[int, int], bool]) -> None:
         self.readers: list[str] = []  # the methods that read the inputs' values
-        self.comparisons: set[tuple[int, int]] = set()  # each size, and what it was compared with
+        self.turns: set[tuple[int, int]] = set()  # a size, and one that takes another branch
         # By line of code, the sizes behind any other choice, such as one made with len() or int().
         self.hidden = defaultdict[str, set[int]](set)
         self._can_try = can_try
-        self._from_input: set[Any] = set()  # tensors hash by identity
-        self._from_sizes: dict[Any, set[int]] = {}  # the sizes that each other tensor comes from
-        self._from_arrays: set[Any] = set()  # those like arange(length).max(), which are no sizes
+        self._seen: dict[int, Any] = {}  # by id(), as are the next three; it keeps the ids in use
+        self._from_input: set[int] = set()
+        self._formulas: dict[int, _Formula] = {}
+        self._counts: dict[int, set[int]] = {}  # its sizes that depend on values, as nonzero's does
+        self._branches: list[tuple[str, _Formula]] = []
+        self._numbers = {1 << power for power in range(40)}  # sizes to replay beside the small ones
 
     def _see(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        import torch
-        from torch.utils._pytree import tree_leaves
-
-        is_shape = isinstance(result, torch.Size)
-        gives = args[:1] if name == "__setitem__" else list(result) if is_shape else result
-        given, made = (
-            list(filter(torch.is_tensor, tree_leaves(each))) for each in ((args, kwargs), gives)
-        )
-        if name == "__len__":
-            self._hide([int(result)])
-        elif is_shape or name in _SHAPE_READERS:
-            self._from_sizes.update({each: {int(each)} for each in made})
-        elif self._from_input.isdisjoint(given):
-            self._follow_sizes(name, args, given, made)
-        elif name in _VALUE_READERS.split():
+        given, made = _tensors((args, kwargs)), _tensors(result)
+        if name == "__setitem__" or (made and given and made[0] is given[0] and name[-1] == "_"):
+            made = _tensors((given[0], given[0]._base))  # writing to a view changes its base
+        unseen = [each for each in given if id(each) not in self._seen]
+        self._from_input.update(map(id, filter(_is_from_script, unseen)))
+        self._seen |= {id(each): each for each in given + made}
+        if name in _SIZES:
+            self._note_sizes(name, given[0], made)
+            return
+        if name in _HIDDEN_SIZES:
+            sizes = _sizes_behind(name, args, kwargs, result)
+            if not self._counts.get(id(given[0]), set()).isdisjoint(sizes):
+                self.readers.append(name)
+            self._hide(sizes)
+            is_read = False
+        elif made:  # the tracer takes both of these for constants
+            is_listed = name in _CONSTRUCTORS and any(isinstance(a, list | tuple) for a in args)
+            is_read = is_listed or name == "data"
+        else:
+            is_flag = name.startswith(("is_", "_is_")) and name != "is_nonzero"
+            is_read = not (result is None or is_flag or name in _HARMLESS or _is_message(result))
+        if self._from_input.isdisjoint(map(id, given)):
+            self._follow_sizes(name, given, made, is_read)
+        elif is_read:
             self.readers.append(name)
         else:
-            self._from_input.update(made)
+            self._from_input.update(map(id, made))
+            self._follow_counts(name, args, given, made)
 
-    def _follow_sizes(self, name: str, args: Any, given: list[Any], made: list[Any]) -> None:
-        if not (sizes := {size for each in given for size in self._from_sizes.get(each, ())}):
-            return
-        is_plain = not any(each.ndim or each in self._from_arrays for each in given)
-        if name in _VALUE_READERS.split() and not (name == "__bool__" and is_plain):
-            self._hide(sizes)
-        elif name.strip("_") in _COMPARISONS and is_plain and made and len(args) == 2:
-            size, number = (int(np.nan_to_num(float(each))) for each in args)
-            if len(given) == 2:  # of two sizes, it is the smaller that can grow past the other
-                size, number = sorted((size, number))
-            if self._can_try(size, number):
-                self.comparisons.add((size, number))
+    def _note_sizes(self, name: str, source: Any, sizes: list[Any]) -> None:
+        counts = self._counts.get(id(source), set())
+        for each in sizes:
+            if int(each) in counts or (counts and name in ("numel", "nelement")):
+                self._from_input.add(id(each))
             else:
-                self._hide(sizes)
-        self._from_sizes.update(dict.fromkeys(made, sizes))
-        self._from_arrays.update(() if is_plain else made)
+                self._formulas[id(each)] = _size_formula(int(each))
+
+    def _follow_sizes(self, name: str, given: list[Any], made: list[Any], is_read: bool) -> None:
+        formulas = [self._formulas[id(each)] for each in given if id(each) in self._formulas]
+        if not formulas:
+            return
+        sizes = frozenset[int]().union(*(each.sizes for each in formulas))
+        is_branch = name == "__bool__" or (name == "item" and str(given[0].dtype) == "torch.bool")
+        if is_branch and formulas[0].replay:
+            self._branches.append((_line(), formulas[0]))
+        elif is_read:
+            self._hide(sizes)
+        self._formulas |= {id(each): _Formula(sizes, None) for each in made}
+
+    def _follow_counts(self, name: str, args: Any, given: list[Any], made: list[Any]) -> None:
+        """A size is taken for a count if no other argument explains it."""
+        counts = {size for each in given for size in self._counts.get(id(each), ())}
+        is_new = self._is_sized_by_values(name, args)
+        if counts or is_new:
+            others = {int(size) for each in given for size in each.shape}
+            others |= {each for each in _leaves(args) if isinstance(each, int)}
+            for each in made:
+                shape = set(map(int, each.shape))
+                self._counts[id(each)] = shape - (others - counts) or (shape if is_new else set())
+
+    def _is_sized_by_values(self, name: str, args: Any) -> bool:
+        import torch
+
+        values = [each for each in _tensors(args) if id(each) in self._from_input]
+        if name == "__getitem__" and any(each.dtype == torch.bool for each in _tensors(args[1:])):
+            return any(each.dtype == torch.bool for each in values)
+        if name == "__getitem__" or name in _TAKE_SIZES:
+            return any(not each.ndim for each in values if each is not args[0] or name == "arange")
+        if name == "repeat_interleave":
+            return any(each is not args[0] for each in values)
+        return name in _SELECTORS or (name == "where" and len(args) == 1)
+
+    def _replay_of(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """The call as a function of one size, if it takes only sizes and numbers."""
+        formulas = [self._formulas.get(id(each)) for each in args]
+        if (
+            any(each.ndim for each in _tensors(args))
+            or len(_tensors((args, kwargs))) > sum(hasattr(each, "ndim") for each in args)
+            or not any(formulas)
+            or any(formula and not formula.replay for formula in formulas)
+        ):
+            return None
+        numbers = (each for each in args if isinstance(each, int | float) and 0 < each < 1 << 40)
+        self._numbers.update(map(int, numbers))
+        replays = [formula and formula.replay for formula in formulas]
+
+        def replay(size: int, others: Any) -> Any:
+            pairs = zip(replays, args, strict=True)
+            return function(*(each(size, others) if each else arg for each, arg in pairs), **kwargs)
+
+        return replay
 
     def _hide(self, sizes: Iterable[int]) -> None:
-        for frame, line in traceback.walk_stack(None):
-            if frame.f_globals.get("__name__") not in _PLUMBING:
-                self.hidden[f"line {line} of {Path(frame.f_code.co_filename).name}"].update(sizes)
-                return
+        for size in sizes:
+            self.hidden[_line()].add(size)
+
+    def _find_turns(self) -> None:
+        import torch
+
+        near = {number + step for number in self._numbers for step in (0, 1)}
+        others = torch.tensor(sorted({*range(1, _REPLAYED_SIZES), *near}))
+        for line, (sizes, replay) in self._branches:
+            turns = None
+            with suppress(Exception):  # not every function takes an array in place of a number
+                turns = {(size, n) for size in sizes for n in _turns(replay, size, others)}
+            # With no turn, it may still take two sizes to change at once.
+            is_known = turns is not None and (turns or len(sizes) == 1)
+            if is_known and all(self._can_try(*turn) for turn in turns or ()):
+                self.turns.update(turns or ())
+            else:
+                self.hidden[line].update(sizes)
 
 
 def choices_in(
@@ -76,28 +167,110 @@ def choices_in(
 ) -> Choices:
     """Watch one call under the tracer.
 
-    There a size is a tensor, so its uses can be seen. And transformers, which looks at a mask's
-    values to save work, does not do so there.
+    There transformers, which looks at a mask's values to save work, does not do so.
     """
     import torch
 
     choices = Choices(can_try)
 
+    class Size(torch.Tensor):  # type: ignore[misc]
+        """A tensor hashes by identity, so as a key it finds nothing that the number would."""
+
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+        def __hash__(self) -> int:
+            choices._hide(choices._formulas[id(self)].sizes)
+            return id(self)
+
     class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(
             self, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            result = function(*args, **(kwargs or {}))
-            choices._see(getattr(function, "__name__", ""), args, kwargs, result)
+            kwargs = kwargs or {}
+            result = function(*args, **kwargs)
+            replay = choices._replay_of(function, args, kwargs)
+            named = function.__self__ if function.__name__ == "__get__" else function
+            choices._see(getattr(named, "__name__", ""), args, kwargs, result)
+            for each in _tensors(result):
+                if (formula := choices._formulas.get(id(each))) and not each.ndim:
+                    choices._formulas[id(each)] = formula._replace(replay=formula.replay or replay)
+                    each.__class__ = Size
             return result
 
     def watched(*inputs: Any) -> Any:
-        choices._from_input.update(inputs)
+        choices._from_input.update(map(id, inputs))
+        choices._seen |= {id(each): each for each in inputs}
         with Watcher():
             return module(*inputs)
 
     torch.jit.trace(as_module(watched, module), tensors, strict=False, check_trace=False)
+    choices._find_turns()
     return choices
+
+
+def _size_formula(own: int) -> _Formula:
+    def replay(size: int, others: Any) -> Any:
+        return others.clone() if size == own else others.new_full(others.shape, own)
+
+    return _Formula(frozenset([own]), replay)
+
+
+def _turns(replay: Any, size: int, others: Any) -> list[int]:
+    """The first few sizes that lie next to a change of branch, on the side not taken."""
+    taken = replay(size, others.new_tensor([size])).bool()
+    differs = (replay(size, others).bool() != taken).reshape(others.shape)
+    changes = (differs[1:] != differs[:-1]).nonzero().flatten()[:_MAX_TURNS]
+    return list(others[changes + differs[changes + 1]].tolist())
+
+
+def _sizes_behind(name: str, args: Any, kwargs: Any, result: Any) -> list[int]:
+    """The number of pieces that a tensor is cut into is a Python number too."""
+    if name == "split":
+        is_even = len(args) > 1 and isinstance(args[1], int)
+        return [int(args[0].shape[kwargs.get("dim", (*args, 0)[2])])] if is_even else []
+    if name == "is_same_size":
+        return [int(size) for each in args for size in each.shape]
+    return [len(result)] if name == "unbind" else list(map(int, _leaves(result)))
+
+
+def _is_from_script(tensor: Any) -> bool:
+    """The calls inside TorchScript cannot be watched, so its results count as the inputs do."""
+    import torch
+
+    if tensor.requires_grad:  # a weight
+        return False
+    return torch._C._get_value_trace(tensor).node().kind() in _SCRIPT_CALLS
+
+
+def _is_message(result: Any) -> bool:
+    """Libraries format the text of an error before they know whether to raise it."""
+    caller = _caller()[0].f_globals.get("__name__", "") if isinstance(result, str) else ""
+    return bool(caller.startswith(("torch.", "transformers.")))
+
+
+def _caller() -> tuple[Any, int]:
+    frames = traceback.walk_stack(inspect.currentframe())
+    return next(each for each in frames if each[0].f_globals.get("__name__") not in _PLUMBING)
+
+
+def _line() -> str:
+    frame, line = _caller()
+    return f"line {line} of {Path(frame.f_code.co_filename).name}"
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, dict):
+        value = list(value.values())
+    is_nested = isinstance(value, list | tuple)
+    return [leaf for each in value for leaf in _leaves(each)] if is_nested else [value]
+
+
+def _tensors(value: Any) -> list[Any]:
+    import torch
+
+    return list(filter(torch.is_tensor, _leaves(value)))
 
 
 def as_module(call: Callable[..., Any], *owners: Any) -> Any:
