@@ -6,6 +6,7 @@ import pytest
 import workbench as wb
 from tests.lab.simulation.models import dense_network
 from workbench._base.collector import no_full_collections
+from workbench._triton.messages import RequestTrace
 
 
 def test_full_collections_wait_for_the_last_holder_even_after_an_error():
@@ -18,6 +19,14 @@ def test_full_collections_wait_for_the_last_holder_even_after_an_error():
     assert (young, middle) == before[:2]
     assert full > 10**9
     assert gc.get_threshold() == before
+
+
+def test_records_do_not_pile_up_as_young_objects_during_a_load(server):
+    model = server.add("same", lambda x: x, example=np.zeros((1, 1), np.float32))
+    with no_full_collections():
+        model.start_load(arrivals=[0] * 2000).result()
+        young = gc.get_objects(0) + gc.get_objects(1)
+    assert sum(isinstance(each, RequestTrace) for each in young) < 300
 
 
 @pytest.fixture

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 _NEVER = 2**31 - 1
 _YOUNG_OBJECTS = 10_000
+_YOUNG_RECORDS = 200
 
 _lock = threading.Lock()
-_holders = 0
+_holders = _records = 0
 _before = gc.get_threshold()
 
 
@@ -22,6 +23,7 @@ def collect_less_often() -> None:
 def no_full_collections() -> Iterator[None]:
     """For a short load or a simulation, whose records set off collections of 0.1 s or more."""
     global _holders, _before
+    _collect_young()
     with _lock:
         if not _holders:
             _before = gc.get_threshold()
@@ -34,3 +36,22 @@ def no_full_collections() -> Iterator[None]:
             _holders -= 1
             if not _holders:
                 gc.set_threshold(*_before)
+
+
+def note_records(count: int) -> None:
+    """While full collections are held off, collect the youngest objects little and often.
+
+    A full trace frees a record for each one that it gains, so the collector sees no growth. The new
+    records pile up as young objects, and its next pass over them stops the server for up to 40 ms.
+    """
+    global _records
+    if _holders:
+        _records += count
+        if _records >= _YOUNG_RECORDS:
+            _records = 0
+            _collect_young()
+
+
+def _collect_young() -> None:
+    if gc.isenabled():
+        gc.collect(1)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from workbench._base.collector import note_records
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import CancelledError, traceback_of
 from workbench._triton.config import ModelConfig
@@ -308,6 +309,7 @@ class Trace:
     def record(self, batch: BatchRecord) -> None:
         started, ended, requests = batch.started_ns, batch.ended_ns, batch.requests
         compute_ns, steps_queue_ns = ended - started, 0
+        note_records(len(requests))
         if calls := batch.calls:
             batch.kept_calls = sum(1 + c.batch.kept_calls // len(c.batch.requests) for c in calls)
         if batch.reason == ENSEMBLE:

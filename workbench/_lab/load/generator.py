@@ -1,14 +1,13 @@
 """The process that sends the load, so that it does not share the server's GIL.
 
-It receives a LoadSpec, sends Reports and WindowEdges, and ends with a FinalReport. Any further
-message stops it.
+For each LoadSpec that it receives, it sends Reports and WindowEdges, and then a FinalReport. None
+stops the load.
 """
 
 import asyncio
 import gc
 import itertools
 import math
-import os
 import queue
 import signal
 import sys
@@ -70,7 +69,7 @@ class Generator:
         self._stopped = True
         self._wake.set()
 
-    async def run(self) -> None:
+    async def run(self) -> FinalReport:
         clients = self._spec.traffic.concurrency
         # A busy server is slow to accept, so an open loop starts with enough for a 0.1 s backlog.
         spare = min(16 + int((self._spec.traffic.rate or 0) * 0.1), self._spec.most_unanswered)
@@ -85,7 +84,10 @@ class Generator:
         for _ in range(clients or 0):
             self._send_again()
         self._send_what_is_due()
-        self._publish(await self._measure() or await self._finish())
+        final = await self._measure() or await self._finish()
+        self._sending = False
+        self._sender.close()
+        return final
 
     async def _measure(self) -> FinalReport | None:
         """Until the window closes. It gives a FinalReport if the load has failed."""
@@ -279,23 +281,30 @@ def _send_messages(outbox: "queue.Queue[Message]", channel: Channel) -> None:
     """On a thread of its own, so that a parent which is slow to read does not delay requests."""
     while True:
         channel.send(outbox.get())
-        outbox.task_done()
 
 
 async def _generate(channel: Channel) -> None:
     loop = asyncio.get_running_loop()
+    inbox: asyncio.Queue[LoadSpec | None] = asyncio.Queue()
     outbox: queue.Queue[Message] = queue.Queue(maxsize=2400)
-    generator = Generator(channel.receive(), outbox.put)
 
-    def await_stop() -> None:
-        channel.receive()
-        loop.call_soon_threadsafe(generator.stop)
+    def receive() -> None:
+        while True:
+            loop.call_soon_threadsafe(inbox.put_nowait, channel.receive())
 
-    start_thread(await_stop)
+    async def await_stop(generator: Generator) -> None:
+        await inbox.get()
+        generator.stop()
+
+    start_thread(receive)
     start_thread(_send_messages, outbox, channel)
-    await generator.run()
-    outbox.join()
-    os._exit(0)  # the system closes the connections sooner than their libraries would
+    while True:
+        if not (spec := await inbox.get()):  # it came too late to stop a load
+            continue
+        stop = asyncio.create_task(await_stop(generator := Generator(spec, outbox.put)))
+        final = await generator.run()
+        stop.cancel()
+        outbox.put(final)
 
 
 def main(channel: Channel) -> None:

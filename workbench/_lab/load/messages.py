@@ -96,5 +96,9 @@ class FinalReport:
     longest_wait: float = 0.0  # of a request that was due in the window and never answered
     endless: bool = False  # a stream outlasted `longest_stream`
 
+    @property
+    def left_nothing_open(self) -> bool:
+        return not (self.failure or self.timed_out or self.endless or self.unanswered)
+
 
 Message: TypeAlias = Report | WindowEdge | FinalReport

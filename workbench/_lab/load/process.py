@@ -23,26 +23,43 @@ def most_connections() -> float:
     return math.inf if hard == resource.RLIM_INFINITY else max(hard - OTHER_FILES, 1)
 
 
-def generate(spec: LoadSpec, stopping: threading.Event) -> Generator[Message, None, None]:
-    """The generator's messages as they come. The process is gone when this ends."""
-    with ChildProcess("workbench._lab.load.generator") as child:
-        [channel], message = child.channels, None
+class GeneratorProcess:
+    """Sends loads one after another. It starts with the first, which takes a tenth of a second."""
+
+    def __init__(self) -> None:
+        self._child: ChildProcess | None = None
+        self._stopping = threading.Event()
+
+    def generate(self, spec: LoadSpec, stopping: threading.Event) -> Generator[Message, None, None]:
+        """The generator's messages as they come. It has stopped sending when this ends."""
+        self._stopping, message = stopping, None
+        if self._child is None:
+            self._child = ChildProcess("workbench._lab.load.generator")
+            start_thread(self._stop_when_asked, self._child)
+        child = self._child
         try:
-            channel.send(spec)
-            start_thread(_stop_when_asked, child, stopping)
+            child.channels[0].send(spec)
             while not isinstance(message, FinalReport):
-                yield (message := channel.receive())
+                yield (message := child.channels[0].receive())
         except EOFError:
             child.close(EXIT_SECONDS)
             if not stopping.is_set():
                 cause = child.describe_exit()
                 raise WorkbenchError(f"the load generator ended early: it {cause}") from None
+        finally:
+            ended_well = isinstance(message, FinalReport) and message.left_nothing_open
+            if stopping.is_set() or not ended_well:
+                self.close()
 
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
 
-def _stop_when_asked(child: ChildProcess, stopping: threading.Event) -> None:
-    while not child.wait(0.05):
-        if stopping.is_set():
-            with contextlib.suppress(EOFError):
-                child.channels[0].send("stop")
-            child.wait(_STOP_SECONDS)
-            child.kill()
+    def _stop_when_asked(self, child: ChildProcess) -> None:
+        while not child.wait(0.05):
+            if self._stopping.is_set():
+                with contextlib.suppress(EOFError):
+                    child.channels[0].send(None)
+                child.wait(_STOP_SECONDS)
+                child.kill()

@@ -32,7 +32,7 @@ from workbench._lab.load.messages import (
 )
 from workbench._lab.load.observation import LoadObserver, Members, batching_from_json
 from workbench._lab.load.payloads import choose_wire, encode
-from workbench._lab.load.process import generate, most_connections
+from workbench._lab.load.process import GeneratorProcess, most_connections
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording, recording_from_trace
 from workbench._lab.run import Run, Settings
@@ -157,9 +157,16 @@ class LoadRunner:
             )
 
     def measure(
-        self, traffic: Traffic, stopping: threading.Event, on_report: Callable[[Report], None]
+        self,
+        traffic: Traffic,
+        stopping: threading.Event,
+        on_report: Callable[[Report], None],
+        process: GeneratorProcess | None = None,
     ) -> Run:
         """Run the generator until it ends or `stopping` is set, and return the figures."""
+        if process is None:
+            with closing(GeneratorProcess()) as own:
+                return self.measure(traffic, stopping, on_report, own)
         spec, local = self._spec(traffic), self._local
         is_short = (self.timing.seconds or 0) <= _SHORT_SECONDS
         held = local.hold_collections() if local and is_short else nullcontext()
@@ -170,7 +177,7 @@ class LoadRunner:
             statistics_of = partial(self._optional, client.statistics)
             observer = LoadObserver(spec, self._most_rows, statistics_of, members.calls)
             final = FinalReport()  # unless a generator that was stopped had to be killed
-            with closing(generate(spec, stopping)) as messages:
+            with closing(process.generate(spec, stopping)) as messages:
                 for message in messages:
                     if isinstance(message, Report):
                         on_report(message)

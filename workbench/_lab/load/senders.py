@@ -42,6 +42,9 @@ class Sender(ABC):
     @abstractmethod
     def with_parameters(self, payload: bytes, parameters: Parameters) -> bytes: ...
 
+    def close(self) -> None:  # noqa: B027
+        """Close the idle connections. A gRPC channel closes when it is no longer used."""
+
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
@@ -78,6 +81,10 @@ class HttpSender(Sender):
 
     def with_parameters(self, payload: bytes, parameters: Parameters) -> bytes:
         return payload.replace(_GAP, json.dumps(parameters)[1:-1].encode().ljust(len(_GAP)), 1)
+
+    def close(self) -> None:
+        while self.idle:
+            self.idle.pop().transport.abort()
 
     async def _open_and_send(self, ticket: int, payload: bytes) -> None:
         try:

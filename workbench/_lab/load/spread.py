@@ -24,11 +24,11 @@ class Spread:
     def add(self, times_ms: Array) -> None:
         self.count += len(times_ms)
         self.total_ms += float(times_ms.sum())
-        np.add.at(self._histogram, np.searchsorted(_EDGES_MS[:-1], times_ms), 1)
-        if self.count > self._limit:
-            self._kept.clear()
-        elif len(times_ms):
+        if len(times_ms):
             self._kept.append(times_ms)
+        # Not before it is needed, since this may hold up the server that is being measured.
+        while self.count > self._limit and self._kept:
+            np.add.at(self._histogram, np.searchsorted(_EDGES_MS[:-1], self._kept.pop()), 1)
 
     def figures(self) -> dict[str, float]:
         if not self.count:

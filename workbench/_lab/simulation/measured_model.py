@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +15,7 @@ from workbench._base.collector import no_full_collections
 from workbench._base.errors import CancelledError, UnsupportedError
 from workbench._lab.figures import SHARED
 from workbench._lab.load.inputs import Inputs, build_requests, rows_in, size_notices
+from workbench._lab.load.process import GeneratorProcess
 from workbench._lab.load.runner import LoadRunner, LocalServer, Options
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run
@@ -133,7 +134,8 @@ class MeasuredModel:
     def open_private_server(self) -> Iterator["PrivateServer"]:
         handle, url = self.core.open_private_server()
         try:
-            yield PrivateServer(self, handle, Endpoint(url, None))
+            with closing(GeneratorProcess()) as generator:
+                yield PrivateServer(self, handle, Endpoint(url, None), generator)
         finally:
             self.core.close(handle)
 
@@ -157,8 +159,11 @@ class MeasuredModel:
 class PrivateServer:
     """A server for measurements. It reads the model's files and keeps its configs in memory."""
 
-    def __init__(self, model: MeasuredModel, handle: int, endpoint: Endpoint) -> None:
+    def __init__(
+        self, model: MeasuredModel, handle: int, endpoint: Endpoint, generator: GeneratorProcess
+    ) -> None:
         self._model, self._handle, self._endpoint = model, handle, endpoint
+        self._generator = generator
         self._may_lack_callees = any(
             each.config.backend == "python" for each in (model, *model.members.values())
         )
@@ -202,7 +207,7 @@ class PrivateServer:
         load = LoadRunner(self._endpoint, model.name, timing, options, local)
         load.check(traffic)
         before = core.requests_served()
-        run = load.measure(traffic, stopping, lambda report: None)
+        run = load.measure(traffic, stopping, lambda report: None, self._generator)
         if core.requests_served() - before > DISTURBING_REQUESTS:
             return replace(run, marks=(*run.marks, SHARED), notices=(_SHARED, *run.notices))
         return run
