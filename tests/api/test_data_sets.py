@@ -9,6 +9,7 @@ from PIL import Image
 import workbench as wb
 from workbench._lab.load.inputs import build_requests
 from workbench._triton.config.contract import Contract
+from workbench._triton.samples import sample_picture
 from workbench.mnist import normalize
 
 ROWS = [[1.0, 2.0], [3.0, 4.0, 5.0], [6.0]]
@@ -124,3 +125,44 @@ def test_a_picture_model_gets_a_picture():
     [request] = build_requests(contract(1, IMAGE=("BYTES", 1), png=("UINT8", -1)), None)
     assert normalize(request["IMAGE"][0, 0]).max() == 1
     assert Image.open(io.BytesIO(request["png"].tobytes())).format == "PNG"
+
+
+def test_every_form_is_checked_against_a_reference(uneven):
+    assert wb.check_inputs(uneven, ROWS).findings == []
+    assert wb.check_inputs(ROWS, uneven).findings == []
+    check = wb.check_inputs([[1, np.nan, 2], [np.inf]], uneven)
+    assert [(each.kind, "1 NaN, 1 infinite" in each.message) for each in check.findings] == [
+        ("nan", True)
+    ]
+    assert [row.tolist() for row in check.mended] == [[1, 0, 2], [0]]
+    [finding] = wb.check_inputs(uneven, np.float32([[1, 2], [5, 6]])).findings
+    assert "Row 1 has the shape [3], and the reference's rows have [2]" in finding.message
+
+
+def test_a_file_needs_no_served_model(server, tmp_path):
+    (file := tmp_path / "data.json").write_text(json.dumps({"data": [{"x": r} for r in ROWS]}))
+    assert wb.compare_answers(lambda x: x, lambda x: 2 * x, file).errors.tolist() == [2, 5, 6]
+    pipeline = server.add_pipeline("negated", [lambda x: -x], example=file)
+    assert pipeline.infer([[1, 2, 3, 4]])["output"].tolist() == [[-1, -2, -3, -4]]
+
+
+@pytest.fixture(scope="module")
+def sizer(server):
+    def width(INPUT):  # noqa: N803
+        return np.array([[Image.open(io.BytesIO(each)).width] for each in INPUT.flat])
+
+    return server.add("sizer", width, example=np.array([[sample_picture("")]], object))
+
+
+def test_a_load_sends_a_picture_to_a_model_that_fails_on_words(sizer):
+    run = sizer.start_load(1, seconds=0.05, warmup=0).result()
+    assert (run.requests > 0, run.errors) == (True, 0)
+
+
+def test_a_prediction_runs_such_a_model_on_a_picture(sizer):
+    assert sizer._measured_model(None, None).requests[0]["INPUT"].item() == sample_picture("")
+
+
+def test_a_model_that_takes_words_keeps_them(server):
+    model = server.add("echo", lambda INPUT: INPUT, example=np.array([[b"a"]], object))  # noqa: N803
+    assert model._measured_model(None, None).requests[0]["INPUT"].item().isalpha()

@@ -1,3 +1,6 @@
+import base64
+import json
+
 import numpy as np
 import pytest
 
@@ -81,3 +84,38 @@ def test_a_blank_row_among_masks_is_dropped():
     check = wb.check_inputs(masks, REFERENCE > 0.5)
     assert [finding.kind for finding in check.findings] == ["constant"]
     np.testing.assert_array_equal(check.mended, np.delete(masks, 3, axis=0))
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda row: row.ravel().tolist(),
+        lambda row: row.tolist(),
+        lambda row: {"content": row.ravel().tolist(), "shape": row.shape},
+        lambda row: {"b64": base64.b64encode(row.tobytes()).decode()},
+    ],
+)
+def test_a_file_for_perf_analyzer_takes_its_shapes_from_the_other_side(tmp_path, stored):
+    file = tmp_path / "data.json"
+    file.write_text(json.dumps({"data": [{"image": stored(row)} for row in 255 * BATCH]}))
+    check = wb.check_inputs(file, REFERENCE)
+    assert [finding.kind for finding in check.findings] == ["range"]
+    np.testing.assert_allclose(check.mended["image"], BATCH, atol=1e-6)
+    assert wb.check_inputs(255 * BATCH[:4], str(file)).findings == []
+
+
+@pytest.mark.parametrize("index", [np.s_[None], np.s_[...]])
+def test_a_request_is_one_row_with_or_without_its_batch_axis(index):
+    check = wb.check_inputs([{"image": row[index]} for row in BATCH], REFERENCE)
+    assert (check.findings, check.mended["image"].shape) == ([], BATCH.shape)
+
+
+def test_the_fix_for_pictures_of_many_sizes_runs_as_it_is_shown():
+    right = [digit[index % 3 :] for index, digit in enumerate(BATCH)]
+    names = {"np": np, "x": [(255 * picture).tolist() for picture in right]}
+    check = wb.check_inputs(names["x"], [d[i % 4 :] for i, d in enumerate(REFERENCE)])
+    assert [finding.kind for finding in check.findings] == ["range"]
+    exec(check.findings[0].fix, names)
+    for shown, mended, picture in zip(names["x"], check.mended, right, strict=True):
+        np.testing.assert_allclose([shown, mended], [picture, picture], atol=1e-6)
+    assert "not checked" in check._repr_html_()

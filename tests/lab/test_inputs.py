@@ -84,7 +84,7 @@ def test_a_model_without_batching_gets_no_batch_axis():
         ([[0, 0.5]], None, None, r"cannot hold 0\.5"),
         ([["a", "b"]], None, None, "its data is text"),
         ({}, None, None, "also needs data"),
-        ("randon", None, None, "Give 'random', 'zero'"),
+        ("randon", None, None, "also takes 'random' or 'zero'"),
     ],
 )
 def test_unusable_inputs_are_refused(inputs, shapes, batch_size, message):

@@ -4,6 +4,7 @@ Nothing is served until every step is wired and has run.
 """
 
 import inspect
+import os
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from workbench._api.model import Model
 from workbench._base.errors import LoadError
+from workbench._base.files import as_path
 from workbench._models.adding import sources
 from workbench._models.adding.functions import learn_function
 from workbench._models.adding.generated import check_replaceable
@@ -22,7 +24,8 @@ from workbench._triton.config import config_for, parse
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.config.findings import quoted
 from workbench._triton.data_sets import is_ragged, is_request_list, split_rows
-from workbench._triton.samples import sample_input, sample_shape, usual_dims
+from workbench._triton.input_data import read_samples
+from workbench._triton.samples import sample_input, sample_shape, usual_dims, zero_tensor
 from workbench._triton.tensors import Array, Signature, Tensors, TensorSpec, as_array
 
 if TYPE_CHECKING:
@@ -71,6 +74,9 @@ class _Builder:
         for member, label in zip(self._contracts, labels, strict=True):
             is_taken = any(function.label == label for function in self._calls)
             member.label = f"{label} (1)" if is_taken else label
+        if isinstance(example, os.PathLike):  # text is a request
+            samples = read_samples(as_path(example), self._row_like)
+            example = [{name: [row.tolist()] for name, row in each.items()} for each in samples]
         self._examples = _requests(example, {key for m in self._members for key in m.inputs})
 
     def add(self, wires: Mapping[str, str], outputs: Mapping[str, str], force: bool) -> list[str]:
@@ -103,6 +109,10 @@ class _Builder:
             self._server[member.model]._note_export(added)
             served[member.model] = core.served(member.model).contract
         return [*notes, *core.add_generated(name, wiring.config(name, served), list(served))]
+
+    def _row_like(self, name: str) -> Array | None:
+        specs = (each.inputs[name] for each in self._contracts.values() if name in each.inputs)
+        return next((zero_tensor(s.datatype, s.dims) for s in specs if -1 not in s.dims), None)
 
     def _member(self, step: Any) -> Member:
         step, version = step if isinstance(step, tuple) and len(step) == 2 else (step, None)

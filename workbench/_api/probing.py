@@ -15,21 +15,20 @@ from workbench._triton.client import Client, open_stream
 from workbench._triton.config.contract import Contract
 from workbench._triton.data_sets import is_ragged, is_request_list, requests_of
 from workbench._triton.messages import InferRequest
-from workbench._triton.samples import role_of, sample_picture
+from workbench._triton.samples import may_be_picture, with_pictures
 
 
 def answered(
     probe: Probe, contract: Contract, given: Sequence[Any], deliver: Callable[[Probe], None]
 ) -> Probe:
-    """Fill it and deliver it. Only a try shows whether bytes called INPUT are text or a picture."""
+    """Fill it and deliver it, and again with pictures if the model fails on made-up words."""
     words = _fill(probe, contract, *given)
     deliver(probe)
     if not (probe.error and words):
         return probe
-    other = replace(probe, inputs=dict(probe.inputs), error=None, notes=list(probe.notes))
+    inputs = with_pictures(map(contract.input, words), probe.inputs)
+    other = replace(probe, inputs=inputs or {}, error=None, notes=list(probe.notes))
     for name, note in words.items():
-        other.inputs[name] = np.full(probe.inputs[name].shape, None, object)
-        other.inputs[name].fill(sample_picture(name))
         other.notes.remove(note)
         other.notes.append(f"'{name}' holds a sample picture, as the model fails on words.")
     deliver(other)
@@ -56,7 +55,7 @@ def _fill(
             )
             probe.inputs[name] = filler.fill(given.get(name), random)
             probe.notes += filler.notes
-            if given.get(name) is None and tensor.datatype == "BYTES" and not role_of(tensor):
+            if given.get(name) is None and may_be_picture(tensor):
                 words[name] = filler.notes[-1]
     return words
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 from weakref import WeakSet
 
 from workbench._api import probing
-from workbench._api.model import BaseModel, ProbeArguments
+from workbench._api.base_model import BaseModel, ProbeArguments
 from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._base.files import FilePath

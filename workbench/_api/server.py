@@ -120,6 +120,7 @@ class Server(ShownAsTable):
         self._contracts: dict[tuple[str, int | None], Contract] = {}  # by version too
         self._histories: dict[str, RunHistory] = {}
         self._measurement_caches: dict[str, MeasurementCache] = {}
+        self._made_up_inputs: dict[object, object] = {}  # the kind that suits each version's files
         self._jobs: WeakSet[Job[Any]] = WeakSet()  # the loads aimed at it, which end with it
         self._stop_lock = threading.Lock()
         self._running, self._stopped = True, False

@@ -24,6 +24,7 @@ from workbench._models.loading.agreement import is_float
 from workbench._triton.casting import wire_array
 from workbench._triton.config.contract import Contract
 from workbench._triton.data_sets import (
+    columns_of,
     is_ragged,
     is_request_list,
     paths_in,
@@ -339,9 +340,7 @@ def _as_rows(data: Any, model: Contract | None) -> Rows:
         requests = requests_of(model, data)
         return Rows(requests if model.batched else [_one_row(each) for each in requests])
     if is_file:
-        raise RequestError(
-            "a file of input data needs a model that declares its inputs; give arrays"
-        )
+        return _as_rows(columns_of(data), None)
     if is_request_list(data):
         return Rows([_as_part(request) for request in data])
     if is_uneven:

@@ -5,7 +5,7 @@ at once are both named, and the lines that fix them can be run from top to botto
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
 
@@ -15,9 +15,8 @@ from workbench._base.display import count_of, note, tag, to_html
 from workbench._base.errors import RequestError
 from workbench._debug.images import Layout
 from workbench._debug.tensor_display import non_finite, picture, summary
-from workbench._triton.casting import wire_array
-from workbench._triton.data_sets import is_request_list
-from workbench._triton.tensors import Array, Tensors, format_shape
+from workbench._triton.data_sets import DataSet, columns_of
+from workbench._triton.tensors import Array, format_shape, shape_fits
 
 _RANGES = {"0..1": (0, 1), "0..255": (0, 255), "-1..1": (-1, 1)}
 _CONVERSIONS = {
@@ -34,6 +33,7 @@ _CHANNEL_MOVES: dict[tuple[int, ...], str] = {
     (3, 1, 2): "channels come last",
 }
 _SAMPLE_ROWS = 1000
+_OUTLINE = 16  # values that stand for a row; too few to be taken for a picture
 _FAR = 10  # times the reference's spread, for data in none of the usual ranges
 _FEWEST_ROWS = 20
 _FOLDS = 4
@@ -67,14 +67,20 @@ class InputCheck:
     def __init__(self, inputs: Any, reference: Any) -> None:
         if isinstance(inputs, Mapping) and len(inputs) == 1 and not isinstance(reference, Mapping):
             reference = dict.fromkeys(inputs, reference)
+        if (
+            isinstance(reference, Mapping)
+            and len(reference) == 1
+            and not isinstance(inputs, Mapping)
+        ):
+            [reference] = reference.values()
         self._checks = checks = {
-            name: _Check(name, _numbers(name, inputs), _numbers(name, reference))
+            name: _check(name, _numbers(name, inputs), _numbers(name, reference))
             for name in _names(inputs, reference)
         }
         self.findings = [finding for check in checks.values() for finding in check.findings]
         self.unsure = [text for check in checks.values() for text in check.unsure]
         mended = {name: check.mended for name, check in checks.items() if name is not None}
-        self.mended: Array | Tensors = {**inputs, **mended} if mended else checks[None].mended
+        self.mended: Any = {**inputs, **mended} if mended else checks[None].mended
 
     def _headline(self) -> str:
         if self.findings:
@@ -98,27 +104,15 @@ class InputCheck:
         )
 
 
-def check_inputs(inputs: Mapping[str, Any] | Any, reference: Mapping[str, Any] | Any) -> InputCheck:
+def check_inputs(inputs: DataSet, reference: DataSet) -> InputCheck:
     """Look for the usual preprocessing mistakes in `inputs`, and return an `InputCheck`.
 
     `inputs` is one input or a batch. `reference` is a sample of correct inputs, such as the
-    training data, whose first axis counts them. Both are arrays, or dicts of arrays by name. It
-    checks the shape, the order of axes, NaN, constant inputs, the range of values, and inversion.
+    training data, whose first axis counts them. Each is an array, a list of rows, a dict of those
+    by name, a data frame, a list of requests, or the path of perf_analyzer's input data. It checks
+    the shape, the order of axes, NaN, constant inputs, the range of values, and inversion.
     """
-    return InputCheck(_joined(inputs), _joined(reference))
-
-
-def _joined(data: Any) -> Any:
-    """A list of requests as a dict of arrays that hold all their rows."""
-    if not is_request_list(data):
-        return data
-    try:
-        return {name: np.concatenate([request[name] for request in data]) for name in data[0]}
-    except (KeyError, TypeError, ValueError):
-        raise RequestError(
-            "to be checked together, requests need the same inputs, each with a batch axis and "
-            "rows of one shape"
-        ) from None
+    return InputCheck(columns_of(inputs, reference), columns_of(reference, inputs))
 
 
 def _names(inputs: Any, reference: Any) -> list[str | None]:
@@ -130,12 +124,18 @@ def _names(inputs: Any, reference: Any) -> list[str | None]:
     raise RequestError("give the inputs and the reference as two arrays, or as two dicts by name")
 
 
-def _numbers(name: str | None, given: Any) -> Array:
-    array = wire_array(name or "x", given if name is None else given[name])
-    if array.dtype == object or not array.size or not array.ndim:
+def _numbers(name: str | None, given: Any) -> Array | list[Array]:
+    rows: Array | list[Array] = given if name is None else given[name]
+    arrays = rows if isinstance(rows, list) else [rows]
+    if any(array.dtype == object or not array.size or not array.ndim for array in arrays):
         what = "the inputs and the reference" if name is None else f"'{name}'"
         raise RequestError(f"{what} must hold arrays of numbers, not text or nothing")
-    return array
+    return rows
+
+
+def _check(name: str | None, given: Any, reference: Any) -> "_Check":
+    is_ragged = isinstance(given, list) or isinstance(reference, list)
+    return (_RaggedCheck if is_ragged else _Check)(name, given, reference)
 
 
 def _range_of(low: float, high: float) -> str | None:
@@ -153,7 +153,8 @@ class _Check:
     def __init__(self, name: str | None, given: Array, reference: Array) -> None:
         self.findings: list[InputFinding] = []
         self.unsure: list[str] = []
-        self.mended = self._given = given
+        self.mended: Any = given
+        self._given = given
         self._x, self._prefix = ("x", "") if name is None else (f"x[{name!r}]", f"'{name}': ")
         if len(reference) > _SAMPLE_ROWS:
             reference = np.random.default_rng(0).choice(reference, _SAMPLE_ROWS, replace=False)
@@ -195,6 +196,9 @@ class _Check:
             # the templates in this file and of numbers, never of a user's text.
             self.mended = eval(expression.format(x="x"), {"np": np, "x": self.mended})
 
+    def _values(self) -> Array:
+        return np.asarray(self.mended)
+
     def _check_shape(self) -> bool:
         wanted, shape = self._reference.shape[1:], self.mended.shape
         message = (
@@ -225,7 +229,7 @@ class _Check:
         return False
 
     def _check_finite(self, reference_has_gaps: bool) -> bool:
-        if trouble := non_finite(self.mended):
+        if trouble := non_finite(self._values()):
             if reference_has_gaps:
                 self.unsure.append(
                     f"{self._prefix}The inputs have {trouble} values, but so has the reference. "
@@ -322,6 +326,68 @@ class _Check:
                         f"{kind}, or the reference looks much the same either way. More inputs or "
                         "a larger reference may settle it."
                     )
+
+
+class _RaggedCheck(_Check):
+    """The checks on rows of different shapes. They run on an outline of each row's values."""
+
+    def __init__(self, name: str | None, given: Any, reference: Any) -> None:
+        self._rows, self._shapes = given, {np.shape(row) for row in reference}
+        if not isinstance(given, list) and {given.ndim} == set(map(len, self._shapes)):
+            self._rows = given[None]  # one input
+        if len(reference) > _SAMPLE_ROWS:
+            chosen = np.random.default_rng(0).choice(len(reference), _SAMPLE_ROWS, replace=False)
+            reference = [reference[index] for index in chosen]
+        self._lacks_batch_axis = self._rows is not given
+        super().__init__(name, _outlines(self._rows), _outlines(reference))
+        self.mended = self._rows
+        if any(len(shape) > 1 for shape in self._shapes):
+            self.unsure.append(
+                f"{self._prefix}The rows differ in shape, so inversion and swapped sides were not "
+                "checked."
+            )
+
+    def cards(self) -> list[Any]:
+        return []
+
+    def _found(self, kind: str, message: str, expression: str = "") -> None:
+        super()._found(kind, message, expression := expression * (kind != "constant"))
+        if expression:
+            each = f"[{expression.format(x='np.asarray(row)')} for row in {{x}}]"
+            self.findings[-1] = replace(
+                self.findings[-1], fix=f"{self._x} = {each.format(x=self._x)}"
+            )
+            self._rows = eval(each.format(x="x"), {"np": np, "x": self._rows})
+
+    def _values(self) -> Array:
+        return np.concatenate([np.ravel(row) for row in self._rows])
+
+    def _check_shape(self) -> bool:
+        if self._lacks_batch_axis:
+            message = f"{self._prefix}This is one input: the batch axis is missing."
+            self.findings.append(InputFinding("shape", message, f"{self._x} = [{self._x}]"))
+        wanted = [
+            each[0] if len(set(each)) == 1 else -1 for each in zip(*self._shapes, strict=False)
+        ]
+        for index, row in enumerate(self._rows):
+            if np.shape(row) not in self._shapes and not shape_fits(np.shape(row), wanted):
+                self._found(
+                    "shape",
+                    f"Row {index:,} has the shape {format_shape(np.shape(row))}, and the "
+                    f"reference's rows have {format_shape(wanted)}.",
+                )
+                break
+        return True
+
+    def _check_constant(self) -> bool:
+        # A short row can be constant by chance.
+        return min(map(np.size, self._rows)) < _OUTLINE or super()._check_constant()
+
+
+def _outlines(rows: Any) -> Array:
+    """A few of each row's values, in order from its lowest to its highest. NaN sorts last."""
+    ordered = (np.sort(row, axis=None) for row in rows)
+    return np.array([each[np.linspace(0, len(each) - 1, _OUTLINE, dtype=int)] for each in ordered])
 
 
 def _flat_rows(rows: Array) -> Array:

@@ -35,7 +35,7 @@ from workbench._triton.access import Access
 from workbench._triton.client import Client, Endpoint, describe, open_stream
 from workbench._triton.config.contract import Contract
 from workbench._triton.messages import Parameters
-from workbench._triton.samples import sample_input, usual_dims
+from workbench._triton.samples import sample_input, usual_dims, with_pictures
 from workbench._triton.tensors import Tensors, datatype_of, from_raw, to_raw
 
 FILE = "samples.json"
@@ -117,7 +117,9 @@ def generated(contract: Contract, one_row: bool = False) -> Iterator[Iterator[Te
             }
             if shapes not in tried and sum(map(math.prod, shapes.values())) <= _MAX_ELEMENTS:
                 tried.append(shapes)
-                yield {s.name: values(s, shape)[0] for s, shape in shapes.items()}
+                yield (request := {s.name: values(s, shape)[0] for s, shape in shapes.items()})
+                if pictures := with_pictures(shapes, request):
+                    yield pictures
 
     several = 1 if one_row else batch_sizes(contract.max_batch_size)[-1]
     return (sized(seed, rows) for seed, rows in enumerate([1, 1, several]))

@@ -7,6 +7,7 @@ lengths may be given as a list in place of an array, as a tokenizer gives them.
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias, TypeGuard
 
@@ -14,9 +15,15 @@ import numpy as np
 
 from workbench._base.errors import RequestError
 from workbench._base.files import as_path
-from workbench._triton.casting import cast
+from workbench._triton.casting import cast, wire_array
 from workbench._triton.config.contract import Contract, TensorConfig
-from workbench._triton.input_data import Shapes, check_complete, check_shape, read_streams
+from workbench._triton.input_data import (
+    Shapes,
+    check_complete,
+    check_shape,
+    read_samples,
+    read_streams,
+)
 from workbench._triton.tensors import Array, Tensors, shape_fits
 
 # `Any` is for a data frame, since pandas is optional.
@@ -50,6 +57,67 @@ def requests_of(model: Contract, data: DataSet, shapes: Shapes | None = None) ->
     ):
         return [_request(model, arrays)]
     return _each(model, split_rows(arrays), "row")
+
+
+def columns_of(data: DataSet, other: DataSet = None) -> Any:
+    """The data set where there is no model: its rows, or a dict of them by input name.
+
+    Rows are an array, or a list of arrays if their shapes differ. `other` is a data set of the same
+    inputs, which settles what `data` leaves open, such as the shape of a file's flat values.
+    """
+
+    @cache
+    def row_like(name: str) -> Array | None:
+        rows = None if other is None or (paths_in(other) and paths_in(data)) else columns_of(other)
+        rows = rows.get(name) if isinstance(rows, Mapping) else rows
+        return rows[0, ...] if isinstance(rows, np.ndarray) and rows.ndim and len(rows) else None
+
+    if paths := paths_in(data):
+        samples = [each for path in paths for each in read_samples(path, row_like)]
+        return {name: _stacked(name, rows) for name, rows in _by_name(samples).items()}
+    if is_request_list(data):
+        return {
+            name: _stacked(name, _rows_in(name, values, row_like(name)))
+            for name, values in _by_name(data).items()
+        }
+    if hasattr(data, "columns"):
+        names = other.keys() if isinstance(other, Mapping) else ()
+        if named := [n for n in data.columns if n in names or is_ragged(np.asarray(data[n]))]:
+            data = {name: list(data[name]) for name in named}
+    if isinstance(data, Mapping):
+        return {name: _as_rows(name, values) for name, values in data.items()}
+    return _as_rows("x", data)
+
+
+def _by_name(requests: Sequence[Any]) -> dict[str, list[Any]]:
+    for index, request in enumerate(requests):
+        if not isinstance(request, Mapping) or request.keys() != requests[0].keys():
+            raise RequestError(
+                f"request {index} must be a dict of the inputs {list(requests[0])}, as the first is"
+            )
+    return {name: [request[name] for request in requests] for name in requests[0]}
+
+
+def _rows_in(name: str, values: Sequence[Any], like: Array | None) -> list[Array]:
+    """The rows of one input in several requests, each of which may lack its batch axis."""
+    arrays = [wire_array(name, each) for each in values]
+    shapes = {array.shape for array in arrays}
+    are_rows = () in shapes or (like is not None and shapes == {like.shape})
+    if are_rows or (all(len(shape) == 1 for shape in shapes) and (like is None or like.ndim)):
+        return arrays
+    return [row for array in arrays for row in array]
+
+
+def _as_rows(name: str, values: Any) -> Array | list[Array]:
+    if not is_ragged(values):
+        return wire_array(name, values)
+    rows = [wire_array(name, row) for row in values]
+    has_batch_axes = all(row.ndim > 1 and len(row) == 1 for row in rows)
+    return _stacked(name, [row[0] for row in rows] if has_batch_axes else rows)
+
+
+def _stacked(name: str, rows: list[Array]) -> Array | list[Array]:
+    return rows if len({np.shape(row) for row in rows}) > 1 else wire_array(name, np.array(rows))
 
 
 def streams_of(model: Contract, paths: Sequence[Path], shapes: Shapes) -> list[list[Tensors]]:

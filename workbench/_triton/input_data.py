@@ -3,8 +3,8 @@
 import base64
 import json
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,11 +13,13 @@ import numpy as np
 from workbench._base.errors import RequestError, with_panel_text
 from workbench._base.files import decode_text
 from workbench._base.ranges import whole_number
-from workbench._triton.casting import arranged, cast
+from workbench._triton.casting import arranged, cast, wire_array
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.tensors import (
     Array,
     Tensors,
+    TensorSpec,
+    datatype_of,
     dtype_of,
     format_shape,
     shape_fits,
@@ -31,14 +33,42 @@ _FORM = '{"data": [{"INPUT_NAME": [1, 2, 3]}]}'
 
 def read_streams(path: Path, model: Contract, shapes: Shapes) -> list[list[Tensors]]:
     """The samples, grouped as in the file. Each is one row: its tensors have no batch axis."""
-    try:
+
+    def sample(step: Mapping[str, Any]) -> Tensors:
+        tensors = {name: _tensor(model, name, value, shapes) for name, value in step.items()}
+        check_complete(model, tensors)
+        return tensors
+
+    with _reading(path):
+        return [[_from_folder(path, model, shapes)]] if path.is_dir() else _from_json(path, sample)
+
+
+def read_samples(path: Path, row_like: Callable[[str], Array | None]) -> list[Tensors]:
+    """The samples, where no model declares their tensors.
+
+    `row_like` may give a row for an input's name. Flat values then take its shape if they fit it,
+    and raw bytes take its type too.
+    """
+
+    def sample(step: Mapping[str, Any]) -> Tensors:
+        if not step:
+            raise RequestError("it holds no input")
+        return {name: _undeclared(name, value, row_like(name)) for name, value in step.items()}
+
+    with _reading(path):
         if path.is_dir():
-            return [[_from_folder(path, model, shapes)]]
-        return _from_json(json.loads(decode_text(_read(path))), model, shapes)
+            return [sample({file.name: _read(file) for file in sorted(path.glob("[!.]*"))})]
+        return [each for stream in _from_json(path, sample) for each in stream]
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise RequestError(
-            f"cannot read the input data {path}: {error.strerror}. Give 'random', 'zero', "
-            "a JSON file or a folder"
+            f"cannot read the input data {path}: {error.strerror}. Give a JSON file or a folder; "
+            "a load also takes 'random' or 'zero'"
         ) from None
     except json.JSONDecodeError as error:
         raise RequestError(f"{path}:{error.lineno}: not valid JSON: {error.msg}") from None
@@ -50,9 +80,7 @@ def read_streams(path: Path, model: Contract, shapes: Shapes) -> list[list[Tenso
 
 def parse_shape(model: Contract, name: str, given: object) -> tuple[int, ...]:
     """A sample's shape as a user wrote it, even with a batch axis of 1 in front."""
-    tensor = model.input(name)
-    sizes = given if isinstance(given, list | tuple | np.ndarray) else [given]
-    shape = tuple(whole_number(f"each size of input '{name}'", n, 0, 2**31) for n in sizes)
+    tensor, shape = model.input(name), _sizes(name, given)
     if model.batched and len(shape) == len(tensor.dims) + 1 and shape[0] == 1:
         shape = shape[1:]
     check_shape(tensor, shape)
@@ -85,7 +113,8 @@ def _from_folder(folder: Path, model: Contract, shapes: Shapes) -> Tensors:
     return sample
 
 
-def _from_json(document: Any, model: Contract, shapes: Shapes) -> list[list[Tensors]]:
+def _from_json(path: Path, sample: Callable[[Mapping[str, Any]], Tensors]) -> list[list[Tensors]]:
+    document = json.loads(decode_text(_read(path)))
     entries = document.get("data") if isinstance(document, dict) else None
     if not isinstance(entries, list):
         raise RequestError(f'there is no "data" list; the form is {_FORM}')
@@ -96,11 +125,9 @@ def _from_json(document: Any, model: Contract, shapes: Shapes) -> list[list[Tens
     samples = []
     for position, step in enumerate(steps, 1):
         try:
-            sample = {name: _tensor(model, name, value, shapes) for name, value in step.items()}
-            check_complete(model, sample)
+            samples.append(sample(step))
         except RequestError as error:
             raise RequestError(f"sample {position}: {error}") from None
-        samples.append(sample)
     if not all(isinstance(entry, list) for entry in entries):
         return [samples]
     rest = iter(samples)
@@ -123,6 +150,32 @@ def _tensor(model: Contract, name: str, value: Any, shapes: Shapes) -> Array:
     return _arranged(tensor, array.ravel(), shape)
 
 
+def _undeclared(name: str, value: Any, like: Array | None) -> Array:
+    shape = None
+    if isinstance(value, dict):
+        shape = _sizes(name, value["shape"]) if "shape" in value else None
+        value = value.get("content", value)
+    if isinstance(value, dict | bytes):
+        if like is None:
+            raise RequestError(
+                f"input '{name}' is raw bytes, and nothing here tells their type; list its values"
+            )
+        raw = value if isinstance(value, bytes) else _base64(name, value)
+        flat = _from_bytes(TensorSpec(name, datatype_of(like.dtype), None), raw)
+        return arranged(name, flat, like.shape if shape is None else shape)
+    if isinstance(value, list):
+        value = [_base64(name, item) if isinstance(item, dict) else item for item in value]
+    array = wire_array(name, value)
+    if shape is None and like is not None and array.ndim < 2 and array.size == like.size:
+        shape = like.shape
+    return array if shape is None else arranged(name, array.ravel(), shape)
+
+
+def _sizes(name: str, given: object) -> tuple[int, ...]:
+    sizes = given if isinstance(given, list | tuple | np.ndarray) else [given]
+    return tuple(whole_number(f"each size of input '{name}'", n, 0, 2**31) for n in sizes)
+
+
 def _base64(name: str, value: dict[str, Any]) -> bytes:
     if not isinstance(value.get("b64"), str):
         raise RequestError(f"""input '{name}' needs a list of values, "content" or "b64\"""")
@@ -133,7 +186,7 @@ def _base64(name: str, value: dict[str, Any]) -> bytes:
         raise RequestError(f"input '{name}' is not valid base64: {error}") from None
 
 
-def _from_bytes(tensor: TensorConfig, raw: bytes) -> Array:
+def _from_bytes(tensor: TensorSpec, raw: bytes) -> Array:
     if tensor.datatype == "BYTES":
         try:
             return np.array(split_bytes(tensor.name, raw), dtype=object)

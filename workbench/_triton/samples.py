@@ -3,13 +3,13 @@
 import base64
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from io import BytesIO
 
 import numpy as np
 
-from workbench._triton.tensors import DTYPES, PIECE_ELEMENTS, Array, TensorSpec
+from workbench._triton.tensors import DTYPES, PIECE_ELEMENTS, Array, Tensors, TensorSpec
 
 WORDS = (b"one", b"two", b"red", b"green", b"hello", b"world")
 _TOKENS, _SIDE, _COUNT = 16, 224, 8
@@ -23,6 +23,7 @@ _ROLES = {
     "picture": r"image|img|picture|photo|jpe?g|png",
     "tokens": r"token|(^|_)ids$",
 }
+_TEXT = r"text|prompt|sentence|query|question|word"
 
 
 def sample_shape(spec: TensorSpec, rows: int, free_size: int) -> list[int]:
@@ -121,6 +122,23 @@ def role_of(spec: TensorSpec, streams: bool = False) -> str:
         is_lone = spec.shape[0] in (-1, 1) and set(spec.shape[1:]) <= {1}
         return "count" if is_lone else "tokens"
     return role
+
+
+def with_pictures(specs: Iterable[TensorSpec], request: Tensors) -> Tensors | None:
+    """The request to try if a model fails on words, or None if no input may be a picture.
+
+    Only a try shows whether bytes with a name such as INPUT are text or a picture.
+    """
+    pictures = {
+        spec.name: np.full(request[spec.name].shape, np.array(sample_picture(spec.name), object))
+        for spec in specs
+        if spec.name in request and may_be_picture(spec)
+    }
+    return request | pictures if pictures else None
+
+
+def may_be_picture(spec: TensorSpec) -> bool:
+    return spec.datatype == "BYTES" and not (role_of(spec) or re.search(_TEXT, spec.name, re.I))
 
 
 def _is_file(spec: TensorSpec, dims: Sequence[int]) -> bool:

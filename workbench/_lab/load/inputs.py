@@ -3,23 +3,27 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from workbench._base.errors import RequestError, WorkbenchError
+from workbench._base.errors import RequestError, UnavailableError, WorkbenchError
 from workbench._base.ranges import whole_number
 from workbench._lab.load.messages import SequencePlan
+from workbench._triton.client import Client, Endpoint, Version
 from workbench._triton.config.contract import Contract, TensorConfig
 from workbench._triton.data_sets import DataSet, paths_in, requests_of, streams_of
 from workbench._triton.data_sets import rows_in as rows_in
 from workbench._triton.input_data import Shapes, check_size, parse_shape, shape_needed
-from workbench._triton.samples import sample_input, usual_dims
+from workbench._triton.samples import may_be_picture, sample_input, usual_dims, with_pictures
 from workbench._triton.tensors import Tensors, dtype_of, format_shape
 
 Inputs: TypeAlias = DataSet | None  # or "random" or "zero"
 _STRING_LENGTH = 128  # as in perf_analyzer
 _STRING_COUNT = 256
+_PICTURES = object()  # as "random", with a picture in place of words
+_TRY_SECONDS = 2
 _SEQUENCE_LENGTH = 20  # as in perf_analyzer
 
 
@@ -32,7 +36,28 @@ def contract_for_load(metadata: dict[str, Any], config: dict[str, Any]) -> Contr
 
 
 def is_made_up(inputs: Inputs) -> bool:
-    return inputs is None or (isinstance(inputs, str) and inputs in ("random", "zero"))
+    is_named = isinstance(inputs, str) and inputs in ("random", "zero")
+    return is_named or inputs is None or inputs is _PICTURES
+
+
+def suited_inputs(
+    endpoint: Endpoint, model: Contract, version: Version, inputs: Inputs, shapes: Any
+) -> Inputs:
+    """`inputs`, unless they are random words that the model fails on, and it takes a picture."""
+    is_unsure = any(map(may_be_picture, model.inputs.values())) and not model.decoupled
+    if not (is_unsure and is_made_up(inputs) and inputs != "zero"):
+        return inputs
+
+    def fails(kind: Inputs) -> bool:
+        [request] = build_requests(model, kind, shapes)
+        try:
+            with closing(Client(endpoint, timeout=_TRY_SECONDS)) as client:
+                client.infer(model.model, request, version=version)
+        except WorkbenchError as error:
+            return not isinstance(error, UnavailableError)  # a slow answer is no refusal
+        return False
+
+    return _PICTURES if fails(inputs) and not fails(_PICTURES) else inputs
 
 
 def size_notices(model: Contract, inputs: Inputs, shapes: Mapping[str, Any] | None) -> list[str]:
@@ -63,7 +88,8 @@ def build_requests(
     rows = 1 if batch_size is None else whole_number("batch_size", batch_size, 1, 2**20)
     _check_rows(model, rows)
     if is_made_up(inputs):
-        return [_made_up(model, chosen, rows, zero=inputs == "zero")]
+        request = _made_up(model, chosen, rows, zero=inputs == "zero")
+        return [(inputs is _PICTURES and with_pictures(model.inputs.values(), request)) or request]
     requests = requests_of(model, inputs, chosen)
     if batch_size is not None and model.batched:
         samples = [

@@ -20,6 +20,7 @@ from workbench._lab.load.inputs import (
     rows_in,
     sequence_plan,
     size_notices,
+    suited_inputs,
 )
 from workbench._lab.load.messages import (
     MAX_UNANSWERED,
@@ -127,6 +128,7 @@ class LoadRunner:
             metadata, config = client.metadata(model, self._version), self._optional(client.config)
             contract = contract_for_load(metadata, config)
             contract.model = model  # a gateway may know it by another name than its server
+            inputs = suited_inputs(endpoint, contract, self._version, inputs, shapes)
             requests = build_requests(contract, inputs, shapes, options.get("batch_size"))
             self._address, self._binary = choose_wire(
                 client, contract, requests, options.get("protocol"), options.get("binary")

@@ -12,7 +12,8 @@ from workbench._notebook.panels.panel import AnyModelPanel, State
 from workbench._notebook.panels.panel_load import PanelLoad
 
 if TYPE_CHECKING:
-    from workbench._api.model import BaseModel, Model
+    from workbench._api.base_model import BaseModel
+    from workbench._api.model import Model
 
 _SPAN_SECONDS = 30
 _RECENT_SECONDS = 2  # What the headline numbers and the batch sizes cover.

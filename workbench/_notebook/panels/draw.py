@@ -14,7 +14,7 @@ from workbench._triton import client
 from workbench._triton.tensors import Array
 
 if TYPE_CHECKING:
-    from workbench._api.model import BaseModel
+    from workbench._api.base_model import BaseModel
 
 _SAMPLE_COUNT = 100
 

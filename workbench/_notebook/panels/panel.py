@@ -36,7 +36,8 @@ from workbench._notebook.panels import assets
 from workbench._notebook.panels.delivery import Widget
 
 if TYPE_CHECKING:
-    from workbench._api.model import BaseModel, Model  # noqa: F401 - named in a string below
+    from workbench._api.base_model import BaseModel
+    from workbench._api.model import Model  # noqa: F401 - named in a string below
     from workbench._api.remote import Connection
     from workbench._api.server import Server
 

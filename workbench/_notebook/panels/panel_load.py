@@ -15,7 +15,7 @@ from workbench._notebook.panels.panel import State, explain
 
 if TYPE_CHECKING:
     from workbench._api import Server
-    from workbench._api.model import BaseModel
+    from workbench._api.base_model import BaseModel
     from workbench._api.remote import Connection
     from workbench._lab.load.jobs import Load
 

@@ -26,7 +26,8 @@ from workbench._triton.config.contract import TensorConfig
 from workbench._triton.tensors import Array, format_shape
 
 if TYPE_CHECKING:
-    from workbench._api.model import BaseModel, Model
+    from workbench._api.base_model import BaseModel
+    from workbench._api.model import Model
 
 # Of the values and bytes in a request.
 _SHOWN_CODE_LIMIT, _COPIED_CODE_LIMIT = 20_000, 300_000
