@@ -1,10 +1,11 @@
-"""The kernel's CPU time for open panels, as a share of one core, in real JupyterLab.
+"""The CPU time that open panels take in the kernel and in the browser, as shares of one core.
 
     python benchmarks/panel_cpu.py
 
 Each tab is measured on an idle server whose model has had traffic. The first row has no panel.
-Under load the server's own work would hide the panels', so the last rows count only the threads
-that refresh panels and send their messages.
+Under load the server's own work would hide the panels', so the last rows count only the kernel's
+threads that refresh panels and send their messages. The browser is headless Chromium showing real
+JupyterLab, and with no GPU it draws on the CPU.
 """
 
 import sys
@@ -14,23 +15,30 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import numpy as np
 import psutil
 
 from tests.notebook.browser.lab import START_SERVER, open_lab
 
-SECONDS, SETTLING_SECONDS = 4, 1.5
+SECONDS, SETTLING_SECONDS = 3, 1
 
 PANEL_SECONDS = """sum(
     time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
     for thread in threading.enumerate() if thread.name in ("workbench-panel", "IOPub"))"""
 
 
-def report(label, lab, cpu_seconds):
+def browser_seconds():
+    children = psutil.Process().children(recursive=True)
+    return sum(sum(each.cpu_times()[:2]) for each in children if "chrom" in each.name())
+
+
+def report(label, lab, kernel_seconds):
     lab.page.wait_for_timeout(1000 * SETTLING_SECONDS)
-    before, started = cpu_seconds(), time.monotonic()
+    before, started = np.array([kernel_seconds(), browser_seconds()]), time.monotonic()
     lab.page.wait_for_timeout(1000 * SECONDS)
-    share = (cpu_seconds() - before) / (time.monotonic() - started)
-    print(f"{label:<24}{share:6.1%}", flush=True)
+    browser, seconds = browser_seconds(), time.monotonic() - started
+    shares = ([kernel_seconds(), browser] - before) / seconds
+    print(f"{label:<24}{shares[0]:8.1%}{shares[1]:8.1%}", flush=True)
 
 
 def main():
@@ -41,6 +49,7 @@ def main():
         def kernel():
             return sum(process.cpu_times()[:2])
 
+        print(f"{'':24}{'kernel':>8}{'browser':>8}")
         report("No panel", lab, kernel)
         app = lab.run("server.app()")
         app.get_by_role("tab").first.wait_for()

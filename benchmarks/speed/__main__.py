@@ -16,6 +16,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+import backends
 import growth
 import interfaces
 import models
@@ -27,7 +28,7 @@ PARTS = {
     part.__name__: part
     for part in (
         *(versus.http, versus.grpc, versus.python, versus.features),
-        *(interfaces.api, interfaces.v1, interfaces.commands),
+        *(interfaces.api, interfaces.v1, interfaces.commands, backends.backends),
         *(versus.savedmodel, versus.wide, panels.panels, growth.memory, growth.scaling),
     )
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -48,6 +49,14 @@ class Bench:
         rates = "".join(f"{median(side):9,.0f}" for side in zip(*pairs, strict=True))
         spread = f"{median(ratios):6.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
         report(label, f"{rates} /s {spread}", target and (f"{target}x", median(ratios) >= target))
+
+
+def calls_per_second(call, seconds):
+    calls, began = 0, time.perf_counter()
+    while (took := time.perf_counter() - began) < seconds:
+        call()
+        calls += 1
+    return calls / took
 
 
 def request_for(model, encoding="binary"):

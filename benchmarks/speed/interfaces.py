@@ -10,7 +10,7 @@ import models
 import numpy as np
 import tritonclient.grpc
 import tritonclient.http
-from bench import report
+from bench import calls_per_second, report
 from clients import http_request, wrk
 
 import workbench as wb
@@ -33,7 +33,7 @@ def api(bench):
                     options = {"protocol": protocol} if owner is s else {}
                     ours = partial(owner[name].infer, array, **options)
                     peer = _with_tritonclient(s, protocol, name, array)
-                    sides = (partial(_calls_per_second, each) for each in (ours, peer))
+                    sides = (partial(calls_per_second, each) for each in (ours, peer))
                     bench.compare(f"infer against tritonclient, {label}, {name}", None, *sides)
 
 
@@ -46,14 +46,6 @@ def _with_tritonclient(server, protocol, name, array):
         return client.infer(name, [tensor]).as_numpy("y")
 
     return call
-
-
-def _calls_per_second(call, seconds):
-    calls, began = 0, time.perf_counter()
-    while (took := time.perf_counter() - began) < seconds:
-        call()
-        calls += 1
-    return calls / took
 
 
 def v1(bench):
