@@ -28,7 +28,7 @@ from workbench._models.backends.python.instance import PythonInstance
 from workbench._triton.config import ConfigError, ModelConfig
 from workbench._triton.config.findings import error, setting
 from workbench._triton.messages import InferRequest, InferResponse
-from workbench._triton.tensors import Signature, Tensors, format_shape
+from workbench._triton.tensors import Array, Signature, Tensors, format_shape
 
 # DALI does not ship its schema or tell a pipeline's inputs. These are the numbers of its fields.
 _OPERATORS, _OUTPUTS = 5, 7  # of a pipeline
@@ -136,12 +136,13 @@ class _Pipeline(ArrayInstance):
         requests = _split_requests(inputs)
         try:
             for name in requests[0]:
-                samples = [np.asarray(row) for request in requests for row in request[name]]
-                self._pipeline.feed_input(name, samples)
+                self._pipeline.feed_input(name, _samples([each[name] for each in requests]))
             results = [each.as_cpu() for each in self._pipeline.run()]
         except Exception as failure:
             self._pipeline = self._build()  # after any failure it refuses to run
             raise RequestError(f"DALI failed: {_cause(failure)}") from failure
+        # A copy, since the next run overwrites it.
+        results = [each.as_array().copy() if each.is_dense_tensor() else each for each in results]
         answers, start = [], 0
         for request in requests:
             rows = range(start, start + len(next(iter(request.values()))))
@@ -218,7 +219,16 @@ def _split_requests(tensors: Tensors) -> list[Tensors]:
     return list(requests.values())
 
 
+def _samples(arrays: list[Array]) -> Array | list[Array]:
+    """DALI takes one array many times faster than a list of its rows."""
+    if len({array.shape[1:] for array in arrays}) == 1:
+        return np.concatenate(arrays)
+    return [np.asarray(row) for array in arrays for row in array]
+
+
 def _stacked(name: str, samples: Any, rows: range) -> Any:
+    if isinstance(samples, np.ndarray):
+        return samples[rows.start : rows.stop]
     arrays = [samples.at(row) for row in rows]
     if len(shapes := sorted({array.shape for array in arrays})) > 1:
         raise RequestError(
