@@ -9,7 +9,7 @@ import threading
 import time
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -84,18 +84,27 @@ class BatchRecord:
     settings: object = None  # the dynamic batcher's, as the batch left
     calls: Sequence[Call] = ()  # to an ensemble's steps, or from a Python model to others
     kept_calls: int = 0  # about how many it keeps in memory, with those that they made
+    # An ensemble's time in each of `STEPS`, and in queues, is the sum of its steps', as in Triton.
+    summed_ns: tuple[int, int, int] | None = None
+    summed_queue_ns: int = 0
 
-    def compute_ns(self) -> Sequence[int]:
-        """Its time in each of `STEPS`. An ensemble's is the sum of its steps', as in Triton."""
+    def compute_ns(self) -> tuple[int, int, int]:
+        """Its time in each of `STEPS`."""
+        began, ended = self.executing_ns, self.splitting_ns
+        return self.summed_ns or (began - self.started_ns, ended - began, self.ended_ns - ended)
+
+    def sum_calls(self) -> None:
+        """Take account of the calls so far."""
+        gathering = executing = splitting = queued = kept = 0
+        for _, _, request, batch in self.calls:
+            queued += batch.started_ns - request.queued_ns
+            gathering += batch.executing_ns - batch.started_ns
+            executing += batch.splitting_ns - batch.executing_ns
+            splitting += batch.ended_ns - batch.splitting_ns
+            kept += 1 + batch.kept_calls // len(batch.requests)
+        self.kept_calls = kept
         if self.reason == ENSEMBLE:
-            return _compute_of(self.calls)
-        executing, splitting = self.executing_ns, self.splitting_ns
-        return executing - self.started_ns, splitting - executing, self.ended_ns - splitting
-
-
-def _compute_of(calls: Iterable[Call]) -> list[int]:
-    times = [call.batch.compute_ns() for call in calls]
-    return [sum(each) for each in zip((0, 0, 0), *times, strict=True)]
+            self.summed_ns, self.summed_queue_ns = (gathering, executing, splitting), queued
 
 
 @dataclass(frozen=True)
@@ -142,34 +151,31 @@ class Statistics:
 
     def record(self, batch: BatchRecord) -> None:
         started, ended, count = batch.started_ns, batch.ended_ns, len(batch.requests)
-        steps = batch.compute_ns()
         with self._lock:
             totals = self._totals
             self._last_inference = time.time()
             totals.successes += count
-            latencies = totals.latencies
-            rows = success_ns = queue_ns = 0
             for request in batch.requests:
-                rows += request.rows
-                queue_ns += started - request.queued_ns
                 latency = ended - request.received_ns
-                success_ns += latency
-                latencies[bisect_left(LATENCY_BOUNDS_NS, latency)] += 1
-            totals.rows += rows
-            totals.success_ns += success_ns
-            totals.queue_ns += queue_ns
-            sized = totals.batches.setdefault(batch.rows, [0, 0, 0, 0])
-            sized[0] += 1
-            for index, step_ns in enumerate(steps):
-                sized[index + 1] += step_ns
-                totals.steps_ns[index] += step_ns * count
+                totals.rows += request.rows
+                totals.queue_ns += started - request.queued_ns
+                totals.success_ns += latency
+                totals.latencies[bisect_left(LATENCY_BOUNDS_NS, latency)] += 1
+            self._add_compute(batch, batch.rows, 1, count)
+
+    def _add_compute(self, batch: BatchRecord, rows: int, executions: int, requests: int) -> None:
+        gathering, executing, splitting = batch.compute_ns()
+        batches, steps = self._totals.batches, self._totals.steps_ns
+        ran, a, b, c = batches.get(rows, (0, 0, 0, 0))
+        batches[rows] = [ran + executions, a + gathering, b + executing, c + splitting]
+        steps[0] += gathering * requests
+        steps[1] += executing * requests
+        steps[2] += splitting * requests
 
     def record_late_step(self, rows: int, step: BatchRecord) -> None:
         """A decoupled step's batch may end after its ensemble has answered."""
         with self._lock:
-            for index, step_ns in enumerate(step.compute_ns()):
-                self._totals.batches[rows][index + 1] += step_ns
-                self._totals.steps_ns[index] += step_ns
+            self._add_compute(step, rows, 0, 1)
 
     def record_failure(self, reason: str, duration_ns: int) -> None:
         with self._lock:
@@ -308,13 +314,8 @@ class Trace:
 
     def record(self, batch: BatchRecord) -> None:
         started, ended, requests = batch.started_ns, batch.ended_ns, batch.requests
-        compute_ns, steps_queue_ns = ended - started, 0
+        compute_ns = sum(batch.summed_ns) if batch.summed_ns else ended - started
         note_records(len(requests))
-        if calls := batch.calls:
-            batch.kept_calls = sum(1 + c.batch.kept_calls // len(c.batch.requests) for c in calls)
-        if batch.reason == ENSEMBLE:
-            compute_ns = sum(batch.compute_ns())
-            steps_queue_ns = sum(c.batch.started_ns - c.request.queued_ns for c in calls)
         with self._lock:
             self._batches.append(batch)
             self._kept += len(requests)
@@ -328,7 +329,7 @@ class Trace:
             if requests[0].stream:  # each is counted as it ends
                 return
             window.compute_ns += compute_ns * len(requests)
-            window.queue_ns += steps_queue_ns
+            window.queue_ns += batch.summed_queue_ns
             for request in requests:
                 window.latencies.append(ended - request.received_ns)
                 window.queue_ns += started - request.queued_ns

@@ -36,6 +36,7 @@ from workbench._server.runtime.sequence_inputs import SequenceInputs
 from workbench._server.runtime.watchdog import Running, Watchdog
 from workbench._server.scheduling import Batch, Batcher, BatchSettings, Policy, SequenceBatcher
 from workbench._server.telemetry import (
+    ENSEMBLE,
     BatchRecord,
     Call,
     KeptBatch,
@@ -186,6 +187,8 @@ class ServedVersion(ABC):
         return False
 
     def _record(self, batch: BatchRecord) -> None:
+        if batch.calls or batch.reason == ENSEMBLE:
+            batch.sum_calls()
         self.statistics.record(batch)
         if batch.requests:  # a batch that failed counts as an execution, and no more
             self._trace.record(batch)
