@@ -30,6 +30,7 @@ _Reading = dict[str | None, Statistics]  # None is the model under load, and the
 _NEGLIGIBLE_SHARE = 0.01  # less other traffic or fewer cache hits than this move no figure
 _REFUSALS = (429, 503, "RESOURCE_EXHAUSTED", "UNAVAILABLE")
 KEPT_REQUESTS = 250_000
+_DEFERRED_REPORTS = 40  # ten seconds of them
 _STEPS = ("queue", "compute_input", "compute_infer", "compute_output")
 
 
@@ -317,6 +318,8 @@ class LoadObserver:
         self.opened_epoch = time.time()
         self._first = self._last = self._read()
         self._edges: dict[Event, tuple[float, _Reading]] = {}
+        # Adding a report up holds the interpreter, and so a server in it, for half a millisecond.
+        self._deferred: deque[Report] = deque()
         self._answers = 0
         self._reported = 0.0
         self._final = FinalReport()
@@ -330,19 +333,23 @@ class LoadObserver:
         self._answers += len(report.requests) // 3
         self._reported = report.end
         if Event.OPENED in self._edges:
-            self.totals.add(report)
+            self._deferred.append(report)
+            self._add_up(leave=_DEFERRED_REPORTS)
 
     def add_edge(self, edge: WindowEdge) -> None:
         if edge.event is Event.OPENED:
             self.totals, self.opened_epoch, self._edges = WindowTotals(edge.at), edge.epoch, {}
+            self._deferred.clear()
         elif Event.OPENED not in self._edges:
             return
-        elif edge.event is Event.CLOSED:
-            self.totals.close(edge.at)
         self._edges[edge.event] = edge.at, self._read() if edge.at else self._first
+        if edge.event is Event.CLOSED:
+            self._add_up()
+            self.totals.close(edge.at)
 
     def finish(self, final: FinalReport) -> None:
         self._final, self._last = final, self._read()
+        self._add_up()
         self.totals.finish(Event.COMPLETED in self._edges)
 
     def server_side(self) -> ServerSide | None:
@@ -400,6 +407,10 @@ class LoadObserver:
         if shares[name := max(shares, key=shares.__getitem__)] <= _NEGLIGIBLE_SHARE:
             return ""
         return f"{_called(name)} answered {shares[name]:.0%} of its requests from its cache."
+
+    def _add_up(self, leave: int = 0) -> None:
+        while len(self._deferred) > leave:
+            self.totals.add(self._deferred.popleft())
 
     def _read(self) -> _Reading:
         return {name: self._statistics_of(name) for name in (None, *self._members)}
