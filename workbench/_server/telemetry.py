@@ -7,6 +7,7 @@ recent batches, on `time.perf_counter_ns`. `Captures` holds recent inputs, for r
 import copy
 import threading
 import time
+from array import array
 from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -275,20 +276,22 @@ class Activity(ShownAsTable):
 @dataclass(slots=True)
 class _Window:
     number: int
-    latencies: list[int] = field(default_factory=list)
+    latencies: "array[int]" = field(default_factory=lambda: array("q"))
     queue_ns: int = 0
     compute_ns: int = 0
     sizes: list[int] = field(default_factory=list)
 
     def figures(self) -> dict[str, float]:
-        ordered, count = sorted(self.latencies), len(self.latencies)
+        """This holds up a request, so it must be quick."""
+        ordered, count = np.array(self.latencies), len(self.latencies)
+        ordered.sort()
         # A stream may end in a later window than any of its batches.
         sizes = {"mean_batch_size": sum(self.sizes) / len(self.sizes)} if self.sizes else {}
         if not count:
             return sizes
         return {
             "throughput": count * _PER_SECOND,
-            **{f"p{rank}_ms": ordered[count * rank // 100] / 1e6 for rank in (50, 95, 99)},
+            **{f"p{rank}_ms": ordered.item(count * rank // 100) / 1e6 for rank in (50, 95, 99)},
             "queue_ms": self.queue_ns / count / 1e6,
             "compute_ms": self.compute_ns / count / 1e6,
             **sizes,
@@ -520,12 +523,12 @@ class Captures:
             size += len(each.id)
             if each.parameters:
                 size += len(str(each.parameters))
-            for array in each.inputs.values():
-                base = array.base  # a slice of an earlier step's batch keeps all of that alive
-                whole = base if type(base) is np.ndarray else array
+            for tensor in each.inputs.values():
+                base = tensor.base  # a slice of an earlier step's batch keeps all of that alive
+                whole = base if type(base) is np.ndarray else tensor
                 size += whole.nbytes
                 if whole.dtype.hasobject:
-                    size += sum(map(len, array.flat)) + _OBJECT_BYTES * whole.size
+                    size += sum(map(len, tensor.flat)) + _OBJECT_BYTES * whole.size
         batch = KeptBatch(next(self._numbers), time.time(), version, contract, sent, size)
         if size > KEPT_BYTES:
             batch.requests = [({}, "", {}, {}, each.queued_ns) for each in requests]
