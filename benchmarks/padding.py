@@ -49,19 +49,20 @@ def main(rounds, seconds):
             for pipeline in pipelines:
                 pipeline.benchmark(CLIENTS, inputs=sentences, seconds=seconds).result()
 
-        print("pad_to    requests/s   gain   predicted   gain   padding")
+        print("pad_to    requests/s   gain         range   predicted   gain   padding")
         for to, pipeline, predicted in zip(PAD_TO, pipelines, predictions, strict=True):
             pairs = zip(pipeline.runs, pipelines[0].runs, strict=True)
-            gain = median(run.throughput / plain.throughput for run, plain in pairs)
+            gains = [run.throughput / plain.throughput for run, plain in pairs]
             expected = predicted.throughput / predictions[0].throughput
             print(
-                f"{to!s:9} {median(run.throughput for run in pipeline.runs):10.0f} {gain:5.2f}x "
+                f"{to!s:9} {median(run.throughput for run in pipeline.runs):10.0f} "
+                f"{median(gains):5.2f}x {min(gains):5.2f} to {max(gains):.2f} "
                 f"{predicted.throughput:11.0f} {expected:5.2f}x {predicted.padding:9.0%}"
             )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--seconds", type=float, default=3)
     main(**vars(parser.parse_args()))

@@ -142,7 +142,7 @@ def test_every_form_is_checked_against_a_reference(uneven):
 def test_a_file_needs_no_served_model(server, tmp_path):
     (file := tmp_path / "data.json").write_text(json.dumps({"data": [{"x": r} for r in ROWS]}))
     assert wb.compare_answers(lambda x: x, lambda x: 2 * x, file).errors.tolist() == [2, 5, 6]
-    pipeline = server.add_pipeline("negated", [lambda x: -x], example=file)
+    pipeline = server.add_pipeline("negated", [lambda x: -x], example=str(file))
     assert pipeline.infer([[1, 2, 3, 4]])["output"].tolist() == [[-1, -2, -3, -4]]
 
 
@@ -166,3 +166,15 @@ def test_a_prediction_runs_such_a_model_on_a_picture(sizer):
 def test_a_model_that_takes_words_keeps_them(server):
     model = server.add("echo", lambda INPUT: INPUT, example=np.array([[b"a"]], object))  # noqa: N803
     assert model._measured_model(None, None).requests[0]["INPUT"].item().isalpha()
+
+
+def test_a_pipeline_takes_an_example_of_more_rows_than_a_batch(server):
+    pipeline = server.add_pipeline(
+        "more", ["twice", lambda y: y + 1], example=np.ones((99, 2), "f")
+    )
+    assert pipeline.infer([[1, 2]])["output"].tolist() == [[3, 5]]
+
+
+def test_functions_are_compared_on_a_data_frame_of_rows():
+    frame = pytest.importorskip("pandas").DataFrame({"x": ROWS})
+    assert wb.compare_answers(lambda x: x, lambda x: 2 * x, frame).errors.tolist() == [2, 5, 6]

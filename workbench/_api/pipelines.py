@@ -74,7 +74,8 @@ class _Builder:
         for member, label in zip(self._contracts, labels, strict=True):
             is_taken = any(function.label == label for function in self._calls)
             member.label = f"{label} (1)" if is_taken else label
-        if isinstance(example, os.PathLike):  # text is a request
+        names_file = isinstance(example, str) and example.lower().endswith(".json")
+        if names_file or isinstance(example, os.PathLike):  # other text is a request
             samples = read_samples(as_path(example), self._row_like)
             example = [{name: [row.tolist()] for name, row in each.items()} for each in samples]
         self._examples = _requests(example, {key for m in self._members for key in m.inputs})
@@ -195,7 +196,10 @@ class _Builder:
             answers = self._server[maker.model].infer(inputs, version=version)
             self._values |= {each: answers[each.name] for each in maker.gives}
         elif (value := self._given(self._examples[0], tensor)) is not None:
-            self._values[tensor] = self._typed(tensor, value)
+            # A data set may have more rows than a model takes at once.
+            most = min((each.max_batch_size for each in self._contracts.values()), default=0)
+            array = self._typed(tensor, value)
+            self._values[tensor] = array[:most] if most and array.ndim > 1 else array
         elif spec := tensor.spec:
             if spec.optional:
                 return None
