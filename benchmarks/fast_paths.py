@@ -21,7 +21,7 @@ import tritonclient.grpc
 
 import workbench as wb
 from workbench._base import accounts
-from workbench._server.frontends import http_routes
+from workbench._server.frontends import http_routes, intake
 from workbench._server.frontends.http_connection import AccessCheck, Connection
 from workbench._server.scheduling import Batcher, BatchSettings
 from workbench._triton.messages import InferRequest
@@ -71,7 +71,7 @@ def batching(joins_at_once):
 def pairs(server):
     """For each fast path, a call that takes it and a call that does not."""
     means, access = (SharedMemory(False), OPTIONS), AccessCheck(OPTIONS.http, OPTIONS)
-    layouts, sent = http_infer.LayoutCache(*means), ("m", None, BODY, len(JSON))
+    decoder, sent = http_infer.Decoder(*means), ("m", None, BODY, len(JSON))
     routes = http_routes.HttpRoutes(server._core._listeners.operations, access, None)
     contract, request = server._core.served("m").contract, InferRequest("m", None, {"x": ROW})
     keyed = InferRequest("m", None, {"x": ROW}, layout=JSON)
@@ -86,12 +86,12 @@ def pairs(server):
         "Last good Host": (lambda: access.admits(call), lambda: access._is_own_host("localhost")),
         "Route cache": (lambda: routes._resolve(PATH), lambda: routes._match(PATH)),
         "Layout cache, binary": (
-            lambda: layouts.decode(*sent),
-            lambda: http_infer.decode(*sent, *means),
+            lambda: decoder.decode(*sent),
+            lambda: http_infer.Decoder(*means).decode(*sent),
         ),
         "Layout cache, 16 as JSON": (
-            lambda: layouts.decode("m", None, short, None),
-            lambda: http_infer.decode("m", None, short, None, *means),
+            lambda: decoder.decode("m", None, short, None),
+            lambda: http_infer.Decoder(*means).decode("m", None, short, None),
         ),
         "Reply's fixed fields": (
             lambda: (model_fields("m", 1), output_fields(*output)),
@@ -105,7 +105,7 @@ def pairs(server):
             lambda: contract.accept(request),
             lambda: contract._check_inputs(request.inputs),
         ),
-        "JSON as that memo's key": (
+        "Layout's key for that memo": (
             lambda: contract.accept(keyed),
             lambda: contract.accept(request),
         ),
@@ -136,7 +136,7 @@ def send_grpc(url, requests):
 
 def whole_requests(server, pool):
     """The cases take turns, so that a busy machine slows them alike."""
-    hold = http_routes._LONGEST_HOLD_NS
+    hold = intake._LONGEST_HOLD_NS
     cases = {
         "HTTP, 1 client": (hold, send_http, (server.http_url, 1, 500)),
         "HTTP, 16 clients": (hold, send_http, (server.http_url, 16, 1600)),
@@ -146,7 +146,7 @@ def whole_requests(server, pool):
     times = {name: [] for name in cases}
     for _ in range(ROUNDS):
         for name, (hold_ns, send, arguments) in cases.items():
-            with patch.object(http_routes, "_LONGEST_HOLD_NS", hold_ns):
+            with patch.object(intake, "_LONGEST_HOLD_NS", hold_ns):
                 began = time.process_time()
                 pool.apply(send, arguments)
                 times[name].append((time.process_time() - began) / arguments[-1] * 1e6)

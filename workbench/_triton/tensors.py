@@ -2,10 +2,12 @@
 
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
-from typing import Any, TypeAlias
+from functools import partial
+from io import BytesIO
+from itertools import chain, islice, repeat
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -42,6 +44,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
+_BYTE_ORDER: Final = "little"
+_WORTH_A_VIEW = 32 << 10  # bytes
 MAX_AXES = 64  # NumPy's limit
 PIECE_ELEMENTS = (
     1 << 15
@@ -140,6 +144,8 @@ def is_missing(item: object) -> bool:
 
 def as_bytes_tensor(array: Array) -> Array:
     """Any array of text or bytes as an object array of `bytes`."""
+    if array.dtype.hasobject and set(map(type, array.flat)) == {bytes}:
+        return np.array(array, object, order="C")
     items = [item if isinstance(item, bytes) else str(item).encode() for item in array.flat]
     return np.array(items, dtype=object).reshape(array.shape)
 
@@ -175,8 +181,16 @@ def bytes_elements(items: Iterable[bytes]) -> Array:
 
 def to_raw(array: Array) -> bytes:
     if array.dtype.kind in "OSUT":
-        return b"".join(_LENGTH.pack(len(item)) + item for item in as_bytes_tensor(array).flat)
+        items = as_bytes_tensor(array).ravel().tolist()
+        return b"".join(map(bytes.__add__, map(_LENGTH.pack, map(len, items)), items))
     return array.tobytes()
+
+
+def raw_view(array: Array) -> Buffer:
+    """As `to_raw`, for a caller that copies it at once. A large tensor is not copied first."""
+    if array.nbytes < _WORTH_A_VIEW or array.dtype.kind in "OSUT":
+        return to_raw(array)
+    return array.ravel().view(np.uint8).data
 
 
 def from_raw(name: str, datatype: str, shape: Sequence[int], raw: Buffer) -> Array:
@@ -184,7 +198,7 @@ def from_raw(name: str, datatype: str, shape: Sequence[int], raw: Buffer) -> Arr
     dtype = dtype_of(datatype, name)
     count = math.prod(shape)
     if datatype == "BYTES":
-        return with_shape(name, bytes_elements(_serialised(name, raw, count)), shape)
+        return with_shape(name, _serialised(name, raw, count), shape)
     if len(raw) != count * dtype.itemsize:
         raise RequestError(
             f"input byte size mismatch for input '{name}': shape {format_shape(shape)} of "
@@ -211,23 +225,23 @@ def with_shape(name: str, flat: Array, shape: Sequence[int]) -> Array:
 
 def split_bytes(name: str, raw: Buffer) -> list[bytes]:
     """The elements of a serialised BYTES tensor."""
-    return list(_serialised(name, raw, math.inf))
+    return list(_serialised(name, raw, len(raw)))
 
 
-def _serialised(name: str, raw: Buffer, at_most: float) -> Iterator[bytes]:
-    count = offset = 0
-    while offset < len(raw):
-        start = offset + _LENGTH.size
-        offset = start + int.from_bytes(raw[offset:start], "little")
-        if offset > len(raw):
+def _serialised(name: str, raw: Buffer, at_most: int) -> Array:
+    # The two kinds of read alternate, so no Python code runs for an element.
+    read = BytesIO(raw).read
+    lengths = map(int.from_bytes, iter(partial(read, _LENGTH.size), b""), repeat(_BYTE_ORDER))
+    flat = bytes_elements(islice(map(read, lengths), min(at_most, len(raw)) + 1))
+    if count := len(flat):
+        last_start = _LENGTH.size * (count - 1) + sum(map(len, flat[:-1]))
+        if raw[last_start : last_start + _LENGTH.size] != _LENGTH.pack(len(flat[-1])):
             raise RequestError(
-                f"element {count} of BYTES input '{name}' is cut off; each element is "
+                f"element {count - 1} of BYTES input '{name}' is cut off; each element is "
                 "a 4-byte little-endian length followed by that many bytes"
             )
-        if count >= at_most:
-            raise RequestError(
-                f"BYTES input '{name}' has a shape that holds {at_most} elements, "
-                "but its data has more"
-            )
-        count += 1
-        yield bytes(raw[start:offset])
+    if count > at_most:
+        raise RequestError(
+            f"BYTES input '{name}' has a shape that holds {at_most} elements, but its data has more"
+        )
+    return flat

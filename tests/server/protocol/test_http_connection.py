@@ -3,9 +3,12 @@
 import json
 import shutil
 import subprocess
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.server.protocol import rig
 from tests.server.protocol.rig import INFER, Wire, call, pair_request, post, tensor
@@ -197,3 +200,45 @@ def test_a_body_that_looks_like_the_last_request_stays_a_body():
         connection.data_received(data)
     assert [url for url, _ in seen] == [b"/inner"] * 2 + [b"/outer"] + [b"/inner"] * 2
     assert [body for _, body in seen] == [b"a", b"b", inner + b"c", b"d", b"d"]
+
+
+SENT = {
+    b"POST /a HTTP/1.1\r\nContent-Length: 4\r\n\r\n%b": [b"1234", b"\r\n\r\n", b"POST"],
+    b"POST /b HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n%b\r\n0\r\n\r\n": [b"x"],
+    b"GET /c HTTP/1.1\r\n\r\n%b": [b""],
+    b"\r\n\r\nGET /d HTTP/1.1\r\n\r\n%b": [b""],
+}
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_repeated_requests_may_be_cut_anywhere(data):
+    seen, expected, unsent = [], [], b""
+
+    def answer(exchange):
+        seen.append((exchange.url, exchange.body))
+        exchange.send(200)
+
+    connection = Connection(answer, NetworkOptions(None, None, None), set())
+    connection.connection_made(SimpleNamespace(is_closing=bool, write=len))
+    for form in data.draw(st.lists(st.sampled_from(list(SENT)), min_size=2, max_size=4)):
+        for body in SENT[form] * 2:
+            expected.append((form.split()[1], body))
+            request = form % body
+            head = request.index(b"\r\n\r\n") + 4
+            cut = data.draw(st.sampled_from([3, head, head + 1, len(request)]))
+            connection.data_received(unsent + request[:cut])
+            unsent = request[cut:]
+            if unsent and data.draw(st.booleans()):
+                connection.data_received(unsent)
+                unsent = b""
+    connection.data_received(unsent)
+    assert seen == expected
+
+
+def test_a_repeated_head_that_expects_an_answer_gets_one_each_time(wire):
+    for _ in range(3):
+        wire.send(post(INFER, pair_request(), "Expect: 100-continue").removesuffix(BODY))
+        assert wire.reply().status == 100
+        wire.send(BODY)
+        assert wire.reply().outputs["sum"] == SUM

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from workbench._base.errors import RequestError
 from workbench._triton.protocol import http_infer
-from workbench._triton.protocol.http_infer import LayoutCache
+from workbench._triton.protocol.http_infer import Decoder
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
 
@@ -27,6 +27,9 @@ FIELDS = [
     {"inputs": PAIR, "outputs": [{"name": "y", "parameters": {"classification": 3}}]},
     {"inputs": PAIR, "id": "last"},
     {"inputs": [*PAIR, {"name": "c", "datatype": "INT8", "shape": [1], "data": [7]}]},
+    {"inputs": PAIR, "parameters": {"p": float("nan")}},
+    {"inputs": PAIR, "parameters": {"p": float("inf")}},
+    {"inputs": PAIR, "parameters": {"p": None}},
     {"inputs": [binary("text", "BYTES", [1], 8)]},
 ]
 OPENINGS = ["{", '{"id":"1",', '{"id":"last",', '{"id":"",', r'{"id":"\"é",', '{"id":"1",{']
@@ -44,7 +47,7 @@ def outcome(decode, *arguments):
         return str(error)
     request = decoded.request
     inputs = {name: (array.dtype, repr(array.tolist())) for name, array in request.inputs.items()}
-    return inputs, request.id, request.outputs, request.parameters, decoded.all_binary
+    return inputs, request.id, request.outputs, repr(request.parameters), decoded.all_binary
 
 
 def message(opening, fields, tensors):
@@ -60,24 +63,24 @@ def means():
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.lists(requests, min_size=10, max_size=30))
 def test_any_series_of_requests_decodes_as_each_would_alone(means, series):
-    layouts = LayoutCache(*means)
+    decoder = Decoder(*means)
     for request in series:
         sent = message(*request)
-        assert outcome(layouts.decode, *sent) == outcome(http_infer.decode, *sent, *means)
+        assert outcome(decoder.decode, *sent) == outcome(Decoder(*means).decode, *sent)
 
 
 def test_an_id_in_utf_16_is_not_forgotten(means):
-    layouts, text = LayoutCache(*means), json.dumps(FIELDS[3]).encode("utf-16")
-    ids = [layouts.decode("model", 3, text + bytes(8), len(text)).request.id for _ in range(2)]
+    decoder, text = Decoder(*means), json.dumps(FIELDS[3]).encode("utf-16")
+    ids = [decoder.decode("model", 3, text + bytes(8), len(text)).request.id for _ in range(2)]
     assert ids == ["last", "last"]
 
 
-def test_a_new_id_and_new_tensors_need_no_parsing(means, monkeypatch):
-    layouts = LayoutCache(*means)
-    first = layouts.decode(*message('{"id":"1",', FIELDS[1], bytes(8))).request
+def test_a_new_id_and_new_tensors_need_no_checking_of_the_rest(means, monkeypatch):
+    decoder = Decoder(*means)
+    first = decoder.decode(*message('{"id":"1",', FIELDS[1], bytes(8))).request
     first.parameters.clear()
-    monkeypatch.delattr(http_infer, "decode")
-    second = layouts.decode(*message('{"id":"22",', FIELDS[1], bytes(range(8)))).request
+    monkeypatch.delattr(http_infer, "_Layout")
+    second = decoder.decode(*message('{"id":"22",', FIELDS[1], bytes(range(8)))).request
     assert (second.id, second.parameters) == ("22", {"priority": 2})
     np.testing.assert_array_equal(second.inputs["a"], [[0x100, 0x302]])
     np.testing.assert_array_equal(second.inputs["b"], [[4, 5], [6, 7]])
@@ -94,15 +97,15 @@ TAILS = ["}]}", '}],"id":"last"}', ',"data":[8,9]}]}', '}],"outputs":[{"name":"y
 
 @pytest.mark.parametrize("head", HEADS)
 def test_requests_that_are_all_json_decode_as_each_would_alone(means, head):
-    layouts = LayoutCache(*means)
+    decoder = Decoder(*means)
     for tail, opening, numbers in itertools.product(TAILS, OPENINGS, LISTS):
         sent = "model", 3, (opening + head + numbers + tail).encode(), None
-        assert outcome(layouts.decode, *sent) == outcome(http_infer.decode, *sent, *means)
+        assert outcome(decoder.decode, *sent) == outcome(Decoder(*means).decode, *sent)
 
 
 def test_new_numbers_need_no_checking_of_the_rest(means, monkeypatch):
-    layouts = LayoutCache(*means)
-    layouts.decode("model", 3, f"{{{HEADS[1]}[1, 2]{TAILS[0]}".encode(), None)
-    monkeypatch.delattr(http_infer, "decode")
-    decoded = layouts.decode("model", 3, f"{{{HEADS[1]}[0.5, 7]{TAILS[0]}".encode(), None)
+    decoder = Decoder(*means)
+    decoder.decode("model", 3, f"{{{HEADS[1]}[1, 2]{TAILS[0]}".encode(), None)
+    monkeypatch.delattr(http_infer, "_Layout")
+    decoded = decoder.decode("model", 3, f"{{{HEADS[1]}[0.5, 7]{TAILS[0]}".encode(), None)
     assert decoded.request.inputs["a"].tolist() == [[0.5, 7]]

@@ -41,6 +41,7 @@ seeded = settings(max_examples=60, derandomize=True, deadline=None, database=Non
 def pieces_of(size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_pieces, "is_long", lambda text: True)
+        patch.setattr(http_infer, "LARGE_BYTES", 0)
         patch.setattr(json_pieces, "_PIECE_BYTES", size)
         patch.setattr(json_pieces, "_SHORT_BYTES", 12)
         patch.setattr(limits, "_PIECE_BYTES", size + 1)
@@ -116,7 +117,7 @@ def specs(datatype):
 
 def infer(datatype, shape, data):
     text = body({"inputs": [{"name": "x", "datatype": datatype, "shape": shape, "data": data}]})
-    return lambda: http_infer.decode("m", None, text, None, SHARED, LIMITS).request.inputs
+    return lambda: http_infer.Decoder(SHARED, LIMITS).decode("m", None, text, None).request.inputs
 
 
 def generating(datatype, shape, data):
@@ -230,7 +231,7 @@ def test_repeated_strings_share_their_memory():
     words = [b"ab", b"cd\0"] * 500
     message = service_pb2.ModelInferRequest()
     message.inputs.add(name="x", datatype="BYTES", shape=[1000]).contents.bytes_contents[:] = words
-    typed = grpc_infer.decode(message, [], SHARED, LIMITS).inputs["x"]
+    typed = grpc_infer.Decoder(SHARED, LIMITS).decode(message).inputs["x"]
     for array in (typed, from_raw("x", "BYTES", [1000], to_raw(typed))):
         assert array.tolist() == words
         assert len(set(map(id, array))) == 2
@@ -240,11 +241,11 @@ def test_long_typed_contents_keep_their_values_and_range():
     message, numbers = service_pb2.ModelInferRequest(), np.arange(70_000) % 256
     contents = message.inputs.add(name="x", datatype="UINT8", shape=[2, 35_000]).contents
     contents.uint_contents.extend(numbers.tolist())
-    decoded = grpc_infer.decode(message, [], SHARED, LIMITS).inputs["x"]
+    decoded = grpc_infer.Decoder(SHARED, LIMITS).decode(message).inputs["x"]
     np.testing.assert_array_equal(decoded, numbers.reshape(2, -1))
     contents.uint_contents[-1] = 256
     with pytest.raises(RequestError, match="does not fit UINT8"):
-        grpc_infer.decode(message, [], SHARED, LIMITS)
+        grpc_infer.Decoder(SHARED, LIMITS).decode(message)
 
 
 @pytest.fixture(scope="module")

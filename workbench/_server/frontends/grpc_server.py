@@ -2,7 +2,8 @@
 
 grpcio's public server gives each call a thread, which costs several times what a small model does.
 This uses the private layer beneath it, so gRPC's core still does HTTP/2, TLS, compression,
-deadlines and limits. Everything here runs on the polling thread, except `Call.post`.
+deadlines and limits. Everything here runs on the polling thread, except `Call.post` and
+`Call.post_last`.
 """
 
 import logging
@@ -18,12 +19,13 @@ import grpc
 from grpc._cython import cygrpc
 
 from workbench._base.errors import UnavailableError
+from workbench._server.frontends.intake import Intake
 from workbench._server.frontends.mailbox import Mailbox
 from workbench._server.runtime.dispatcher import reduce_timer_slack
 
 _OFFERED_CALLS = 64  # how many new calls gRPC may hand over before we have looked at one
-_LONGEST_TURN_NS = 2_000_000
 _MAX_DETAILS = 2400  # bytes, each escaped as up to three; clients drop trailers past 8 KB
+_BUFFER_HINT = cygrpc.WriteFlag.buffer_hint
 _NO_EVENT = cygrpc.CompletionType.queue_timeout
 _log = logging.getLogger("workbench")
 _T = TypeVar("_T")
@@ -40,11 +42,17 @@ class Call:
         self.metadata: Sequence[tuple[str, str | bytes]] = event.invocation_metadata
         self.on_cancel: Callable[[], None] | None = None
         self._began_reply = False
-        self._start((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
+        server.open_calls += 1
+        event.call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
 
     @property
     def active(self) -> bool:
         return self._handle is not None
+
+    @property
+    def alone(self) -> bool:
+        """Whether no other call is open."""
+        return self._server.open_calls == 1
 
     def peer(self) -> bytes:
         return self._handle.peer() if self._handle else b""
@@ -54,10 +62,13 @@ class Call:
         receiving = cygrpc.ReceiveMessageOperation(0)
         self._start((receiving,), lambda _: then(receiving.message()))
 
-    def send(self, message: bytes, then: Callable[[], None]) -> None:
-        """Send one message of a stream. The next must wait for `then`."""
-        operations = [*self._begin_reply(), cygrpc.SendMessageOperation(message, 0)]
-        self._start(operations, lambda _: then())
+    def send(self, message: bytes, then: Callable[[], None], more: bool) -> None:
+        """Send one message of a stream. The next must wait for `then`.
+
+        If `more` will follow at once, gRPC writes them to the socket together.
+        """
+        sending = cygrpc.SendMessageOperation(message, _BUFFER_HINT if more else 0)
+        self._start([*self._begin_reply(), sending], lambda _: then())
 
     def finish(self, message: bytes | None, code: str = "OK", details: str = "") -> None:
         """End the call with a status, after a last message if there is one."""
@@ -68,8 +79,9 @@ class Call:
             details = details.encode(errors="replace")[:_MAX_DETAILS].decode(errors="ignore")
         number = grpc.StatusCode[code].value[0] if code != "OK" else 0
         operations.append(cygrpc.SendStatusFromServerOperation(None, number, details, 0))
-        self._start(operations, None)
-        self._handle = self.on_cancel = None
+        handle, self._handle, self.on_cancel = self._handle, None, None
+        if handle:
+            handle.start_server_batch(operations, None)
 
     def post(self, callback: Callable[..., None], *arguments: Any) -> None:
         """From any thread: have the polling thread call this, unless the call has ended."""
@@ -77,6 +89,16 @@ class Call:
         if (handle := self._handle) and mailbox.put(callback, arguments):
             # An empty batch completes at once, which wakes the thread.
             handle.start_server_batch((), lambda _: mailbox.deliver())
+
+    def post_last(self, callback: Callable[..., None], *arguments: Any) -> None:
+        """As `post`, for a callback that only finishes the call.
+
+        With no other call to wait for this thread, it is quicker to do that here than to wake one.
+        """
+        if self._handle and self.alone:
+            callback(*arguments)
+        else:
+            self.post(callback, *arguments)
 
     def run(self, work: Callable[[], _T], then: Callable[[Future[_T]], None]) -> None:
         """Do slow `work` on the pool, and hand its outcome to `then`."""
@@ -86,11 +108,12 @@ class Call:
         began, self._began_reply = self._began_reply, True
         return [] if began else [cygrpc.SendInitialMetadataOperation(None, 0)]
 
-    def _start(self, operations: Sequence[Any], then: Callable[[Any], None] | None) -> None:
+    def _start(self, operations: Sequence[Any], then: Callable[[Any], None]) -> None:
         if self._handle:
             self._handle.start_server_batch(operations, then)
 
     def _closed(self, event: Any) -> None:
+        self._server.open_calls -= 1
         # gRPC cannot shut down while a handle is held, as one would be by a model that hangs.
         on_cancel, self._handle, self.on_cancel = self.on_cancel, None, None
         if on_cancel:
@@ -98,7 +121,7 @@ class Call:
 
 
 class GrpcServer:
-    """Hands each new call to `handle`, and calls `end_turn` whenever no event is waiting."""
+    """Hands each new call to `handle`, and empties the intake whenever no event is waiting."""
 
     def __init__(
         self,
@@ -107,9 +130,9 @@ class GrpcServer:
         options: Sequence[tuple[str, int]],
         pool: Executor,
         handle: Callable[[Call], None],
-        end_turn: Callable[[], None],
+        intake: Intake,
     ) -> None:
-        self.pool, self._handle, self._end_turn = pool, handle, end_turn
+        self.pool, self._handle, self._intake = pool, handle, intake
         self._queue, self._server = cygrpc.CompletionQueue(), cygrpc.Server(tuple(options), False)
         self._server.register_completion_queue(self._queue)
         secured = credentials and credentials._credentials  # type: ignore[attr-defined]
@@ -118,7 +141,7 @@ class GrpcServer:
         self.mailbox = Mailbox()
         self._offering = threading.Lock()  # no call may be asked for once shutdown has begun
         self._stopping = self._stopped = False
-        self._offered = 0
+        self._offered = self.open_calls = 0
         self._server.start()
         for _ in range(_OFFERED_CALLS):
             self._offer()
@@ -140,23 +163,18 @@ class GrpcServer:
 
     def _poll(self) -> None:
         reduce_timer_slack()
+        poll, intake = self._queue.poll, self._intake
         while not self._stopped or self._offered:
-            self._take_turn()
-            self._end_turn()
-
-    def _take_turn(self) -> None:
-        poll = self._queue.poll
-        event = poll()
-        until_ns = perf_counter_ns() + _LONGEST_TURN_NS
-        while event.completion_type != _NO_EVENT:
+            event = poll(0.0 if intake.held else None)
             try:
                 if tag := event.tag:
                     tag(event)
+                if intake.held and (
+                    event.completion_type == _NO_EVENT or perf_counter_ns() > intake.due_ns
+                ):
+                    intake.submit()
             except Exception:  # the other calls must still be answered
                 _log.exception("fault in a gRPC call")
-            if perf_counter_ns() > until_ns:
-                return
-            event = poll(0.0)
 
     def _offer(self) -> None:
         with self._offering:

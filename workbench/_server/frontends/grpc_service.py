@@ -20,8 +20,8 @@ from workbench._server.frontends.backlog import Backlog
 from workbench._server.frontends.credentials import NO_TOKEN, has_token
 from workbench._server.frontends.grpc_server import Call
 from workbench._server.frontends.headers import forward_headers
+from workbench._server.frontends.intake import Intake
 from workbench._server.frontends.operations import Json, Operations
-from workbench._server.runtime import cpu_affinity
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.protocol import grpc_infer
 from workbench._triton.protocol.grpc_infer import parse, read_parameters, read_version
@@ -30,6 +30,7 @@ from workbench._triton.protocol.limits import LARGE_BYTES
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name
 _HEALTH_CHECK = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name["Check"]
 _OPEN_CALLS = ("ServerLive", "ServerReady", "Check")  # health probes cannot carry a token
+_INFERENCE_CALLS = ("ModelInfer", "ModelStreamInfer")
 _CONTROL_CALLS = ("RepositoryModelLoad", "RepositoryModelUnload")
 _SETTINGS_CALLS = ("TraceSetting", "LogSettings")  # which only read, if they bring no settings
 _MAX_UNSENT = 1024  # replies on a stream; past this, a client that reads none is not read either
@@ -48,12 +49,13 @@ class GrpcService:
             f"/{method.containing_service.full_name}/{method.name}".encode(): method
             for method in (*_SERVICE.values(), _HEALTH_CHECK)
         }
-        self.end_turn = self._inference.submit_held
+        self.intake = self._inference.intake
 
     def handle(self, call: Call) -> None:
         """A caller is refused before its message is taken in."""
         method = self._methods.get(call.method)
-        name, caller = method.name if method else "", self._identify(call)
+        name = method.name if method else ""
+        caller = self._identify(call, name)
         if name not in _OPEN_CALLS:
             if self._token and not has_token(self._token, _authorization(call)):
                 return call.finish(None, "UNAUTHENTICATED", NO_TOKEN)
@@ -68,7 +70,7 @@ class GrpcService:
         else:
             call.finish(None, "UNIMPLEMENTED", "Method not found!")
 
-    def _identify(self, call: Call) -> Caller:
+    def _identify(self, call: Call, method: str) -> Caller:
         """gRPC does not say when a connection closes, and another account can then take its port.
 
         So no verdict is kept. Each is reached before the call's message is read, which fails if
@@ -76,6 +78,8 @@ class GrpcService:
         """
         if not self._owner_check:
             return TRUSTED
+        if method in _INFERENCE_CALLS and not self._owner_check.private:
+            return self._owner_check.other  # anyone may make these
         peer = _address(call.peer())
         return self._owner_check.identify(peer) if peer else self._owner_check.other
 
@@ -185,9 +189,8 @@ class _Inference:
     """ModelInfer, and the steps that it shares with a stream."""
 
     def __init__(self, operations: Operations) -> None:
-        self.operations, self._runtime = operations, operations.runtime
-        self._layouts = grpc_infer.LayoutCache(operations.shared_memory, operations.options)
-        self._held: list[InferRequest] = []
+        self.operations, self.intake = operations, Intake(operations.runtime)
+        self._decoder = grpc_infer.Decoder(operations.shared_memory, operations.options)
 
     def decode(
         self, call: Call, wire: bytes, then: Callable[[InferRequest, Exception | None], None]
@@ -203,30 +206,17 @@ class _Inference:
         try:
             message = parse(service_pb2.ModelInferRequest, wire)
             model, request_id = message.model_name, message.id
-            request = self._layouts.decode(message)
+            request = self._decoder.decode(message)
         except Exception as error:
             request, refusal = InferRequest(model, None, {}, request_id), error
         request.received_ns = received_ns
         return request, refusal
 
     def hold(self, call: Call, request: InferRequest) -> None:
-        """Keep the requests of one turn, to submit them together at its end, as HTTP does."""
         options = self.operations.options
         if pattern := options.grpc_header_pattern:
             forward_headers(request, call.metadata, pattern, options.token)
-        self._held.append(request)
-
-    def submit_held(self) -> None:
-        if not self._held:
-            return
-        if self._runtime.options.pin_cpus:
-            cpu_affinity.pin_to_shared_core(perf_counter_ns())
-        held, self._held = self._held, []
-        for request in held:
-            try:
-                self._runtime.submit(request)
-            except Exception as error:
-                request.respond(InferResponse(error=_known(error)))
+        self.intake.hold(request, partial(_refuse, request))
 
     def infer(self, call: Call, wire: bytes | None) -> None:
         if wire is None:
@@ -237,10 +227,12 @@ class _Inference:
     def _queue(self, call: Call, request: InferRequest, refusal: Exception | None) -> None:
         if refusal:
             return self._finish(call, request, refusal)
-        request.respond = partial(call.post, self._reply, call, request)
+        request.respond = partial(call.post_last, self._reply, call, request)
         request.cancelled = not call.active
         call.on_cancel = partial(setattr, request, "cancelled", True)
         self.hold(call, request)
+        if call.alone:  # no request can join it in this turn
+            self.intake.submit()
 
     def _reply(self, call: Call, request: InferRequest, response: InferResponse) -> None:
         del request.respond  # it refers back to the request, which would then wait for the GC
@@ -260,6 +252,10 @@ class _Inference:
         verbose = self.operations.log_settings.values["log_verbose_level"]
         logged = ("ModelInfer", request.model, request.received_ns) if verbose else None
         _finish(call, answer, logged)
+
+
+def _refuse(request: InferRequest, error: Exception) -> None:
+    request.respond(InferResponse(error=_known(error)))
 
 
 def _known(error: Exception) -> WorkbenchError:
@@ -373,7 +369,7 @@ class _Stream:
         if self._unsent:
             self._sending = True
             self._unsent_bytes -= len(self._unsent[0])
-            self._call.send(self._unsent.popleft(), self._sent)
+            self._call.send(self._unsent.popleft(), self._sent, more=bool(self._unsent))
         elif self._status or (self._all_read and not self._unanswered):
             self._sending = True  # for good
             self._call.finish(None, *self._status or ())

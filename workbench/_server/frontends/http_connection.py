@@ -37,6 +37,7 @@ from workbench._triton.tensors import Tensors
 _MAX_PIPELINED, _PIPELINED_BYTES = 16, 1 << 20  # past either, the client's next requests wait
 _JOINED_BYTES = 16 << 10  # a smaller reply is joined into one buffer before it is written
 _MANY_ELEMENTS = 250_000  # a reply with more is encoded away from the event loop
+_NEED_THE_PARSER = frozenset((b"expect", b"transfer-encoding"))
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 JSON_TYPE = b"Content-Type: application/json\r\n"
 _log = logging.getLogger("workbench")
@@ -73,10 +74,17 @@ class Exchange:
         "url",
     )
 
-    def __init__(self, connection: "Connection", headers: dict[bytes, bytes]) -> None:
+    def __init__(
+        self,
+        connection: "Connection",
+        headers: dict[bytes, bytes],
+        method: bytes = b"",
+        url: bytes = b"",
+    ) -> None:
         self._connection = connection
         self.received_ns = perf_counter_ns()
-        self.method = self.url = self.body = self.extra_headers = b""
+        self.method, self.url = method, url
+        self.body = self.extra_headers = b""
         self.headers = headers  # names in lower case; a connection's requests may share them
         self.is_http_1_0 = self.logged = self.streaming = False
         self.keep_alive = self.authorized = True
@@ -153,7 +161,8 @@ class Connection(asyncio.Protocol):
         self._token = options.token and options.token.encode()
         self._parser: Any = httptools.HttpRequestParser(self)
         self._incoming = Exchange(self, {})
-        self._last_head, self._last_size = b"", -1  # of `_incoming`, if it came in one piece
+        self._last_head, self._last_size = b"", -1  # of `_incoming`; the size includes its body
+        self._missing_bytes = 0  # of the body that follows a reused head
         self._chunks: list[bytes] = []
         self._body_bytes = self._head_bytes = self._unparsed_head_bytes = 0
         self._waiting: deque[Exchange] = deque()
@@ -200,8 +209,11 @@ class Connection(asyncio.Protocol):
         if self._refused:
             return
         self._received_data = True
+        if self._missing_bytes:
+            self._continue_body(data)
+            return
         idle = not (self._mid_request or self._current or self._waiting or self._write_paused)
-        if idle and len(data) == self._last_size and data.startswith(self._last_head):
+        if idle and len(data) <= self._last_size and data.startswith(self._last_head):
             self._reuse_head(data)
             return
         # The parser holds a header or trailer back until it is whole, so it is counted here.
@@ -214,7 +226,7 @@ class Connection(asyncio.Protocol):
             advice = "gRPC has its own port, and TLS needs --http-use-ssl"
             self._refuse(400, f"this is not valid HTTP/1.1 ({error}); {advice}")
         else:
-            if idle and len(self._waiting) == 1 and not self._mid_request:
+            if idle and len(self._waiting) + self._mid_request == 1:
                 self._remember_head(data)
         if self._unparsed_head_bytes > self._max_head:
             self._refuse_head()
@@ -225,15 +237,30 @@ class Connection(asyncio.Protocol):
         """A client often sends the same head each time, which then needs no parsing."""
         exchange, end = self._incoming, data.find(b"\r\n\r\n") + 4
         usual = exchange.keep_alive and exchange.authorized and not exchange.is_http_1_0
-        if usual and end + len(exchange.body) == len(data):
-            self._last_head, self._last_size = data[:end], len(data)
+        is_whole = exchange.method and end + self._body_bytes == len(data)
+        if usual and is_whole and _NEED_THE_PARSER.isdisjoint(exchange.headers):
+            self._last_head = data[:end]
+            self._last_size = end + int(exchange.headers.get(b"content-length", 0))
 
     def _reuse_head(self, data: bytes) -> None:
-        last = self._incoming
-        exchange = self._current = Exchange(self, last.headers)
-        exchange.method, exchange.url = last.method, last.url
-        exchange.body = data[len(self._last_head) :]
-        self._handle(exchange)
+        last, body = self._incoming, data[len(self._last_head) :]
+        exchange = Exchange(self, last.headers, last.method, last.url)
+        if missing := self._last_size - len(data):
+            self._incoming, self._mid_request, self._missing_bytes = exchange, True, missing
+            self._chunks.append(body)
+        else:
+            self._current, exchange.body = exchange, body
+            self._handle(exchange)
+
+    def _continue_body(self, data: bytes) -> None:
+        chunk, rest = data[: self._missing_bytes], data[self._missing_bytes :]
+        self._chunks.append(chunk)
+        self._missing_bytes -= len(chunk)
+        if not self._missing_bytes:
+            self.on_message_complete()
+            self._advance()
+            if rest:
+                self.data_received(rest)
 
     def pause_writing(self) -> None:
         self._write_paused = True
@@ -269,7 +296,7 @@ class Connection(asyncio.Protocol):
             self._refuse_body()
         if not exchange.keep_alive or b"connection" in exchange.headers:
             exchange.is_http_1_0 = parser.get_http_version() == "1.0"
-        expects = exchange.headers.pop(b"expect", None)
+        expects = exchange.headers.get(b"expect")
         if expects and not (self._current or self._waiting or exchange.is_http_1_0):
             self.write([b"HTTP/1.1 100 Continue\r\n\r\n"])
 
@@ -355,6 +382,7 @@ class Connection(asyncio.Protocol):
         if exchange.headers.pop(b"upgrade", None) is None:
             self._refuse(405, "CONNECT is not supported")
             return
+        exchange.headers.pop(b"expect", None)  # it has been answered
         lines = [b"%s %s HTTP/1.1" % (exchange.method, exchange.url)]
         lines += [b"%s: %s" % header for header in exchange.headers.items()]
         self._parser = httptools.HttpRequestParser(self)
@@ -420,14 +448,14 @@ class LoopBridge:
     """Moves slow work from the event loop to a thread pool, and results from any thread back."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, pool: Executor) -> None:
-        self._loop, self._pool = loop, pool
+        self.loop, self._pool = loop, pool
         self._mailbox = Mailbox()
 
     def post(self, callback: Callable[..., None], *arguments: Any) -> None:
         """Call this on the loop. The loop is woken once for all that is posted meanwhile."""
         if self._mailbox.put(callback, arguments):
             with contextlib.suppress(RuntimeError):  # the server has stopped
-                self._loop.call_soon_threadsafe(self._mailbox.deliver)
+                self.loop.call_soon_threadsafe(self._mailbox.deliver)
 
     def run(self, exchange: Exchange, work: Callable[[], _T], then: Callable[[_T], None]) -> None:
         """Do `work` on the pool and call `then` with its result, or answer with its error."""

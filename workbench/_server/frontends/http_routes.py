@@ -1,10 +1,9 @@
 """Which HTTP path does what, and how the routes that run a model pass a request on.
 
-An infer request is decoded in `_Inference.infer`, handed to the runtime by `_Inference._submit`,
+An infer request is decoded in `_Inference.infer`, handed to the runtime by `Intake.submit`,
 and answered in `_Inference._reply`.
 """
 
-import asyncio
 import base64
 import re
 from collections.abc import Callable
@@ -27,9 +26,9 @@ from workbench._server.frontends.http_connection import (
     Reply,
     error_body,
 )
+from workbench._server.frontends.intake import Intake
 from workbench._server.frontends.operations import Operations
 from workbench._server.frontends.v1.routes import V1Routes
-from workbench._server.runtime import cpu_affinity
 from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.protocol import compression, generate, http_infer, json_values
 from workbench._triton.protocol.limits import LARGE_BYTES
@@ -39,7 +38,6 @@ _MODEL = f"/v2/models/{_NAME}(?:/versions/(?P<version>[0-9]{{1,19}}))?"
 _REGION = f"(?:/region/{_NAME})?"
 _BINARY = b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
 _EVENTS = b"Content-Type: text/event-stream; charset=utf-8\r\n"
-_LONGEST_HOLD_NS = 2_000_000  # of a decoded request, before it is submitted
 
 
 @dataclass(frozen=True)
@@ -199,6 +197,7 @@ def _send(exchange: Exchange, answer: object) -> None:
         exchange.send(200, [json_values.dumps(answer)])
 
 
+@lru_cache(256)
 def _json_length(header: bytes) -> int:
     if not (header.strip().isdigit() and len(header) < 20):
         raise RequestError(
@@ -214,10 +213,9 @@ class _Inference:
     def __init__(self, operations: Operations, bridge: LoopBridge) -> None:
         self._runtime, self._bridge = operations.runtime, bridge
         self._shared, self._limits = operations.shared_memory, operations.options
-        self._layouts = http_infer.LayoutCache(self._shared, self._limits)
+        self._decoder = http_infer.Decoder(self._shared, self._limits)
         self._forwarding = operations.options.http_header_pattern
-        self._held: list[tuple[Exchange, InferRequest]] = []
-        self._held_until_ns = 0
+        self._intake = Intake(self._runtime)
 
     def infer(self, exchange: Exchange, model: str, version: int | None) -> None:
         if len(exchange.body) > LARGE_BYTES:
@@ -233,7 +231,7 @@ class _Inference:
             if json_length == 0:
                 contract = self._runtime.route(model, version).contract
                 return http_infer.decode_raw(contract, version, exchange.body, self._limits)
-            return self._layouts.decode(model, version, exchange.body, json_length)
+            return self._decoder.decode(model, version, exchange.body, json_length)
         except WorkbenchError:
             self._runtime.route(model, version)  # an unknown model is reported before a bad body
             raise
@@ -243,31 +241,14 @@ class _Inference:
         self._hold(exchange, decoded.request)
 
     def _hold(self, exchange: Exchange, request: InferRequest) -> None:
-        """Keep the requests of one turn of the event loop, to submit them together at its end.
-
-        Submitted one by one, each would wake an instance's thread to compete for the GIL.
-        """
         request.received_ns = exchange.received_ns
         if self._forwarding:
             forward_headers(request, exchange.headers.items(), self._forwarding, self._limits.token)
         exchange.inference, exchange.body = request, b""
-        now = perf_counter_ns()
-        if not self._held:
-            self._held_until_ns = now + _LONGEST_HOLD_NS
-            if self._runtime.options.pin_cpus:
-                cpu_affinity.pin_to_shared_core(now)
-            asyncio.get_running_loop().call_soon(self._submit)
-        self._held.append((exchange, request))
-        if now > self._held_until_ns:  # large bodies make a long turn, with the instances idle
-            self._submit()
-
-    def _submit(self) -> None:
-        held, self._held = self._held, []
-        for exchange, request in held:
-            try:
-                self._runtime.submit(request)
-            except Exception as error:
-                exchange.send_failure(error)
+        if self._intake.hold(request, exchange.send_failure):
+            self._bridge.loop.call_soon(self._intake.submit)
+        elif perf_counter_ns() > self._intake.due_ns:
+            self._intake.submit()
 
     def _reply(
         self, exchange: Exchange, decoded: http_infer.Decoded, response: InferResponse

@@ -152,7 +152,7 @@ class Listeners:
             _GRPC_OPTIONS + limits,
             self._grpc_pool,
             service.handle,
-            service.end_turn,
+            service.intake,
         )
 
     async def _start_http(self, sockets: dict[str, socket.socket]) -> None:

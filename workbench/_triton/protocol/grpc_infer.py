@@ -1,8 +1,8 @@
 """gRPC's ModelInferRequest and ModelInferResponse."""
 
 import math
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -10,25 +10,25 @@ from tritonclient.grpc import service_pb2
 
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.messages import InferRequest, InferResponse, Parameters
+from workbench._triton.protocol.layouts import Layout, Reader, remember
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
 from workbench._triton.tensors import (
     MAX_AXES,
     PIECE_ELEMENTS,
     Array,
+    Buffer,
     Tensors,
     bytes_elements,
     datatype_of,
     dtype_of,
     format_shape,
-    from_raw,
     joined,
     miscounted,
-    to_raw,
+    raw_view,
     with_shape,
 )
 
-_MOST_LAYOUTS, _LONGEST_LAYOUT = 256, 4096
 _RAW_OUTPUT = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _ID = service_pb2.ModelInferResponse.ID_FIELD_NUMBER
 _STREAMED = service_pb2.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
@@ -80,105 +80,73 @@ def write_parameters(messages: Any, parameters: Parameters) -> None:
             messages[name].uint64_param = value
 
 
-def decode(message: Any, raws: list[bytes], shared: SharedMemory, limits: Limits) -> InferRequest:
-    """`raws` is its raw_input_contents, read once since each reading copies the tensors."""
-    inputs: Tensors = {}
-    raws = raws[::-1]
-    uses_raw = bool(raws)
-    for tensor in message.inputs:
-        name, datatype, shape = tensor.name, tensor.datatype, tensor.shape[:]
-        if name in inputs:
-            raise RequestError(f"input '{name}' already exists in request; give each input once")
-        if len(shape) > MAX_AXES or min(shape, default=0) < 0:
-            given = format_shape(shape[:MAX_AXES])
-            raise RequestError(f"input '{name}' needs a shape of its real sizes, got {given}")
-        limits.check_tensor(name, datatype, shape)
-        if tensor.parameters and "shared_memory_region" in tensor.parameters:
-            raw = shared.read(name, read_parameters(tensor.parameters), limits)
-            inputs[name] = from_raw(name, datatype, shape, raw)
-        elif not uses_raw:
-            inputs[name] = _typed_contents(tensor, shape)
-        elif tensor.HasField("contents") and tensor.contents.ListFields():
-            raise RequestError(
-                f"contents field must not be specified when using raw_input_contents for '{name}' "
-                f"for model '{message.model_name}'"
-            )
-        elif not raws:
-            raise RequestError(f"raw_input_contents has no entry for input '{name}'")
-        else:
-            inputs[name] = from_raw(name, datatype, shape, raws.pop())
-    if raws:
-        raise RequestError(f"raw_input_contents has {len(raws)} more entries than there are inputs")
-    request = InferRequest(
-        message.model_name, read_version(message.model_version), inputs, message.id
-    )
-    for output in message.outputs:
-        request.outputs[output.name] = asked = read_parameters(output.parameters)
-        shared.check_output(output.name, asked)
-    if message.parameters:
-        request.parameters = read_parameters(message.parameters)
-    return request
-
-
-class _Layout(NamedTuple):
-    model: str
-    version: int | None
-    inputs: list[tuple[str, tuple[int, ...], np.dtype[Any]]]
-    sizes: list[int]  # of the inputs, in bytes
-    outputs: dict[str, Parameters]
-    parameters: Parameters
-
-
-class LayoutCache:
-    """Skips the checks of a request that differs from an earlier one only in its id and data."""
+class Decoder:
+    """Checks a ModelInferRequest only if it is new, apart from its id and its raw contents."""
 
     def __init__(self, shared: SharedMemory, limits: Limits) -> None:
         self._shared, self._limits = shared, limits
         self._known: dict[bytes, _Layout] = {}
 
     def decode(self, message: Any) -> InferRequest:
-        """The same result or error as the function `decode`. It empties parts of the message."""
-        raws, request_id = message.raw_input_contents[:], message.id
-        if not raws:
-            return decode(message, raws, self._shared, self._limits)
-        message.ClearField("raw_input_contents")
-        message.id = ""
-        rest = message.SerializeToString()
-        layout, sizes = self._known.get(rest), list(map(len, raws))
-        if layout and layout.sizes == sizes:
-            inputs: Tensors = {}
-            for (name, shape, dtype), raw in zip(layout.inputs, raws, strict=True):
-                inputs[name] = np.ndarray(shape, dtype, raw)
-            outputs, parameters = layout.outputs.copy(), layout.parameters.copy()
-            return InferRequest(
-                layout.model, layout.version, inputs, request_id, outputs, parameters, layout=rest
-            )
-        request = decode(message, raws, self._shared, self._limits)
-        request.id = request_id
-        if len(rest) <= _LONGEST_LAYOUT and b"shared_memory" not in rest:  # a region may go away
-            self._remember(rest, request, sizes)
-        return request
+        """It empties parts of the message."""
+        raws, request_id, key = message.raw_input_contents[:], message.id, b""
+        if raws or not any(tensor.HasField("contents") for tensor in message.inputs):
+            message.ClearField("raw_input_contents")
+            message.id = ""
+            key = message.SerializeToString()
+        layout = self._known.get(key)
+        if not layout or layout.raw_count != len(raws):
+            layout = _Layout(message, len(raws), self._shared, self._limits)
+            remember(self._known, key, layout)
+        inputs: Tensors = {}
+        for name, read, index in layout.inputs:
+            inputs[name] = read(message if index is None else raws[index])
+        return layout.request(layout.model, layout.version, inputs, request_id)
 
-    def _remember(self, rest: bytes, request: InferRequest, sizes: list[int]) -> None:
-        inputs = [(name, array.shape, array.dtype) for name, array in request.inputs.items()]
-        if any(dtype.hasobject for _, _, dtype in inputs) or not all(sizes):
-            return
-        if len(self._known) >= _MOST_LAYOUTS:
-            self._known.clear()
-        outputs, parameters = request.outputs.copy(), request.parameters.copy()
-        self._known[rest] = _Layout(
-            request.model, request.version, inputs, sizes, outputs, parameters
-        )
+
+class _Layout(Layout):
+    def __init__(self, message: Any, raw_count: int, shared: SharedMemory, limits: Limits) -> None:
+        super().__init__(shared, limits)
+        self.model, self.version = message.model_name, read_version(message.model_version)
+        self.raw_count, used = raw_count, 0
+        self.inputs: list[tuple[str, Reader, int | None]] = []  # a raw one has its entry's index
+        for position, tensor in enumerate(message.inputs):
+            name, shape = tensor.name, tensor.shape[:]
+            if len(shape) > MAX_AXES or min(shape, default=0) < 0:
+                given = format_shape(shape[:MAX_AXES])
+                raise RequestError(f"input '{name}' needs a shape of its real sizes, got {given}")
+            self.add_input(name, tensor.datatype, shape)
+            if tensor.parameters and "shared_memory_region" in tensor.parameters:
+                place = read_parameters(tensor.parameters)
+                self.inputs.append((name, self.region_reader(name, place), None))
+            elif not raw_count:
+                self.inputs.append((name, partial(_typed_contents, position, shape), None))
+            elif tensor.HasField("contents") and tensor.contents.ListFields():
+                raise RequestError(
+                    "contents field must not be specified when using raw_input_contents for "
+                    f"'{name}' for model '{self.model}'"
+                )
+            elif used == raw_count:
+                raise RequestError(f"raw_input_contents has no entry for input '{name}'")
+            else:
+                self.inputs.append((name, self.raw_reader(name), used))
+                used += 1
+        if spare := raw_count - used:
+            raise RequestError(f"raw_input_contents has {spare} more entries than there are inputs")
+        for output in message.outputs:
+            self.add_output(output.name, read_parameters(output.parameters))
+        if message.parameters:
+            self.parameters = read_parameters(message.parameters)
 
 
 # Serialised fields can be joined in any order. So a reply is put together from its description,
 # which seldom changes, and its tensors, which protobuf would copy twice more.
 def encode(request: InferRequest, response: InferResponse, shared: SharedMemory) -> bytes:
     """A ModelInferResponse."""
-    outputs, parts = [], list[bytes]()
+    outputs, parts = [], list[Buffer]()
     for name, array in response.outputs.items():
         outputs.append((name, array.dtype, array.shape))
-        raw, asked = to_raw(array), request.outputs.get(name)
+        raw, asked = raw_view(array), request.outputs.get(name)
         if asked and "shared_memory_region" in asked:
             shared.write(name, asked, raw)
             raw = b""
@@ -230,7 +198,8 @@ def _field_head(number: int, size: int) -> bytes:
     return bytes([*head, size])
 
 
-def _typed_contents(tensor: Any, shape: list[int]) -> Array:
+def _typed_contents(position: int, shape: list[int], message: Any) -> Array:
+    tensor = message.inputs[position]
     name, datatype = tensor.name, tensor.datatype
     dtype, field = dtype_of(datatype, name), _CONTENTS.get(datatype)
     if field is None:

@@ -4,6 +4,7 @@ import json
 import reprlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from io import BytesIO
 from itertools import chain
 from typing import Any
@@ -205,9 +206,14 @@ def _flatten(data: list[Any]) -> tuple[list[Any], set[type]]:
 
 def _pack(code: str, items: list[Any]) -> bytes | None:
     try:
-        return struct.pack(f"<{len(items)}{code}", *items)
+        return _packer(code, len(items))(*items)
     except (struct.error, OverflowError):
         return None
+
+
+@lru_cache(256)
+def _packer(code: str, count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}{code}").pack
 
 
 def _misfit(name: str, datatype: str, item: object) -> RequestError:

@@ -45,14 +45,9 @@ class Limits:
 
 
 def _opens_more_than(limit: int, text: bytes) -> bool:
-    """Settles most requests. `find` skips through numbers many times faster than `count`."""
-    for bracket in b"[{":
-        at = text.find(bracket)
-        while at >= 0:
-            if (limit := limit - 1) < 0:
-                return True
-            at = text.find(bracket, at + 1)
-    return False
+    """Settles most requests. `replace` skips through numbers many times faster than `count`."""
+    lists = len(text) - len(text.replace(b"[", b"", limit + 1))
+    return lists + len(text) - len(text.replace(b"{", b"", limit + 1)) > limit
 
 
 def _nests_deeper_than(limit: int, text: bytes) -> bool:

@@ -11,6 +11,7 @@ from workbench._base import open_files
 from workbench._base.errors import NotFoundError, RequestError, UnavailableError
 from workbench._triton.messages import Parameters
 from workbench._triton.protocol.limits import Limits
+from workbench._triton.tensors import Buffer
 
 _ROOT = Path("/dev/shm")
 
@@ -86,7 +87,7 @@ class SharedMemory:
             limits.check_tensor(tensor, "UINT8", [size])
             return os.pread(descriptor, size, offset)
 
-    def write(self, tensor: str, parameters: Parameters, raw: bytes) -> None:
+    def write(self, tensor: str, parameters: Parameters, raw: Buffer) -> None:
         with self._in_use:
             descriptor, offset, size = self._span(tensor, parameters)
             if len(raw) > size:
