@@ -1,10 +1,14 @@
 """The other ways to call a model, each against the plainest way to make the same call."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import models
 import numpy as np
@@ -14,8 +18,10 @@ from bench import calls_per_second, report
 from clients import http_request, wrk
 
 import workbench as wb
+from workbench._base.tensorflow import import_tensorflow
 
 _ARRAYS = {"small": np.ones((1, 16), np.float32), "large": np.ones((16, 75_000), np.float32)}
+_EXAMPLES = Path(__file__).parents[2] / "model_repository"
 _CLIENTS = {"http": tritonclient.http, "grpc": tritonclient.grpc}
 
 
@@ -62,18 +68,50 @@ def v1(bench):
 
 
 def commands(bench):
-    repository = bench.root / "workbench"
-    for arguments in (
-        ["--help"],
-        ["env"],
-        ["inspect", repository / "mnist"],
-        ["inspect", repository / "savedmodel"],
-        ["doctor", repository / "mnist"],
-        ["doctor", repository / "savedmodel"],
-    ):
+    """The time and peak memory of each. No command can be quicker than importing its runtime."""
+    (bench.root / "commands").mkdir()
+    run = partial(_run, bench.root / "commands")
+    for runtime in ("onnxruntime", "tensorflow"):
+        run("python -c", f"import {runtime}")
+    run("workbench --help")
+    run("workbench env")
+    for name in ("mnist", "wide", "savedmodel"):
+        run(f"workbench inspect ../workbench/{name}")
+        run(f"workbench doctor ../workbench/{name}")
+    shutil.copytree(_EXAMPLES, bench.root / "commands/examples")
+    run("workbench doctor examples")
+    for name, widths in (("mnist", [128]), ("wide", [2048, 2048])):
+        _save_keras(bench.root / f"commands/{name}.keras", widths)
+        run(f"workbench convert {name}.keras converted/{name} --format onnx")
+        run(f"workbench simulate ../workbench/{name} --concurrency 8")
+        run(f"workbench export {name} --model {name} --model-repository ../workbench")
         began = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "workbench", *arguments], check=True, capture_output=True
-        )
-        label = " ".join(getattr(each, "name", each) for each in arguments)
-        report(f"workbench {label}", f"{time.perf_counter() - began:9.1f} s")
+        with bench.workbench(name) as server:
+            report(f"workbench serve, until {name} is ready", _seconds_since(began))
+            run(f"workbench verify {name} {server.http}")
+            run(f"workbench perf -m {name} -p 1000 -u {server.http}")
+
+
+def _save_keras(file, widths):
+    keras = import_tensorflow().keras
+    hidden = [keras.layers.Dense(width, "relu") for width in widths]
+    keras.Sequential([keras.Input([784]), *hidden, keras.layers.Dense(10)]).save(file)
+
+
+def _run(folder, words, *more):
+    command = [sys.executable, *f"-m {words}".removeprefix("-m python").split(), *more]
+    began, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        while process.poll() is None:  # the peak that wait4 gives would include this process's
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+            time.sleep(0.02)
+        log.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{words} failed:\n{log.read().decode()}")
+    report(f"{' '.join([words, *more]):.53}", f"{_seconds_since(began)}{peak / 1024:9,.0f} MB")
+
+
+def _seconds_since(began):
+    return f"{time.perf_counter() - began:9.1f} s"

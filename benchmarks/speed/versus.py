@@ -1,6 +1,7 @@
 """Throughput as a ratio to a peer: Triton, another backend, or the runtime with no server."""
 
 import itertools
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from functools import partial
 import models
 import numpy as np
 import onnxruntime
+import psutil
 from bench import request_for
 from clients import perf_analyzer, wrk
 
@@ -93,6 +95,16 @@ def wide(bench):
 
         served = partial(wrk, server.http, "wide", request_for("wide"), 32)
         bench.compare("Wide network against bare ONNX Runtime", 0.85, served, bare)
+        # The bare runtime has both cores, but the server shares them with its client.
+        sides = ((served, server.process.pid), (bare, os.getpid()))
+        by_cpu = (partial(_per_cpu_second, *side) for side in sides)
+        bench.compare("The same, for each second of CPU time", None, *by_cpu)
+
+
+def _per_cpu_second(rate, pid, seconds):
+    process = psutil.Process(pid)
+    before = sum(process.cpu_times()[:2])
+    return rate(seconds) * seconds / (sum(process.cpu_times()[:2]) - before)
 
 
 def _rows_per_second(sizes, seconds, session):
