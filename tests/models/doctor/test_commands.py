@@ -39,6 +39,24 @@ def test_a_path_that_is_no_model_is_explained(tmp_path, capsys, name, words):
     assert words in json.loads(capsys.readouterr().out)["findings"][0]["message"]
 
 
+def test_a_member_of_an_ensemble_is_tried_again_only_after_a_change(tmp_path):
+    runs = tmp_path / "runs"
+    code = f"open({str(runs)!r}, 'a').write('.')\n{PYTHON}"
+    config = with_changes(CONFIG, "onnxruntime", "python")
+    tensors = parse(config)
+    [given], [answer] = tensors.input, tensors.output
+    ensemble = f"""platform: "ensemble" max_batch_size: 1 input {{ {given} }} output {{ {answer} }}
+    ensemble_scheduling {{ step {{ model_name: "m" model_version: -1
+      input_map {{ key: "{given.name}" value: "{given.name}" }}
+      output_map {{ key: "{answer.name}" value: "{answer.name}" }} }} }}"""
+    files = {"m/config.pbtxt": config, "m/1/model.py": code, "e/config.pbtxt": ensemble}
+    models = store(tmp_path / "models", files | {"e/1": None})
+    report = diagnose(models, Depth.IMPORT)
+    assert (report.ok, runs.read_text()) == (True, ".")
+    (models / "m/1/model.py").write_text("import absent_module")
+    assert {each.file.parts[-2] for each in report.fix().findings} == {"e", "1"}
+
+
 def test_a_lone_config_needs_no_framework(tmp_path):
     text = 'platform: "tensorflow_savedmodel" instance_group { kind: KIND_GPU }'
     store(tmp_path, {"a.pbtxt": text})

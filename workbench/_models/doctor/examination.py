@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +25,7 @@ from workbench._models.loading import planning
 from workbench._models.loading.ensemble_steps import Step, member_findings
 from workbench._models.loading.options import RuntimeOptions
 from workbench._models.repository import ModelFolder, disk
+from workbench._models.repository.catalog import stamp
 from workbench._triton.config import (
     ConfigError,
     Finding,
@@ -142,6 +143,8 @@ class Examiner:
         find: Callable[[str], ModelFolder | None] | None = None,
     ) -> None:
         self._backends, self._options, self._find = backends, options, find
+        # Those that passed their trial, so that an ensemble's members are not tried again.
+        self._sound: dict[tuple[Path, Depth], tuple[Hashable, Examination]] = {}
 
     def examine(
         self,
@@ -154,6 +157,9 @@ class Examiner:
         folder = target if isinstance(target, ModelFolder) else None
         file = target.config_path if isinstance(target, ModelFolder) else target
         exam, is_stored = Examination(file, ""), text is None
+        known = self._sound.get((file, depth))
+        if folder and is_stored and known and known[0] == stamp(folder):
+            return known[1]
         with exam.stage(file):
             if text is None:
                 text = folder.read_config() if folder else read_text(file)
@@ -172,6 +178,8 @@ class Examiner:
         if exam.written is not None:
             self._advise(exam, written)
         exam.finish()
+        if folder and is_stored and depth >= Depth.IMPORT and exam.backend and not exam.errors:
+            self._sound[file, depth] = stamp(folder), exam
         return exam
 
     def _advise(self, exam: Examination, written: ModelConfig) -> None:
