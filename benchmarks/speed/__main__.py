@@ -28,8 +28,9 @@ PARTS = {
     part.__name__: part
     for part in (
         *(versus.http, versus.grpc, versus.python, versus.features),
-        *(interfaces.api, interfaces.v1, interfaces.commands, backends.backends),
-        *(versus.savedmodel, versus.wide, panels.panels, growth.memory, growth.scaling),
+        *(interfaces.api, interfaces.streams, interfaces.v1, interfaces.commands),
+        *(backends.backends, versus.savedmodel, versus.wide),
+        *(panels.panels, growth.memory, growth.scaling),
     )
 }
 

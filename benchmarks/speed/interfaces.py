@@ -9,6 +9,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
 import models
 import numpy as np
@@ -22,6 +23,7 @@ from workbench._base.tensorflow import import_tensorflow
 
 _ARRAYS = {"small": np.ones((1, 16), np.float32), "large": np.ones((16, 75_000), np.float32)}
 _EXAMPLES = Path(__file__).parents[2] / "model_repository"
+_RESPONSES = 50
 _CLIENTS = {"http": tritonclient.http, "grpc": tritonclient.grpc}
 
 
@@ -52,6 +54,34 @@ def _with_tritonclient(server, protocol, name, array):
         return client.infer(name, [tensor]).as_numpy("y")
 
     return call
+
+
+def streams(bench):
+    """`stream` against tritonclient's gRPC stream, on a function that repeats its input."""
+    repository = bench.root / "streams"
+    repository.mkdir()
+    with wb.serve(repository, http_port=0, grpc_port=0, metrics_port=0, process=True) as server:
+        client, arrived = tritonclient.grpc.InferenceServerClient(server.grpc_url), SimpleQueue()
+        client.start_stream(lambda result, error: arrived.put(error or result.as_numpy("y")))
+
+        def peer(name, array):
+            tensor = tritonclient.grpc.InferInput("x", array.shape, "FP32")
+            client.async_stream_infer(name, [tensor.set_data_from_numpy(array)])
+            assert all(arrived.get().size == array.size for _ in range(_RESPONSES))
+
+        def ours(model, array):
+            assert sum(each["y"].size == array.size for each in model.stream(array)) == _RESPONSES
+
+        def repeat(x):
+            for _ in range(_RESPONSES):
+                yield {"y": x}
+
+        for name, array in _ARRAYS.items():
+            model = server.add(name, repeat, example=(row := array[:1]))
+            calls = (partial(ours, model, row), partial(peer, name, row))
+            sides = (partial(calls_per_second, each) for each in calls)
+            bench.compare(f"stream of {_RESPONSES} against tritonclient, {name}", None, *sides)
+        client.stop_stream()
 
 
 def v1(bench):

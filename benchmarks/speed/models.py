@@ -107,7 +107,7 @@ def store(root):
 
 
 def store_python_models(repository):
-    """The echoes, one of them as a sequence model, and an ensemble of three small ones."""
+    """The echoes, two of them as sequence models, and an ensemble of three small ones."""
     head = {
         name: f"max_batch_size: 32\n{_tensors('x', dims, 'y', dims, kind)}\n"
         for name, (kind, dims) in ECHOES.items()
@@ -116,7 +116,8 @@ def store_python_models(repository):
     configs = {name: f"{head[name]}{python}dynamic_batching {{}}" for name in ECHOES}
     configs |= {f"step{number}": configs["small"] for number in range(3)}
     oldest = "oldest { max_candidate_sequences: 64 }"
-    configs["sequence"] = f"{head['small']}{python}sequence_batching {{ {oldest} }}"
+    for name, echo in (("sequence", "small"), ("large_sequence", "large")):
+        configs[name] = f"{head[echo]}{python}sequence_batching {{ {oldest} }}"
     steps = ", ".join(
         f'{{ model_name: "step{number}" model_version: -1 '
         f'input_map {{ key: "x" value: "{given}" }} output_map {{ key: "y" value: "{answer}" }} }}'

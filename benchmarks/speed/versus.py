@@ -54,8 +54,12 @@ def python(bench):
 def features(bench):
     rows = [
         ("small", "grpc", 32, None, "--streaming"),
+        ("large", "grpc", 8, None, "--streaming"),
         ("sequence", "http", 16, None),
+        ("large_sequence", "http", 8, None),
         ("strings", "http", 32, None, "--string-length=24"),
+        ("strings", "http", 8, None, "--string-length=4096"),
+        ("small", "http", 32, None, "--shared-memory=system", "--output-shared-memory-size=64"),
         ("large", "http", 8, None, "--shared-memory=system", "--output-shared-memory-size=300000"),
     ]
     _with_same_models(bench, rows, "--allow-client-shm=true")
