@@ -178,3 +178,8 @@ def test_a_pipeline_takes_an_example_of_more_rows_than_a_batch(server):
 def test_functions_are_compared_on_a_data_frame_of_rows():
     frame = pytest.importorskip("pandas").DataFrame({"x": ROWS})
     assert wb.compare_answers(lambda x: x, lambda x: 2 * x, frame).errors.tolist() == [2, 5, 6]
+
+
+@pytest.mark.slow
+def test_an_export_samples_such_a_model_with_a_picture(server, sizer, tmp_path):
+    assert "UNCHECKED" not in repr(server.export(tmp_path / "out", models=["sizer"]))

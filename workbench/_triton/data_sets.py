@@ -59,7 +59,7 @@ def requests_of(model: Contract, data: DataSet, shapes: Shapes | None = None) ->
     return _each(model, split_rows(arrays), "row")
 
 
-def columns_of(data: DataSet, other: DataSet = None) -> Any:
+def columns_of(data: Any, other: DataSet = None) -> Any:
     """The data set where there is no model: its rows, or a dict of them by input name.
 
     Rows are an array, or a list of arrays if their shapes differ. `other` is a data set of the same

@@ -90,7 +90,7 @@ class Padder:
 
 def files_of(folder: Path, version: int) -> list[Path]:
     """The files of that version and those that all versions share, without the config."""
-    files = []
+    files: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         for listed in (folders, names):
             listed[:] = [
