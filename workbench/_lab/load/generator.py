@@ -14,7 +14,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from workbench._base.child_process import Channel, start_thread
+from workbench._base.channel import Channel
+from workbench._base.child_process import start_thread
 from workbench._base.open_files import raise_limit
 from workbench._lab.figures import OVERLOADED
 from workbench._lab.load.messages import (

@@ -204,8 +204,8 @@ class PythonInstance(Instance):
     def split(
         self, result: Any, requests: Sequence[InferRequest]
     ) -> Sequence[InferResponse | None]:
-        process: ModelProcess
-        process, messages, answers = result
+        process: ModelProcess = result[0]
+        messages, answers = result[1:]
         responses = process.services.requests.finish_batch(messages, answers)
         for answer in answers:
             if answer and (failure := answer[1]):
