@@ -20,9 +20,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from workbench._base.channel import Channel
 from workbench._base.child_process import (
     EXIT_SECONDS,
-    Channel,
     ChildProcess,
     report_crashes,
     start_thread,

@@ -1,6 +1,8 @@
 """The tensors that the server adds for a sequence model: control inputs and implicit state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,11 @@ from workbench._triton.samples import zero_tensor
 from workbench._triton.tensors import DTYPES, Array, Tensors, from_raw
 
 _CONTROL = schema.ModelSequenceBatching.Control
+_IS_SET = {
+    _CONTROL.CONTROL_SEQUENCE_START: attrgetter("sequence_start"),
+    _CONTROL.CONTROL_SEQUENCE_END: attrgetter("sequence_end"),
+    _CONTROL.CONTROL_SEQUENCE_READY: attrgetter("sequence_id"),
+}
 
 
 class SequenceInputs:
@@ -23,11 +30,14 @@ class SequenceInputs:
         self._source = source
         self._batch_axis = (1,) if config.max_batch_size else ()
         self._direct = not config.sequence_batching.HasField("oldest")
-        self._controls = [
-            (tensor.name, control)
-            for tensor in config.sequence_batching.control_input
-            for control in tensor.control
-        ]
+        self._flags: list[tuple[str, Callable[[InferRequest], object], list[Array]]] = []
+        self._id_types: dict[str, str] = {}
+        for tensor in config.sequence_batching.control_input:
+            for control in tensor.control:
+                if control.kind == _CONTROL.CONTROL_SEQUENCE_CORRID:
+                    self._id_types[tensor.name] = protocol_type(control.data_type)
+                else:
+                    self._flags.append((tensor.name, _IS_SET[control.kind], self._values(control)))
         states = config.sequence_batching.state
         self._initial = {state.input_name: self._initial_state(state) for state in states}
         self._state_inputs = {state.output_name: state.input_name for state in states}
@@ -36,14 +46,12 @@ class SequenceInputs:
 
     def check(self, request: InferRequest) -> None:
         """Refuse a sequence id that the model's CORRID input cannot hold."""
-        for name, control in self._controls:
-            if control.kind != _CONTROL.CONTROL_SEQUENCE_CORRID or not request.sequence_id:
-                continue
-            datatype, given = protocol_type(control.data_type), request.sequence_id
+        given = request.sequence_id
+        for name, datatype in self._id_types.items() if given else ():
             if isinstance(given, str):
                 fits = datatype == "BYTES"
             else:
-                fits = datatype != "BYTES" and given <= np.iinfo(DTYPES[datatype]).max
+                fits = datatype != "BYTES" and given <= _largest(datatype)
             if not fits:
                 raise RequestError(
                     f"sequence_id {given!r} does not fit the control input '{name}', "
@@ -61,8 +69,10 @@ class SequenceInputs:
             like = requests[0].inputs
             requests = [by_slot.get(slot) or self._filler(like) for slot in range(max(by_slot) + 1)]
         for request in requests:
-            for name, control in self._controls:
-                request.inputs[name] = self._control(control, request)
+            for name, is_set, values in self._flags:
+                request.inputs[name] = values[bool(is_set(request))].copy()
+            for name, datatype in self._id_types.items():
+                request.inputs[name] = self._id_tensor(datatype, request.sequence_id)
         return requests
 
     def keep_state(
@@ -89,22 +99,18 @@ class SequenceInputs:
         }
         return unanswered(self._source, zeros)
 
-    def _control(self, control: Any, request: InferRequest) -> Array:
+    def _id_tensor(self, datatype: str, given: int | str) -> Array:
+        value = str(given or "").encode() if datatype == "BYTES" else given
+        return np.array(value, DTYPES[datatype], ndmin=len(self._batch_axis) + 1)
+
+    def _values(self, control: Any) -> list[Array]:
+        """A flag's tensor for false, and for true."""
         shape = (*self._batch_axis, 1)
-        if control.kind == _CONTROL.CONTROL_SEQUENCE_CORRID:
-            datatype, given = protocol_type(control.data_type), request.sequence_id
-            value = str(given or "").encode() if datatype == "BYTES" else given
-            return np.array(value, DTYPES[datatype]).reshape(shape)
-        is_set = {
-            _CONTROL.CONTROL_SEQUENCE_START: request.sequence_start,
-            _CONTROL.CONTROL_SEQUENCE_END: request.sequence_end,
-            _CONTROL.CONTROL_SEQUENCE_READY: bool(request.sequence_id),
-        }[control.kind]
         if control.int32_false_true:
-            return np.full(shape, control.int32_false_true[is_set], np.int32)
+            return [np.full(shape, each, np.int32) for each in control.int32_false_true]
         if control.fp32_false_true:
-            return np.full(shape, control.fp32_false_true[is_set], np.float32)
-        return np.full(shape, control.bool_false_true[is_set], np.bool_)
+            return [np.full(shape, each, np.float32) for each in control.fp32_false_true]
+        return [np.full(shape, each, np.bool_) for each in control.bool_false_true]
 
     def _initial_state(self, state: Any) -> Array:
         datatype = protocol_type(state.data_type)
@@ -119,3 +125,8 @@ class SequenceInputs:
             return from_raw(state.input_name, datatype, shape, path.read_bytes())
         except (OSError, RequestError) as error:
             raise LoadError(f"cannot use the initial state in {path}: {error}") from None
+
+
+@cache
+def _largest(datatype: str) -> int:
+    return int(np.iinfo(DTYPES[datatype]).max)

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from operator import attrgetter
 from typing import Generic, Protocol, TypeVar
 
 from workbench._base.errors import CancelledError, RequestError
@@ -30,6 +31,7 @@ from workbench._server.scheduling.policy import (
 )
 from workbench._triton.config import ModelConfig
 
+_WAKE_NS = attrgetter("wake_ns")
 _DEFAULT_IDLE_US = 1_000_000
 
 
@@ -76,7 +78,7 @@ class SequenceBatcher(Generic[Request]):
 
     @property
     def wake_ns(self) -> int:
-        return min((batcher.wake_ns for batcher in self._batchers.values()), default=NEVER)
+        return min(map(_WAKE_NS, self._batchers.values()), default=NEVER)
 
     @property
     def expiry_ns(self) -> int:
@@ -203,7 +205,8 @@ class SequenceBatcher(Generic[Request]):
             del self._open[sequence.id]
             self._continue(sequence, due)
         for batcher in self._batchers.values():
-            self._collect(batcher.advance(now))
+            if batcher.wake_ns <= now:
+                self._collect(batcher.advance(now))
 
     def _collect(self, actions: Sequence[Action[Request]]) -> None:
         for batch in actions:
