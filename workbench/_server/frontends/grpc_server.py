@@ -25,7 +25,6 @@ from workbench._server.runtime.dispatcher import reduce_timer_slack
 
 _OFFERED_CALLS = 64  # how many new calls gRPC may hand over before we have looked at one
 _MAX_DETAILS = 2400  # bytes, each escaped as up to three; clients drop trailers past 8 KB
-_BUFFER_HINT = cygrpc.WriteFlag.buffer_hint
 _NO_EVENT = cygrpc.CompletionType.queue_timeout
 _log = logging.getLogger("workbench")
 _T = TypeVar("_T")
@@ -62,13 +61,10 @@ class Call:
         receiving = cygrpc.ReceiveMessageOperation(0)
         self._start((receiving,), lambda _: then(receiving.message()))
 
-    def send(self, message: bytes, then: Callable[[], None], more: bool) -> None:
-        """Send one message of a stream. The next must wait for `then`.
-
-        If `more` will follow at once, gRPC writes them to the socket together.
-        """
-        sending = cygrpc.SendMessageOperation(message, _BUFFER_HINT if more else 0)
-        self._start([*self._begin_reply(), sending], lambda _: then())
+    def send(self, message: bytes, then: Callable[[], None]) -> None:
+        """Send one message of a stream. The next must wait for `then`."""
+        operations = [*self._begin_reply(), cygrpc.SendMessageOperation(message, 0)]
+        self._start(operations, lambda _: then())
 
     def finish(self, message: bytes | None, code: str = "OK", details: str = "") -> None:
         """End the call with a status, after a last message if there is one."""

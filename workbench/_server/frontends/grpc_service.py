@@ -369,7 +369,7 @@ class _Stream:
         if self._unsent:
             self._sending = True
             self._unsent_bytes -= len(self._unsent[0])
-            self._call.send(self._unsent.popleft(), self._sent, more=bool(self._unsent))
+            self._call.send(self._unsent.popleft(), self._sent)
         elif self._status or (self._all_read and not self._unanswered):
             self._sending = True  # for good
             self._call.finish(None, *self._status or ())
