@@ -187,7 +187,7 @@ def to_raw(array: Array) -> bytes:
 
 
 def raw_view(array: Array) -> Buffer:
-    """As `to_raw`, for a caller that copies it at once. A large tensor is not copied first."""
+    """As `to_raw`, for an array that will not change. A large one is not copied."""
     if array.nbytes < _WORTH_A_VIEW or array.dtype.kind in "OSUT":
         return to_raw(array)
     return array.ravel().view(np.uint8).data

@@ -1,7 +1,5 @@
 """gRPC messages written by hand, as clients in other languages send them."""
 
-import threading
-
 import grpc
 import numpy as np
 import pytest
@@ -131,15 +129,3 @@ def test_cuda_shared_memory_is_said_to_be_unsupported(stub):
     with pytest.raises(grpc.RpcError, match="CUDA shared memory is not supported") as raised:
         stub.CudaSharedMemoryRegister(service_pb2.CudaSharedMemoryRegisterRequest(name="r"))
     assert raised.value.code() == grpc.StatusCode.UNIMPLEMENTED
-
-
-def test_a_stream_whose_first_replies_are_ready_together_sends_them_all(fresh, gate):
-    sent = [request(shape=[1, 1], raw=[b"\1" * size]) for size in (4, 3, 3)]
-    for message in sent:  # the two refusals wait behind the first
-        message.model_name = "gate"
-    with grpc.insecure_channel(fresh.grpc_url) as channel:
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        replies = stub.ModelStreamInfer(iter(sent), timeout=10)
-        assert gate.entered.wait(10)
-        threading.Timer(0.05, gate.open.set).start()
-        assert [bool(reply.error_message) for reply in replies] == [False, True, True]

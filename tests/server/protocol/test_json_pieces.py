@@ -231,7 +231,7 @@ def test_repeated_strings_share_their_memory():
     words = [b"ab", b"cd\0"] * 500
     message = service_pb2.ModelInferRequest()
     message.inputs.add(name="x", datatype="BYTES", shape=[1000]).contents.bytes_contents[:] = words
-    typed = grpc_infer.Decoder(SHARED, LIMITS).decode(message).inputs["x"]
+    typed = grpc_infer.Decoder(SHARED, LIMITS).decode(message.SerializeToString()).inputs["x"]
     for array in (typed, from_raw("x", "BYTES", [1000], to_raw(typed))):
         assert array.tolist() == words
         assert len(set(map(id, array))) == 2
@@ -241,11 +241,11 @@ def test_long_typed_contents_keep_their_values_and_range():
     message, numbers = service_pb2.ModelInferRequest(), np.arange(70_000) % 256
     contents = message.inputs.add(name="x", datatype="UINT8", shape=[2, 35_000]).contents
     contents.uint_contents.extend(numbers.tolist())
-    decoded = grpc_infer.Decoder(SHARED, LIMITS).decode(message).inputs["x"]
+    decoded = grpc_infer.Decoder(SHARED, LIMITS).decode(message.SerializeToString()).inputs["x"]
     np.testing.assert_array_equal(decoded, numbers.reshape(2, -1))
     contents.uint_contents[-1] = 256
     with pytest.raises(RequestError, match="does not fit UINT8"):
-        grpc_infer.Decoder(SHARED, LIMITS).decode(message)
+        grpc_infer.Decoder(SHARED, LIMITS).decode(message.SerializeToString())
 
 
 @pytest.fixture(scope="module")

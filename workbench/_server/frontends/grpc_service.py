@@ -202,12 +202,11 @@ class _Inference:
             then(*self._decode(wire))
 
     def _decode(self, wire: bytes) -> tuple[InferRequest, Exception | None]:
-        received_ns, model, request_id, refusal = perf_counter_ns(), "", "", None
+        received_ns, refusal = perf_counter_ns(), None
         try:
-            message = parse(service_pb2.ModelInferRequest, wire)
-            model, request_id = message.model_name, message.id
-            request = self._decoder.decode(message)
+            request = self._decoder.decode(wire)
         except Exception as error:
+            model, request_id = grpc_infer.model_and_id(wire)
             request, refusal = InferRequest(model, None, {}, request_id), error
         request.received_ns = received_ns
         return request, refusal

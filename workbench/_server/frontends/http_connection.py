@@ -32,7 +32,7 @@ from workbench._triton.network import (
     is_loopback,
 )
 from workbench._triton.protocol.limits import LARGE_BYTES
-from workbench._triton.tensors import Tensors
+from workbench._triton.tensors import Buffer, Tensors
 
 _MAX_PIPELINED, _PIPELINED_BYTES = 16, 1 << 20  # past either, the client's next requests wait
 _JOINED_BYTES = 16 << 10  # a smaller reply is joined into one buffer before it is written
@@ -43,7 +43,7 @@ JSON_TYPE = b"Content-Type: application/json\r\n"
 _log = logging.getLogger("workbench")
 _T = TypeVar("_T")
 Handler = Callable[["Exchange", str, int | None], None]  # takes the name and version in the path
-Reply = tuple[list[bytes], bytes]  # the parts of a body, and its headers
+Reply = tuple[Sequence[Buffer], bytes]  # the parts of a body, and its headers
 
 
 def error_body(message: str) -> bytes:
@@ -95,7 +95,7 @@ class Exchange:
     def caller(self) -> Caller:
         return self._connection.caller
 
-    def send(self, status: int, parts: Sequence[bytes] = (), headers: bytes = JSON_TYPE) -> None:
+    def send(self, status: int, parts: Sequence[Buffer] = (), headers: bytes = JSON_TYPE) -> None:
         size = sum(map(len, parts))
         head = self._head(status, b"%bContent-Length: %d\r\n" % (headers, size))
         self._connection.write([head] if self.method == b"HEAD" else [head, *parts], size)
@@ -315,7 +315,7 @@ class Connection(asyncio.Protocol):
             self._chunks.clear()
             self._waiting.append(self._incoming)
 
-    def write(self, parts: list[bytes], size: int = _JOINED_BYTES) -> None:
+    def write(self, parts: Sequence[Buffer], size: int = _JOINED_BYTES) -> None:
         if self._transport.is_closing():
             return
         if size < _JOINED_BYTES:  # the event loop has a quicker way for a single buffer

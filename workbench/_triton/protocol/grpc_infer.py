@@ -1,6 +1,7 @@
 """gRPC's ModelInferRequest and ModelInferResponse."""
 
 import math
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from tritonclient.grpc import service_pb2
 
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.messages import InferRequest, InferResponse, Parameters
-from workbench._triton.protocol.layouts import Layout, Reader, remember
+from workbench._triton.protocol.layouts import LONGEST_KEY, Layout, Reader, remember
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
 from workbench._triton.tensors import (
@@ -29,6 +30,12 @@ from workbench._triton.tensors import (
     with_shape,
 )
 
+_MOST_FIELDS = 256
+# Each field of a request is this one byte, a size, and that many bytes.
+_TAGS = {
+    each.name: each.number << 3 | 2 for each in service_pb2.ModelInferRequest.DESCRIPTOR.fields
+}
+_REQUEST_TAGS, _RAW_INPUT_TAG, _ID_TAG = {*_TAGS.values()}, _TAGS["raw_input_contents"], _TAGS["id"]
 _RAW_OUTPUT = service_pb2.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _ID = service_pb2.ModelInferResponse.ID_FIELD_NUMBER
 _STREAMED = service_pb2.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
@@ -87,21 +94,64 @@ class Decoder:
         self._shared, self._limits = shared, limits
         self._known: dict[bytes, _Layout] = {}
 
-    def decode(self, message: Any) -> InferRequest:
-        """It empties parts of the message."""
-        raws, request_id, key = message.raw_input_contents[:], message.id, b""
-        if raws or not any(tensor.HasField("contents") for tensor in message.inputs):
-            message.ClearField("raw_input_contents")
-            message.id = ""
-            key = message.SerializeToString()
+    def decode(self, wire: bytes) -> InferRequest:
+        key, raws, request_id = _take_apart(wire) or (b"", [], "")
         layout = self._known.get(key)
         if not layout or layout.raw_count != len(raws):
+            message = parse(service_pb2.ModelInferRequest, key or wire)
+            if not key:
+                raws, request_id = message.raw_input_contents[:], message.id
             layout = _Layout(message, len(raws), self._shared, self._limits)
-            remember(self._known, key, layout)
+            if not layout.holds_data:
+                remember(self._known, key, layout)
         inputs: Tensors = {}
         for name, read, index in layout.inputs:
-            inputs[name] = read(message if index is None else raws[index])
+            inputs[name] = read(None if index is None else raws[index])
         return layout.request(layout.model, layout.version, inputs, request_id)
+
+
+def model_and_id(wire: bytes) -> tuple[str, str]:
+    """Those of a request that was refused, if they can be read."""
+    with suppress(DecodeError):
+        message = service_pb2.ModelInferRequest.FromString(wire)
+        return message.model_name, message.id
+    return "", ""
+
+
+def _take_apart(wire: bytes) -> tuple[bytes, list[bytes], str] | None:
+    """A request's other fields, still serialised; its raw contents; and its id.
+
+    Protobuf would copy the tensors once more. None leaves an unusual or broken message to it.
+    """
+    others, raws, request_id, at = [], [], "", 0
+    try:
+        for _ in range(_MOST_FIELDS):
+            tag, size, start = wire[at], wire[at + 1], at + 2
+            if size > 0x7F:
+                size, start = _read_varint(wire, at + 1)
+            if tag == _RAW_INPUT_TAG:
+                raws.append(wire[start : start + size])
+            elif tag == _ID_TAG:
+                request_id = wire[start : start + size].decode()
+            elif tag in _REQUEST_TAGS and size <= LONGEST_KEY:
+                others.append(wire[at : start + size])
+            else:
+                break
+            if (at := start + size) == len(wire):
+                return b"".join(others), raws, request_id
+    except (IndexError, UnicodeDecodeError):
+        pass
+    return None
+
+
+def _read_varint(wire: bytes, at: int) -> tuple[int, int]:
+    """A size, and where it ends."""
+    size = 0
+    for place in range(5):
+        size |= (wire[at + place] & 0x7F) << 7 * place
+        if wire[at + place] <= 0x7F:
+            return size, at + place + 1
+    raise IndexError("a size has at most five bytes")
 
 
 class _Layout(Layout):
@@ -109,8 +159,9 @@ class _Layout(Layout):
         super().__init__(shared, limits)
         self.model, self.version = message.model_name, read_version(message.model_version)
         self.raw_count, used = raw_count, 0
+        self.holds_data = False  # as typed contents
         self.inputs: list[tuple[str, Reader, int | None]] = []  # a raw one has its entry's index
-        for position, tensor in enumerate(message.inputs):
+        for tensor in message.inputs:
             name, shape = tensor.name, tensor.shape[:]
             if len(shape) > MAX_AXES or min(shape, default=0) < 0:
                 given = format_shape(shape[:MAX_AXES])
@@ -120,7 +171,8 @@ class _Layout(Layout):
                 place = read_parameters(tensor.parameters)
                 self.inputs.append((name, self.region_reader(name, place), None))
             elif not raw_count:
-                self.inputs.append((name, partial(_typed_contents, position, shape), None))
+                self.inputs.append((name, partial(_typed_contents, tensor, shape), None))
+                self.holds_data = True
             elif tensor.HasField("contents") and tensor.contents.ListFields():
                 raise RequestError(
                     "contents field must not be specified when using raw_input_contents for "
@@ -198,8 +250,7 @@ def _field_head(number: int, size: int) -> bytes:
     return bytes([*head, size])
 
 
-def _typed_contents(position: int, shape: list[int], message: Any) -> Array:
-    tensor = message.inputs[position]
+def _typed_contents(tensor: Any, shape: list[int], _raw: None) -> Array:
     name, datatype = tensor.name, tensor.datatype
     dtype, field = dtype_of(datatype, name), _CONTENTS.get(datatype)
     if field is None:

@@ -18,7 +18,7 @@ from workbench._triton.protocol.json_pieces import LISTS, LongList
 from workbench._triton.protocol.layouts import LONGEST_KEY, Layout, Reader, remember
 from workbench._triton.protocol.limits import LARGE_BYTES, Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
-from workbench._triton.tensors import DTYPES, Tensors, datatype_of, from_raw, raw_view, to_raw
+from workbench._triton.tensors import DTYPES, Buffer, Tensors, datatype_of, from_raw, raw_view
 
 _MOST_TENSORS = 50_000
 _PLAIN_MARSHAL = 2  # later versions depend on which objects are shared
@@ -165,7 +165,7 @@ def decode_raw(contract: Contract, version: int | None, body: bytes, limits: Lim
 
 def encode(
     decoded: Decoded, response: InferResponse, shared: SharedMemory
-) -> tuple[bytes, list[bytes]]:
+) -> tuple[bytes, list[Buffer]]:
     """The JSON, and the binary tensors that follow it."""
     request, outputs, binaries = decoded.request, [], []
     for name, array in response.outputs.items():
@@ -174,7 +174,7 @@ def encode(
             shared.write(name, asked, raw_view(array))
             rest = b""
         elif asked.get("binary_data", decoded.all_binary):
-            binaries.append(raw := to_raw(array))
+            binaries.append(raw := raw_view(array))
             rest = b',"parameters":{"binary_data_size":%d}' % len(raw)
         else:
             rest = b',"data":' + json_values.dumps(json_values.write_tensor(name, array))

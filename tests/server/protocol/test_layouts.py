@@ -2,14 +2,16 @@
 
 import itertools
 import json
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tritonclient.grpc import service_pb2
 
 from workbench._base.errors import RequestError
-from workbench._triton.protocol import http_infer
+from workbench._triton.protocol import grpc_infer, http_infer
 from workbench._triton.protocol.http_infer import Decoder
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
@@ -45,9 +47,10 @@ def outcome(decode, *arguments):
         decoded = decode(*arguments)
     except RequestError as error:
         return str(error)
-    request = decoded.request
+    request = getattr(decoded, "request", decoded)
     inputs = {name: (array.dtype, repr(array.tolist())) for name, array in request.inputs.items()}
-    return inputs, request.id, request.outputs, repr(request.parameters), decoded.all_binary
+    rest = request.model, request.version, request.id, request.outputs, repr(request.parameters)
+    return inputs, rest, getattr(decoded, "all_binary", None)
 
 
 def message(opening, fields, tensors):
@@ -109,3 +112,45 @@ def test_new_numbers_need_no_checking_of_the_rest(means, monkeypatch):
     monkeypatch.delattr(http_infer, "_Layout")
     decoded = decoder.decode("model", 3, f"{{{HEADS[1]}[0.5, 7]{TAILS[0]}".encode(), None)
     assert decoded.request.inputs["a"].tolist() == [[0.5, 7]]
+
+
+def serialised(**fields):
+    return service_pb2.ModelInferRequest(**fields).SerializeToString()
+
+
+def tensor(name, datatype, **contents):
+    return {"name": name, "datatype": datatype, "shape": [2], "contents": contents or None}
+
+
+OPENERS = [
+    serialised(model_name="m", inputs=[tensor("a", "INT16")]),
+    serialised(model_name="m", inputs=[tensor("a", "BYTES")], outputs=[{"name": "y"}]),
+    serialised(model_name="m", inputs=[tensor("a", "INT8", int_contents=[1, 2])]),
+]
+# Serialised fields can be joined in any order. The last five are unknown or broken.
+MORE = [
+    *(serialised(raw_input_contents=[raw]) for raw in (b"abcd", bytes(8), b"\xc8" + bytes(207))),
+    *(serialised(id=text) for text in ("1", "é" * 10_000)),
+    serialised(model_version="2", parameters={"p": {"int64_param": 1}}),
+    serialised(inputs=[tensor("b", "INT16")]),
+    *(b"\x78\x01", b"\x1a\x01\xff", b"\x3a\x09abcd", b"\x3a" + b"\x80" * 5 + b"\0", b"\x3a"),
+]
+
+
+def test_a_grpc_request_decodes_as_protobuf_alone_would_read_it(means):
+    decoder, accepted = grpc_infer.Decoder(*means), 0
+    for fields in itertools.product(OPENERS, [b"", *MORE], [b"", *MORE]):
+        for wire in (b"".join(fields), b"".join(fields[::-1])):
+            with patch.object(grpc_infer, "_MOST_FIELDS", 0):
+                expected = outcome(grpc_infer.Decoder(*means).decode, wire)
+            assert outcome(decoder.decode, wire) == expected
+            accepted += not isinstance(expected, str)
+    assert accepted > 50
+
+
+def test_a_new_grpc_id_and_new_tensors_need_no_parsing(means, monkeypatch):
+    decoder = grpc_infer.Decoder(*means)
+    decoder.decode(OPENERS[0] + serialised(id="1", raw_input_contents=[bytes(4)]))
+    monkeypatch.delattr(grpc_infer, "parse")
+    request = decoder.decode(OPENERS[0] + serialised(id="2", raw_input_contents=[b"\1\0\2\0"]))
+    assert (request.id, request.inputs["a"].tolist()) == ("2", [1, 2])
