@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from io import BytesIO
 from itertools import chain, islice, repeat
-from typing import Any, Final, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -44,7 +44,6 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
-_BYTE_ORDER: Final = "little"
 _WORTH_A_VIEW = 32 << 10  # bytes
 MAX_AXES = 64  # NumPy's limit
 PIECE_ELEMENTS = (
@@ -231,7 +230,8 @@ def split_bytes(name: str, raw: Buffer) -> list[bytes]:
 def _serialised(name: str, raw: Buffer, at_most: int) -> Array:
     # The two kinds of read alternate, so no Python code runs for an element.
     read = BytesIO(raw).read
-    lengths = map(int.from_bytes, iter(partial(read, _LENGTH.size), b""), repeat(_BYTE_ORDER))
+    order: Iterable[Literal["little"]] = repeat("little")
+    lengths = map(int.from_bytes, iter(partial(read, _LENGTH.size), b""), order)
     flat = bytes_elements(islice(map(read, lengths), min(at_most, len(raw)) + 1))
     if count := len(flat):
         last_start = _LENGTH.size * (count - 1) + sum(map(len, flat[:-1]))

@@ -154,3 +154,26 @@ def test_a_new_grpc_id_and_new_tensors_need_no_parsing(means, monkeypatch):
     monkeypatch.delattr(grpc_infer, "parse")
     request = decoder.decode(OPENERS[0] + serialised(id="2", raw_input_contents=[b"\1\0\2\0"]))
     assert (request.id, request.inputs["a"].tolist()) == ("2", [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("datatype", "encoding", "expected"),
+    [
+        ("INT8", "utf-8", True),
+        ("BYTES", "utf-8", False),
+        ("BYTES", "utf-16", False),
+        (r"\u0042YTES", "utf-8", False),
+    ],
+)
+def test_strings_are_never_taken_for_a_plain_copy(datatype, encoding, expected):
+    text = json.dumps({"inputs": [binary("a", "TYPE", [5], 5)]}).replace("TYPE", datatype)
+    head = text.encode(encoding)
+    assert http_infer.is_only_copied(head + b"BYTES", len(head)) == expected
+    assert not http_infer.is_only_copied(head, None)
+
+
+def test_nor_are_a_grpc_requests_strings_or_long_typed_contents():
+    raw = serialised(raw_input_contents=[b"BYTES"])
+    typed = serialised(inputs=[tensor("a", "INT8", int_contents=[1] * 5000)])
+    wires = (OPENERS[0] + raw, OPENERS[1] + raw, typed)
+    assert list(map(grpc_infer.is_only_copied, wires)) == [True, False, False]

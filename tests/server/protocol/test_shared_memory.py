@@ -63,3 +63,16 @@ def test_nothing_reaches_past_a_region(fresh, triton, region):
 def test_it_is_off_unless_allowed(common, triton, region):
     with pytest.raises(InferenceServerException, match="--allow-client-shm=true"):
         triton(common).register_system_shared_memory("data", region[0], 64)
+
+
+def test_a_repeated_request_does_not_run_once_its_outputs_region_has_gone(fresh, triton, region):
+    client, (key, _) = triton(fresh), region
+    client.register_system_shared_memory("data", key, 64)
+    output = triton.module.InferRequestedOutput("sum")
+    output.set_shared_memory("data", 16, 32)
+    client.infer("pair", triton.inputs(a=A, b=B), outputs=[output])
+    client.unregister_system_shared_memory("data")
+    with pytest.raises(InferenceServerException, match="Unable to find"):
+        client.infer("pair", triton.inputs(a=A, b=B), outputs=[output])
+    (statistics,) = client.get_inference_statistics("pair", **triton.as_json)["model_stats"]
+    assert int(statistics["execution_count"]) == 1

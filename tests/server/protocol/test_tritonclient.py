@@ -109,6 +109,13 @@ def test_a_tensor_past_grpcs_usual_limit(fresh, triton):
     assert_array_equal(result.as_numpy("output"), large)
 
 
+def test_strings_that_are_too_large_to_decode_at_once(fresh, triton):
+    texts = np.array([[b"a" * 600_000, b"", b"b" * 600_000]], object)
+    fresh.add("texts", lambda x: x, example=np.array([[b"a", b"b", b"c"]], object))
+    result = triton(fresh).infer("texts", triton.inputs("BYTES", x=texts))
+    assert result.as_numpy("output").tolist() == texts.tolist()
+
+
 def test_http_async_infer_gives_each_caller_its_own_answer(common):
     with httpclient.InferenceServerClient(common.http_url, concurrency=8) as client:
         pending = [client.async_infer("pair", pair_inputs(httpclient, A + n)) for n in range(16)]

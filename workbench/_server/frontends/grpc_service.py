@@ -26,6 +26,7 @@ from workbench._triton.messages import InferRequest, InferResponse
 from workbench._triton.protocol import grpc_infer
 from workbench._triton.protocol.grpc_infer import parse, read_parameters, read_version
 from workbench._triton.protocol.limits import LARGE_BYTES
+from workbench._triton.tensors import Buffer
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].methods_by_name
 _HEALTH_CHECK = health_pb2.DESCRIPTOR.services_by_name["Health"].methods_by_name["Check"]
@@ -196,7 +197,7 @@ class _Inference:
         self, call: Call, wire: bytes, then: Callable[[InferRequest, Exception | None], None]
     ) -> None:
         """Hand on the request, or what could be read of it and why it is refused."""
-        if len(wire) > LARGE_BYTES:
+        if len(wire) > LARGE_BYTES and not grpc_infer.is_only_copied(wire):
             call.run(partial(self._decode, wire), lambda outcome: then(*outcome.result()))
         else:
             then(*self._decode(wire))
@@ -236,12 +237,12 @@ class _Inference:
     def _reply(self, call: Call, request: InferRequest, response: InferResponse) -> None:
         del request.respond  # it refers back to the request, which would then wait for the GC
         try:
-            answer = response.error or self.encode(request, response)
+            answer = response.error or b"".join(self.encode(request, response))
         except Exception as error:
             return self._finish(call, request, error)
         self._finish(call, request, answer)
 
-    def encode(self, request: InferRequest, response: InferResponse) -> bytes:
+    def encode(self, request: InferRequest, response: InferResponse) -> list[Buffer]:
         reply = grpc_infer.encode(request, response, self.operations.shared_memory)
         if request.trace:
             request.trace.replied_ns = perf_counter_ns()
@@ -338,7 +339,7 @@ class _Stream:
         self._send_next()
 
     def _write(self, pending: _Pending, response: InferResponse) -> None:
-        request, reply, error = pending.request, b"", response.error
+        request, reply, error = pending.request, [], response.error
         try:
             if not error:
                 reply = self._inference.encode(request, response)

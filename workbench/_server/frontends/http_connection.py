@@ -481,12 +481,21 @@ class LoopBridge:
             then(work())
 
     def reply(
-        self, exchange: Exchange, outputs: Tensors, encode: Callable[..., Reply], *arguments: Any
+        self,
+        exchange: Exchange,
+        outputs: Tensors,
+        encode: Callable[..., Reply],
+        *arguments: Any,
+        raw: bool = False,
     ) -> None:
-        """Send what `encode` makes of the outputs. Large outputs are encoded on the pool."""
+        """Send what `encode` makes of the outputs. Large outputs are encoded on the pool.
+
+        With `raw`, numbers are sent as they are, so only strings count.
+        """
         elements = 0
         for array in outputs.values():  # quicker than `sum`
-            elements += array.size
+            if not raw or array.dtype.hasobject:
+                elements += array.size
         if elements > _MANY_ELEMENTS:
             return self.run(
                 exchange, partial(encode, *arguments), lambda reply: exchange.send(200, *reply)

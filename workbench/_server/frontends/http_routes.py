@@ -198,7 +198,9 @@ def _send(exchange: Exchange, answer: object) -> None:
 
 
 @lru_cache(256)
-def _json_length(header: bytes) -> int:
+def _json_length(header: bytes | None) -> int | None:
+    if header is None:
+        return None
     if not (header.strip().isdigit() and len(header) < 20):
         raise RequestError(
             "Inference-Header-Content-Length must be the JSON's length in bytes, got "
@@ -218,20 +220,22 @@ class _Inference:
         self._intake = Intake(self._runtime)
 
     def infer(self, exchange: Exchange, model: str, version: int | None) -> None:
-        if len(exchange.body) > LARGE_BYTES:
-            decode = partial(self._decode, exchange, model, version)
+        header, body = exchange.headers.get(b"inference-header-content-length"), exchange.body
+        # A copy holds the GIL on any thread, and on the pool it would take longer.
+        if len(body) <= LARGE_BYTES or http_infer.is_only_copied(body, _json_length(header)):
+            self._queue(exchange, self._decode(body, header, model, version))
+        else:
+            decode = partial(self._decode, body, header, model, version)
             self._bridge.run(exchange, decode, partial(self._queue, exchange))
-        else:  # as `LoopBridge.decode`, without the cost of its closures
-            self._queue(exchange, self._decode(exchange, model, version))
 
-    def _decode(self, exchange: Exchange, model: str, version: int | None) -> http_infer.Decoded:
-        length = exchange.headers.get(b"inference-header-content-length")
+    def _decode(
+        self, body: bytes, header: bytes | None, model: str, version: int | None
+    ) -> http_infer.Decoded:
         try:
-            json_length = None if length is None else _json_length(length)
-            if json_length == 0:
+            if (json_length := _json_length(header)) == 0:
                 contract = self._runtime.route(model, version).contract
-                return http_infer.decode_raw(contract, version, exchange.body, self._limits)
-            return self._decoder.decode(model, version, exchange.body, json_length)
+                return http_infer.decode_raw(contract, version, body, self._limits)
+            return self._decoder.decode(model, version, body, json_length)
         except WorkbenchError:
             self._runtime.route(model, version)  # an unknown model is reported before a bad body
             raise
@@ -256,15 +260,18 @@ class _Inference:
         del decoded.request.respond  # it refers back to the request, which would wait for the GC
         if response.error:
             return exchange.send_failure(response.error)
-        self._bridge.reply(exchange, response.outputs, self._encode, exchange, decoded, response)
+        encoding = compression.choose(exchange.headers.get(b"accept-encoding", b""))
+        raw = decoded.only_binary and not encoding
+        self._bridge.reply(
+            exchange, response.outputs, self._encode, decoded, response, encoding, raw=raw
+        )
 
     def _encode(
-        self, exchange: Exchange, decoded: http_infer.Decoded, response: InferResponse
+        self, decoded: http_infer.Decoded, response: InferResponse, encoding: str | None
     ) -> Reply:
         header, binaries = http_infer.encode(decoded, response, self._shared)
         parts, headers = [header, *binaries], _BINARY % len(header) if binaries else JSON_TYPE
-        accepted = exchange.headers.get(b"accept-encoding")
-        if accepted and (encoding := compression.choose(accepted.decode("latin-1"))):
+        if encoding:
             parts = [compression.compress(b"".join(parts), encoding)]
             headers += b"Content-Encoding: %s\r\n" % encoding.encode()
         if trace := decoded.request.trace:

@@ -1,6 +1,7 @@
 """HTTP's gzip and deflate."""
 
 import zlib
+from functools import lru_cache
 
 from workbench._base.errors import RequestError, UnsupportedError
 
@@ -27,10 +28,11 @@ def decompress(body: bytes, encoding: str, limit: int) -> bytes:
     return plain
 
 
-def choose(accepted: str) -> str | None:
+@lru_cache(16)
+def choose(accepted: bytes) -> str | None:
     """The best of an Accept-Encoding header; among equals, the first."""
     best, best_weight = None, 0.0
-    for offer in accepted.lower().replace(" ", "").split(","):
+    for offer in accepted.decode("latin-1").lower().replace(" ", "").split(","):
         name, _, written = offer.partition(";q=")
         try:
             weight = float(written or 1)

@@ -106,8 +106,14 @@ class Decoder:
                 remember(self._known, key, layout)
         inputs: Tensors = {}
         for name, read, index in layout.inputs:
-            inputs[name] = read(None if index is None else raws[index])
+            inputs[name] = read(None if index is None else bytes(raws[index]))
         return layout.request(layout.model, layout.version, inputs, request_id)
+
+
+def is_only_copied(wire: bytes) -> bool:
+    """Whether decoding a request takes no work for each element."""
+    parts = _take_apart(wire)
+    return parts is not None and b"BYTES" not in parts[0]
 
 
 def model_and_id(wire: bytes) -> tuple[str, str]:
@@ -118,19 +124,20 @@ def model_and_id(wire: bytes) -> tuple[str, str]:
     return "", ""
 
 
-def _take_apart(wire: bytes) -> tuple[bytes, list[bytes], str] | None:
+def _take_apart(wire: bytes) -> tuple[bytes, list[Buffer], str] | None:
     """A request's other fields, still serialised; its raw contents; and its id.
 
     Protobuf would copy the tensors once more. None leaves an unusual or broken message to it.
     """
-    others, raws, request_id, at = [], [], "", 0
+    raws: list[Buffer] = []
+    others, request_id, at = [], "", 0
     try:
         for _ in range(_MOST_FIELDS):
             tag, size, start = wire[at], wire[at + 1], at + 2
             if size > 0x7F:
                 size, start = _read_varint(wire, at + 1)
             if tag == _RAW_INPUT_TAG:
-                raws.append(wire[start : start + size])
+                raws.append(memoryview(wire)[start : start + size])
             elif tag == _ID_TAG:
                 request_id = wire[start : start + size].decode()
             elif tag in _REQUEST_TAGS and size <= LONGEST_KEY:
@@ -193,8 +200,8 @@ class _Layout(Layout):
 
 # Serialised fields can be joined in any order. So a reply is put together from its description,
 # which seldom changes, and its tensors, which protobuf would copy twice more.
-def encode(request: InferRequest, response: InferResponse, shared: SharedMemory) -> bytes:
-    """A ModelInferResponse."""
+def encode(request: InferRequest, response: InferResponse, shared: SharedMemory) -> list[Buffer]:
+    """The parts of a ModelInferResponse."""
     outputs, parts = [], list[Buffer]()
     for name, array in response.outputs.items():
         outputs.append((name, array.dtype, array.shape))
@@ -209,18 +216,20 @@ def encode(request: InferRequest, response: InferResponse, shared: SharedMemory)
         message = service_pb2.ModelInferResponse()
         write_parameters(message.parameters, response.parameters)
         parts.append(message.SerializeToString())
-    return b"".join((_description(request.model, request.version, *outputs), *parts))
+    return [_description(request.model, request.version, *outputs), *parts]
 
 
-def for_stream(request_id: str, reply: bytes, error: WorkbenchError | None, final: bool) -> bytes:
+def for_stream(
+    request_id: str, reply: list[Buffer], error: WorkbenchError | None, final: bool
+) -> bytes:
     """A ModelStreamInferResponse, around what `encode` gave or else with the error."""
     failure = b""
     if error:
         text = str(error).encode(errors="replace")
         failure = service_pb2.ModelStreamInferResponse(error_message=text).SerializeToString()
-        reply = service_pb2.ModelInferResponse(id=request_id).SerializeToString()
-    flag = _final_flag(final)
-    return b"".join((failure, _field_head(_STREAMED, len(reply) + len(flag)), reply, flag))
+        reply = [service_pb2.ModelInferResponse(id=request_id).SerializeToString()]
+    reply = [*reply, _final_flag(final)]
+    return b"".join((failure, _field_head(_STREAMED, sum(map(len, reply))), *reply))
 
 
 @lru_cache(1024)

@@ -2,6 +2,7 @@
 
 import marshal
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,13 +23,15 @@ from workbench._triton.tensors import DTYPES, Buffer, Tensors, datatype_of, from
 
 _MOST_TENSORS = 50_000
 _PLAIN_MARSHAL = 2  # later versions depend on which objects are shared
+_MAY_HAVE_STRINGS = re.compile(rb"BYTES|\\|\0")  # an escape or UTF-16 could hide the type
 _NO_PARAMETERS: Parameters = {}
 
 
 @dataclass(slots=True)
 class Decoded:
     request: InferRequest
-    all_binary: bool
+    all_binary: bool  # whether an output is binary if the request does not say
+    only_binary: bool  # whether every output will be
 
 
 class Decoder:
@@ -52,7 +55,8 @@ class Decoder:
                 # A copy, because the JSON before it leaves the tensor unaligned.
                 lists if size is None else body[offset : (offset := offset + size)]
             )
-        return Decoded(layout.request(model, version, inputs, request_id), layout.all_binary)
+        request = layout.request(model, version, inputs, request_id)
+        return Decoded(request, layout.all_binary, layout.only_binary)
 
     def _parse(
         self, model: str, body: bytes, length: int | None
@@ -118,6 +122,10 @@ class _Layout(Layout):
                 json_values.read_flag(asked, "binary_data")
                 self.add_output(output["name"], asked)
                 self.all_binary = False  # as in Triton, named outputs ignore it
+        asked_for = self._outputs.values()
+        self.only_binary = self.all_binary or bool(
+            asked_for and not self._in_regions and all(o.get("binary_data") for o in asked_for)
+        )
 
     def _reader(self, tensor: dict[str, Any], bytes_left: int) -> tuple[Reader, int | None]:
         name, datatype = tensor["name"], tensor.get("datatype", "")
@@ -143,6 +151,13 @@ class _Layout(Layout):
         return self.raw_reader(name), size
 
 
+def is_only_copied(body: bytes, length: int | None) -> bool:
+    """Whether decoding a request takes no work for each element."""
+    if length is None or length > LONGEST_KEY:
+        return False
+    return not _MAY_HAVE_STRINGS.search(body, 0, length)
+
+
 def decode_raw(contract: Contract, version: int | None, body: bytes, limits: Limits) -> Decoded:
     """With a JSON length of 0, the whole body is the model's only input."""
     if len(contract.inputs) != 1:
@@ -160,7 +175,7 @@ def decode_raw(contract: Contract, version: int | None, body: bytes, limits: Lim
         shape[shape.index(-1)] = len(body) // (-math.prod(shape) * DTYPES[tensor.datatype].itemsize)
     limits.check_tensor(tensor.name, tensor.datatype, shape)
     inputs = {tensor.name: from_raw(tensor.name, tensor.datatype, shape, body)}
-    return Decoded(InferRequest(contract.model, version, inputs), all_binary=True)
+    return Decoded(InferRequest(contract.model, version, inputs), all_binary=True, only_binary=True)
 
 
 def encode(

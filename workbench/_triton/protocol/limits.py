@@ -10,7 +10,7 @@ from workbench._base.errors import RequestError
 from workbench._base.images import MAX_PIXELS
 from workbench._triton.tensors import Array, dtype_of, format_shape
 
-LARGE_BYTES = 1 << 20  # a larger body is decoded in pieces, and away from the event loop
+LARGE_BYTES = 1 << 20  # more JSON or strings are decoded in pieces, away from the event loop
 _DEEPEST_COMMA = 255
 _FILLER = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = np.zeros(256, np.int8)
