@@ -1,8 +1,9 @@
 """How far predictions are from measurements: python benchmarks/prediction.py [SUITE] [--seed N]
 
-The suites are single models (the default), pipelines and streams. Settings are drawn at random, and
-none is one that calibration uses. In each round, each model is calibrated afresh, and then each of
-its settings is predicted and measured. On an idle machine a round takes under three minutes.
+The suites are single models, pipelines and streams. Settings are drawn at random, and none is one
+that calibration uses. In each round, each model is calibrated afresh, and then each of its settings
+is predicted and measured. It ends with the tables of docs/concepts/measurement.md. On an idle
+machine all three suites take about eight minutes, and each model under 100 seconds.
 """
 
 import argparse
@@ -51,11 +52,13 @@ def undisturbed(work, deadline):
 
 def calibrate(model, inputs, deadline):
     def afresh():
+        began = time.monotonic()
         model.cost_curve(inputs=inputs)
         model.simulate(2, inputs=inputs)
+        return time.monotonic() - began
 
-    _, share = undisturbed(afresh, deadline)
-    print(f"{model.name} is calibrated; others used {share:.0%}", flush=True)
+    seconds, share = undisturbed(afresh, deadline)
+    print(f"{model.name} is calibrated in {seconds:.1f} s; others used {share:.0%}", flush=True)
 
 
 def draw_batching(chance):
@@ -123,10 +126,27 @@ class Suite:
     loads: tuple
     targets: dict
     settings: int  # for each model
+    rounds: int = 1
     seconds: float = 2
     inputs: list | None = None
 
 
+LABELS = {
+    "tutorial": "The tutorial's network (784-128-10), as ONNX",
+    "wide": "A wide network (784-2048-2048-10), as ONNX",
+    "sleeper": "A Python model that sleeps for 4 ms, plus 0.25 ms for each request",
+    "chain": "A chain with one step that computes",
+    "fan-out": "A fan-out",
+    "join": "A join",
+    "static": "Static, 4 ms an iteration",
+    "iterative": "Continuous, 4 ms",
+    "quick": "Continuous, 2 ms",
+    "throughput": "Throughput",
+    "mean": "Mean latency",
+    "p99": "p99 latency",
+    "responses_per_second": "Responses a second",
+    "first_response": "First response",
+}
 STREAM_INPUTS = asking_for(random.Random(0).choices([3, 5, 8, 12, 30], k=23))
 SUITES = {
     "models": Suite(
@@ -139,6 +159,7 @@ SUITES = {
         ("few clients", "many clients", "light rate", "many clients", "heavy rate"),
         {"throughput": 0.10, "mean": 0.10, "p99": 0.15},
         settings=15,
+        rounds=2,
     ),
     "pipelines": Suite(
         {
@@ -169,7 +190,7 @@ SUITES = {
         draw_places,
         ("few clients", "some clients", "light rate", "many clients", "heavy rate"),
         {"responses_per_second": 0.10, "first_response": 0.10},
-        settings=8,
+        settings=5,
         seconds=3,
         inputs=STREAM_INPUTS,
     ),
@@ -179,7 +200,6 @@ SUITES = {
 @dataclass
 class Setting:
     suite: Suite
-    model: str
     load: str
     arguments: dict
     rounds: list = field(default_factory=list)  # of figures: (predicted, measured)
@@ -220,68 +240,53 @@ def error_of(predicted, measured):
     return {key: predicted[key] / measured[key] - 1 for key in measured}
 
 
-def summarize(name, settings, key):
-    """Print a row of the report, and return its median error."""
-    errors = [abs(error[key]) for each in settings for error in each.errors()]
+def summary(settings, key):
+    """The median error, and a table's cells for it, the remeasuring, the coverage and the width."""
+    error = median(abs(error[key]) for each in settings for error in each.errors())
     drifts = [abs(drift[key]) for each in settings for drift in each.drifts()]
     held = mean(held[key] for each in settings for held in each.held())
     width = median(ranges[key][1] / ranges[key][0] for each in settings for ranges in each.ranges)
-    floor = f"{median(drifts):.1%}" if drifts else "-"
-    print(
-        f"{name:14}{len(errors):6}{median(errors):8.1%}{max(errors):8.0%}{floor:>13}"
-        f"{held:10.0%}{width:12.2f}"
-    )
-    return median(errors)
+    remeasured = [f"{median(drifts):.1%}"] if drifts else []
+    return error, [f"{error:.1%}", *remeasured, f"{held:.0%}", f"{width:.1f}"]
 
 
-def report(settings, targets):
-    models = dict.fromkeys(each.model for each in settings)
-    for key, target in targets.items():
-        print(f"\n{key}\n{'':14} Count  Median   Worst  Remeasuring  In range  High / low")
-        errors = {
-            group: summarize(group, [s for s in settings if group in (s.model, s.load, "all")], key)
-            for group in [*models, *dict.fromkeys(each.load for each in settings), "all"]
-        }
-        missed = ", ".join(name for name in models if errors[name] >= target)
-        print(
-            f"Target, under {target:.0%} on each model:", f"MISSED on {missed}" if missed else "met"
-        )
+def report(suite, drawn):
+    def row(*cells):
+        print("|", " | ".join(cells), "|")
+
+    remeasured = ["Remeasured"] * any(each.drifts() for own in drawn.values() for each in own)
+    header = ["Model", "Figure", "Error", *remeasured, "In range", "Width"]
+    print()
+    row(*header)
+    print("|---" * len(header) + "|")
+    notes = []
+    for name, settings in drawn.items():
+        for index, (key, target) in enumerate(suite.targets.items()):
+            error, cells = summary(settings, key)
+            row("" if index else LABELS[name], LABELS[key], *cells)
+            if error >= target:
+                notes.append(f"MISSED: {name}'s {key} should be under {target:.0%}")
+            for kind in ("clients", "rate") * bool(remeasured):
+                if own := [each for each in settings if each.load.endswith(kind)]:
+                    notes.append(f"{name}'s {key}, with {kind}: {', '.join(summary(own, key)[1])}")
+    print("", *sorted(notes), sep="\n")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", nargs="?", choices=SUITES, default="models")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--settings", type=int, help="for each model")
-    parser.add_argument("--models", nargs="+", help="some of the suite's")
-    parser.add_argument(
-        "--patience",
-        type=float,
-        default=0,
-        help="for this many seconds, repeat whatever other programs disturbed",
-    )
-    parser.add_argument("--rounds", type=int, default=1, help="several also show the noise")
-    args = parser.parse_args()
-    suite = SUITES[args.suite]
-    names = args.models or list(suite.models)
-    deadline = time.monotonic() + args.patience
-    chance, drawn = random.Random(args.seed), {}
-    print(f"Measured {', '.join(suite.targets)}, each with the prediction's error.")
-    print("A star means that the measurement fell outside the predicted range.")
-    print("Then come the share of the CPU that other programs used, and the config.")
-    print("A config is the delay in µs, preferred sizes, max batch and instances.")
+def run(suite, names, args):
+    """The settings of each model, with their results."""
+    deadline, drawn = time.monotonic() + args.patience, {}
+    print(f"\nMeasured {', '.join(suite.targets)}, each with the prediction's error.")
     with tempfile.TemporaryDirectory() as root:
         for name in names:
             suite.models[name](Path(root, name))
         with wb.serve(root, http_port=0, grpc_port=0, metrics_port=0) as server:
-            for name in names * args.rounds:
-                model = server[name]
+            for name in names * (args.rounds or suite.rounds):
+                model, chance = server[name], random.Random(f"{args.seed} {name}")
                 calibrate(model, suite.inputs, deadline)
                 if name not in drawn:
                     drawn[name] = [
                         Setting(
                             suite,
-                            name,
                             load,
                             with_traffic(model, suite.draw(model, chance), load, chance),
                         )
@@ -289,7 +294,34 @@ def main():
                     ]
                 for setting in drawn[name]:
                     setting.judge(model, deadline)
-    report([setting for settings in drawn.values() for setting in settings], suite.targets)
+    return drawn
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=SUITES, help="all three, if left out")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--settings", type=int, help="for each model")
+    models = [name for suite in SUITES.values() for name in suite.models]
+    parser.add_argument("--models", nargs="+", choices=models, default=models, help="only these")
+    parser.add_argument(
+        "--patience",
+        type=float,
+        default=0,
+        help="for this many seconds of each suite, repeat whatever other programs disturbed",
+    )
+    parser.add_argument("--rounds", type=int, help="several also show the noise")
+    args = parser.parse_args()
+    print("A star means that the measurement fell outside the predicted range.")
+    print("Then come the share of the CPU that other programs used, and the config.")
+    print("A config is the delay in µs, preferred sizes, max batch and instances.")
+    results = [
+        (suite, run(suite, names, args))
+        for suite in ([SUITES[args.suite]] if args.suite else SUITES.values())
+        if (names := [name for name in suite.models if name in args.models])
+    ]
+    for suite, drawn in results:
+        report(suite, drawn)
 
 
 if __name__ == "__main__":

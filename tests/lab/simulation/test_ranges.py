@@ -56,33 +56,40 @@ def test_a_range_holds_most_short_samples_of_random_traffic():
         assert 0.8 <= sum(held) / len(held) < 1
 
 
+def as_probe(prediction, factor=1):
+    """The prediction as if it had been measured, with its latencies times that factor."""
+    latency = {key: ms * factor for key, ms in prediction.latency_ms.items()}
+    sent = np.arange(prediction.requests) / prediction.throughput
+    run = SimpleNamespace(
+        latency_ms=latency,
+        requests=prediction.requests,
+        errors=0,
+        send_times=sent,
+        finish_times=sent + latency["mean"] / 1000,
+        recording=prediction.recording,
+    )
+    return calibration.CalibrationRun(prediction._variant, prediction._outcome.workload, run)
+
+
+def fitted_to(*factors):
+    probes = [as_probe(TEN_MS.simulate(1, requests=100), factor) for factor in factors]
+    return calibration.fit(Simulator.ideal(TEN_MS).costs, Overheads(), probes)
+
+
 def test_probes_that_disagree_make_the_costs_less_certain():
-    simulator = Simulator.ideal(TEN_MS)
-    exact = simulator.simulate(1)
+    assert fitted_to(1, 1)[2].mean < 0.1 < 0.15 < fitted_to(0.8, 1.25)[2].mean
 
-    def uncertainty(*measured_ms):
-        probes = []
-        for ms in measured_ms:
-            run = simulator.simulate(1, requests=100)
-            run.latency_ms = dict.fromkeys(run.latency_ms, ms)
-            probes.append(calibration.CalibrationRun(exact._variant, exact._outcome.workload, run))
-        return calibration.fit(simulator.costs, Overheads(), probes)[2]
 
-    assert uncertainty(10, 10).mean < 0.1 < 0.15 < uncertainty(8, 12.5).mean
+def test_one_disturbed_probe_hardly_moves_the_fit():
+    assert fitted_to(1.1, 1.1, 1.1, 1.1, 3)[0].timing(1).at(1) == pytest.approx(11e6, rel=0.01)
 
 
 @pytest.mark.parametrize(("rate", "fitted"), [(50, 3), (150, 2)])
 def test_a_probe_with_a_backlog_is_left_out_of_the_fit(monkeypatch, rate, fitted):
-    simulator = Simulator.ideal(TEN_MS)
     loads = {"lone": {"concurrency": 1}, "crowd": {"concurrency": 4}, "busy": {"rate": rate}}
-    runs = {name: simulator.simulate(**load, requests=200) for name, load in loads.items()}
-    probes = {
-        name: calibration.CalibrationRun(run._variant, run._outcome.workload, run)
-        for name, run in runs.items()
-    }
-    monkeypatch.setattr(calibration, "_stalls", lambda runs: ())
-    monkeypatch.setattr(calibration, "fit", lambda costs, overheads, used: len(used))
-    assert calibration.learn(simulator.costs, probes) == fitted
+    probes = {name: as_probe(TEN_MS.simulate(**load, requests=200)) for name, load in loads.items()}
+    monkeypatch.setattr(calibration, "fit", lambda costs, rest, used: (costs, rest, len(used)))
+    assert calibration.learn(Simulator.ideal(TEN_MS).costs, probes)[2] == fitted
 
 
 def test_one_stalled_turn_does_not_take_over_the_jitter():
@@ -91,16 +98,37 @@ def test_one_stalled_turn_does_not_take_over_the_jitter():
     assert 0.99 < min(fitted.work_jitter) < max(fitted.work_jitter) <= 6
 
 
-def test_a_stall_is_spread_over_the_time_of_all_the_quick_probes():
+def test_a_stall_is_spread_over_the_time_of_all_the_probes():
     def run(stall):
-        sent = np.arange(100) / 100
-        finished = sent + 0.0005 + stall * (np.arange(100) == 50)
-        times = {"send_times": sent, "finish_times": finished, "seconds": 1}
-        return SimpleNamespace(latency_ms={"p50": 0.5}, errors=0, **times)
+        sent = 0.01 + np.arange(1001) / 10_000 + stall * (np.arange(1001) > 500)
+        return SimpleNamespace(errors=0, send_times=sent, finish_times=sent + 0.0001)
 
-    [stall] = calibration._stalls([run(0), run(0.004)])
-    assert stall == pytest.approx((4e6, 1996e6), rel=1e-3)
-    assert calibration._stalls([run(0)]) == ()
+    [length], gap = calibration._stalls([run(0), run(0.004)])
+    assert (length, gap) == pytest.approx((4e6, 204e6), rel=0.02)
+    assert not calibration._stalls([run(0)])[0]
+
+
+def with_stalls(*lengths_ms, gap_ms):
+    overheads = Overheads(stalls=[int(ms * 1e6) for ms in lengths_ms], stall_gap=gap_ms * 10**6)
+    unsure = Uncertainty(compute=0.01, overheads=0.01)
+    return replace(Simulator.ideal(CostCurve({1: 0.1})), overheads=overheads, uncertainty=unsure)
+
+
+def test_even_a_short_simulation_loses_its_share_of_time_to_stalls():
+    simulator = with_stalls(*[1] * 99, 101, gap_ms=40)  # 5% of the time, half of it in one stall
+    assert simulator.simulate(1).latency_ms["mean"] == pytest.approx(0.105, rel=0.02)
+
+
+def test_a_stall_holds_up_only_the_requests_that_meet_it():
+    latency = with_stalls(1, gap_ms=200).simulate(rate=10).latency_ms
+    assert latency["p95"] == pytest.approx(0.1)
+
+
+def test_stalls_widen_the_range_of_the_figure_that_they_set():
+    prediction = with_stalls(2, gap_ms=50).simulate(rate=2000, arrivals="even")
+    low, high = prediction.ranges["p99"]
+    assert 2 * low < prediction.latency_ms["p99"] < high / 2
+    assert prediction.ranges["p50"] == pytest.approx((0.1, 0.1), rel=0.03)
 
 
 def test_tables_show_the_ranges():

@@ -7,20 +7,20 @@ simulating the probes gives the latencies that were measured.
 
 import math
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from workbench._base.errors import CancelledError
 from workbench._lab.figures import OVERLOADED
 from workbench._lab.load.settling import LoadTiming
-from workbench._lab.recording import Recording
+from workbench._lab.recording import Batches, Recording
 from workbench._lab.run import Run
 from workbench._lab.simulation.costs import interpolate
-from workbench._lab.simulation.engine import ModelCosts, Overheads
+from workbench._lab.simulation.engine import ModelCosts, Overheads, coldness
 from workbench._lab.simulation.measured_model import MeasuredModel
 from workbench._lab.simulation.outcome import Costs, Outcome
 from workbench._lab.simulation.pipeline_engine import PipelineCosts
@@ -33,41 +33,44 @@ from workbench._lab.simulation.ranges import (
 )
 from workbench._lab.simulation.scenarios import ConfigVariant, RequestSpec, Workload
 from workbench._lab.traffic import Traffic
+from workbench._server.scheduling import NEVER
 from workbench._triton.tensors import Array
 
 # How far each first estimate may be off, as the standard deviation of its logarithm.
 _UNCERTAINTY = {
     "wake": 0.4,
     "turn": 0.8,
-    "lag": 0.4,
+    "lag": 0.6,
     "request": 0.25,
+    "scheduled": 0.2,
     "batch": 0.5,
     "handover": 0.7,
     "chill": 0.5,
     "compute": 0.1,
     "fewer threads": 0.25,  # those timings were taken at another moment, and machines drift
+    "several": 0.8,
     "sharing": 0.15,
     "hiccups": 0.6,
-    "crowding": 0.5,
-    "cooling": 0.4,
+    "crowding": 0.6,
     "unevenness": 0.5,
 }
-_MEAN_NOISE, _TAIL_NOISE = 0.05, 0.25  # of a probe's figures, likewise
+_MEAN_NOISE, _TAIL_NOISE = 0.05, 0.1  # of a probe's figures, likewise
+_OUTLIER = 2.5  # an error of that many times the noise counts for half
 _FIT_ROUNDS = 2
-_FIT_REQUESTS = 600
-_SECONDS = 0.5
-_TIMING = LoadTiming(warmup=0.1, seconds=_SECONDS)  # only requests sent after the warm-up count
+_FIT_REQUESTS = 400
+_SHORTEST, _LONGEST = 0.15, 0.5  # seconds that a probe measures for
+_ROUNDS, _ARRIVALS = 20, 150  # that it should see, of a closed loop and of an open one
 _PIPELINE_TIMING = LoadTiming(warmup=0.2, seconds=1)
 _PIPELINE_CROWD = 9
 _SLOWEST_NS = 150_000_000  # a probe with a longer round would not finish in time
 _CROWD = 48
-_WAITING_US = 4000
+_MOST_PROBES = 12
 _USUAL_OVERHEAD_NS = 100_000  # for one request; it only sets how hard a probe pushes
-_STALL_NS = 300_000  # anything that takes this much longer than usual was held up
-_QUICK_NS = 1_000_000  # only a probe with a shorter latency shows such pauses
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
-_BUSY_SHARE = 0.45  # of the crowd's throughput
+_SLOW_WAKE_NS = 300_000  # a thread that took this much longer than usual met a stall
+_STALL_NS = 150_000  # the shortest that can be told from the usual gaps between answers
+_EDGE_SECONDS = 0.005  # at a window's start, in which the load reads the server's statistics
 _JITTER_SAMPLES = 997  # a prime, so that it does not fall into step with the batches
+_Probe: TypeAlias = tuple[Traffic, dict[str, Any], LoadTiming]  # the second has its settings
 
 
 @dataclass(frozen=True)
@@ -78,42 +81,56 @@ class CalibrationRun:
     workload: Workload
     run: Run
 
+    @cached_property
+    def figures(self) -> dict[str, float]:
+        """Its latencies. The mean leaves stalls out, as the simulations of the fit do."""
+        run = self.run
+        if not run.requests:
+            return run.latency_ms
+        latencies = np.minimum((run.finish_times - run.send_times) * 1000, run.latency_ms["p99"])
+        return run.latency_ms | {"mean": float(np.nanmean(latencies))}
+
 
 def fit(
     costs: SomeCosts, overheads: Overheads, probes: Sequence[CalibrationRun]
 ) -> tuple[SomeCosts, Overheads, Uncertainty]:
     """Scale the estimates to fit the probes, by Gauss-Newton on their logarithms.
 
-    A value that no probe depends on keeps its first estimate.
+    A value that no probe depends on keeps its first estimate. The loss is Cauchy's, so that a probe
+    which met a slow moment of the machine does not drag the others along.
     """
 
     def misfit(point: Array) -> Array:
         tried = _scaled(costs, overheads, point)
         return np.array([error for probe in probes for error in _errors(probe, *tried)])
 
+    def loss(found: tuple[Array, Array]) -> float:
+        point, errors = found
+        return float(point @ point + _OUTLIER**2 * np.log1p((errors / _OUTLIER) ** 2).sum())
+
     axes, point = np.eye(len(_UNCERTAINTY)), np.zeros(len(_UNCERTAINTY))
     errors = misfit(point)
+    # Wide steps, because batches make the latency jump about at a small scale.
+    slopes = np.array([misfit(axis) - errors for axis in axes])
     for _ in range(_FIT_ROUNDS):
-        # Wide steps, because batches make the latency jump about at a small scale.
-        slopes = np.array([misfit(point + axis) - errors for axis in axes]).T
-        step = np.linalg.solve(slopes.T @ slopes + axes, -slopes.T @ errors - point)
+        weighted = slopes / (1 + (errors / _OUTLIER) ** 2)
+        step = np.linalg.solve(weighted @ slopes.T + axes, -weighted @ errors - point)
         tries = [np.clip(point + share * step, -3, 3) for share in (1, 0.5)]
-        point, errors = min(
-            [(point, errors), *((each, misfit(each)) for each in tries)],
-            key=lambda found: float(found[0] @ found[0] + found[1] @ found[1]),
-        )
-    mean, tail = np.sqrt(np.mean(errors.reshape(-1, 2) ** 2, axis=0)) * (_MEAN_NOISE, _TAIL_NOISE)
-    return *_scaled(costs, overheads, point), uncertainty_of(costs, float(mean), float(tail))
+        point, errors = min([(point, errors), *((each, misfit(each)) for each in tries)], key=loss)
+    typical = float(np.abs(errors[::2]).mean()) * _MEAN_NOISE
+    return *_scaled(costs, overheads, point), uncertainty_of(costs, typical)
 
 
 def _errors(probe: CalibrationRun, costs: Costs, overheads: Overheads) -> list[float]:
-    workload = replace(probe.workload, requests=_FIT_REQUESTS // len(probe.variant.models))
-    outcome = Outcome(probe.variant, workload, costs, overheads)
-    # Nothing but hiccups moves the mean of a sparse load away from its median.
-    key = "mean" if probe.workload.traffic.concurrency else "p50"
-    middle, tail = (log_ratio(outcome.latency_ms[k], probe.run.latency_ms[k]) for k in (key, "p99"))
-    # With few requests, a measured p99 is only the slowest of them.
-    return [middle / _MEAN_NOISE, (tail - middle) / _TAIL_NOISE * min(1, probe.run.requests / 200)]
+    """Those of the middle of its latencies and of their tail, in units of their noise."""
+    workload = replace(probe.workload, requests=_FIT_REQUESTS)
+    simulated = Outcome(probe.variant, workload, costs, overheads).latency_ms
+    errors = {key: log_ratio(simulated[key], probe.figures[key]) for key in ("mean", "p50", "p90")}
+    if not workload.traffic.concurrency:  # the rest of an open loop's latencies show the stalls
+        return [errors["p50"] / _MEAN_NOISE, 0]
+    # With few requests, a measured p90 is only one of the slowest.
+    tail = (errors["p90"] - errors["mean"]) * min(1, probe.run.requests / 200)
+    return [errors["mean"] / _MEAN_NOISE, tail / _TAIL_NOISE]
 
 
 def _scaled(costs: SomeCosts, overheads: Overheads, point: Array) -> tuple[SomeCosts, Overheads]:
@@ -132,11 +149,7 @@ def calibrate(
 ) -> tuple[ModelCosts, Overheads, Uncertainty]:
     if costs.timing(1).by_length:  # a short probe would meet too few of the lengths
         model = model.given([model.requests[_typical([[spec] for spec in model.request_specs])]])
-    probes = _send(model, _probes(model, costs), _TIMING, stopping, on_progress)
-    if "steady" in probes:  # the server and the client pause far more once both are busy
-        traffic = Traffic._of(rate=_BUSY_SHARE * probes["crowd"].run.throughput)
-        settings = _settings(model, 1, delay=300)
-        probes |= _send(model, {"busy": (traffic, settings)}, _TIMING, stopping, lambda share: None)
+    probes = _send(model, partial(_probes, model, costs), _MOST_PROBES, stopping, on_progress)
     with model.without_full_gc():
         return learn(costs, probes)
 
@@ -157,16 +170,21 @@ def calibrate_pipeline(
     def settings(instances: int) -> dict[str, Any]:
         return {"steps": {n: model.members[n].no_waiting(instances) for n in costs.models}}
 
-    wanted = {"lone": (Traffic._of(concurrency=1), settings(1))}
-    alone_ns = sum(each.timing(1).at(1) for each in costs.models.values())
-    if alone_ns < _SLOWEST_NS:
-        crowd = Traffic._of(concurrency=_PIPELINE_CROWD if 3 * alone_ns < _SLOWEST_NS else 3)
-        wanted |= {"crowd": (crowd, settings(1)), "pair": (crowd, settings(2))}
-    probes = _send(model, wanted, _PIPELINE_TIMING, stopping, on_progress)
+    def wanted(_: object) -> Iterator[tuple[str, _Probe]]:
+        yield "lone", (Traffic._of(concurrency=1), settings(1), _PIPELINE_TIMING)
+        alone_ns = sum(each.timing(1).at(1) for each in costs.models.values())
+        if alone_ns < _SLOWEST_NS:
+            crowd = Traffic._of(concurrency=_PIPELINE_CROWD if 3 * alone_ns < _SLOWEST_NS else 3)
+            yield "crowd", (crowd, settings(1), _PIPELINE_TIMING)
+            yield "pair", (crowd, settings(2), _PIPELINE_TIMING)
+
+    probes = _send(model, wanted, 3, stopping, on_progress)
     lone, busy = (probes.get(name, probes["lone"]).run.recording for name in ("lone", "crowd"))
     assert lone and busy and lone._pipeline and busy._pipeline
     alone, crowded = lone._pipeline.members, busy._pipeline.members
-    overheads = _overheads(lone, busy, [(alone[name], crowded[name]) for name in costs.models])
+    overheads = _overheads(
+        lone, busy, *([each[n] for n in costs.models] for each in (alone, crowded))
+    )
     lengths = {s.model: spec[3] for s, spec in zip(costs.steps, probed.journeys[0], strict=True)}
     live = {name: _live_costs(c, alone[name], lengths[name]) for name, c in costs.models.items()}
     with model.without_full_gc():
@@ -182,14 +200,15 @@ def _typical(journeys: Sequence[Sequence[RequestSpec]]) -> int:
 
 def _send(
     model: MeasuredModel,
-    wanted: Mapping[str, tuple[Traffic, dict[str, Any]]],
-    timing: LoadTiming,
+    wanted: Callable[[Mapping[str, CalibrationRun]], Iterator[tuple[str, _Probe]]],
+    most: int,
     stopping: threading.Event,
     on_progress: Callable[[float], None],
 ) -> dict[str, CalibrationRun]:
-    probes = {}
+    """`wanted` yields up to `most` probes by name. It is given those that have run so far."""
+    probes: dict[str, CalibrationRun] = {}
     with model.open_private_server() as server:
-        for done, (name, (traffic, settings)) in enumerate(wanted.items(), 1):
+        for done, (name, (traffic, settings, timing)) in enumerate(wanted(probes), 1):
             variant = model.base_config.changed(settings)
             run = server.measure(variant, traffic, timing, stopping)
             if stopping.is_set():
@@ -197,8 +216,60 @@ def _send(
             # The latency of an overloaded open loop tells only how long it ran.
             if not (traffic.rate and OVERLOADED in run.marks):
                 probes[name] = CalibrationRun(variant, Workload(traffic, model.request_specs), run)
-            on_progress(done / (len(wanted) + 1))
+            on_progress(done / (most + 1))
     return probes
+
+
+def _probes(
+    model: MeasuredModel, costs: ModelCosts, sent: Mapping[str, CalibrationRun]
+) -> Iterator[tuple[str, _Probe]]:
+    rows, limit = max(spec[0] for spec in model.request_specs), model.config.max_batch_size
+
+    def settings(instances: int, delay: int, size: int) -> dict[str, Any]:
+        preferred = [size] if 0 < size < limit else []
+        waiting = {"max_queue_delay_microseconds": delay, "preferred_batch_size": preferred}
+        return model.no_waiting(instances) | (waiting if limit else {})
+
+    def round_ns(clients: int, size: int = limit) -> float:
+        size = max(rows, min(size, clients * rows))
+        return interpolate(costs.timing(1).ns, size) * max(2, clients * rows / size)
+
+    def closed(clients: int, instances: int = 1, delay: int = 0, size: int = 0) -> _Probe:
+        each = round_ns(clients, size or limit) / 1e9 + delay / 1e6
+        seconds = min(max(_ROUNDS * each, _SHORTEST), _LONGEST)
+        timing = LoadTiming(warmup=seconds / 5, seconds=seconds)
+        return Traffic._of(concurrency=clients), settings(instances, delay, size), timing
+
+    def scheduled(rate: float, arrivals: str, delay: int = 0, size: int = 0) -> _Probe:
+        # The server is still accepting the load's spare connections when it begins.
+        warmup = min(0.03 + rate / 100_000, 0.1)
+        timing = LoadTiming(warmup, seconds=min(max(_ARRIVALS / rate, _SHORTEST), _LONGEST))
+        return Traffic._of(rate=rate, arrivals=arrivals), settings(1, delay, size), timing
+
+    yield "lone", closed(1)
+    if round_ns(1) > _SLOWEST_NS:  # beside such a model the overheads hardly matter
+        return
+    if (rate := 0.3e9 / (round_ns(1) / 2 + 5 * _USUAL_OVERHEAD_NS)) * _LONGEST > 20:
+        yield "sparse", scheduled(rate, "even", delay=300)
+    if limit > rows:
+        yield "waiting", closed(1, delay=4000)
+    crowd = _CROWD if round_ns(_CROWD) < _SLOWEST_NS else 5
+    yield "crowd", closed(crowd)
+    if limit > 1 and round_ns(11, 1) < _SLOWEST_NS:
+        yield "singles", closed(11, size=1)
+    if crowd > 5:
+        capacity = sent["crowd"].run.throughput
+        yield "few", closed(5)
+        yield (
+            "steady",
+            scheduled(0.25e9 / (round_ns(crowd) / crowd + _USUAL_OVERHEAD_NS), "poisson"),
+        )
+        if limit > 6 * rows and round_ns(28, 6 * rows) < _SLOWEST_NS:
+            yield "small", closed(28, size=6 * rows)
+            yield "bursts", scheduled(0.2 * capacity, "bursty", delay=200, size=3 * rows)
+        yield "busy", scheduled(0.45 * capacity, "poisson", delay=300)
+        yield "waiting pair", closed(5, instances=2, delay=1000)
+    yield "pair", closed(min(crowd, 20), instances=2)
 
 
 def learn(
@@ -208,53 +279,39 @@ def learn(
     # A rate that waited longer than the whole crowd did had a backlog, which would mislead the fit.
     if "busy" in probes and probes["busy"].run.latency_ms["p50"] > 2 * crowd.latency_ms["mean"]:
         probes = {name: probe for name, probe in probes.items() if name != "busy"}
-    assert lone.recording is not None and crowd.recording is not None
-    overheads = _overheads(lone.recording, crowd.recording, [(lone.recording, crowd.recording)])
-    overheads = replace(overheads, stalls=_stalls(probe.run for probe in probes.values()))
+    traces = {name: probe.run.recording for name, probe in probes.items() if probe.run.recording}
+    unwaiting = [
+        name
+        for name, probe in probes.items()
+        if probe.workload.traffic.concurrency and not probe.variant.batching.delay_ns
+    ]
+    alone = traces["lone"]
+    overheads = _overheads(
+        alone, traces.get("crowd", alone), [alone], [traces[n] for n in unwaiting if n != "lone"]
+    )
+    costs = _live_costs(costs, alone, probes["lone"].workload.request_specs[0][3])
+    if waiting := traces.get("waiting"):
+        (warm, warm_ns), (cold, cold_ns) = map(_coldness_and_cost, (alone, waiting))
+        cooling = max(0, cold_ns - warm_ns) / max(cold - warm, 0.25)
+        costs = replace(costs, cooling=cooling, extra=costs.extra - cooling * warm)
+        batches = traces.get("sparse", waiting)._batches  # each of them waited for its delay
+        overheads = replace(overheads, late=int(np.median(batches.started - batches.assigned)))
     if sparse := probes.get("sparse"):
-        lag = _outside_ns(sparse.run) - _outside_ns(lone)
+        lag = (_outside_ns(sparse.run) - _outside_ns(lone)) // 2  # the rest is for cold caches
         overheads = replace(overheads, lag=max(overheads.lag, lag))
-    costs = _live_costs(costs, lone.recording, probes["lone"].workload.request_specs[0][3])
-    if waiting := probes.get("waiting"):
-        delay = waiting.variant.batching.delay_ns
-        excess = (waiting.run.latency_ms["p50"] - lone.latency_ms["p50"]) * 1e6 - delay
-        costs = replace(costs, cooling=max(0, excess - overheads.late) / delay)
-    return fit(costs, overheads, list(probes.values()))
+    # Where the model takes much of the time, its own jitter has the stalls already.
+    is_cheap = costs.timing(1).at(1) < lone.latency_ms["p50"] * 1e6 / 3
+    stalls, gap = _stalls(probes[name].run for name in unwaiting if is_cheap)
+    costs, overheads, unsure = fit(costs, overheads, list(probes.values()))
+    return costs, replace(overheads, stalls=stalls, stall_gap=gap), unsure
 
 
-def _settings(
-    model: MeasuredModel, instances: int, delay: int = 0, alone: bool = False
-) -> dict[str, Any]:
-    waiting = {"max_queue_delay_microseconds": delay, "preferred_batch_size": [1] * alone}
-    return model.no_waiting(instances) | (waiting if model.config.max_batch_size else {})
-
-
-def _probes(model: MeasuredModel, costs: ModelCosts) -> dict[str, tuple[Traffic, dict[str, Any]]]:
-    rows, limit = max(spec[0] for spec in model.request_specs), model.config.max_batch_size
-
-    settings = partial(_settings, model)
-
-    def round_ns(clients: int, size: int) -> float:
-        size = max(rows, min(size, clients * rows))
-        return interpolate(costs.timing(1).ns, size) * max(2, clients * rows / size)
-
-    probes = {"lone": (Traffic._of(concurrency=1), settings(1))}
-    if round_ns(1, 1) > _SLOWEST_NS:  # beside such a model the overheads hardly matter
-        return probes
-    if (rate := 0.3e9 / (round_ns(1, 1) / 2 + 5 * _USUAL_OVERHEAD_NS)) * _SECONDS > 20:
-        probes["sparse"] = Traffic._of(rate=rate, arrivals="even"), settings(1, delay=300)
-    if limit > rows:
-        probes["waiting"] = Traffic._of(concurrency=1), settings(1, delay=_WAITING_US)
-    crowd = _CROWD if round_ns(_CROWD, limit) < _SLOWEST_NS else 5
-    probes["crowd"] = Traffic._of(concurrency=crowd), settings(1)
-    if limit > 1 and round_ns(11, 1) < _SLOWEST_NS:
-        probes["singles"] = Traffic._of(concurrency=11), settings(1, alone=True)
-    if crowd > 5:
-        probes["few"] = Traffic._of(concurrency=5), settings(1)
-        each_ns = round_ns(crowd, limit) / crowd + _USUAL_OVERHEAD_NS
-        probes["steady"] = Traffic._of(rate=0.25e9 / each_ns), settings(1)
-    probes["pair"] = Traffic._of(concurrency=min(crowd, 20)), settings(2)
-    return probes
+def _coldness_and_cost(lone: Recording) -> tuple[float, float]:
+    """How cold a lone client's instance was, and how long it then computed."""
+    batches = lone._batches
+    idle = np.median(np.diff(batches.executing, prepend=batches.executing[0]))
+    cost = float(np.median(batches.splitting - batches.executing))
+    return coldness(max(0, float(idle) - cost)), cost
 
 
 def _live_costs(costs: ModelCosts, lone: Recording, length: int) -> ModelCosts:
@@ -268,12 +325,12 @@ def _live_costs(costs: ModelCosts, lone: Recording, length: int) -> ModelCosts:
 
 
 def _overheads(
-    lone: Recording, crowd: Recording, models: Sequence[tuple[Recording, Recording]]
+    lone: Recording, crowd: Recording, alone: Sequence[Recording], busy: Sequence[Recording]
 ) -> Overheads:
-    """`models` has the same two recordings for each model that ran batches."""
+    """`alone` and `busy` are recordings of the models that ran batches, under such loads."""
     requests = lone._requests
-    wakes = np.concatenate([each._batches.started - each._batches.assigned for each, _ in models])
-    wakes = np.minimum(wakes, np.median(wakes) + _STALL_NS)
+    wakes = np.concatenate([each._batches.started - each._batches.assigned for each in alone])
+    wakes = np.minimum(wakes, np.median(wakes) + _SLOW_WAKE_NS)
     wake = int(wakes.mean())
     first_decode = int(np.median(requests.queued - requests.received))
     decodes, replies = _back_to_back(crowd._requests.received), _reply_gaps(crowd)
@@ -281,8 +338,8 @@ def _overheads(
     enqueues = _back_to_back(crowd._requests.queued)
     enqueue = min(int(np.median(enqueues)), decode) if len(enqueues) else 0
     reply = int(np.median(replies)) if len(replies) else decode // 2
-    work = [_batch_work(*recordings) for recordings in models]
-    gather, gather_each, finish, each = map(int, np.mean(work, axis=0))
+    sizes = np.concatenate([each._sizes() for each in (*alone, *busy)])
+    batches = Batches(*np.hstack([each._batches for each in (*alone, *busy)]))
     return Overheads(
         client=reply * 3 // 2,  # it reads as well as writes
         wire=wake,
@@ -290,45 +347,41 @@ def _overheads(
         enqueue=enqueue,
         reply=reply,
         turn=max(first_decode - decode - enqueue, decode // 4),
-        chill=first_decode,
+        chill=1,
         wake=wake,
         handover=wake,
         lag=wake,
         late=wake,
-        gather=(gather, gather_each),
-        finish=(max(0, finish - each), each),
+        gather=_line(sizes, batches.executing - batches.started),
+        finish=_line(sizes, batches.released - batches.splitting),
         wake_jitter=_factors(wakes),
         work_jitter=_factors(replies),
     )
 
 
-def _batch_work(lone: Recording, crowd: Recording) -> tuple[int, int, int, int]:
-    """The time to gather a lone request and each further one, then the same to finish them."""
-    batches, busy, sizes = lone._batches, crowd._batches, np.maximum(crowd._sizes() - 1, 1)
-    gather = int(np.median(batches.executing - batches.started))
-    gather_each = int(np.percentile((busy.executing - busy.started - gather) / sizes, 10))
-    finish = int(np.median(batches.released - batches.splitting))
-    each = int(np.median((busy.released - busy.splitting - finish) / sizes))
-    return gather, max(0, gather_each), finish, max(0, each)
+def _line(sizes: Array, times: Array) -> tuple[int, int]:
+    """The time for a batch and for each request in it, through the median of each size."""
+    known, counts = np.unique(sizes, return_counts=True)
+    medians = np.array([np.median(times[sizes == size]) for size in known])
+    if len(known) == 1:
+        return int(medians[0]), 0
+    each, fixed = np.polyfit(known, medians, 1, w=np.sqrt(counts) / (medians + 1))
+    return max(0, int(fixed)), max(0, int(each))
 
 
-def _stalls(runs: Iterable[Run]) -> tuple[tuple[int, int], ...]:
-    """The length of each pause in the runs' answers, and the time from one pause to the next."""
-    found, total = [], 0.0
+def _stalls(runs: Iterable[Run]) -> tuple[list[int], int]:
+    """The length of each pause in closed loops' answers, and the mean time between pauses."""
+    found, total = [], 0
     for run in runs:
-        usual = run.latency_ms["p50"] * 1e6
-        if not usual < _QUICK_NS or run.errors:  # a slow batch's own jitter would count twice
+        finished = run.finish_times[run.send_times > _EDGE_SECONDS]
+        if run.errors or len(finished) < 2:
             continue
-        order = run.finish_times.argsort()
-        finished = run.finish_times[order] * 1e9
-        oldest_sent = np.minimum.accumulate(run.send_times[order][::-1])[::-1] * 1e9
-        excess = finished[1:] - np.maximum(finished[:-1], oldest_sent[1:]) - usual
-        found += excess[excess > _STALL_NS].astype(np.int64).tolist()
-        total += run.seconds * 1e9
-    # Long and short ones alternate at even gaps, so that a short simulation meets a fair sample.
-    ranks = ((np.arange(len(found)) * _GOLDEN_RATIO + 0.5) % 1).argsort().argsort()
-    gap = max(0, int(total - sum(found)) // max(1, len(found)))
-    return tuple((length, gap) for length in np.sort(found)[ranks].tolist())
+        gaps = np.sort(np.diff(np.sort(finished))) * 1e9
+        # A pause lengthens the gap that it falls in, which is more likely to be a long one.
+        usual = gaps[np.searchsorted(gaps.cumsum(), gaps.sum() / 2)]
+        found += (gaps[gaps - usual > max(_STALL_NS, usual)] - usual / 2).astype(np.int64).tolist()
+        total += int(gaps.sum())
+    return found, total // len(found) if found else NEVER
 
 
 def _outside_ns(run: Run) -> int:

@@ -24,8 +24,8 @@ from workbench._lab.simulation.scenarios import RequestSpec
 from workbench._server.scheduling import NEVER, Action, Batch, Policy
 
 _TAKING_TURNS = 1.6  # two instances that slow each other this much share one resource
-_CHILLED_NS = 500_000  # after this long idle, a core has gone to sleep and its caches are cold
-_COLD_NS = 6_000_000  # and after this long, nothing of the model's is left in them
+_COLD_NS = 6_000_000  # after this long idle, a core sleeps deeply and its caches hold nothing
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 _RETRY_NS = 10_000_000  # as the load generator waits after an error
 
 
@@ -39,7 +39,7 @@ class Overheads:
     enqueue: int = 0  # to queue it, once it has read all that came together
     reply: int = 0  # to answer it
     turn: int = 0  # the event loop's extra work each time that it wakes
-    chill: int = 0  # the most that a long idle time adds to that
+    chill: float = 0  # the most that a long idle time adds to its work and the client's, as a share
     wake: int = 0  # for a sleeping thread to start running
     handover: int = 0  # for a thread that had to wait for another to stop
     lag: int = 0  # how late the load generator's timer fires
@@ -48,8 +48,19 @@ class Overheads:
     finish: tuple[int, int] = (0, 0)  # splitting and recording outputs, in the same two parts
     wake_jitter: Sequence[float] = (1.0,)  # factors on `wake` and `wire`, taken in turn
     work_jitter: Sequence[float] = (1.0,)  # factors on the work of each turn of the loop
-    # Pauses of the whole server, each with the time since the one before, taken in turn.
-    stalls: Sequence[tuple[int, int]] = ()
+    scheduled: float = 1  # a factor on all that work, if requests come on a schedule
+    stalls: Sequence[int] = ()  # the lengths of pauses of the whole server
+    stall_gap: int = NEVER  # the mean time from one of those to the next
+
+    def with_work_times(self, factor: float) -> "Overheads":
+        """With that many times the work for each request, in the event loop and the client."""
+        return replace(
+            self,
+            client=int(self.client * factor),
+            decode=int(self.decode * factor),
+            enqueue=int(self.enqueue * factor),
+            reply=int(self.reply * factor),
+        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +74,7 @@ class BatchSpeed:
     crowding: Sequence[float]
     # Added in turn, times the root of the cost: a longer batch meets more hiccups, which even out.
     jitter: Sequence[float] = (0.0,)
-    cooling: float = 0  # added to a batch for each nanosecond that its instance stood idle
+    cooling: float = 0  # added to a batch whose instance has gone quite cold
     length: Callable[[Sequence["SimulatedRequest"]], Hashable] | None = None
 
 
@@ -97,8 +108,9 @@ class ModelCosts:
     jitter: Sequence[float] = (0.0,)
     extra: float = 0  # the further time that a batch takes in a live server
     cooling: float = 0  # as in `BatchSpeed`
+    several: float = 1  # a factor on those two, if there are several instances
     sharing: float = 1  # a factor on the slowdowns
-    crowding: float = 1  # a factor on what other threads' work costs a running batch
+    crowding: float = 1  # a factor on what other threads' work costs a lone instance
     # A batch of mixed lengths costs as their mean at 0, and as their longest at 1.
     pads: float = 1
 
@@ -116,7 +128,8 @@ class ModelCosts:
     ) -> BatchSpeed:
         """`added` is further time for each batch, and for each row in it."""
         timing, cores = self.timing(instances), core_count()
-        extra, each = self.extra + added[0], added[1]
+        live, crowding = (self.several, 1) if instances > 1 else (1, self.crowding)
+        extra, each = self.extra * live + added[0], added[1]
         length = partial(_length, self.pads if pad_to is None else 1, pad_to or 0)
         counts = range(instances + 1)
         demands = [running * timing.cores for running in counts]
@@ -129,11 +142,11 @@ class ModelCosts:
                 for running in counts
             ],
             [
-                self.crowding * min(1, max(0, demand + 1 - cores)) / max(1, demand)
-                for demand in demands
+                crowding * min(1, max(0, demand + 1 - cores)) / max(1, running, demand / 2)
+                for running, demand in enumerate(demands)
             ],
             self.jitter,
-            self.cooling,
+            self.cooling * live,
             length if timing.by_length else None,
         )
 
@@ -148,6 +161,11 @@ class ModelCosts:
         if not share:
             return 1 + (self.slowdown - 1) * (running - 1)
         return self.slowdown * max(1, running * share) / max(1, 2 * share)
+
+
+def coldness(idle_ns: float) -> float:
+    """From 0 to 1. Most of the harm is done early."""
+    return math.sqrt(idle_ns / _COLD_NS) if idle_ns < _COLD_NS else 1
 
 
 def _length(pads: float, least: int, requests: Sequence["SimulatedRequest"]) -> int:
@@ -207,7 +225,7 @@ class Device:
             cost = self._cost(batch.rows)
         work = cost + cost**0.5 * next(self._jitter)
         if self._cooling:
-            work += self._cooling * min(now - self._idle_since[batch.instance], _COLD_NS)
+            work += self._cooling * coldness(now - self._idle_since[batch.instance])
         if running:
             self._work += (now - self._since) / self._slowdowns[len(running)]
             heapq.heappush(running, (self._work + work, batch.instance, execution))
@@ -272,12 +290,13 @@ class Engine:
         self._policy, self._device = policy, device
         self._overheads = overheads
         self._wakes = cycle([int(overheads.wake * each) for each in overheads.wake_jitter])
-        self._stalls = cycle(overheads.stalls or [(0, NEVER)])
-        self._stall, self._stall_due = next(self._stalls)
+        self._stalls: list[int] = []
+        self._stall_gap = self._first_stall = self._stall_due = NEVER
         work = (overheads.decode, overheads.enqueue, overheads.reply)
         self._loop_work = cycle(np.outer(overheads.work_jitter, work).astype(np.int64).tolist())
         self._wake = next(self._wakes)  # how long the next thread to be woken will take
-        self._now = 0
+        self._now = self._loop_ran = 0
+        self._slowed = 1.0  # by cold caches, since the event loop last woke
         self._loop_stopped = -1  # the end of the event loop's last turn
         self._inbox: deque[SimulatedRequest] = deque()  # sent, and not yet read by the event loop
         self._computed: list[SimulatedRequest] = []  # computed, and not yet answered
@@ -306,6 +325,28 @@ class Engine:
         idle = np.maximum.accumulate(sent + lags.astype(np.int64) - busy)
         arrivals = idle + busy + overheads.client // 2
         self._inbox += map(self._new_request, sent.tolist(), arrivals.tolist(), self._request_specs)
+
+    def add_stalls(self, times_as_long: float) -> None:
+        """Pause now and then in the time to come, which is that many times the time so far."""
+        if not len(stalls := np.sort(self._overheads.stalls)):
+            return
+        span = self._now * times_as_long
+        # Pauses come in runs, and an open loop's backlog lasts from one to the next. There a longer
+        # pause also holds up more requests, so it counts by the square of its length.
+        joined, power = (1, 1.0) if self._closed_loop else (2, 2.0)
+        if not (count := round(span / self._overheads.stall_gap / joined)):
+            return
+        # A short simulation meets few pauses, so each stands for a group of similar ones.
+        groups = np.array_split(stalls**power, min(count, len(stalls)))
+        lengths = joined * np.array([group.mean() for group in groups]) ** (1 / power)
+        mixed = (np.arange(len(lengths)) * _GOLDEN_RATIO % 1).argsort()
+        self._stalls, self._stall_gap = lengths[mixed].astype(np.int64).tolist(), int(span / count)
+        self._first_stall = self._stall_due = self._now + self._stall_gap // 2
+
+    def _after_stall(self, now: int) -> int:
+        index, into = divmod(now - self._first_stall, self._stall_gap)
+        self._stall_due = now - into + self._stall_gap
+        return now + max(0, self._stalls[index % len(self._stalls)] - into)
 
     def run(self, requests: int) -> None:
         """Run until that many requests are answered or refused, or nothing is left to happen."""
@@ -338,26 +379,25 @@ class Engine:
             elif threaded:
                 self._run_thread(threads.popleft()[1], due)
             else:
-                self._now = due
+                self._now = due = self._after_stall(due) if due >= self._stall_due else due
                 self._carry_out(policy.advance(due), 0)
 
     def _run_loop(self, began: int) -> None:
         """One turn of the event loop: it answers what is computed, then reads what has come."""
         overheads, inbox, computed = self._overheads, self._inbox, self._computed
         decode, enqueue, reply = next(self._loop_work)
-        now = began
-        if began != self._loop_stopped:
-            now += overheads.turn
-            if overheads.chill:
-                now += overheads.chill * min(began - self._now, _CHILLED_NS) // _CHILLED_NS
+        woken = began != self._loop_stopped
+        if woken:
             self._wake = next(self._wakes)
+            self._slowed = 1 + overheads.chill * coldness(began - self._loop_ran)
         if began >= self._stall_due:
-            now += self._stall
-            self._stall, gap = next(self._stalls)
-            self._stall_due = now + gap
+            began = self._after_stall(began)
+        now, slowed = began, self._slowed
+        if woken:  # the first request warms up the code for the rest
+            now += int(overheads.turn * slowed + (decode + reply) * (slowed - 1))
+        decode, enqueue, read = int(decode * slowed), int(enqueue * slowed), []
         if computed:
-            now = self._answer(now, reply)
-        read = []
+            now = self._answer(now, int(reply * slowed))
         while inbox and inbox[0].arrives <= began:
             read.append(request := inbox.popleft())
             request.received = now
@@ -367,7 +407,7 @@ class Engine:
             if actions := self._policy.arrive(request, now):
                 self._now = now
                 self._carry_out(actions, self._wake)
-        self._now = self._loop_stopped = now
+        self._now = self._loop_stopped = self._loop_ran = now
         if self._device.crowding:
             self._device.crowd(now - began + len(computed) * overheads.client)
 
@@ -378,7 +418,7 @@ class Engine:
             self._inbox,
             self._client_free,
         )
-        half = overheads.client // 2
+        half = int(overheads.client * self._slowed) // 2
         wire = overheads.wire * self._wake // (overheads.wake or 1)
         self._computed, self._computed_at = [], NEVER
         for request in computed:

@@ -65,6 +65,8 @@ class Outcome:
         )
         _check_rows(variant, workload.request_specs)
         traffic, count = workload.traffic, workload.count()
+        if not traffic.concurrency:
+            overheads = overheads.with_work_times(overheads.scheduled)
         self._engine = engine = _engine(variant, costs, overheads)
         specs = list(map(variant.as_queued, workload.request_specs))
         last_sent = 0
@@ -74,6 +76,8 @@ class Outcome:
             times = np.rint(np.fromiter(traffic._schedule(), float, count) * 1e9)
             engine.schedule(times, specs)
             last_sent = int(times[-1])
+        engine.run(int(count * _WARMUP_SHARE))
+        engine.add_stalls(1 / _WARMUP_SHARE - 1)
         engine.run(count)
         self.executions = engine.executions
         answered = engine.answered

@@ -1,10 +1,12 @@
 """The range in which a measurement of a predicted figure is likely to fall.
 
-Three things part a measurement from a prediction, and they are taken to be independent:
+Four things part a measurement from a prediction, and they are taken to be independent:
 
 - The costs are known only as well as they fit the calibration's probes, and the machine's speed
   drifts. Simulating again with lower and with higher costs shows what that does to each figure.
-- The simulator leaves things out, which shows in the same misfit.
+- Other programs stall the server more in one second than in the next. Simulating without stalls
+  shows how much of each figure is theirs.
+- The simulator leaves things out, which shows in the misfit too.
 - A measurement is a short sample. The parts of the simulation show how much such samples differ.
 """
 
@@ -18,12 +20,15 @@ import numpy as np
 
 from workbench._lab.simulation.engine import ModelCosts, Overheads
 from workbench._lab.simulation.outcome import Costs, Outcome
+from workbench._lab.simulation.scenarios import Workload
 
 SomeCosts = TypeVar("SomeCosts", bound=Costs)
 _DEVIATIONS = 1.645  # nine in ten of a normal distribution; real errors have longer tails
 # What a few seconds of probes cannot show, as measured by benchmarks/prediction.py.
-_DRIFT, _HICCUPS = 0.1, 0.5  # of a core's speed and of pauses, from one minute to the next
-_LEAST_MEAN, _LEAST_TAIL = 0.06, 0.15
+_DRIFT = 0.1  # of a core's speed, from one minute to the next
+_LEAST_MEAN, _LEAST_TAIL = 0.05, 0.12
+_CLOSED_STALLS, _OPEN_STALLS = (0.5, 2.3), (0.3, 3.5)  # factors on their part of a figure
+_SAMPLE = 700  # requests, which show how a figure moves unless the server is near its capacity
 _FEW_PARTS = 1.15  # Student's t over the normal, since the noise is judged from only eight parts
 _TOUCHY = ("p99", "first_response")  # a few requests that just miss a batch move these
 _MOST_JITTER = 6  # a turn that was slower still met a stall, and those are counted apart
@@ -36,49 +41,62 @@ class Uncertainty:
 
     compute: float = 0  # of the model's times
     overheads: float = 0  # of the server's
-    hiccups: float = 0  # of the lengths of pauses
     mean: float = 0  # of a mean latency, for what the simulator leaves out
     tail: float = 0  # of a p99 or of the time to a first response, likewise
 
 
-def uncertainty_of(costs: Costs, mean: float, tail: float) -> Uncertainty:
-    """`mean` and `tail` are the typical misfits of the probes' mean latencies and p99s."""
+def uncertainty_of(costs: Costs, misfit: float) -> Uncertainty:
+    """`misfit` is the typical error of the probes' latencies."""
     models = [costs] if isinstance(costs, ModelCosts) else costs.models.values()
     computing = min(1, max(each.timing(1).cores for each in models))  # waiting does not drift
     # A misfit counts both through the costs and on its own, so each takes only a part of it.
     return Uncertainty(
-        compute=math.hypot(mean / 2, _DRIFT * computing),
-        overheads=math.hypot(mean / 2, _DRIFT),
-        hiccups=_HICCUPS,
-        mean=math.hypot(mean, _LEAST_MEAN),
-        tail=math.hypot(tail / 2, _LEAST_TAIL),
+        compute=math.hypot(misfit / 2, _DRIFT * computing),
+        overheads=math.hypot(misfit / 2, _DRIFT),
+        mean=math.hypot(misfit, _LEAST_MEAN),
+        tail=math.hypot(misfit, _LEAST_TAIL),
     )
 
 
 def ranges_of(outcome: Outcome, unsure: Uncertainty) -> dict[str, tuple[float, float]]:
     """The low and the high end for each of the outcome's `figures`."""
-    others = [_with_costs_off(outcome, unsure, way * _DEVIATIONS) for way in (-1, 1)]
+    calm, *others = _without_stalls(outcome, unsure)
     ranges = {}
     for key, value in outcome.figures.items():
         # Batches can form so that a slower server does better, so either may give either end.
-        moves = [0, *(log_ratio(other.figures[key], value) for other in others)]
+        moves = [0, *(log_ratio(other.figures[key], calm.figures[key]) for other in others)]
+        stalled = log_ratio(value, calm.figures[key]) if outcome.overheads.stalls else 0
+        pauses = [
+            math.copysign(1, stalled) * math.log1p(-math.expm1(-abs(stalled)) * (factor - 1))
+            for factor in (_CLOSED_STALLS if outcome.workload.traffic.concurrency else _OPEN_STALLS)
+        ]
         misfit, least = (unsure.tail, _LEAST_TAIL) if key in _TOUCHY else (unsure.mean, _LEAST_MEAN)
         # A figure that a queue delay or a schedule sets depends as little on what is left out.
         depends = min(1, (max(moves) - min(moves)) / (2 * _DEVIATIONS * unsure.overheads or 1))
         left_out = max(misfit * depends, min(misfit, least))
         rest = _DEVIATIONS * math.hypot(left_out, _FEW_PARTS * outcome.noise[key])
-        down, up = math.hypot(min(moves), rest), math.hypot(max(moves), rest)
+        down, up = (math.hypot(end(moves), end(pauses), rest) for end in (min, max))
         ranges[key] = value / math.exp(down), value * math.exp(up)
     return ranges
 
 
-def _with_costs_off(outcome: Outcome, unsure: Uncertainty, deviations: float) -> Outcome:
-    spreads = dict.fromkeys(_OVERHEADS, unsure.overheads)
-    spreads |= {"compute": unsure.compute, "hiccups": unsure.hiccups, "stalls": unsure.hiccups}
-    if not any(spreads.values()):
-        return outcome
-    by = {name: math.exp(deviations * spread) for name, spread in spreads.items()}
-    return Outcome(outcome.variant, outcome.workload, *scaled(outcome.costs, outcome.overheads, by))
+def _without_stalls(outcome: Outcome, unsure: Uncertainty) -> list[Outcome]:
+    """The outcome again with its own costs, and then with lower and with higher ones."""
+    if not (unsure.compute or unsure.overheads):
+        return [outcome]
+    spreads = dict.fromkeys(_OVERHEADS, unsure.overheads) | {"compute": unsure.compute}
+    overheads = replace(outcome.overheads, stalls=())
+
+    def again(workload: Workload, way: int) -> Outcome:
+        by = {name: math.exp(way * _DEVIATIONS * spread) for name, spread in spreads.items()}
+        return Outcome(outcome.variant, workload, *scaled(outcome.costs, overheads, by))
+
+    workload = outcome.workload
+    sample = replace(workload, requests=_SAMPLE)
+    if 2 * sample.count() < workload.count() and not (slower := again(sample, 1)).marks:
+        return [again(sample, 0), again(sample, -1), slower]
+    calm = again(workload, 0) if outcome.overheads.stalls else outcome
+    return [calm, again(workload, -1), again(workload, 1)]
 
 
 def log_ratio(one: float, other: float) -> float:
@@ -112,24 +130,20 @@ def _scaled_model(costs: ModelCosts, by: Mapping[str, float]) -> ModelCosts:
         jitter=jitter,
         sharing=costs.sharing * by["sharing"],
         crowding=costs.crowding * by["crowding"],
-        cooling=costs.cooling * by["cooling"],
+        several=costs.several * by["several"],
     )
 
 
 def _scaled_overheads(old: Overheads, by: Mapping[str, float]) -> Overheads:
     work_jitter = np.minimum(np.array(old.work_jitter) ** by["unevenness"], _MOST_JITTER)
     return replace(
-        old,
+        old.with_work_times(by["request"]),
         work_jitter=(work_jitter / work_jitter.mean()).tolist(),
-        client=int(old.client * by["request"]),
-        decode=int(old.decode * by["request"]),
-        enqueue=int(old.enqueue * by["request"]),
-        reply=int(old.reply * by["request"]),
+        scheduled=old.scheduled * by["scheduled"],
         wire=int(old.wire * by["wake"]),
         turn=int(old.turn * by["turn"]),
         lag=int(old.lag * by["lag"]),
         handover=int(old.handover * by["handover"]),
-        stalls=[(int(length * by["stalls"]), gap) for length, gap in old.stalls],
-        chill=int(old.chill * by["chill"]),
+        chill=old.chill * by["chill"],
         finish=(int(old.finish[0] * by["batch"]), old.finish[1]),
     )

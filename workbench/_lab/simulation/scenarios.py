@@ -37,7 +37,7 @@ input { name: "x" data_type: TYPE_FP32 dims: %d }
 output { name: "y" data_type: TYPE_FP32 dims: 1 }
 dynamic_batching { }
 """
-USUAL_REQUESTS = 5000
+USUAL_REQUESTS, _CLOSED_REQUESTS = 5000, 2000
 MOST_REQUESTS = 1_000_000
 RequestSpec: TypeAlias = tuple[int, Hashable, int, int]  # rows, shape, priority and length
 LONGEST = "longest"
@@ -243,7 +243,10 @@ class Workload:
         traffic = self.traffic
         if isinstance(traffic.arrivals, tuple):
             return len(traffic.arrivals)
-        return max(self.requests or self.usual, 6 * (traffic.concurrency or 0))
+        clients, usual = traffic.concurrency or 0, self.usual
+        if clients:  # they have no random arrivals to even out
+            usual = min(usual, max(_CLOSED_REQUESTS, 100 * clients))
+        return max(self.requests or usual, 6 * clients)
 
 
 Case: TypeAlias = tuple[ConfigVariant, Workload]

@@ -160,7 +160,7 @@ def calibrate_stream(
     # Nothing is left over to check the correction against, so its own size stands for the misfit.
     misfit = float(np.sqrt(np.mean(np.log(list(ratios.values())) ** 2)))
     costs = replace(costs, timings={1: replace(timing, ns=ns)})
-    return costs, overheads, uncertainty_of(costs, misfit, misfit)
+    return costs, overheads, uncertainty_of(costs, misfit)
 
 
 def _places(model: MeasuredModel) -> int:
