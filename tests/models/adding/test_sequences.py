@@ -174,6 +174,11 @@ CHOICES = {
         (kept := torch.zeros(1), kept[0].add_(ids.max())) and kept > 777
     ),
     "a script": lambda torch, ids, n: ids.max() > 777,
+    "an inner length": lambda torch, ids, n: ids[:, ::64].shape[1] > 12,
+    "the next inner length": lambda torch, ids, n: torch.cat([ids] * 2, 1)[:, 7:].shape[1] == 5 + 2,
+    "a length outside the tracer": lambda torch, ids, n: not torch.jit.is_tracing() and n > 777,
+    "values outside the tracer": lambda torch, ids, n: not torch.jit.is_tracing() and 777 in ids,
+    "a size that is an int": lambda torch, ids, n: isinstance(n, int) and n > 777,
 }
 
 
@@ -208,6 +213,84 @@ def test_choices_that_a_trace_cannot_get_wrong_are_served(server, torch, file_fo
 
 
 @FORMATS
+def test_checks_that_only_raise_are_no_choices(server, torch, file_format):
+    def forward(ids):
+        assert len(ids) == len(ids + 1), "one row each"
+        if ids[:, ::2].shape[1] > 4000:
+            raise ValueError("too long")
+        if not torch.jit.is_tracing():
+            assert ids.min() >= 0
+        return ids + 1
+
+    model = server.add(
+        f"checks-{file_format}", traced(torch, forward), example=IDS, format=file_format
+    )
+    assert model.infer([[1, 2]])["OUTPUT__0"].tolist() == [[2, 3]]
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize(
+    ("kind", "file_format"),
+    [(kind, each) for kind in ("padded", "window", "decoder") for each in (None, "onnx")]
+    + [("packed", None)],
+)
+def test_the_layers_of_pytorch_take_any_length(server, torch, kind, file_format):
+    nn = torch.nn
+
+    def forward(ids):
+        hidden, places = module.embed(ids), torch.arange(ids.shape[1])
+        back = places[:, None] - places
+        # At the example's length, this window is a causal mask.
+        window = torch.where((back < 0) | (back > 9), -torch.inf, 0.0)
+        if kind == "packed":
+            lengths = (ids > 0).sum(1)
+            packed = nn.utils.rnn.pack_padded_sequence(hidden, lengths, True, enforce_sorted=False)
+            return module.lstm(packed)[1][0][-1]
+        if kind == "decoder":
+            return module.decode(hidden, hidden, window)
+        if kind == "window":
+            return module.encode(hidden, window)
+        return module.encode(hidden, src_key_padding_mask=ids == 0)
+
+    class Network(nn.Module):
+        def forward(self, ids):
+            nonlocal module
+            module = self  # the workbench's copy, while that runs
+            return forward(ids)
+
+    network = module = Network()
+    sizes = {"d_model": 4, "nhead": 2, "dim_feedforward": 4, "batch_first": True}
+    network.embed, network.lstm = nn.Embedding(30, 4), nn.LSTM(4, 4, batch_first=True)
+    network.encode = nn.TransformerEncoder(nn.TransformerEncoderLayer(**sizes), 1)
+    network.decode = nn.TransformerDecoder(nn.TransformerDecoderLayer(**sizes), 1)
+    model = server.add(f"{kind}-{file_format}", network.eval(), example=IDS, format=file_format)
+    padded = np.arange(1, 24) * (np.arange(23) < [[4], [23], [9]])
+    for ids in (padded, padded[:, ::-1].copy(), IDS[:, :1]):
+        with torch.no_grad():
+            expected = network(torch.tensor(ids))
+        np.testing.assert_allclose(model.infer(ids)["OUTPUT__0"], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["right", "len", "kernel", "branch"])
+def test_a_trace_refuses_the_sizes_that_a_later_config_frees_wrongly(server, torch, kind):
+    forward = {
+        "right": lambda x: x.sum(1) / x.shape[1],
+        "len": lambda x: x.sum(1) / len(x[0]),
+        "kernel": lambda x: torch.avg_pool1d(x.transpose(1, 2), x.shape[1])[..., 0],
+        "branch": lambda x: x.mean(1) if x.shape[1] < 777 else x[:, 0],
+    }[kind]
+    model = server.add(f"freed-{kind}", traced(torch, forward), example=torch.zeros(1, 5, 2))
+    model.apply(model.config_text.replace("5, 2", "-1, 2"), force=True)
+    rows = np.arange(20, dtype=np.float32).reshape(1, 10, 2)
+    assert model.infer(rows[:, :5])["OUTPUT__0"].tolist() == [[4, 5]]
+    if kind == "right":
+        assert model.infer(rows)["OUTPUT__0"].tolist() == [[9, 10]]
+    else:
+        with pytest.raises(wb.WorkbenchError, match="axis 1 must have the size 5"):
+            model.infer(rows)
+
+
+@FORMATS
 def test_only_a_length_that_the_module_lets_vary_is_free(server, torch, file_format):
     free = traced(torch, lambda ids: ids.sum(1, keepdim=True) / ids.shape[1])
     model = server.add(f"free-{file_format}", free, example=IDS, format=file_format)
@@ -222,7 +305,7 @@ def test_a_check_of_a_fixed_size_does_not_make_the_test_batches_that_large(serve
 
     def forward(pixels):
         assert pixels.shape[1] == len(pixels[0]) == int(pixels.shape[1]) == 224
-        if not torch.jit.is_tracing():
+        if not torch._C._get_tracing_state():
             rows.append(len(pixels))
         return pixels * 2
 

@@ -63,6 +63,9 @@ class TransformersImporter(TorchModuleImporter):
     def _scripted(self) -> Any:
         return None
 
+    def _call_trace(self, program: Any, tensors: dict[str, Any]) -> Any:
+        return program(tensors)
+
     def _traced(self, tensors: dict[str, Any]) -> Any:
         import torch
 

@@ -6,8 +6,10 @@ A module is not sent through torch.export, whose compilers can crash beside Tens
 import contextlib
 import copy
 import warnings
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
@@ -15,11 +17,16 @@ import numpy as np
 
 from workbench._base.errors import LoadError
 from workbench._models.adding.importers.base import ModelImporter
+from workbench._models.adding.importers.torch_hooks import (
+    free_unflatten,
+    plain_attention,
+    size_checks,
+)
 from workbench._models.adding.importers.torch_traces import Choices, as_module, choices_in
 from workbench._models.backends.base import Backend, ModelSource
 from workbench._models.backends.bindings import declared, positions
 from workbench._models.backends.pytorch.programs import cause_of
-from workbench._models.loading.agreement import batch_sizes
+from workbench._models.loading.agreement import DisagreementError, batch_sizes, check_agreement
 from workbench._triton.config import ModelConfig
 from workbench._triton.config.contract import Contract
 from workbench._triton.samples import role_of, sample_input, sample_tensor
@@ -29,7 +36,7 @@ _Value = TypeVar("_Value")
 _Axes: TypeAlias = dict[str, list[int]]  # those of each input that are free, beside the first
 _Size: TypeAlias = tuple[int, int | None]  # rows, and a length unless it is the example's
 # A trace is also tried at these sizes, as it may have kept a size that Python read.
-_LENGTHS, _ROWS = (1, 2, 70, 300), (2, 32)
+_LENGTHS, _FAR, _ROWS = (2, 70), 301, (2, 32)
 _SHORT, _MAX_LENGTH, _MAX_ROWS, _MAX_BRANCHES = 8, 2048, 256, 32
 _OTHER_WAYS = "add what torch.export.export gives, or serve it as a function"
 
@@ -67,13 +74,13 @@ class TorchModuleImporter(ModelImporter):
     def _call(self, tensors: dict[str, Any]) -> Any:
         return self._module(**tensors) if self._by_name else self._module(*tensors.values())
 
-    def _run(self, inputs: Tensors) -> Tensors:
+    def _run(self, inputs: Tensors, call: Callable[[dict[str, Any]], Any] | None = None) -> Tensors:
         import torch
 
         tensors = {name: torch.tensor(array) for name, array in inputs.items()}
         try:
             with torch.no_grad():
-                return _named("OUTPUT", self._call(tensors))
+                return _named("OUTPUT", (call or self._call)(tensors))
         except Exception as error:  # the model's own code runs here
             given = ", ".join(f"{each.dtype} {list(each.shape)}" for each in inputs.values())
             raise LoadError(
@@ -94,13 +101,14 @@ class TorchModuleImporter(ModelImporter):
         is_onnx = self.filename == "model.onnx"
         with warnings.catch_warnings(action="ignore"), torch.no_grad():  # that it is deprecated
             try:
-                if is_onnx:
-                    self._watch(example, source.config)
-                    self._export_onnx(tensors, source)
-                    return
-                if (program := self._scripted()) is None:
-                    self._watch(example, source.config)
-                    program = self._traced(tensors)
+                if is_onnx or (program := self._scripted()) is None:
+                    free = self._free_in(source.config)
+                    self._branch_sizes = self._watch(example, free, _takes_rows(source.config))
+                    if is_onnx:
+                        with free_unflatten():
+                            self._export_onnx(tensors, source)
+                        return
+                    program = self._checked_trace(example, tensors, free)
                     self.notes.append("It was traced, as it does not compile to TorchScript.")
             except (LoadError, OSError):
                 raise
@@ -132,53 +140,96 @@ class TorchModuleImporter(ModelImporter):
         from torch.utils._pytree import tree_leaves
 
         def call(*inputs: Any) -> tuple[Any, ...]:
-            result = self._call(dict(zip(self._example, inputs, strict=True)))
+            with plain_attention(self._module):
+                result = self._call(dict(zip(self._example, inputs, strict=True)))
             return tuple(result.values() if isinstance(result, Mapping) else tree_leaves(result))
 
         return as_module(call, self._module)
 
-    def _watch(self, example: Tensors, config: ModelConfig) -> None:
+    def _checked_trace(self, example: Tensors, tensors: dict[str, Any], free: _Axes) -> Any:
+        """A config can free more axes later, so the trace refuses sizes that it would get wrong."""
+        with plain_attention(self._module):
+            program = self._traced(tensors)
+        fixed: dict[tuple[int, int], _Axes] = {}
+        for name, array in example.items():
+            for axis in set(range(1, array.ndim)) - set(free.get(name, ())):
+                fixed.setdefault((axis, array.shape[axis]), {})[name] = [axis]
+        kept = [
+            (name, axis, size)
+            for (axis, size), axes in fixed.items()
+            if not self._holds_along(axes, size, program)
+            for name in axes
+        ]
+        if not kept:
+            return program
+        with plain_attention(self._module), size_checks(self._module, list(example), kept):
+            return self._traced(tensors)
+
+    def _holds_along(self, axes: _Axes, size: int, program: Any) -> bool:
+        """Whether the trace answers as the module does, at any other size that the module takes."""
+        if not (batches := self._accepted([(self._rows, size + 1), (self._rows, 2 * size)], axes)):
+            return True
+        try:
+            branches = self._watch(self._example, axes, takes_rows=False)
+            batches += self._accepted([(self._rows, size // 2 or 1), *branches], axes)
+            traced = partial(self._run, call=partial(self._call_trace, program))
+            check_agreement(self._run, traced, batches)
+        except (LoadError, DisagreementError):
+            return False
+        return True
+
+    def _call_trace(self, program: Any, tensors: dict[str, Any]) -> Any:
+        return program(**tensors) if self._by_name else program(*tensors.values())
+
+    def _watch(self, example: Tensors, free: _Axes, takes_rows: bool) -> list[_Size]:
         """A trace keeps whatever Python read from the example, and with it the branches taken.
 
-        Each other branch is watched too, as it may read more, and is then tested.
+        Each other branch is watched too, as it may read more. Returns the sizes to test them with.
         """
-        free, self._branch_sizes = self._free_in(config), []
-        batches, short, takes_rows = [example], self._short_length(free), _takes_rows(config)
-        harmless: set[str] = set()  # lines that read a size which is the same for every input
+        short, first = self._short_length(free), self._choices(example, free)
+        # An inner tensor's length can stay the same, or be the example's, until far from it.
+        far = [m for n in _lengths(example, free)[:1] for m in (max(2 * n + 1, _FAR), 2 * n + 1)]
+        tried = self._first_accepted(2 if takes_rows else self._rows, far, free)
+        batches = [example, *self._accepted(tried, free)]
+        fixed: set[tuple[str, int]] = set()  # a line, and a size there that every input shares
         for batch in batches:
             if len(batches) > _MAX_BRANCHES:
                 self._refuse("their size in more branches than can be tested")
-            choices = self._choices(batch, free)
+            choices = first if batch is example else self._choices(batch, free)
             if choices.readers:
                 self._refuse(f"their values ({choices.readers[0]})")
-            if hidden := {at: sizes for at, sizes in choices.hidden.items() if at not in harmless}:
-                self._check_fixed(hidden, batch, free, takes_rows)
-                harmless.update(hidden)
+            by_line = (*choices.hidden.items(), *choices.inner.items())
+            if read := {(at, size) for at, sizes in by_line for size in sizes} - fixed:
+                self._check_same({each for each in read if each[0] in first.sizes}, first)
+                self._check_fixed(read, batch, free, takes_rows)
+                fixed |= read
             rows, lengths = _rows_of(batch), _lengths(batch, free)
             length = short if batch is example or not lengths else lengths[0]
             for size, other in sorted(choices.turns):
                 sizes: list[_Size] = []
                 if size == rows and takes_rows and other <= _MAX_ROWS:
                     sizes.append((other, length))
-                # Another size may follow the length, unless it is only checked to be one number.
-                if size in lengths or (lengths and abs(size - other) > 1):
+                if size in lengths:
                     sizes.append((rows + 2 * (rows == other and takes_rows), other))  # told apart
-                new = [each for each in sizes if each not in self._branch_sizes]
-                self._branch_sizes += new
+                new = [each for each in sizes if each not in tried]
+                tried += new
                 batches += self._accepted(new, free)
+        return tried
 
     def _check_fixed(
-        self, hidden: dict[str, set[int]], batch: Tensors, free: _Axes, takes_rows: bool
+        self, read: set[tuple[str, int]], batch: Tensors, free: _Axes, takes_rows: bool
     ) -> None:
         rows = _rows_of(batch) + takes_rows
         lengths = [m for n in _lengths(batch, free)[:1] for m in (2 * n, n + 1, n // 2 or 1)]
-        for other in self._accepted([(rows, n) for n in (*lengths, None)], free)[:1]:
-            again = self._choices(other, free).hidden
-            if lines := [at for at, sizes in hidden.items() if sizes != again[at]]:
-                self._refuse(
-                    f"their size at {lines[0]}, where tests cannot reach every branch",
-                    "use .shape there only to compute or compare, with no len() or int(), or ",
-                )
+        for other in self._accepted(self._first_accepted(rows, [*lengths, None], free), free):
+            self._check_same(read, self._choices(other, free))
+
+    def _check_same(self, read: set[tuple[str, int]], other: Choices) -> None:
+        if lines := [at for at, size in read if size not in other.sizes.get(at, ())]:
+            self._refuse(
+                f"their size at {min(lines)}, where tests cannot reach every branch",
+                "use .shape there only to compute or compare, with no len() or int(), or ",
+            )
 
     def _refuse(self, read: str, first_fix: str = "") -> NoReturn:
         why, fix = "the module does not compile to TorchScript", _OTHER_WAYS
@@ -192,12 +243,8 @@ class TorchModuleImporter(ModelImporter):
     def _choices(self, inputs: Tensors, free: _Axes) -> Choices:
         import torch
 
-        def can_try(size: int, number: int) -> bool:
-            if size in _lengths(inputs, free):
-                return number <= max(size + 1, _MAX_LENGTH)
-            return number <= max(size + 1, _MAX_ROWS if size == _rows_of(inputs) else 0)
-
-        return choices_in(self._flat(), tuple(map(torch.tensor, inputs.values())), can_try)
+        limits = {_rows_of(inputs): _MAX_ROWS} | dict.fromkeys(_lengths(inputs, free), _MAX_LENGTH)
+        return choices_in(self._flat(), tuple(map(torch.tensor, inputs.values())), limits)
 
     def _export_onnx(self, tensors: dict[str, Any], source: ModelSource) -> None:
         import torch
@@ -290,8 +337,18 @@ class TorchModuleImporter(ModelImporter):
         if self._branch_sizes is None:
             return []
         short = self._short_length(free)
-        lengths = [(1, length) for length in _LENGTHS if free]
+        lengths = [(1, n) for n in (self._shortest(free), *_LENGTHS)] if free else []
         return [*lengths, *((rows, short) for rows in _ROWS), *self._branch_sizes]
+
+    def _shortest(self, free: _Axes) -> int:
+        def is_taken(length: int) -> bool:
+            return bool(length and self._accepted([(self._rows, length)], free))
+
+        lengths = range(min(_lengths(self._example, free)))
+        return 1 if is_taken(1) else bisect_left(lengths, True, key=is_taken)
+
+    def _first_accepted(self, rows: int, lengths: Sequence[int | None], free: _Axes) -> list[_Size]:
+        return next(([(rows, n)] for n in lengths if self._accepted([(rows, n)], free)), [])
 
     def _short_length(self, free: _Axes) -> int | None:
         """Many rows of a long example can take gigabytes."""

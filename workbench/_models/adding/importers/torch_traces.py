@@ -5,16 +5,22 @@ turns either into a Python object is a choice, unless it is known to be harmless
 is replayed for other sizes, to find those at which it goes the other way.
 """
 
+import ast
 import inspect
+import linecache
+import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 _HARMLESS = {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "result_type"}
 _HARMLESS |= {"get_device", "element_size", "itemsize", "requires_grad", "grad_fn", "_version"}
+_HARMLESS |= {"_nested_tensor_from_mask_left_aligned"}  # see `plain_attention`
 _SIZES = ("size", "shape", "numel", "nelement", "__len__")
 _HIDDEN_SIZES = ("stride", "nbytes", "is_same_size", "unbind", "split")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray", "new_tensor")  # a list becomes a constant
@@ -22,6 +28,8 @@ _SELECTORS = ("nonzero", "argwhere", "unique", "unique_consecutive", "masked_sel
 _TAKE_SIZES = ("arange", "zeros", "ones", "new_zeros", "new_ones", "narrow", "repeat", "topk")
 _SCRIPT_CALLS = ("prim::CallFunction", "prim::CallMethod", "prim::TupleUnpack", "prim::ListUnpack")
 _PLUMBING = (__name__, "torch._tensor", "torch.overrides")
+_LIBRARIES = ("torch.", "transformers.", "workbench.")  # whose code is written to be traced
+_RNN_CHECKS = ("get_expected_hidden_size", "get_expected_cell_size", "check_hidden_size")
 _REPLAYED_SIZES, _MAX_TURNS = 1 << 16, 4
 
 
@@ -33,14 +41,18 @@ class _Formula(NamedTuple):
 
 
 class Choices:
-    """What one call read. `can_try` says whether a test can put another size in a size's place."""
+    """What one call read. `limits` has each free size of the inputs, and how far tests take it."""
 
-    def __init__(self, can_try: Callable[[int, int], bool]) -> None:
+    def __init__(self, limits: dict[int, int]) -> None:
         self.readers: list[str] = []  # the methods that read the inputs' values
         self.turns: set[tuple[int, int]] = set()  # a size, and one that takes another branch
         # By line of code, the sizes behind any other choice, such as one made with len() or int().
         self.hidden = defaultdict[str, set[int]](set)
-        self._can_try = can_try
+        # By line too, the other sizes that can turn a branch, such as an inner tensor's length.
+        self.inner = defaultdict[str, set[int]](set)
+        self.sizes = defaultdict[str, set[int]](set)  # and those behind any choice at all
+        self._limits = limits
+        self._looks_untraced = self._has_asked = False  # to and by code that asks if it is traced
         self._seen: dict[int, Any] = {}  # by id(), as are the next three; it keeps the ids in use
         self._from_input: set[int] = set()
         self._formulas: dict[int, _Formula] = {}
@@ -73,7 +85,9 @@ class Choices:
         if self._from_input.isdisjoint(map(id, given)):
             self._follow_sizes(name, given, made, is_read)
         elif is_read:
-            self.readers.append(name)
+            # A check of values may be lost if its author hid it from the tracer.
+            if not (_is_rnn_check() or (self._looks_untraced and _is_check())):
+                self.readers.append(name)
         else:
             self._from_input.update(map(id, made))
             self._follow_counts(name, args, given, made)
@@ -92,7 +106,10 @@ class Choices:
             return
         sizes = frozenset[int]().union(*(each.sizes for each in formulas))
         is_branch = name == "__bool__" or (name == "item" and str(given[0].dtype) == "torch.bool")
+        if is_read and _is_check():
+            return
         if is_branch and formulas[0].replay:
+            self.sizes[_line()].update(sizes)
             self._branches.append((_line(), formulas[0]))
         elif is_read:
             self._hide(sizes)
@@ -142,8 +159,16 @@ class Choices:
         return replay
 
     def _hide(self, sizes: Iterable[int]) -> None:
-        for size in sizes:
+        for size in () if _is_check() else sizes:
             self.hidden[_line()].add(size)
+            self.sizes[_line()].add(size)
+
+    def _pretends(self, frame: Any) -> bool:
+        """Whether to tell this code, which has asked, that it is not being traced."""
+        if frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
+            return False
+        self._has_asked = True
+        return self._looks_untraced
 
     def _find_turns(self) -> None:
         import torch
@@ -156,22 +181,28 @@ class Choices:
                 turns = {(size, n) for size in sizes for n in _turns(replay, size, others)}
             # With no turn, it may still take two sizes to change at once.
             is_known = turns is not None and (turns or len(sizes) == 1)
-            if is_known and all(self._can_try(*turn) for turn in turns or ()):
-                self.turns.update(turns or ())
-            else:
+            if not is_known:
                 self.hidden[line].update(sizes)
+            for size, other in turns or ():
+                if size not in self._limits:
+                    if other > 1 and size + other > 3:  # the shortest input gives it a size of 1
+                        self.inner[line].add(size)
+                elif other <= max(size + 1, self._limits[size]):
+                    self.turns.add((size, other))
+                else:
+                    self.hidden[line].update(sizes)
 
 
-def choices_in(
-    module: Any, tensors: tuple[Any, ...], can_try: Callable[[int, int], bool]
-) -> Choices:
+def choices_in(module: Any, tensors: tuple[Any, ...], limits: dict[int, int]) -> Choices:
     """Watch one call under the tracer.
 
-    There transformers, which looks at a mask's values to save work, does not do so.
+    There transformers, which looks at a mask's values to save work, does not do so. Other code
+    that asks whether it is traced, or whether a size is an int, is watched with each answer.
     """
     import torch
 
-    choices = Choices(can_try)
+    choices = Choices(limits)
+    is_tracing = torch._C._is_tracing
 
     class Size(torch.Tensor):  # type: ignore[misc]
         """A tensor hashes by identity, so as a key it finds nothing that the number would."""
@@ -181,6 +212,10 @@ def choices_in(
         def __hash__(self) -> int:
             choices._hide(choices._formulas[id(self)].sizes)
             return id(self)
+
+        @property  # type: ignore[misc]
+        def __class__(self) -> type:  # which isinstance reads
+            return int if choices._pretends(sys._getframe(1)) else Size
 
     class Watcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(
@@ -194,16 +229,23 @@ def choices_in(
             for each in _tensors(result):
                 if (formula := choices._formulas.get(id(each))) and not each.ndim:
                     choices._formulas[id(each)] = formula._replace(replay=formula.replay or replay)
-                    each.__class__ = Size
+                    if type(each) is not Size:
+                        each.__class__ = Size
             return result
 
     def watched(*inputs: Any) -> Any:
         choices._from_input.update(map(id, inputs))
         choices._seen |= {id(each): each for each in inputs}
-        with Watcher():
+        with Watcher(), mock.patch.object(torch._C, "_is_tracing", seems_traced):
             return module(*inputs)
 
-    torch.jit.trace(as_module(watched, module), tensors, strict=False, check_trace=False)
+    def seems_traced() -> bool:
+        return is_tracing() and not choices._pretends(sys._getframe(2))  # past torch.jit's
+
+    for choices._looks_untraced in (False, True):
+        if choices._has_asked == choices._looks_untraced:
+            copies = tuple(each.clone() for each in tensors)
+            torch.jit.trace(as_module(watched, module), copies, strict=False, check_trace=False)
     choices._find_turns()
     return choices
 
@@ -246,6 +288,33 @@ def _is_message(result: Any) -> bool:
     """Libraries format the text of an error before they know whether to raise it."""
     caller = _caller()[0].f_globals.get("__name__", "") if isinstance(result, str) else ""
     return bool(caller.startswith(("torch.", "transformers.")))
+
+
+def _is_rnn_check() -> bool:
+    """For packed sequences, the batch size that these check is a value."""
+    return _caller()[0].f_code.co_name in _RNN_CHECKS
+
+
+def _is_check() -> bool:
+    """Whether the module's code is at a condition that can only raise an error."""
+    frame, line = _caller()
+    return line in _checks_in("".join(linecache.getlines(frame.f_code.co_filename)))
+
+
+@lru_cache(maxsize=32)
+def _checks_in(source: str) -> set[int]:
+    """The lines of each `assert`, and of each `if` that only raises, outside any `try`."""
+    lines: set[int] = set()
+    with suppress(SyntaxError):
+        nodes: list[ast.AST] = [ast.parse(source)]
+        for node in nodes:
+            if isinstance(node, ast.Assert) or (
+                isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise)
+            ):
+                lines.update(range(node.test.lineno, (node.test.end_lineno or 0) + 1))
+            if not isinstance(node, ast.Try):
+                nodes += ast.iter_child_nodes(node)
+    return lines
 
 
 def _caller() -> tuple[Any, int]:
