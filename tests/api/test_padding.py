@@ -135,12 +135,18 @@ def test_a_model_that_is_replaced_in_place_gets_no_padding(tmp_path):
         assert "call pad() again" in server["encoder_padded"].logs().lines[-1].text
         server.load("encoder")
         file.write_bytes(careless)
-        with pytest.raises(wb.WorkbenchError, match=r"server.load\('encoder'\)"):
-            model.pad()
+        other = server.add("other", graph(ENCODER % "Div(total, count)"))
+        (tmp_path / "other/1/model.onnx").write_bytes(careless)
+        with pytest.raises(wb.WorkbenchError, match=r"server.load\('other'\)"):
+            other.pad()
     with wb.serve(tmp_path, **FREE) as server:
         assert not is_padded(server, "encoder")
         file.write_bytes(careful)
         server.load("encoder")
+        assert is_padded(server, "encoder")
+    file.touch()
+    with wb.serve(tmp_path, **FREE) as server:
+        file.write_bytes(careful)  # as a checkout does, before the first request
         assert is_padded(server, "encoder")
 
 

@@ -14,6 +14,7 @@ from workbench._base.errors import (
     UnavailableError,
     WorkbenchError,
 )
+from workbench._models.adding.padding_checks import padder_in, served_digest
 from workbench._models.backends.python.backend import saved_code
 from workbench._models.backends.registry import Backends
 from workbench._models.loading.options import RuntimeOptions
@@ -42,6 +43,7 @@ class Runtime:
         self.loader = Loader(self.backends, options, self.route)
         self._entries: dict[str, ModelEntry] = {}
         self._serials = count(1)
+        self._padded: dict[str, int] = {}  # the version of each model that a step pads for
         self.started = threading.Event()  # set once the models wanted at start have been tried
         self._watcher = RepositoryWatcher(self)
 
@@ -174,7 +176,17 @@ class Runtime:
             entry.mark(new, State.UNAVAILABLE, self.options.as_given(str(error)))
             raise
         entry.written, entry.written_text, entry.serial = written, text, serial
+        self._read_padded(entry.name, written)
         return summary
+
+    def _read_padded(self, name: str, written: ModelConfig) -> None:
+        """Take a padded model's digest now, as it cannot be had once its files are touched."""
+        if padder := padder_in(written):
+            name = padder.model
+            self._padded[name] = padder.version
+        if name in self._padded:
+            with contextlib.suppress(WorkbenchError):  # until it is loaded too
+                served_digest(self.route(name, self._padded[name]).plan)
 
     def reload_code(self, entry: ModelEntry) -> None:
         """Load saved Python files. A model that serves keeps the config that it has.
