@@ -183,3 +183,28 @@ def test_functions_are_compared_on_a_data_frame_of_rows():
 @pytest.mark.slow
 def test_an_export_samples_such_a_model_with_a_picture(server, sizer, tmp_path):
     assert "UNCHECKED" not in repr(server.export(tmp_path / "out", models=["sizer"]))
+
+
+def test_requests_with_text_need_no_served_model():
+    requests = [{"text": text, "x": [0.5, np.nan]} for text in ("one", "three")]
+    check = wb.check_inputs(requests, {"text": ["a", "b"], "x": [[0, 1], [0.5, 0.2]]})
+    assert [finding.kind for finding in check.findings] == ["nan"]
+    assert "'text' is text, which is not checked." in check.unsure
+    assert check.mended["text"].tolist() == [b"one", b"three"]
+
+
+@pytest.mark.parametrize("form", ["requests", "frame"])
+def test_a_table_with_text_needs_no_served_model(form):
+    data = [{"text": "a", "x": 1.0}, {"text": "bb", "x": 2.0}]
+    if form == "frame":
+        data = pytest.importorskip("pandas").DataFrame(data)
+    comparison = wb.compare_answers(lambda text, x: x, lambda text, x: 3 * x, data)
+    assert comparison.errors.tolist() == [2, 4]
+    assert wb.check_inputs(data, data).findings == []
+
+
+def test_the_caption_of_a_picture_is_text():
+    model = contract(1, image_caption=("BYTES", 1), query_image=("BYTES", 1))
+    [request] = build_requests(model, None)
+    assert request["image_caption"].item().isalpha()
+    assert request["query_image"].item() == sample_picture("")

@@ -339,7 +339,8 @@ def _as_rows(data: Any, model: Contract | None) -> Rows:
     if model and (is_file or is_uneven or is_request_list(data) or hasattr(data, "columns")):
         requests = requests_of(model, data)
         return Rows(requests if model.batched else [_one_row(each) for each in requests])
-    if is_file or hasattr(data, "columns"):
+    has_bare_rows = is_request_list(data) and any(map(np.isscalar, data[0].values()))
+    if is_file or has_bare_rows or hasattr(data, "columns"):
         return _as_rows(columns_of(data), None)
     if is_request_list(data):
         return Rows([_as_part(request) for request in data])

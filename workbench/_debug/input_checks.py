@@ -73,12 +73,15 @@ class InputCheck:
             and not isinstance(inputs, Mapping)
         ):
             [reference] = reference.values()
+        names = _names(inputs, reference)
+        texts = [n for n in names if n and _is_text(inputs[n]) and _is_text(reference[n])]
         self._checks = checks = {
             name: _check(name, _numbers(name, inputs), _numbers(name, reference))
-            for name in _names(inputs, reference)
+            for name in [name for name in names if name not in texts] or names
         }
         self.findings = [finding for check in checks.values() for finding in check.findings]
         self.unsure = [text for check in checks.values() for text in check.unsure]
+        self.unsure += [f"'{name}' is text, which is not checked." for name in texts]
         mended = {name: check.mended for name, check in checks.items() if name is not None}
         self.mended: Any = {**inputs, **mended} if mended else checks[None].mended
 
@@ -122,6 +125,10 @@ def _names(inputs: Any, reference: Any) -> list[str | None]:
     if both and (names := [name for name in inputs if name in reference]):
         return names
     raise RequestError("give the inputs and the reference as two arrays, or as two dicts by name")
+
+
+def _is_text(rows: Array | list[Array]) -> bool:
+    return any(array.dtype == object for array in (rows if isinstance(rows, list) else [rows]))
 
 
 def _numbers(name: str | None, given: Any) -> Array | list[Array]:

@@ -82,7 +82,12 @@ def columns_of(data: Any, other: DataSet = None) -> Any:
         }
     if hasattr(data, "columns"):
         names = other.keys() if isinstance(other, Mapping) else ()
-        if named := [n for n in data.columns if n in names or is_ragged(np.asarray(data[n]))]:
+        named = [n for n in data.columns if n in names or is_ragged(np.asarray(data[n]))]
+        if not named and any(
+            isinstance(row, str | bytes) for n in data.columns for row in data[n][:1]
+        ):
+            named = list(data.columns)  # text and numbers make no array together
+        if named:
             data = {name: list(data[name]) for name in named}
     if isinstance(data, Mapping):
         return {name: _as_rows(name, values) for name, values in data.items()}
@@ -117,7 +122,7 @@ def _as_rows(name: str, values: Any) -> Array | list[Array]:
 
 
 def _stacked(name: str, rows: list[Array]) -> Array | list[Array]:
-    return rows if len({np.shape(row) for row in rows}) > 1 else wire_array(name, np.array(rows))
+    return rows if len({np.shape(row) for row in rows}) > 1 else wire_array(name, np.stack(rows))
 
 
 def streams_of(model: Contract, paths: Sequence[Path], shapes: Shapes) -> list[list[Tensors]]:

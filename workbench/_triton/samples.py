@@ -14,16 +14,16 @@ from workbench._triton.tensors import DTYPES, PIECE_ELEMENTS, Array, Tensors, Te
 WORDS = (b"one", b"two", b"red", b"green", b"hello", b"world")
 _TOKENS, _SIDE, _COUNT = 16, 224, 8
 # A model declares no ranges, so an input's name is the best sign of what it holds.
+_TEXT = r"text|prompt|sentence|query|question|word|caption|label|description"
 _ROLES = {
     "mask": r"mask",
     "types": r"token_?type|type_?ids|segment_?ids",
     "positions": r"position_?ids",
     "count": r"(max|num|^n)_?(new_?|output_?)?(tokens|steps)|output_?len|(^|_)(count|steps|n)$",
     "address": r"url|path|name",
-    "picture": r"image|img|picture|photo|jpe?g|png",
+    "picture": rf"(image|img|picture|photo|jpe?g|png)(?!.*({_TEXT})s?$)",  # not image_caption
     "tokens": r"token|(^|_)ids$",
 }
-_TEXT = r"text|prompt|sentence|query|question|word"
 
 
 def sample_shape(spec: TensorSpec, rows: int, free_size: int) -> list[int]:
