@@ -54,8 +54,9 @@ def test_a_model_that_stood_idle_is_slower_up_to_a_point():
     cooling = replace(ideal, costs=replace(ideal.costs, cooling=600_000))
     predictions = cooling.simulate(1, max_queue_delay_microseconds=[0, 1500, 50_000])
     assert [each.compute_ms for each in predictions] == pytest.approx([2, 2.3, 2.6])
-    # Two take turns, so each stands idle for a batch of the other's: t = 2 + 0.1 t.
-    assert cooling.simulate(1, instance_count=2).compute_ms == pytest.approx(2 / 0.9)
+    # Two take turns, so each stands idle for a batch of the other's.
+    took = cooling.simulate(1, instance_count=2).compute_ms
+    assert took == pytest.approx(2 + 0.6 * (took / 6) ** 0.5)
 
 
 @pytest.mark.parametrize(("slowdown", "throughput"), [(1, 2000), (2, 500)])
