@@ -9,13 +9,16 @@ import time
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 import workbench as wb
 from tests.lab.simulation.models import dense_network, sleeper
+from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import REASONS
 from workbench._lab.simulation import tuning
 from workbench._lab.simulation.engine import BatchSpeed, Device, Engine, Overheads
+from workbench._lab.traffic import Traffic
 from workbench._server.runtime import loader
 from workbench._server.scheduling import Batcher
 
@@ -264,3 +267,17 @@ def test_the_command_prints_only_json_and_touches_only_its_model(tmp_path):
     refused = run_command(tmp_path, "--concurrency", 3, "--json")
     assert (refused.returncode, refused.stdout) == (1, "")
     assert f"try {tmp_path / 'other'}" in refused.stderr
+
+
+def test_a_private_server_sends_its_loads_from_one_process(model):
+    measured, stopping = model._measured_model(None, None), threading.Event()
+    variant, timing = measured.base_config.changed({}), LoadTiming(warmup=0, seconds=0.05)
+    before, started = set(psutil.Process().children()), set()
+    with measured.open_private_server() as server:
+        for traffic in (Traffic._of(rate=400), Traffic._of(concurrency=3)):
+            run = server.measure(variant, traffic, timing, stopping)
+            assert run.requests
+            assert not run.errors
+            started |= set(psutil.Process().children()) - before
+    [generator] = started
+    assert not generator.is_running()

@@ -45,6 +45,7 @@ _UNCERTAINTY = {
     "scheduled": 0.2,
     "batch": 0.5,
     "handover": 0.7,
+    "switch": 0.8,
     "chill": 0.5,
     "compute": 0.1,
     "fewer threads": 0.25,  # those timings were taken at another moment, and machines drift
@@ -58,9 +59,9 @@ _MEAN_NOISE, _TAIL_NOISE = 0.05, 0.1  # of a probe's figures, likewise
 _OUTLIER = 2.5  # an error of that many times the noise counts for half
 _FIT_ROUNDS = 2
 _FIT_REQUESTS = 400
-_SHORTEST, _LONGEST = 0.15, 0.5  # seconds that a probe measures for
-_ROUNDS, _ARRIVALS = 20, 150  # that it should see, of a closed loop and of an open one
-_PIPELINE_TIMING = LoadTiming(warmup=0.2, seconds=1)
+_SHORTEST, _LONGEST = 0.15, 0.4  # seconds that a probe measures for
+_ROUNDS, _ARRIVALS = 12, 100  # that it should see, of a closed loop and of an open one
+_PIPELINE_TIMING = LoadTiming(warmup=0.15, seconds=0.6)
 _PIPELINE_CROWD = 9
 _SLOWEST_NS = 150_000_000  # a probe with a longer round would not finish in time
 _CROWD = 48
@@ -123,7 +124,7 @@ def fit(
 
 def _errors(probe: CalibrationRun, costs: Costs, overheads: Overheads) -> list[float]:
     """Those of the middle of its latencies and of their tail, in units of their noise."""
-    workload = replace(probe.workload, requests=_FIT_REQUESTS)
+    workload = replace(probe.workload, requests=_FIT_REQUESTS // min(3, len(probe.variant.models)))
     simulated = Outcome(probe.variant, workload, costs, overheads).latency_ms
     errors = {key: log_ratio(simulated[key], probe.figures[key]) for key in ("mean", "p50", "p90")}
     if not workload.traffic.concurrency:  # the rest of an open loop's latencies show the stalls
@@ -350,6 +351,7 @@ def _overheads(
         chill=1,
         wake=wake,
         handover=wake,
+        switch=2 * wake,  # there and back
         lag=wake,
         late=wake,
         gather=_line(sizes, batches.executing - batches.started),
@@ -379,7 +381,8 @@ def _stalls(runs: Iterable[Run]) -> tuple[list[int], int]:
         gaps = np.sort(np.diff(np.sort(finished))) * 1e9
         # A pause lengthens the gap that it falls in, which is more likely to be a long one.
         usual = gaps[np.searchsorted(gaps.cumsum(), gaps.sum() / 2)]
-        found += (gaps[gaps - usual > max(_STALL_NS, usual)] - usual / 2).astype(np.int64).tolist()
+        stalled = gaps[gaps - usual > max(_STALL_NS, usual)]
+        found += (stalled - max(usual / 2, usual - _STALL_NS)).astype(np.int64).tolist()
         total += int(gaps.sum())
     return found, total // len(found) if found else NEVER
 

@@ -42,6 +42,7 @@ class Overheads:
     chill: float = 0  # the most that a long idle time adds to its work and the client's, as a share
     wake: int = 0  # for a sleeping thread to start running
     handover: int = 0  # for a thread that had to wait for another to stop
+    switch: int = 0  # that a batch loses when a thread wakes on a core that it needs
     lag: int = 0  # how late the load generator's timer fires
     late: int = 0  # how late the queue delay's timer fires
     gather: tuple[int, int] = (0, 0)  # gathering inputs: for a batch, and for each request in it
@@ -131,12 +132,13 @@ class ModelCosts:
         live, crowding = (self.several, 1) if instances > 1 else (1, self.crowding)
         extra, each = self.extra * live + added[0], added[1]
         length = partial(_length, self.pads if pad_to is None else 1, pad_to or 0)
+        sharing = self.sharing ** min(1, timing.cores)  # batches that wait have nothing to share
         counts = range(instances + 1)
         demands = [running * timing.cores for running in counts]
         return BatchSpeed(
             cache(lambda rows, length=0: max(1, timing.at(rows, length) + extra + each * rows)),
             [
-                max(1, self.sharing * self._slowdown(running, timing.cores / cores))
+                max(1, sharing * self._slowdown(running, timing.cores / cores))
                 if running > 1
                 else 1
                 for running in counts
@@ -409,7 +411,9 @@ class Engine:
                 self._carry_out(actions, self._wake)
         self._now = self._loop_stopped = self._loop_ran = now
         if self._device.crowding:
-            self._device.crowd(now - began + len(computed) * overheads.client)
+            # On a schedule, the client too wakes for its timer.
+            switches = woken * (1 if self._closed_loop else 2) * overheads.switch
+            self._device.crowd(now - began + len(computed) * overheads.client + switches)
 
     def _answer(self, now: int, reply: int) -> int:
         overheads, computed, inbox, free = (

@@ -25,9 +25,10 @@ from workbench._lab.simulation.scenarios import Workload
 SomeCosts = TypeVar("SomeCosts", bound=Costs)
 _DEVIATIONS = 1.645  # nine in ten of a normal distribution; real errors have longer tails
 # What a few seconds of probes cannot show, as measured by benchmarks/prediction.py.
-_DRIFT = 0.1  # of a core's speed, from one minute to the next
-_LEAST_MEAN, _LEAST_TAIL = 0.05, 0.12
+_DRIFT = 0.12  # of a core's speed, from one minute to the next
+_LEAST_MEAN, _LEAST_TAIL = 0.06, 0.12
 _CLOSED_STALLS, _OPEN_STALLS = (0.5, 2.3), (0.3, 3.5)  # factors on their part of a figure
+_SLOW_SPELLS = 2  # how much more a p99 can rise than the model's mean time
 _SAMPLE = 700  # requests, which show how a figure moves unless the server is near its capacity
 _FEW_PARTS = 1.15  # Student's t over the normal, since the noise is judged from only eight parts
 _TOUCHY = ("p99", "first_response")  # a few requests that just miss a batch move these
@@ -48,7 +49,8 @@ class Uncertainty:
 def uncertainty_of(costs: Costs, misfit: float) -> Uncertainty:
     """`misfit` is the typical error of the probes' latencies."""
     models = [costs] if isinstance(costs, ModelCosts) else costs.models.values()
-    computing = min(1, max(each.timing(1).cores for each in models))  # waiting does not drift
+    # Waiting does not drift, and a batch on several cores is as slow as the slowest of them.
+    computing = min(1.5, max(each.timing(1).cores for each in models))
     # A misfit counts both through the costs and on its own, so each takes only a part of it.
     return Uncertainty(
         compute=math.hypot(misfit / 2, _DRIFT * computing),
@@ -65,19 +67,26 @@ def ranges_of(outcome: Outcome, unsure: Uncertainty) -> dict[str, tuple[float, f
     for key, value in outcome.figures.items():
         # Batches can form so that a slower server does better, so either may give either end.
         moves = [0, *(log_ratio(other.figures[key], calm.figures[key]) for other in others)]
-        stalled = log_ratio(value, calm.figures[key]) if outcome.overheads.stalls else 0
-        pauses = [
-            math.copysign(1, stalled) * math.log1p(-math.expm1(-abs(stalled)) * (factor - 1))
-            for factor in (_CLOSED_STALLS if outcome.workload.traffic.concurrency else _OPEN_STALLS)
-        ]
+        pauses = _moved_by_pauses(outcome, calm, key)
         misfit, least = (unsure.tail, _LEAST_TAIL) if key in _TOUCHY else (unsure.mean, _LEAST_MEAN)
         # A figure that a queue delay or a schedule sets depends as little on what is left out.
         depends = min(1, (max(moves) - min(moves)) / (2 * _DEVIATIONS * unsure.overheads or 1))
         left_out = max(misfit * depends, min(misfit, least))
         rest = _DEVIATIONS * math.hypot(left_out, _FEW_PARTS * outcome.noise[key])
+        if key == "p99" and not outcome.overheads.stalls:
+            pauses.append(_DEVIATIONS * unsure.compute * depends * _SLOW_SPELLS)
         down, up = (math.hypot(end(moves), end(pauses), rest) for end in (min, max))
         ranges[key] = value / math.exp(down), value * math.exp(up)
     return ranges
+
+
+def _moved_by_pauses(outcome: Outcome, calm: Outcome, key: str) -> list[float]:
+    """The logarithms of how fewer pauses, and more of them, would change a figure."""
+    value = outcome.figures[key]
+    paused = log_ratio(value, calm.figures[key]) if outcome.overheads.stalls else 0
+    share = -math.expm1(-abs(paused))
+    factors = _CLOSED_STALLS if outcome.workload.traffic.concurrency else _OPEN_STALLS
+    return [math.copysign(1, paused) * math.log1p(share * (factor - 1)) for factor in factors]
 
 
 def _without_stalls(outcome: Outcome, unsure: Uncertainty) -> list[Outcome]:
@@ -142,6 +151,7 @@ def _scaled_overheads(old: Overheads, by: Mapping[str, float]) -> Overheads:
         scheduled=old.scheduled * by["scheduled"],
         wire=int(old.wire * by["wake"]),
         turn=int(old.turn * by["turn"]),
+        switch=int(old.switch * by["switch"]),
         lag=int(old.lag * by["lag"]),
         handover=int(old.handover * by["handover"]),
         chill=old.chill * by["chill"],
