@@ -32,6 +32,8 @@ class GeneratorProcess:
 
     def generate(self, spec: LoadSpec, stopping: threading.Event) -> Generator[Message, None, None]:
         """The generator's messages as they come. It has stopped sending when this ends."""
+        if self._stopping.is_set():  # it was told to stop between two loads
+            self.close()
         self._stopping, message = stopping, None
         if self._child is None:
             self._child = ChildProcess("workbench._lab.load.generator")

@@ -57,6 +57,7 @@ _UNCERTAINTY = {
 }
 _MEAN_NOISE, _TAIL_NOISE = 0.05, 0.1  # of a probe's figures, likewise
 _OUTLIER = 2.5  # an error of that many times the noise counts for half
+_FITTED, _PARTS = ("mean", "p50", "p90"), 6
 _FIT_ROUNDS = 2
 _FIT_REQUESTS = 400
 _SHORTEST, _LONGEST = 0.15, 0.4  # seconds that a probe measures for
@@ -84,12 +85,14 @@ class CalibrationRun:
 
     @cached_property
     def figures(self) -> dict[str, float]:
-        """Its latencies. The mean leaves stalls out, as the simulations of the fit do."""
+        """Its latencies in a typical part of it, without the slowest, since the fit simulates no stalls."""
         run = self.run
-        if not run.requests:
+        if run.errors or run.requests < 100 * _PARTS:
             return run.latency_ms
         latencies = np.minimum((run.finish_times - run.send_times) * 1000, run.latency_ms["p99"])
-        return run.latency_ms | {"mean": float(np.nanmean(latencies))}
+        parts = np.array_split(latencies, _PARTS)
+        figures = [[part.mean(), *np.percentile(part, [50, 90])] for part in parts]
+        return dict(zip(_FITTED, np.median(figures, axis=0).tolist(), strict=True))
 
 
 def fit(
@@ -126,7 +129,7 @@ def _errors(probe: CalibrationRun, costs: Costs, overheads: Overheads) -> list[f
     """Those of the middle of its latencies and of their tail, in units of their noise."""
     workload = replace(probe.workload, requests=_FIT_REQUESTS // min(3, len(probe.variant.models)))
     simulated = Outcome(probe.variant, workload, costs, overheads).latency_ms
-    errors = {key: log_ratio(simulated[key], probe.figures[key]) for key in ("mean", "p50", "p90")}
+    errors = {key: log_ratio(simulated[key], probe.figures[key]) for key in _FITTED}
     if not workload.traffic.concurrency:  # the rest of an open loop's latencies show the stalls
         return [errors["p50"] / _MEAN_NOISE, 0]
     # With few requests, a measured p90 is only one of the slowest.
@@ -379,9 +382,10 @@ def _stalls(runs: Iterable[Run]) -> tuple[list[int], int]:
         if run.errors or len(finished) < 2:
             continue
         gaps = np.sort(np.diff(np.sort(finished))) * 1e9
-        # A pause lengthens the gap that it falls in, which is more likely to be a long one.
-        usual = gaps[np.searchsorted(gaps.cumsum(), gaps.sum() / 2)]
-        stalled = gaps[gaps - usual > max(_STALL_NS, usual)]
+        # A pause lengthens the gap that it falls in, which is more likely to be a long one. Answers
+        # may also come in groups, with a long gap after each.
+        usual, long = gaps[np.searchsorted(gaps.cumsum(), gaps.sum() * np.array([0.5, 0.8]))]
+        stalled = gaps[gaps - long > max(_STALL_NS, usual)]
         found += (stalled - max(usual / 2, usual - _STALL_NS)).astype(np.int64).tolist()
         total += int(gaps.sum())
     return found, total // len(found) if found else NEVER
