@@ -85,7 +85,7 @@ class CalibrationRun:
 
     @cached_property
     def figures(self) -> dict[str, float]:
-        """Its latencies in a typical part of it, without the slowest, since the fit simulates no stalls."""
+        """The latencies of a typical part of it, since the fit simulates no stalls."""
         run = self.run
         if run.errors or run.requests < 100 * _PARTS:
             return run.latency_ms
