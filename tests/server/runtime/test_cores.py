@@ -22,6 +22,7 @@ LATER = 1 << 61  # past any lease that a real server holds
 def on_thread(monkeypatch):
     """Runs a call on one thread of its own, and gives the cores that it may use afterwards."""
     monkeypatch.setattr(cpu_affinity, "_until_ns", 0)
+    monkeypatch.setattr(cpu_affinity, "_crowded", False)
     with ThreadPoolExecutor(1) as pool:
         yield lambda call, *given: pool.submit(
             lambda: (call(*given), os.sched_getaffinity(0))[1]
@@ -34,9 +35,9 @@ def run_batch(monkeypatch, on_thread):
     monkeypatch.setattr(cpu_affinity, "thread_time_ns", lambda: used[0])
     affinity = cpu_affinity.CpuAffinity()
 
-    def run(at_ms, cpu_ms):
+    def run(at_ms, cpu_ms, requests=1):
         used[0] += cpu_ms * MS
-        return len(on_thread(affinity.after_batch, 1, LATER + at_ms * MS))
+        return len(on_thread(affinity.after_batch, requests, LATER + at_ms * MS))
 
     return run
 
@@ -45,6 +46,16 @@ def test_an_instance_is_pinned_only_while_its_batches_are_cheap(run_batch):
     every = core_count()
     costs = [2, 0.1, 0.1, 2, 0.1]
     assert [run_batch(100 * n, ms) for n, ms in enumerate(costs)] == [every, 1, 1, every, 1]
+
+
+def test_it_gives_up_preempting_only_while_it_is_pinned_and_its_batches_are_large(
+    run_batch, on_thread
+):
+    policies = []
+    for number, (cpu_ms, requests) in enumerate([(0.1, 8), (0.1, 1), (0.1, 8), (2, 8)]):
+        run_batch(100 * number, cpu_ms, requests)
+        on_thread(lambda: policies.append(os.sched_getscheduler(0)))
+    assert policies == [os.SCHED_BATCH, os.SCHED_OTHER, os.SCHED_BATCH, os.SCHED_OTHER]
 
 
 def test_it_is_unpinned_between_leases(run_batch):
