@@ -66,7 +66,7 @@ _PIPELINE_TIMING = LoadTiming(warmup=0.15, seconds=0.6)
 _PIPELINE_CROWD = 9
 _SLOWEST_NS = 150_000_000  # a probe with a longer round would not finish in time
 _CROWD = 48
-_MOST_PROBES = 12
+_MOST_PROBES = 13
 _USUAL_OVERHEAD_NS = 100_000  # for one request; it only sets how hard a probe pushes
 _SLOW_WAKE_NS = 300_000  # a thread that took this much longer than usual met a stall
 _STALL_NS = 150_000  # the shortest that can be told from the usual gaps between answers
@@ -272,6 +272,7 @@ def _probes(
             yield "small", closed(28, size=6 * rows)
             yield "bursts", scheduled(0.2 * capacity, "bursty", delay=200, size=3 * rows)
         yield "busy", scheduled(0.45 * capacity, "poisson", delay=300)
+        yield "crowd again", closed(crowd)  # no other probe shows large batches
         yield "waiting pair", closed(5, instances=2, delay=1000)
     yield "pair", closed(min(crowd, 20), instances=2)
 
@@ -294,11 +295,12 @@ def learn(
         alone, traces.get("crowd", alone), [alone], [traces[n] for n in unwaiting if n != "lone"]
     )
     costs = _live_costs(costs, alone, probes["lone"].workload.request_specs[0][3])
-    if waiting := traces.get("waiting"):
-        (warm, warm_ns), (cold, cold_ns) = map(_coldness_and_cost, (alone, waiting))
-        cooling = max(0, cold_ns - warm_ns) / max(cold - warm, 0.25)
+    if idling := [traces[name] for name in ("sparse", "waiting") if name in traces]:
+        (warm, warm_ns), *colder = map(_coldness_and_cost, (alone, *idling))
+        # The least, since a slow moment can only add to it.
+        cooling = min(max(0, ns - warm_ns) / max(cold - warm, 0.25) for cold, ns in colder)
         costs = replace(costs, cooling=cooling, extra=costs.extra - cooling * warm)
-        batches = traces.get("sparse", waiting)._batches  # each of them waited for its delay
+        batches = idling[0]._batches  # each of them waited for its delay
         overheads = replace(overheads, late=int(np.median(batches.started - batches.assigned)))
     if sparse := probes.get("sparse"):
         lag = (_outside_ns(sparse.run) - _outside_ns(lone)) // 2  # the rest is for cold caches
