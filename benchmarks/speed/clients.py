@@ -12,6 +12,8 @@ wrk.method = "POST"
 wrk.body = io.open("body", "rb"):read("*a")
 """
 
+_LONGEST = 120  # seconds
+
 
 def http_request(name, array, encoding):
     """The body and its headers."""
@@ -48,7 +50,8 @@ def perf_analyzer(program, protocol, address, model, clients, seconds, flags=())
 
 
 def _run(command, folder):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    # perf_analyzer waits for ever on a stream whose server has crashed.
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=_LONGEST)
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stdout}{done.stderr}")
     return done.stdout
