@@ -15,7 +15,17 @@ def figure(value: float | None) -> str:
     """Write a number with about three significant digits, and never an exponent."""
     if value is None or math.isnan(value):
         return "-"
-    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+    return f"{value:,.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def span(ends: tuple[float, float]) -> str:
+    """As in "3.10 to 4.25". It is empty if the ends would read the same."""
+    low, high = map(figure, ends)
+    return "" if low == high else f"{low} to {high}"
+
+
+def with_range(text: str, ends: tuple[float, float]) -> str:
+    return f"{text} ({likely})" if (likely := span(ends)) else text
 
 
 def short(value: float) -> str:

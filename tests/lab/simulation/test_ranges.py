@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 from tests.lab.simulation.test_tuning import tune
+from tests.lab.test_files import a_run
+from workbench._lab.figures import figure
 from workbench._lab.simulation import calibration
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import Overheads
 from workbench._lab.simulation.ranges import Uncertainty, scaled
-from workbench._lab.simulation.simulator import Simulator
+from workbench._lab.simulation.simulator import Comparison, Simulator
 
 TEN_MS = CostCurve({1: 10}, slowdown=2)
 UNSURE = Uncertainty(compute=0.1)
@@ -136,6 +138,49 @@ def test_tables_show_the_ranges():
     low, high = simulator.simulate(1).ranges["p99"]
     assert f"{low:.2f} to {high:.1f}" in repr(simulator.simulate(1))
     assert f"10.0 ({low:.2f} to {high:.1f})" in repr(simulator.simulate([1, 2]))
+
+
+def test_a_table_says_what_its_brackets_are_and_keeps_each_on_one_line():
+    predictions = replace(Simulator.ideal(TEN_MS), uncertainty=UNSURE).simulate([1, 2])
+    low, high = predictions[0].ranges["p99"]
+    assert "likely ranges in brackets" in repr(predictions)
+    assert f"10.0 ({low:.2f}&nbsp;to&nbsp;{high:.1f})" in predictions._repr_html_()
+
+
+def timing_out():
+    """No request outlasts a delay of 5 ms."""
+    ideal = Simulator.ideal(CostCurve({1: 4, 8: 5}))
+    limits = "max_queue_delay_microseconds: 5000 "
+    limits += "default_queue_policy { default_timeout_microseconds: 1000 }"
+    text = ideal.base_config.text.replace("{ }", f"{{ {limits} }}")
+    return replace(ideal, base_config=replace(ideal.base_config, text=text))
+
+
+@pytest.mark.parametrize("simulator", [Simulator.ideal(TEN_MS), timing_out()])
+@pytest.mark.parametrize("clients", [1, [1, 2]])
+def test_an_exact_or_missing_figure_shows_no_range(simulator, clients):
+    text = repr(simulator.simulate(clients))
+    assert " to " not in text
+    assert "range" not in text
+
+
+def test_refusals_are_not_explained_as_a_growing_queue():
+    assert "queue timeout turns requests away" in timing_out().simulate(1).notices[-1]
+    assert "how long it lasts" not in repr(timing_out().simulate(1))
+    assert "how long it lasts" in TEN_MS.simulate(rate=200).notices[-1]
+
+
+@pytest.mark.parametrize("rate", [0.01, 1])
+def test_sparse_traffic_is_measured_over_enough_answers_to_bound_its_throughput(rate):
+    low, high = TEN_MS.simulate(rate=rate).ranges["throughput"]
+    assert rate / 2.5 < low < rate < high < rate * 2.5
+
+
+def test_rounding_adds_no_digit_and_no_minus_sign():
+    assert [figure(value) for value in (9.994, 9.996, 99.96)] == ["9.99", "10.0", "100"]
+    prediction = TEN_MS.simulate(1)
+    run = replace(a_run(), latency_ms=dict.fromkeys(prediction.latency_ms, 10.01))
+    assert "+0%" in repr(Comparison(prediction, run))
 
 
 def test_streams_have_ranges_for_their_own_figures():

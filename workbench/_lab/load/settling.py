@@ -27,7 +27,7 @@ _FEWEST_SLICES, _PARTS, _KEPT_SLICES = 4, 8, 256
 _TOLERANCE = 0.1
 _LOOSE_TOLERANCE = 0.25  # where the time is fixed, so that a busy host's noise marks few runs
 # A window needs few answers, or many once an open loop's requests wait for each other.
-_FEW_ANSWERS, _MANY_ANSWERS = 10, 200
+FEW_ANSWERS, _MANY_ANSWERS = 10, 200
 _PATIENT_SECONDS = 8.0  # after this, noise without drift need only meet the loose tolerance
 _OVERLOAD_SECONDS = 3.0  # how long an overload must last to end a run
 _LEAST_GROWTH = 0.02  # of the latency in an overload, in seconds a second
@@ -233,7 +233,7 @@ class SteadyStateDetector:
         clients, rate = self._traffic.concurrency, self._traffic.rate
         in_flight = whole.waited / whole.seconds  # by Little's law
         queueing = rate and in_flight > (0.9 if self._traffic.arrivals == "even" else 0.3)
-        if whole.answers < (_MANY_ANSWERS if queueing else _FEW_ANSWERS):
+        if whole.answers < (_MANY_ANSWERS if queueing else FEW_ANSWERS):
             return
         if rate and abs(whole.answers / whole.seconds / rate - 1) > _TOLERANCE:
             return  # by chance, the arrivals so far are not like the rate

@@ -13,7 +13,7 @@ import numpy as np
 
 from workbench._base.errors import RequestError
 from workbench._lab.figures import OVERLOADED, UNSETTLED
-from workbench._lab.load.settling import REFUSED_SHARE, LoadTiming, drift_and_error
+from workbench._lab.load.settling import FEW_ANSWERS, REFUSED_SHARE, LoadTiming, drift_and_error
 from workbench._lab.recording import (
     REASON_CODES,
     Batches,
@@ -127,8 +127,8 @@ class Outcome:
             pace = float(np.log(np.ptp(sent, axis=1) + 1).std(ddof=1))
         spreads |= {key: math.hypot(spreads[key], pace) for key in _RATES if key in spreads}
         # The simulation's own error adds to that of a measurement. One of sparse traffic goes on
-        # until its latency has settled, but not its throughput.
-        shorter = span / LoadTiming.least
+        # until its latency has settled, but gives its throughput only a few answers.
+        shorter = min(span / LoadTiming.least, size / FEW_ANSWERS)
         return {
             key: spread * math.sqrt(1 / _PARTS + (shorter if key in _RATES else min(1, shorter)))
             for key, spread in spreads.items()

@@ -1,6 +1,7 @@
 """The simulator, its predictions, and their comparison with a real measurement."""
 
 import math
+import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from workbench._base.display import ShownAsTable, Table, TableOf
 from workbench._base.errors import CancelledError, RequestError
 from workbench._base.jobs import Job
-from workbench._lab.figures import OVERLOADED, UNSETTLED, figure, with_marks
+from workbench._lab.figures import OVERLOADED, UNSETTLED, figure, span, with_marks, with_range
 from workbench._lab.load.runner import checked_seconds
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import Recording
@@ -44,6 +45,10 @@ _NOTICES = {
     "how long it lasts.",
     UNSETTLED: "The simulated latency had not settled by the end. Simulate more requests.",
 }
+_REFUSALS = (
+    "The config's max_queue_size or queue timeout turns requests away. They count as errors, and "
+    "the other figures leave them out."
+)
 _SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
 _STEP_FIGURES = {
     "queue_ms": "queue, ms",
@@ -118,7 +123,7 @@ class Prediction(ShownAsTable):
     def _with_range(self, key: str) -> str:
         if key not in self.ranges:
             return "-"
-        return f"{figure(self._outcome.figures[key])} ({span(self.ranges[key])})"
+        return with_range(figure(self._outcome.figures[key]), self.ranges[key])
 
     @cached_property
     def padding(self) -> float:
@@ -164,7 +169,13 @@ class Prediction(ShownAsTable):
             if length > curve._longest > 0:
                 guess = "is extrapolated" if curve.by_length else "is taken to be the same"
                 notices.append(f"The cost of {whose}lengths above {curve._longest:,} {guess}.")
-        return (*notices, *(_NOTICES[mark] for mark in self.marks))
+        return (*notices, *self._mark_notices)
+
+    @property
+    def _mark_notices(self) -> list[str]:
+        if self.errors:  # a queue with a limit does not grow
+            return [_REFUSALS, *(_NOTICES[mark] for mark in self.marks if mark != OVERLOADED)]
+        return [_NOTICES[mark] for mark in self.marks]
 
     @cached_property
     def recording(self) -> Recording:
@@ -186,7 +197,8 @@ class Prediction(ShownAsTable):
 
     def _table(self) -> Table:
         rows = [*figure_rows(self), *self.steps._rows()]
-        rows += [(f"{_label(key)}, range", span(ends)) for key, ends in self.ranges.items()]
+        spans = {key: span(ends) for key, ends in self.ranges.items()}
+        rows += [(f"{_label(key)}, range", text) for key, text in spans.items() if text]
         rows += [("Padding", f"{self.padding:.0%} of what is computed")] * self._is_padded
         rows.append(("Config", describe_settings(self.settings)))
         title = f"Simulated: {self._simulator.name}, {with_marks(self.traffic, self.marks)}"
@@ -219,15 +231,17 @@ class Predictions(TableOf[Prediction]):
         ]
         notes = dict.fromkeys(notice for each in self for notice in each.notices)
         title = f"Simulated: {self[0]._simulator.name}" if self else "No predictions"
+        if any(span(ends) for each in self for ends in each.ranges.values()):
+            title += ", with likely ranges in brackets"
         return Table(header, rows, title, list(notes))
+
+    def _repr_html_(self) -> str:
+        # The table is wide, and a cell should break before its range and not inside it.
+        return re.sub(r"(\([\d,.]+) to ([\d,.]+\))", r"\1&nbsp;to&nbsp;\2", super()._repr_html_())
 
 
 def _label(key: str) -> str:
     return _LABELS.get(key, f"Latency {key}, ms")
-
-
-def span(ends: tuple[float, float]) -> str:
-    return " to ".join(map(figure, ends))
 
 
 def setting_columns(configs: Sequence[dict[str, Any]]) -> tuple[list[str], list[list[object]]]:
@@ -288,7 +302,7 @@ class Comparison(ShownAsTable):
                 _label(key),
                 predicted._with_range(key),
                 figure(measured),
-                "-" if math.isnan(error[key]) else f"{error[key]:+.0%}",
+                "-" if math.isnan(error[key]) else f"{error[key]:+z.0%}",
             )
             for key, (_, measured) in self._pairs().items()
         ]
@@ -307,7 +321,7 @@ class Comparison(ShownAsTable):
         ]
         config = describe_settings(predicted.settings)
         title = f"{predicted._simulator.name}, {predicted.traffic}: {config}"
-        notes = [*(_NOTICES[mark] for mark in predicted.marks), *self.measured.notices]
+        notes = [*predicted._mark_notices, *self.measured.notices]
         columns = (
             with_marks("Simulated", predicted.marks),
             with_marks("Measured", self.measured.marks),

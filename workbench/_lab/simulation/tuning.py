@@ -14,7 +14,7 @@ from workbench._base.display import ShownAsTable, Table
 from workbench._base.errors import CancelledError, ConflictError, RequestError, WorkbenchError
 from workbench._base.jobs import Job
 from workbench._base.ranges import MAX_REPLICAS
-from workbench._lab.figures import OVERLOADED, figure, with_marks
+from workbench._lab.figures import OVERLOADED, figure, with_marks, with_range
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run
 from workbench._lab.simulation.outcome import settled_outcome
@@ -27,7 +27,7 @@ from workbench._lab.simulation.scenarios import (
     describe_settings,
     is_by_step,
 )
-from workbench._lab.simulation.simulator import Prepare, Simulator, setting_columns, span
+from workbench._lab.simulation.simulator import Prepare, Simulator, setting_columns
 from workbench._lab.traffic import Traffic
 from workbench._triton.config import parse
 
@@ -253,7 +253,7 @@ class Tuning(ShownAsTable):
         rows = []
         for point, config in zip(self._finalists, settings, strict=True):
             label = "winner" if point is self.winner else "current" if point.current else ""
-            simulated = f"{figure(point.p99_ms)} ({span(point.p99_range_ms)})"
+            simulated = with_range(figure(point.p99_ms), point.p99_range_ms)
             cells = [figure(point.throughput), with_marks(simulated, point.marks)]
             if measured:
                 run = point.measured
@@ -525,9 +525,10 @@ def _described(settings: dict[str, Any], served: dict[str, Any]) -> str:
 def _verdict(goal: Goal, current: Figures, best: Figures, settings: str, wins: bool) -> str:
     def summary(figures: Figures) -> str:
         errors = f" and {figures.errors:,} errors" if figures.errors else ""
-        p99 = figure(figures.latency_ms["p99"])
-        likely = "" if isinstance(figures, Run) else f" ({span(figures.ranges['p99'])})"
-        found = f"{figure(figures.throughput)} requests/s with a p99 of {p99} ms{likely}{errors}"
+        p99 = f"{figure(figures.latency_ms['p99'])} ms"
+        if not isinstance(figures, Run):
+            p99 = with_range(p99, figures.ranges["p99"])
+        found = f"{figure(figures.throughput)} requests/s with a p99 of {p99}{errors}"
         return with_marks(found, figures.marks)
 
     if wins:

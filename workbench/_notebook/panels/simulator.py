@@ -17,7 +17,7 @@ from workbench._lab.run import Run
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.measurement_cache import Preparation
 from workbench._lab.simulation.scenarios import SETTINGS, ConfigVariant
-from workbench._lab.simulation.simulator import Measurement, Prediction, Simulator, span
+from workbench._lab.simulation.simulator import Measurement, Prediction, Simulator
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.cost import describe_cost, parse_cost
 from workbench._notebook.panels.panel import ModelPanel, State, explain, panel_notices
@@ -46,7 +46,7 @@ class PredictionView:
         self.prediction = prediction
         self._key = prediction.settings, prediction.traffic, simulator.curves
         self._predicted = _figures(prediction, prediction.overloaded)
-        self._predicted["ranges"] = {key: span(ends) for key, ends in prediction.ranges.items()}
+        self._predicted["ranges"] = prediction.ranges
         self._measurement: Measurement | None = None
         self._measured: State | None = None
 

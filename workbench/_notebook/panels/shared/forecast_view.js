@@ -1,7 +1,7 @@
 // A prediction's figures and timeline, over those of the measurement that checks it.
 
 import { button, enable, h, note, progressBar, refill, setText } from "./dom.js";
-import { countOf, formatNumber, withMarks } from "./format.js";
+import { countOf, formatNumber, formatRange, withMarks } from "./format.js";
 import { unpackRecording } from "./timeline_data.js";
 import { timelineView } from "./timeline_view.js";
 
@@ -39,7 +39,7 @@ export function forecastView(panel, onMeasure) {
   const steps = h("table.wb-table", { "aria-label": "Steps" });
   const table = h("table.wb-figures", {}, header, rows, offerRow);
   const notices = h(".wb-stack.wb-messages");
-  const overload = h("span.wb-badge.wb-error", {}, "Overloaded: the queue keeps growing");
+  const overload = h("span.wb-badge.wb-error");
   const predictedTimeline = labelledTimeline(panel, "Simulated", "warning", overload);
   const measuredTimeline = labelledTimeline(panel, "Measured", "good");
   const timelines = [predictedTimeline.element, measuredTimeline.element];
@@ -49,11 +49,13 @@ export function forecastView(panel, onMeasure) {
     const measuring = forecast?.progress !== undefined;
     table.hidden = !forecast;
     overload.hidden = !forecast?.overloaded;
+    const why = predicted?.errors ? "requests are turned away" : "the queue keeps growing";
+    setText(overload, `Overloaded: ${why}`);
     const unbadged = predicted?.marks.filter((mark) => mark !== "overloaded");
     const columns = columnsFor(predicted);
     refill(header, columns, () => [h("td"), columns.map(([, text]) => h("th.wb-label", {}, text))]);
     showRow(predictedRow, columns, predicted, formatNumber, unbadged);
-    showRow(rangeRow, columns, predicted?.ranges, String);
+    showRow(rangeRow, columns, predicted?.ranges, formatRange);
     showRow(measuredRow, columns, measured, formatNumber, measured?.marks);
     showRow(errorRow, columns, measured?.error, signedPercent);
     steps.hidden = !predicted?.steps.length;

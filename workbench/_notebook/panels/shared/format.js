@@ -7,6 +7,12 @@ export function formatNumber(value) {
   return value.toLocaleString("en-US", digits);
 }
 
+/** Such as "3.1 to 4.25". It is empty if the ends would read the same. */
+export function formatRange(ends) {
+  const [low, high] = ends.map(formatNumber);
+  return low === high ? "" : `${low} to ${high}`;
+}
+
 export function formatPercent(fraction, decimals = 1) {
   return fraction == null ? null : `${(100 * fraction).toFixed(decimals)}%`;
 }
