@@ -1,20 +1,25 @@
 """The range of a prediction, on typed curves with a known uncertainty."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from tests.lab.simulation.test_tuning import tune
 from tests.lab.test_files import a_run
+from workbench._api.change import diff_of
 from workbench._lab.figures import figure
 from workbench._lab.simulation import calibration
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import Overheads
 from workbench._lab.simulation.ranges import Uncertainty, scaled
 from workbench._lab.simulation.simulator import Comparison, Simulator
+from workbench._lab.simulation.tuning import ConfigEditor, Tuner
+from workbench._lab.traffic import Traffic
 
 TEN_MS = CostCurve({1: 10}, slowdown=2)
 UNSURE = Uncertainty(compute=0.1)
@@ -199,3 +204,28 @@ def test_the_tuner_meets_a_budget_with_the_high_end(budget, met):
     assert 11 < point.p99_range_ms[1] < 13
     assert point.meets_budget == met
     assert f"to {point.p99_range_ms[1]:.1f})" in tuning.verdict
+    assert ("because the high end of that range is over it" in tuning.verdict) == (not met)
+
+
+def test_a_winner_says_why_a_current_p99_within_the_budget_is_not_enough():
+    current = {"max_queue_delay_microseconds": 2000}
+    tuning = tune(CostCurve({1: 10, 2: 10}), 13, current, UNSURE, concurrency=1)
+    assert tuning.winner
+    assert tuning.current.p99_ms == pytest.approx(12)
+    assert "misses the budget because the high end" in tuning.verdict
+
+
+def test_the_tuner_does_not_measure_a_config_that_answers_nothing():
+    measured = []
+
+    def measure(variant, *_):
+        measured.append(variant.settings["max_queue_delay_microseconds"])
+        return replace(a_run(), errors=0, marks=(), latency_ms={"p99": 4})
+
+    model = Mock(request_specs=[(1, (), 0, 0)], without_full_gc=nullcontext)
+    model.open_private_server = lambda: nullcontext(SimpleNamespace(measure=measure))
+    simulator = replace(timing_out(), model=model, from_given_cost=False)
+    editor = ConfigEditor(diff_of, print, {}.get)
+    tuning = Tuner(lambda *_: simulator, Traffic(1), 10, editor).result()
+    assert max(measured) < 1000
+    assert tuning.verdict.endswith("The current config gives only errors.")

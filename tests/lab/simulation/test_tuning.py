@@ -62,6 +62,27 @@ def test_it_says_when_there_is_nothing_to_apply(p99_ms, verdict):
         tuning.apply()
 
 
+@pytest.mark.parametrize(
+    ("p99_ms", "advice"),
+    [(3, "a lone client has a simulated p99 of 4.00 ms"), (5, "Send less traffic")],
+)
+def test_it_advises_less_traffic_only_if_that_could_help(p99_ms, advice):
+    assert advice in tune(CostCurve({1: 4}, slowdown=2), p99_ms, {}, concurrency=8).verdict
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"errors": 1}, "some requests fail"),
+        ({"marks": ("shared",)}, "these figures are marked"),
+        ({"errors": 1, "latency_ms": {"p99": 11}}, ""),
+    ],
+)
+def test_it_says_why_a_p99_within_the_budget_does_not_count(changes, why):
+    sound = replace(a_run(), errors=0, latency_ms={"p99": 1}, marks=())
+    assert Goal(10, closed_loop=True).objection(replace(sound, **changes)) == why
+
+
 def test_an_overload_never_meets_a_budget():
     tuning = tune(CostCurve({1: 1}, slowdown=2), 100_000, {}, rate=1500)
     assert not any(point.meets_budget for point in tuning.points)

@@ -10,14 +10,14 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from workbench._base.cpus import core_count
-from workbench._base.display import ShownAsTable, Table
+from workbench._base.display import ShownAsTable, Table, count_of
 from workbench._base.errors import CancelledError, ConflictError, RequestError, WorkbenchError
 from workbench._base.jobs import Job
 from workbench._base.ranges import MAX_REPLICAS
 from workbench._lab.figures import OVERLOADED, figure, with_marks, with_range
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.run import Run
-from workbench._lab.simulation.outcome import settled_outcome
+from workbench._lab.simulation.outcome import Outcome, settled_outcome
 from workbench._lab.simulation.pipeline_engine import PipelineCosts
 from workbench._lab.simulation.ranges import ranges_of
 from workbench._lab.simulation.scenarios import (
@@ -100,6 +100,16 @@ class Goal:
         """A prediction has to meet it with the high end of its range."""
         p99 = figures.latency_ms["p99"] if isinstance(figures, Run) else figures.ranges["p99"][1]
         return p99 <= self.p99_ms and not (figures.errors or figures.marks)
+
+    def objection(self, figures: Figures) -> str:
+        """Why figures whose p99 is within the budget still do not meet it."""
+        if self.met(figures) or not figures.latency_ms["p99"] <= self.p99_ms:
+            return ""
+        if figures.errors:
+            return "some requests fail"
+        if figures.marks:
+            return "these figures are marked"
+        return "the high end of that range is over it"
 
     def score(self, figures: Figures) -> float:
         if self.closed_loop and self.met(figures):
@@ -247,7 +257,7 @@ class Tuning(ShownAsTable):
 
     def _table(self) -> Table:
         names, settings = setting_columns([point.settings for point in self._finalists])
-        header = ["", *names, "Simulated requests/s", "p99 ms"]
+        header = ["", *names, "Simulated requests/s", "p99 ms (likely range)"]
         measured = any(point.measured for point in self._finalists)
         header += ["Measured requests/s", "p99 ms"] * measured
         rows = []
@@ -260,9 +270,12 @@ class Tuning(ShownAsTable):
                 p99 = with_marks(figure(run.latency_ms["p99"]), run.marks) if run else "-"
                 cells += [figure(run.throughput if run else None), p99]
             rows.append((label, *config, *cells))
-        title = f"The best config for {self.traffic}, of {len(self.points)} tried"
+        title = f"{count_of(len(self.points), 'config')} tried for {self.traffic}"
+        title += f", with a p99 budget of {self.p99_ms:g} ms"
         notes = [self.verdict, *self.notices, *["apply() makes this change:"] * bool(self.winner)]
-        return Table(header, rows, f"{title}, p99 within {self.p99_ms:g} ms", notes, self.diff)
+        return Table(
+            header, rows, title, notes, self.diff
+        )
 
 
 @dataclass(eq=False)
@@ -334,7 +347,8 @@ class Tuner(ShownAsTable, Job[Tuning]):
         deadline = monotonic() + _SEARCH_SECONDS
         for variant, share in variants:
             if self._trials and (self._stopping.is_set() or monotonic() > deadline):
-                self._notices.append(f"The search ended early, after {len(self._trials)} configs.")
+                tried = count_of(len(self._trials), "config")
+                self._notices.append(f"The search ended early, after {tried}.")
                 break
             try:
                 figures = _simulated(simulator, variant, workload)
@@ -412,13 +426,17 @@ class Tuner(ShownAsTable, Job[Tuning]):
         least, most = _MEASURE_SECONDS
         with simulator.model_to_measure().open_private_server() as server:
             for index, trial in enumerate(finalists):
+                if not trial.point.throughput:  # a load that gets only errors fails
+                    continue
                 wanted = _MEASURED_REQUESTS / max(trial.point.throughput, 1)
                 seconds = min(max(wanted, least), most)
                 # A run also loads its instances, and waits a round each to warm up, end and drain.
                 needed = seconds + 2 + min(3 * trial.point.p99_ms / 1000, 20)
                 left = self._began + _TOTAL_SECONDS - monotonic()
                 if self._stopping.is_set() or needed > left:
-                    self._notices.append(f"Only {index} of {len(finalists)} were measured.")
+                    why = "It was stopped" if self._stopping.is_set() else "Time ran out"
+                    left_out = f"{len(finalists) - index} of these {len(finalists)} configs"
+                    self._notices.append(f"{why} before {left_out} could be measured.")
                     return
                 self.stage = f"Measuring {self._described(trial)}"
                 # Half of what is left, so that one which never settles leaves time for the others.
@@ -431,6 +449,15 @@ class Tuner(ShownAsTable, Job[Tuning]):
                     trial.point.measured = replace(run, name=self._described(trial))
                     trial.point.meets_budget = self._goal.met(run)
                 self.progress = 0.5 + 0.5 * (index + 1) / len(finalists)
+
+    def _lone_ms(self, simulator: Simulator) -> float:
+        """The p99 of one client under a config with no delay, or 0 if no such config was tried."""
+        workload = Workload(Traffic(concurrency=1), simulator.request_specs, _PIPELINE_REQUESTS)
+        for trial in self._trials:
+            if not any(model.batching.delay_ns for model in trial.variant.models.values()):
+                lone = Outcome(trial.variant, workload, simulator.costs, simulator.overheads)
+                return lone.latency_ms["p99"]
+        return 0
 
     def _conclude(self, simulator: Simulator, finalists: list[_Trial]) -> Tuning:
         goal, current = self._goal, finalists[0]
@@ -449,7 +476,8 @@ class Tuner(ShownAsTable, Job[Tuning]):
         ]
         best = max(winners or judged, key=lambda trial: goal.rank(trial.figures(real)))
         wins = bool(winners)
-        verdict = _verdict(goal, before, best.figures(real), self._described(best), wins)
+        closest, lone_ms = best.figures(real), self._lone_ms(simulator)
+        verdict = _verdict(goal, before, closest, self._described(best), wins, lone_ms)
         replicas, advice = (1 if self._traffic.rate else None), ""
         if self._traffic.rate and not wins and misses:
             variants = [trial.variant for trial in finalists]
@@ -522,28 +550,37 @@ def _described(settings: dict[str, Any], served: dict[str, Any]) -> str:
     return describe_settings(settings) or "the current config"
 
 
-def _verdict(goal: Goal, current: Figures, best: Figures, settings: str, wins: bool) -> str:
-    def summary(figures: Figures) -> str:
-        errors = f" and {figures.errors:,} errors" if figures.errors else ""
-        p99 = f"{figure(figures.latency_ms['p99'])} ms"
-        if not isinstance(figures, Run):
-            p99 = with_range(p99, figures.ranges["p99"])
-        found = f"{figure(figures.throughput)} requests/s with a p99 of {p99}{errors}"
-        return with_marks(found, figures.marks)
+def _summary(figures: Figures) -> str:
+    if not figures.throughput:
+        return "only errors"
+    errors = f" and {count_of(figures.errors, 'error')}" if figures.errors else ""
+    p99 = f"{figure(figures.latency_ms['p99'])} ms"
+    if not isinstance(figures, Run):
+        p99 = with_range(p99, figures.ranges["p99"])
+    found = f"{figure(figures.throughput)} requests/s with a p99 of {p99}{errors}"
+    return with_marks(found, figures.marks)
 
+
+def _verdict(
+    goal: Goal, current: Figures, best: Figures, settings: str, wins: bool, lone_ms: float
+) -> str:
     if wins:
-        return f"{settings} gives {summary(best)}. The current config gives {summary(current)}."
+        why = goal.objection(current)
+        but = f", which misses the budget because {why}" if why else ""
+        gains = f"{settings} gives {_summary(best)}."
+        return f"{gains} The current config gives {_summary(current)}{but}."
     if goal.met(current):
-        return f"nothing beats the current config by a clear margin. It gives {summary(current)}."
-    if best.latency_ms["p99"] <= goal.p99_ms and best.marks and OVERLOADED not in best.marks:
-        return (
-            f"no config is shown to meet the budget of {goal.p99_ms:g} ms, since a marked run "
-            f"meets none. The closest, {settings}, gives {summary(best)}."
-        )
-    return (
-        f"no config meets the budget of {goal.p99_ms:g} ms. The closest, {settings}, gives "
-        f"{summary(best)}. Send less traffic, or allow more time."
-    )
+        return f"nothing beats the current config by a clear margin. It gives {_summary(current)}."
+    budget, closest = f"the budget of {goal.p99_ms:g} ms", f"The closest, {settings}, gives"
+    closest += f" {_summary(best)}"
+    if not (why := goal.objection(best)):
+        advice = "Send less traffic, or allow more time."
+        if lone_ms > goal.p99_ms:
+            advice = f"Even a lone client has a simulated p99 of {figure(lone_ms)} ms, so less "
+            advice += "traffic would not help. Allow more time, or make the model faster."
+        return f"no config meets {budget}. {closest}. {advice}"
+    meets = "meets" if best.errors or OVERLOADED in best.marks else "is shown to meet"
+    return f"no config {meets} {budget}. {closest}, which does not count because {why}."
 
 
 def count_replicas(

@@ -89,6 +89,7 @@ def _point(point: Point, winner: Point | None) -> State:
     return {
         "config": describe_settings(point.settings),
         "simulated": [point.p99_ms, point.throughput],
+        "range_ms": point.p99_range_ms,
         "measured": run and [run.latency_ms["p99"], run.throughput],
         "marks": {"simulated": point.marks, "measured": run.marks if run else ()},
         "frontier": point.on_frontier,

@@ -2,7 +2,7 @@
 
 import { chart, plotlyText } from "./chart.js";
 import { button, h, messageArea, note, progressBar, refill, setText } from "./dom.js";
-import { formatNumber, withMarks } from "./format.js";
+import { formatNumber, formatRange, withMarks } from "./format.js";
 
 /**
  * `update(plotly, search)` takes what `Search.describe` gives. Its buttons call the actions
@@ -32,7 +32,12 @@ export function tunerView(panel) {
       progress.set(search.progress);
       setText(stage, search.stage ?? "");
       const marked = search.points.some(({ marks }) => Object.values(marks).flat().length);
-      plot.setSubtitle(marked ? "✕ = marked, so it meets no budget" : "");
+      const unsure = search.points.some((point) => mayMiss(point, search.budget_ms));
+      const keys = [
+        unsure && "○ = its range reaches over the budget",
+        marked && "✕ = marked, so it meets no budget",
+      ];
+      plot.setSubtitle(keys.filter(Boolean).join("; "));
       plot.draw(plotly, frontierFigure(search));
       const { verdict, rows, failure, applied } = search;
       refill(outcome, [verdict, rows, failure, applied], () =>
@@ -83,7 +88,9 @@ function frontierFigure({ points: all, budget_ms: budget }) {
     x: chosen.map((point) => point[key][0]),
     y: chosen.map((point) => point[key][1]),
     text: chosen.map((point) => plotlyText(withMarks(point.config, point.marks[key]))),
-    hovertemplate: `%{text}<br>${key}: %{y:,.0f} requests/s, p99 %{x:.3~r} ms<extra></extra>`,
+    customdata: chosen.map((point) => (key === "simulated" ? bracketed(point.range_ms) : "")),
+    hovertemplate:
+      `%{text}<br>${key}: %{y:,.0f} requests/s, p99 %{x:.3~r} ms%{customdata}` + "<extra></extra>",
     ...extra,
   });
   const frontier = points
@@ -97,11 +104,11 @@ function frontierFigure({ points: all, budget_ms: budget }) {
   return {
     series: [
       dots("simulated", 1, points, "simulated", {
-        marker: { size: 6, opacity: 0.4, symbol: symbols(points, "simulated", "circle") },
+        marker: { size: 6, opacity: 0.4, symbol: simulatedSymbols(points, budget) },
       }),
-      staircase(frontier, high),
+      staircase(frontier, high, budget),
       dots("measured", 2, measured, "measured", {
-        marker: { size: 11, symbol: symbols(measured, "measured", "diamond") },
+        marker: { size: 11, symbol: measured.map(measuredSymbol) },
       }),
     ].slice(0, measured.length ? 3 : 2),
     x: {
@@ -120,12 +127,27 @@ function frontierFigure({ points: all, budget_ms: budget }) {
   };
 }
 
-function symbols(points, key, plain) {
-  return points.map((point) => (point.marks[key].length ? "x" : plain));
+function bracketed(ends) {
+  const text = formatRange(ends);
+  return text && ` (${text})`;
+}
+
+/** Whether it lies on the good side of the budget's line, though its range does not. */
+function mayMiss({ simulated: [p99], range_ms: [, high], marks }, budget) {
+  return !marks.simulated.length && p99 <= budget && high > budget;
+}
+
+function simulatedSymbols(points, budget) {
+  const circle = (point) => (mayMiss(point, budget) ? "circle-open" : "circle");
+  return points.map((point) => (point.marks.simulated.length ? "x" : circle(point)));
+}
+
+function measuredSymbol({ marks }) {
+  return marks.measured.length ? "x" : "diamond";
 }
 
 /** The most throughput to be had within each latency. */
-function staircase(frontier, high) {
+function staircase(frontier, high, budget) {
   const [x, y] = [0, 1].map((axis) => frontier.map((point) => point.simulated[axis]));
   return {
     name: "frontier",
@@ -136,9 +158,9 @@ function staircase(frontier, high) {
     line: { shape: "hv" },
     marker: {
       size: [...x.map(() => 9), 0],
-      symbol: symbols(frontier, "simulated", "circle"),
+      symbol: simulatedSymbols(frontier, budget),
       opacity: 1,
-      line: { width: 0 },
+      line: { width: frontier.map((point) => (mayMiss(point, budget) ? 1.5 : 0)) },
     },
     hoverinfo: "skip",
   };
