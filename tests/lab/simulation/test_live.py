@@ -13,11 +13,12 @@ import psutil
 import pytest
 
 import workbench as wb
-from tests.lab.simulation.models import dense_network, sleeper
+from tests.lab.simulation.models import dense_network, ensemble, sleeper
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import REASONS
 from workbench._lab.simulation import tuning
 from workbench._lab.simulation.engine import BatchSpeed, Device, Engine, Overheads
+from workbench._lab.simulation.measured_model import PrivateServer
 from workbench._lab.traffic import Traffic
 from workbench._server.runtime import loader
 from workbench._server.scheduling import Batcher
@@ -228,6 +229,27 @@ def test_queue_limits_in_the_config_are_simulated(model):
         model.apply(text)
     assert prediction.throughput == pytest.approx(2 / 0.05, rel=0.15)
     assert prediction.errors > 20 * prediction.requests
+
+
+@pytest.mark.parametrize("name", ["impatient", "chain"])
+def test_queue_limits_do_not_apply_while_a_model_is_timed(server, brief, monkeypatch, name):
+    sleeper(server.repository / "impatient", batch_ms=1, request_ms=0)
+    ensemble(server.repository / "chain", impatient="x")
+    config = server.repository / "impatient/config.pbtxt"
+    limits = "{ default_queue_policy { default_timeout_microseconds: 3000 } }"
+    config.write_text(config.read_text().replace("{ }", limits))
+    timed, measure = [], PrivateServer.measure
+
+    def watch(self, variant, *rest):
+        timed.append(variant.models["impatient"].batching.queue_policy.timeout_ns)
+        return measure(self, variant, *rest)
+
+    monkeypatch.setattr(PrivateServer, "measure", watch)
+    server.load("impatient")
+    delay = {"max_queue_delay_microseconds": 50_000}
+    settings = {"steps": {"impatient": delay}} if name == "chain" else delay
+    assert not server.load(name).simulate(1, **settings).requests
+    assert set(timed) == {0}
 
 
 def test_a_model_that_fails_on_made_up_inputs_says_what_to_give(server):

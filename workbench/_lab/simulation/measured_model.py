@@ -24,7 +24,7 @@ from workbench._lab.traffic import Traffic
 from workbench._models.loading.pipeline_steps import pipeline_steps
 from workbench._server import ServedModel, ServerCore
 from workbench._triton.client import Endpoint
-from workbench._triton.config import ModelConfig
+from workbench._triton.config import ModelConfig, set_field
 from workbench._triton.config.proto import copy_of
 from workbench._triton.tensors import Tensors, to_raw
 
@@ -81,6 +81,16 @@ class MeasuredModel:
         other = copy(self)
         other.__dict__.pop("identity", None)
         other.requests, other.request_specs = list(requests), list(map(self.spec_of, requests))
+        return other
+
+    def without_queue_limits(self) -> "MeasuredModel":
+        """For timing. Requests that are turned away would spoil it, or leave nothing to time."""
+        other, text = copy(self), self.base_config.text
+        for field in ("default_queue_policy", "priority_queue_policy"):
+            text = set_field(text, f"dynamic_batching.{field}", None)
+        other.members = {name: each.without_queue_limits() for name, each in self.members.items()}
+        bases = {name: other.members[name].base_config for name in self.base_config.steps}
+        other.base_config = replace(self.base_config, text=text, steps=bases)
         return other
 
     def spec_of(self, request: Tensors) -> RequestSpec:

@@ -74,7 +74,7 @@ class MeasurementCache:
                 on_progress(_PROFILE_SHARE)
                 with _noting_disturbance(model, measured.warnings):
                     measured.calibrated = _calibrate(
-                        model,
+                        model.without_queue_limits(),
                         measured.profile,
                         stopping,
                         lambda share: on_progress(_PROFILE_SHARE + (1 - _PROFILE_SHARE) * share),
@@ -106,7 +106,7 @@ class MeasurementCache:
             return measured
         warnings: set[str] = set()
         with _noting_disturbance(model, warnings):
-            found = profile(model, stopping)
+            found = profile(model.without_queue_limits(), stopping)
         for curve in found.all_curves():
             curve._notes = [*curve._notes, *warnings]
         self._measured = _Measurements(model.identity, found, warnings=warnings)
