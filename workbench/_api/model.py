@@ -251,9 +251,7 @@ class Model(BaseModel):
         For a model that streams it times one iteration. For an ensemble it returns a dict with the
         curve of each model.
         """
-        return self._measurement_cache.curve(
-            self._measured_model(inputs, shapes), threading.Event(), fresh=True
-        )
+        return self._timed_curve(self._measured_model(inputs, shapes), fresh=True)
 
     def simulate(
         self,
@@ -332,9 +330,7 @@ class Model(BaseModel):
                 f"its models: {', '.join(subject.base_config.steps)}"
             )
         setup = subject.base_config.changed(settings)
-        curve = _curve(cost, subject) or self._measurement_cache.curve(
-            subject, threading.Event(), fresh=False
-        )
+        curve = _curve(cost, subject) or self._timed_curve(subject, fresh=False)
         assert isinstance(curve, CostCurve)
         return stepper_for(self.name, setup, curve)
 
@@ -524,7 +520,7 @@ class Model(BaseModel):
 
     def _simulator(
         self, cost: Cost = None, inputs: Inputs = None, shapes: Shapes = None
-    ) -> Preparation:
+    ) -> Preparation[Simulator]:
         """Prepare a simulator in the background, for a panel, which must not block."""
         return self._preparation(self._measured_model(inputs, shapes), cost)
 
@@ -549,7 +545,12 @@ class Model(BaseModel):
         changes = self._server._apply_all(edits)
         return changes.get(self.name) or combined(changes)
 
-    def _preparation(self, subject: MeasuredModel, cost: Cost) -> Preparation:
+    def _timed_curve(self, subject: MeasuredModel, fresh: bool) -> CostCurve | StepCurves:
+        job = Preparation(lambda stop, _: self._measurement_cache.curve(subject, stop, fresh))
+        self._server._jobs.add(job)
+        return job.result()
+
+    def _preparation(self, subject: MeasuredModel, cost: Cost) -> Preparation[Simulator]:
         preparation = Preparation(partial(self._prepare, subject, _curve(cost, subject)))
         self._server._jobs.add(preparation)
         return preparation

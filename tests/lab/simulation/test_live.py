@@ -1,11 +1,14 @@
 """The simulator against a real server. Nothing here depends on how fast the machine is."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
+from queue import SimpleQueue
 
 import numpy as np
 import onnx
@@ -263,6 +266,27 @@ def test_a_model_that_fails_on_made_up_inputs_says_what_to_give(server):
     with pytest.raises(wb.WorkbenchError, match=r"(?s)too small.*inputs="):
         model.cost_curve()
     assert model.cost_curve(inputs=example).measured
+
+
+def test_an_interrupted_cost_curve_closes_its_private_instances(model, monkeypatch):
+    opened, closed, core = [], SimpleQueue(), model._core
+    open_instances, close = core.open_instances, core.close
+
+    def interrupted_before_the_answer(*arguments):
+        opened.append(open_instances(*arguments))
+        if len(opened) == 1:
+            signal.raise_signal(signal.SIGINT)
+        return opened[-1]
+
+    monkeypatch.setattr(core, "open_instances", interrupted_before_the_answer)
+    monkeypatch.setattr(core, "close", lambda handle: (close(handle), closed.put(handle)))
+    with pytest.raises(KeyboardInterrupt):
+        model.cost_curve()
+    assert closed.get(timeout=30) == opened[0]
+    for job in list(model._server._jobs):
+        job.stop()
+        with contextlib.suppress(wb.WorkbenchError):
+            job.result()
 
 
 def run_command(*arguments):

@@ -11,7 +11,7 @@ import psutil
 
 from workbench._base.cpus import own_seconds
 from workbench._base.errors import CancelledError
-from workbench._base.jobs import Job
+from workbench._base.jobs import Job, Result
 from workbench._lab.simulation.calibration import calibrate, calibrate_pipeline
 from workbench._lab.simulation.costs import CostCurve, StepCurves
 from workbench._lab.simulation.engine import ModelCosts, Overheads
@@ -19,7 +19,7 @@ from workbench._lab.simulation.measured_model import DISTURBING_REQUESTS, Measur
 from workbench._lab.simulation.outcome import Costs
 from workbench._lab.simulation.profiling import AnyProfile, Profile, profile
 from workbench._lab.simulation.ranges import Uncertainty
-from workbench._lab.simulation.simulator import Prepare, Simulator
+from workbench._lab.simulation.simulator import Simulator
 from workbench._lab.simulation.stream_profiling import StreamProfile, calibrate_stream
 
 _PROFILE_SHARE = 0.3  # of the time to prepare
@@ -153,18 +153,20 @@ def _noting_disturbance(model: MeasuredModel, warnings: set[str]) -> Iterator[No
         warnings.add(_OTHER_PROGRAMS)
 
 
-class Preparation(Job[Simulator]):
-    """Measures a model and the server, unless that has been done."""
+class Preparation(Job[Result]):
+    """Measures on a thread of its own, where an interrupt cannot orphan a private copy."""
 
-    def __init__(self, prepare: Prepare) -> None:
+    def __init__(
+        self, prepare: Callable[[threading.Event, Callable[[float], None]], Result]
+    ) -> None:
         self._prepare = prepare
         self.progress = 0.0
         super().__init__()
 
-    def _work(self) -> Simulator:
-        simulator = self._prepare(self._stopping, self._on_progress)
+    def _work(self) -> Result:
+        result = self._prepare(self._stopping, self._on_progress)
         self.progress = 1.0
-        return simulator
+        return result
 
     def _on_progress(self, share: float) -> None:
         self.progress = share

@@ -273,9 +273,7 @@ class Tuning(ShownAsTable):
         title = f"{count_of(len(self.points), 'config')} tried for {self.traffic}"
         title += f", with a p99 budget of {self.p99_ms:g} ms"
         notes = [self.verdict, *self.notices, *["apply() makes this change:"] * bool(self.winner)]
-        return Table(
-            header, rows, title, notes, self.diff
-        )
+        return Table(header, rows, title, notes, self.diff)
 
 
 @dataclass(eq=False)

@@ -104,7 +104,7 @@ class SimulatorPanel(ModelPanel):
         self._applied: tuple[str, list[str | None]] = "", []  # a summary, and what was then served
         self._replay: Recording | None = None
         self._prepared_for: object = None
-        self._preparation: Preparation | None = None
+        self._preparation: Preparation[Simulator] | None = None
         self._simulator: Simulator | None = None
         self._served: State = {}
         self._failure: str | None = None  # of the preparation
