@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -155,6 +156,45 @@ def test_measurements_are_not_kept_for_other_weights_inputs_or_functions(server)
         server.add("function", lambda x, call=function: call(x), example=np.ones((1, 2), "f"))
         seen.append(identity("function"))
     assert len(set(seen)) == len(seen)
+
+
+CALLER = """
+import triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        calls = [
+            pb_utils.InferenceRequest(
+                model_name="dense", requested_output_names=["y"], inputs=each.inputs()
+            )
+            for each in requests
+        ]
+        return [pb_utils.InferenceResponse(call.exec().output_tensors()) for call in calls]
+"""
+
+
+def test_a_change_to_a_model_that_is_called_outdates_only_its_caller(server, brief):
+    dense_network(server.repository / "dense", [16, 16])
+    dense_network(server.repository / "bystander", [4, 4])
+    sleeper(server.repository / "caller", 0, 0)
+    (server.repository / "caller/1/model.py").write_text(CALLER)
+    dense, bystander, caller = map(server.load, ("dense", "bystander", "caller"))
+    prediction, _ = caller.simulate(1), bystander.simulate(1)
+    assert caller._is_calibrated()
+    dense.configure(max_queue_delay_microseconds=20_000)
+    assert bystander._is_calibrated()
+    assert not caller._is_calibrated()
+    assert "simulate again" in repr(prediction.measure(0.1).result())
+    assert caller.simulate(1).latency_ms["p50"] > 15
+
+
+def test_measuring_a_prediction_says_if_the_files_have_changed_since(server, brief):
+    dense_network(server.repository / "dense", [4, 4])
+    prediction = server.load("dense").simulate(1)
+    assert "simulate again" not in repr(prediction.measure(0.1).result())
+    shutil.rmtree(server.repository / "dense")
+    dense_network(server.repository / "dense", [4, 8, 4])
+    assert "simulate again" in repr(prediction.measure(0.1).result())
 
 
 def test_a_cost_curve_is_that_of_the_instances_and_batch_sizes_being_served(model):

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from workbench._base.collector import no_full_collections
-from workbench._base.errors import CancelledError, UnsupportedError
+from workbench._base.errors import CancelledError, UnsupportedError, WorkbenchError
 from workbench._lab.figures import SHARED
 from workbench._lab.load.inputs import Inputs, build_requests, rows_in, size_notices
 from workbench._lab.load.process import GeneratorProcess
@@ -127,6 +127,28 @@ class MeasuredModel:
     def threads(self) -> int:
         """How many threads each served instance may use."""
         return self._served.placements[0].threads
+
+    def others(self) -> dict[str, object]:
+        """The state of each model outside this one, since which of them it calls is not known."""
+        names = {status.name for status in self.core.statuses()} - {self.name, *self.members}
+        return {name: self._state_of(name) for name in names}
+
+    def have_changed(self, others: Mapping[str, object]) -> bool:
+        return any(self._state_of(name) != state for name, state in others.items())
+
+    def _state_of(self, name: str) -> object:
+        try:
+            served = self.core.served(name)
+        except WorkbenchError:  # it is not served
+            return None
+        return served.version, served.config, served.source.fingerprint
+
+    def has_other_files(self) -> bool:
+        """Whether a private copy would now load other files than those that were served."""
+        return any(
+            each.plan(each.base_config.text).source.fingerprint != each._served.source.fingerprint
+            for each in (self, *self.members.values())
+        )
 
     def no_waiting(self, instances: int) -> dict[str, Any]:
         """Settings under which a request waits only for a free instance."""

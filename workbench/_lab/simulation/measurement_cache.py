@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -39,6 +39,7 @@ _OTHER_TRAFFIC = (
 class _Measurements:
     identity: Hashable
     profile: AnyProfile
+    callees: Mapping[str, object]  # the state of the models that it may have called
     calibrated: tuple[Costs, Overheads, Uncertainty] | None = None
     warnings: set[str] = field(default_factory=set)
 
@@ -97,6 +98,7 @@ class MeasurementCache:
             warnings,
             outputs,
             unsure,
+            measured.callees,
         )
 
     def _profiled(
@@ -104,18 +106,21 @@ class MeasurementCache:
     ) -> _Measurements:
         if not fresh and (measured := self._valid_for(model)):
             return measured
-        warnings: set[str] = set()
+        warnings, others = set[str](), model.others()
         with _noting_disturbance(model, warnings):
             found = profile(model.without_queue_limits(), stopping)
         for curve in found.all_curves():
             curve._notes = [*curve._notes, *warnings]
-        self._measured = _Measurements(model.identity, found, warnings=warnings)
+        calls = not isinstance(found, StreamProfile) and found.calls_others
+        self._measured = _Measurements(
+            model.identity, found, others if calls else {}, None, warnings
+        )
         return self._measured
 
     def _valid_for(self, model: MeasuredModel) -> _Measurements | None:
         found = self._measured
         if found and found.identity == model.identity and found.profile.covers(model):
-            return found
+            return None if model.have_changed(found.callees) else found
         return None
 
     @contextmanager

@@ -39,6 +39,7 @@ class Profile:
     curves: dict[int, CostCurve]  # by an instance's threads
     costs: ModelCosts
     allowed: int  # the max_batch_size that the sizes were chosen for
+    calls_others: bool  # so its times include theirs
 
     def covers(self, model: MeasuredModel) -> bool:
         """Whether it has the instances and the batch sizes that are served now."""
@@ -57,6 +58,10 @@ class PipelineProfile:
     members: dict[str, Profile]
     costs: PipelineCosts
     followed: list[int]  # the positions of the inputs that `costs.journeys` describes
+
+    @property
+    def calls_others(self) -> bool:
+        return any(each.calls_others for each in self.members.values())
 
     def covers(self, model: MeasuredModel) -> bool:
         return all(each.covers(model.members[name]) for name, each in self.members.items())
@@ -106,7 +111,7 @@ class Profiler:
         self._rows = [self._rows_like(pick) for pick in picks]
         self._varies = self._lengths[0] < self._lengths[-1]
         self._mixes = self._varies and specs[picks[0]][1] == specs[picks[-1]][1]
-        self._pads = 1.0
+        self._pads, self._calls_others = 1.0, False
 
     def run(self) -> Profile:
         served = self._model.base_config.changed({}).settings["instance_count"]
@@ -128,7 +133,8 @@ class Profiler:
             for threads, (totals, _) in sweeps.items()
         }
         curves.setdefault(self._model.threads, next(iter(curves.values())))
-        return Profile(curves, ModelCosts(timings, slowdown, pads=self._pads), self._allowed)
+        costs = ModelCosts(timings, slowdown, pads=self._pads)
+        return Profile(curves, costs, self._allowed, self._calls_others)
 
     def _rows_like(self, pick: int) -> list[Tensors]:
         """A row of that input, and then of the next ones with its shape and length."""
@@ -267,7 +273,9 @@ class Profiler:
     def _time(self, instances: int, batches: list[list[Tensors]], **how: Any) -> BatchTimes:
         if self._stopping.is_set():
             raise CancelledError("the measurement was stopped")
-        return self._model.core.time_batches(instances, batches, **how)
+        times = self._model.core.time_batches(instances, batches, **how)
+        self._calls_others |= times.called_others
+        return times
 
     def _note_on_lengths(self) -> str:
         least, *_, most = self._lengths

@@ -49,6 +49,10 @@ _REFUSALS = (
     "The config's max_queue_size or queue timeout turns requests away. They count as errors, and "
     "the other figures leave them out."
 )
+_OUTDATED = (
+    "The model's files, or a model that it may call, changed after it was timed, so this measured "
+    "something else than was predicted. Load the model if need be, and simulate again."
+)
 _SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")
 _STEP_FIGURES = {
     "queue_ms": "queue, ms",
@@ -355,6 +359,8 @@ class Measurement(ShownAsTable, Job[Comparison]):
             )
         if not run.requests:
             raise CancelledError("the measurement was stopped before it had any figures")
+        if self._model.has_other_files() or predicted._simulator.callees_have_changed():
+            run = replace(run, notices=(_OUTDATED, *run.notices))
         return Comparison(predicted, run)
 
     def _table(self) -> Table:
@@ -377,6 +383,7 @@ class Simulator:
     warnings: Sequence[str] = ()  # about the measurements behind it
     outputs: Sequence[RequestSpec] = ()  # a streaming model's requests, with their outputs' lengths
     uncertainty: Uncertainty = field(default_factory=Uncertainty)
+    callees: Mapping[str, object] = field(default_factory=dict)  # as they were when it was timed
     register_job: Callable[[Job[Any]], None] = lambda job: None  # so that jobs end with the server
 
     @classmethod
@@ -404,6 +411,9 @@ class Simulator:
     @property
     def request_specs(self) -> Sequence[RequestSpec]:
         return self.model.request_specs if self.model else _ONE_ROW
+
+    def callees_have_changed(self) -> bool:
+        return bool(self.model and self.model.have_changed(self.callees))
 
     def simulate(self, concurrency: Any = None, **options: Any) -> Prediction | Predictions:
         return self.predict(cases_of(self.base_config, self.request_specs, concurrency, **options))

@@ -164,7 +164,8 @@ class SimulatorPanel(ModelPanel):
         """Keep up with what is served. A change of batching alone needs no new measurement."""
         model = self._model
         served = _sources(model._core, model.name)
-        if served != self._prepared_for:
+        settled = not self._preparation and self._simulator
+        if served != self._prepared_for or (settled and settled.callees_have_changed()):
             self._prepared_for = served
             self._prepare()
         if self._preparation and self._preparation.done:
