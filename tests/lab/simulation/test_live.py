@@ -197,6 +197,16 @@ def test_measuring_a_prediction_says_if_the_files_have_changed_since(server, bri
     assert "simulate again" in repr(prediction.measure(0.1).result())
 
 
+def test_measurements_that_overlap_say_so(server, brief):
+    dense_network(server.repository / "dense", [4, 4])
+    model = server.load("dense")
+    prediction = model.simulate(1)
+    with model._measured_model(None, None).open_private_server():
+        assert "Another measurement ran" in repr(model.cost_curve())
+        assert "shared" in prediction.measure(0.1).result().measured.marks
+    assert "shared" not in prediction.measure(0.1).result().measured.marks
+
+
 def test_a_cost_curve_is_that_of_the_instances_and_batch_sizes_being_served(model):
     def kept():
         return model._measurement_cache.is_ready_for(model._measured_model(None, None))

@@ -1,6 +1,7 @@
 """A served model, and private copies of it that can be measured without disturbing it."""
 
 import hashlib
+import math
 import random
 import threading
 import time
@@ -33,6 +34,26 @@ _FOLLOWED_INPUTS, _FOLLOWING_SECONDS = 200, 3
 _SHARED = (
     "The server had other traffic during this run, which took time from it. Stop that traffic."
 )
+_OVERLAP = (
+    "Another private copy was being measured at the same time, which took time from this run. "
+    "Wait for the result() of one measurement before you start the next."
+)
+_last_timed: dict[int, float] = {}  # by thread; infinite while it has a private copy
+
+
+@contextmanager
+def timing_a_copy() -> Iterator[None]:
+    _last_timed[threading.get_ident()] = math.inf
+    try:
+        yield
+    finally:
+        _last_timed[threading.get_ident()] = time.monotonic()
+
+
+def others_timed_since(began: float) -> bool:
+    """Whether another thread did. The servers of one process share its cores."""
+    own = threading.get_ident()
+    return any(at > began for thread, at in _last_timed.copy().items() if thread != own)
 
 
 class MeasuredModel:
@@ -166,7 +187,7 @@ class MeasuredModel:
     def open_private_server(self) -> Iterator["PrivateServer"]:
         handle, url = self.core.open_private_server()
         try:
-            with closing(GeneratorProcess()) as generator:
+            with timing_a_copy(), closing(GeneratorProcess()) as generator:
                 yield PrivateServer(self, handle, Endpoint(url, None), generator)
         finally:
             self.core.close(handle)
@@ -238,10 +259,12 @@ class PrivateServer:
         local = LocalServer(core, model.name, self._handle)
         load = LoadRunner(self._endpoint, model.name, timing, options, local)
         load.check(traffic)
-        before = core.requests_served()
+        before, began = core.requests_served(), time.monotonic()
         run = load.measure(traffic, stopping, lambda report: None, self._generator)
-        if core.requests_served() - before > DISTURBING_REQUESTS:
-            return replace(run, marks=(*run.marks, SHARED), notices=(_SHARED, *run.notices))
+        had_traffic = core.requests_served() - before > DISTURBING_REQUESTS
+        if had_traffic or others_timed_since(began):
+            why = _SHARED if had_traffic else _OVERLAP
+            return replace(run, marks=(*run.marks, SHARED), notices=(why, *run.notices))
         return run
 
 

@@ -15,7 +15,11 @@ from workbench._base.jobs import Job, Result
 from workbench._lab.simulation.calibration import calibrate, calibrate_pipeline
 from workbench._lab.simulation.costs import CostCurve, StepCurves
 from workbench._lab.simulation.engine import ModelCosts, Overheads
-from workbench._lab.simulation.measured_model import DISTURBING_REQUESTS, MeasuredModel
+from workbench._lab.simulation.measured_model import (
+    DISTURBING_REQUESTS,
+    MeasuredModel,
+    others_timed_since,
+)
 from workbench._lab.simulation.outcome import Costs
 from workbench._lab.simulation.profiling import AnyProfile, Profile, profile
 from workbench._lab.simulation.ranges import Uncertainty
@@ -28,6 +32,10 @@ MEASURE_AGAIN = "call cost_curve() to measure again"
 _OTHER_PROGRAMS = (
     "Other programs were using the CPU while this model was measured, so these figures may be "
     f"off. When they are done, {MEASURE_AGAIN}."
+)
+_OTHER_MEASUREMENT = (
+    "Another measurement ran while this model was measured, so these figures may be too slow. "
+    f"When it is done, {MEASURE_AGAIN}."
 )
 _OTHER_TRAFFIC = (
     "The server had other traffic while this model was measured, so these figures may be too "
@@ -150,10 +158,12 @@ def _calibrate(
 
 @contextmanager
 def _noting_disturbance(model: MeasuredModel, warnings: set[str]) -> Iterator[None]:
-    before, others = model.core.requests_served(), OtherPrograms()
+    before, began, others = model.core.requests_served(), time.monotonic(), OtherPrograms()
     yield
     if model.core.requests_served() - before > DISTURBING_REQUESTS:
         warnings.add(_OTHER_TRAFFIC)
+    elif others_timed_since(began):
+        warnings.add(_OTHER_MEASUREMENT)
     elif others.share() > _DISTURBING_SHARE:
         warnings.add(_OTHER_PROGRAMS)
 

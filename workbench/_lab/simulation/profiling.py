@@ -15,7 +15,7 @@ from workbench._base.cpus import core_count
 from workbench._base.errors import CancelledError, ModelError, WorkbenchError
 from workbench._lab.simulation.costs import CostCurve, StepCurves, interpolate
 from workbench._lab.simulation.engine import BatchTiming, ModelCosts
-from workbench._lab.simulation.measured_model import MeasuredModel
+from workbench._lab.simulation.measured_model import MeasuredModel, timing_a_copy
 from workbench._lab.simulation.pipeline_engine import PipelineCosts
 from workbench._lab.simulation.stream_profiling import StreamProfile, StreamProfiler
 from workbench._server import BatchTimes
@@ -186,7 +186,8 @@ class Profiler:
         model = self._model
         handle = model.core.open_instances(model.name, model.version, text, count)
         try:
-            yield handle
+            with timing_a_copy():
+                yield handle
         finally:
             model.core.close(handle)
 
