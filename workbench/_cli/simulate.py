@@ -57,11 +57,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with _output_aside():
         prediction, curve = _predict(args)
-    if args.json:
-        print(json.dumps(_as_json(prediction), allow_nan=False))
-    else:
-        print(curve, prediction, sep="\n\n")
+    print(_report(prediction, curve, args.json))
     return 0
+
+
+def _report(prediction: "Prediction", curve: object, as_json: bool) -> str:
+    from workbench._lab.simulation.measurement_cache import MEASURE_AGAIN
+
+    if as_json:
+        text = json.dumps(_as_json(prediction), allow_nan=False)
+    else:
+        costs = [line for line in repr(curve).splitlines() if line not in prediction.notices]
+        text = "\n".join([*costs, "", repr(prediction)])
+    return text.replace(MEASURE_AGAIN, "run this command again")
 
 
 def _predict(args: argparse.Namespace) -> tuple["Prediction", object]:

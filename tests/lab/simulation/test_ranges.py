@@ -12,10 +12,12 @@ import pytest
 from tests.lab.simulation.test_tuning import tune
 from tests.lab.test_files import a_run
 from workbench._api.change import diff_of
+from workbench._cli import simulate
 from workbench._lab.figures import figure
 from workbench._lab.simulation import calibration
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.engine import Overheads
+from workbench._lab.simulation.measurement_cache import MEASURE_AGAIN
 from workbench._lab.simulation.ranges import Uncertainty, scaled
 from workbench._lab.simulation.simulator import Comparison, Simulator
 from workbench._lab.simulation.tuning import ConfigEditor, Tuner
@@ -167,6 +169,15 @@ def test_an_exact_or_missing_figure_shows_no_range(simulator, clients):
     text = repr(simulator.simulate(clients))
     assert " to " not in text
     assert "range" not in text
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_the_command_warns_once_and_in_its_own_terms(as_json):
+    warning = f"It was busy, so {MEASURE_AGAIN}."
+    curve = CostCurve._of_model("busy", {1: 10}, 1, [warning])
+    prediction = replace(Simulator.ideal(curve), warnings=[warning]).simulate(1)
+    text = simulate._report(prediction, curve, as_json)
+    assert text.count("It was busy") == text.count("so run this command again.") == 1
 
 
 def test_refusals_are_not_explained_as_a_growing_queue():
