@@ -1,6 +1,7 @@
 """The tuner's choices, on typed curves and an ideal server."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -121,3 +122,17 @@ def test_it_counts_the_replicas_that_a_rate_needs():
         None,
         "Simulated, even 1,024 replicas would miss it.",
     )
+
+
+@pytest.mark.parametrize(
+    ("p99_ms", "seconds", "counted", "replicas"),
+    [(0.5, 600, 0, None), (2, 0, 1, 5), (2, 600, 4, 5)],
+)
+def test_replicas_are_counted_only_while_that_can_help_and_there_is_time(
+    monkeypatch, p99_ms, seconds, counted, replicas
+):
+    fewest = Mock(return_value=5)
+    monkeypatch.setattr("workbench._lab.simulation.tuning._fewest", fewest)
+    monkeypatch.setattr("workbench._lab.simulation.tuning._TOTAL_SECONDS", seconds)
+    tuning = tune(CostCurve({1: 1}, slowdown=2), p99_ms, {}, rate=4500, arrivals="even")
+    assert (fewest.call_count, tuning.replicas) == (counted, replicas)

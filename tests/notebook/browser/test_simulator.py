@@ -235,6 +235,24 @@ def test_the_tuner_draws_its_frontier_and_applies_the_winner(lab, mnist, screens
     expect(panel.locator(".wb-note.wb-error")).to_contain_text("Search again")
 
 
+def test_the_tuners_chart_shows_where_only_the_middle_meets_the_budget(lab, screenshot):
+    panel = lab.run("""
+from dataclasses import replace
+from workbench._lab.simulation import ranges, simulator as _simulator, tuning
+unsure = replace(
+    _simulator.Simulator.ideal(wb.CostCurve({1: 10})), uncertainty=ranges.Uncertainty(compute=0.1)
+)
+editor = tuning.ConfigEditor(None, None, None)
+tuning.Tuner(lambda *_: unsure, tuning.Traffic(1), 11, editor)
+""")
+    expect(panel).to_contain_text("because the high end of that range is over it")
+    expect(panel).to_contain_text("its range reaches over the budget")
+    plot = panel.locator(".js-plotly-plot").element_handle()
+    lab.page.wait_for_function("p => p.data[0].marker.symbol[0] === 'circle-open'", arg=plot)
+    assert re.fullmatch(r" \(8.* to 1[12].*\)", plot.evaluate("p => p.data[0].customdata[0]"))
+    screenshot("tuner-unsure", panel)
+
+
 def test_a_cost_curve_is_drawn(lab, screenshot):
     panel = lab.run(f"wb.CostCurve({GPU})")
     expect(panel.locator(".js-plotly-plot")).to_be_visible()

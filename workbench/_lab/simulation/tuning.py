@@ -325,8 +325,10 @@ class Tuner(ShownAsTable, Job[Tuning]):
         finalists = self._finalists()
         if not simulator.from_given_cost:
             self._measure(simulator, finalists)
+        with simulator.without_full_gc():
+            tuning = self._conclude(simulator, finalists)
         self.progress, self.stage = 1.0, "Done"
-        return self._conclude(simulator, finalists)
+        return tuning
 
     def _described(self, trial: _Trial) -> str:
         return _described(trial.point.settings, self._trials[0].point.settings)
@@ -449,13 +451,19 @@ class Tuner(ShownAsTable, Job[Tuning]):
                 self.progress = 0.5 + 0.5 * (index + 1) / len(finalists)
 
     def _lone_ms(self, simulator: Simulator) -> float:
-        """The p99 of one client under a config with no delay, or 0 if no such config was tried."""
+        """The lowest p99 of one client with no delay, or 0 if no such config was tried."""
         workload = Workload(Traffic(concurrency=1), simulator.request_specs, _PIPELINE_REQUESTS)
-        for trial in self._trials:
-            if not any(model.batching.delay_ns for model in trial.variant.models.values()):
-                lone = Outcome(trial.variant, workload, simulator.costs, simulator.overheads)
-                return lone.latency_ms["p99"]
-        return 0
+        by_instances = {  # since they share out the threads
+            max(trial.instances): trial.variant
+            for trial in reversed(self._trials)
+            if not any(model.batching.delay_ns for model in trial.variant.models.values())
+        }
+        costs = simulator.costs, simulator.overheads
+        runs = [Outcome(variant, workload, *costs) for variant in by_instances.values()]
+        return min((run.latency_ms["p99"] for run in runs), default=0)
+
+    def _has_time(self) -> bool:
+        return not self._stopping.is_set() and monotonic() < self._began + _TOTAL_SECONDS
 
     def _conclude(self, simulator: Simulator, finalists: list[_Trial]) -> Tuning:
         goal, current = self._goal, finalists[0]
@@ -478,8 +486,9 @@ class Tuner(ShownAsTable, Job[Tuning]):
         verdict = _verdict(goal, before, closest, self._described(best), wins, lone_ms)
         replicas, advice = (1 if self._traffic.rate else None), ""
         if self._traffic.rate and not wins and misses:
-            variants = [trial.variant for trial in finalists]
-            with simulator.without_full_gc():
+            self.stage, replicas = "Counting replicas", None
+            if lone_ms <= goal.p99_ms:
+                variants = (t.variant for t in finalists if t is current or self._has_time())
                 replicas, advice = count_replicas(simulator, variants, self._traffic, goal)
         marked = [run for trial in measured if (run := trial.point.measured) and run.marks]
         warnings = [f"With {run.name}: {run.notices[0]}" for run in marked]
@@ -582,14 +591,17 @@ def _verdict(
 
 
 def count_replicas(
-    simulator: Simulator, variants: Sequence[ConfigVariant], traffic: Traffic, goal: Goal
+    simulator: Simulator, variants: Iterable[ConfigVariant], traffic: Traffic, goal: Goal
 ) -> tuple[int | None, str]:
     """How many servers would keep a rate within the budget, and sentences that say so.
 
     The number is for the first variant, which is the current config.
     """
     assert traffic.rate
-    counts = [_fewest(simulator, variant, traffic, goal) for variant in variants]
+    tried, counts = [], []
+    for variant in variants:
+        tried.append(variant)
+        counts.append(_fewest(simulator, variant, traffic, goal))
     current = counts[0]
     sentences = []
     if current:
@@ -601,7 +613,7 @@ def count_replicas(
     if best is None:
         sentences.append(f"Simulated, even {MAX_REPLICAS:,} replicas would miss it.")
     elif best != current:
-        settings = _described(variants[counts.index(best)].settings, variants[0].settings)
+        settings = _described(tried[counts.index(best)].settings, tried[0].settings)
         sentences.append(f"With {settings}, {best} replicas would do in simulation.")
     return current, " ".join(sentences)
 
