@@ -218,6 +218,15 @@ def test_the_tuner_meets_a_budget_with_the_high_end(budget, met):
     assert ("because the high end of that range is over it" in tuning.verdict) == (not met)
 
 
+def test_the_closest_config_is_the_one_with_the_lowest_high_end(monkeypatch):
+    def ranges(outcome, _):
+        return {"p99": (9, 12 if outcome.variant.instances == 2 else 20)}
+
+    monkeypatch.setattr("workbench._lab.simulation.tuning.ranges_of", ranges)
+    verdict = tune(TEN_MS, 11, {}, concurrency=1).verdict
+    assert "instances 2, gives 100 requests/s with a p99 of 10.0 ms (9.00 to 12.0)" in verdict
+
+
 def test_a_winner_says_why_a_current_p99_within_the_budget_is_not_enough():
     current = {"max_queue_delay_microseconds": 2000}
     tuning = tune(CostCurve({1: 10, 2: 10}), 13, current, UNSURE, concurrency=1)

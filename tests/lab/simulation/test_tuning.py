@@ -65,7 +65,7 @@ def test_it_says_when_there_is_nothing_to_apply(p99_ms, verdict):
 
 @pytest.mark.parametrize(
     ("p99_ms", "advice"),
-    [(3, "a lone client has a simulated p99 of 4.00 ms"), (5, "Send less traffic")],
+    [(3, "a lone client has a p99 of about 4.00 ms"), (5, "Send less traffic")],
 )
 def test_it_advises_less_traffic_only_if_that_could_help(p99_ms, advice):
     assert advice in tune(CostCurve({1: 4}, slowdown=2), p99_ms, {}, concurrency=8).verdict

@@ -61,6 +61,15 @@ class _KeptFigures:
 Figures: TypeAlias = Run | _KeptFigures
 
 
+def _cautious_p99(figures: Figures) -> float:
+    """A prediction has to meet a budget with the high end of its range."""
+    return figures.latency_ms["p99"] if isinstance(figures, Run) else figures.ranges["p99"][1]
+
+
+def _closeness(figures: Figures) -> tuple[bool, float]:
+    return not figures.errors, -_cautious_p99(figures) if figures.throughput else -math.inf
+
+
 def _simulated(simulator: Simulator, variant: ConfigVariant, workload: Workload) -> _KeptFigures:
     run = settled_outcome(variant, workload, simulator.costs, simulator.overheads)
     ranges = ranges_of(run, simulator.uncertainty)
@@ -97,9 +106,7 @@ class Goal:
     closed_loop: bool
 
     def met(self, figures: Figures) -> bool:
-        """A prediction has to meet it with the high end of its range."""
-        p99 = figures.latency_ms["p99"] if isinstance(figures, Run) else figures.ranges["p99"][1]
-        return p99 <= self.p99_ms and not (figures.errors or figures.marks)
+        return _cautious_p99(figures) <= self.p99_ms and not (figures.errors or figures.marks)
 
     def objection(self, figures: Figures) -> str:
         """Why figures whose p99 is within the budget still do not meet it."""
@@ -480,9 +487,10 @@ class Tuner(ShownAsTable, Job[Tuning]):
             and goal.beats(trial.figures(real), before, _WORTH_A_CHANGE)
             and (goal.beats(trial.simulated, current.simulated, _ALIKE) or misses)
         ]
-        best = max(winners or judged, key=lambda trial: goal.rank(trial.figures(real)))
-        wins = bool(winners)
-        closest, lone_ms = best.figures(real), self._lone_ms(simulator)
+        wins, rank = bool(winners), goal.rank if winners else _closeness
+        best = max(winners or judged, key=lambda trial: rank(trial.figures(real)))
+        closest, is_lone = best.figures(real), self._traffic.concurrency == 1
+        lone_ms = closest.latency_ms["p99"] if is_lone else self._lone_ms(simulator)
         verdict = _verdict(goal, before, closest, self._described(best), wins, lone_ms)
         replicas, advice = (1 if self._traffic.rate else None), ""
         if self._traffic.rate and not wins and misses:
@@ -583,7 +591,7 @@ def _verdict(
     if not (why := goal.objection(best)):
         advice = "Send less traffic, or allow more time."
         if lone_ms > goal.p99_ms:
-            advice = f"Even a lone client has a simulated p99 of {figure(lone_ms)} ms, so less "
+            advice = f"Even a lone client has a p99 of about {figure(lone_ms)} ms, so less "
             advice += "traffic would not help. Allow more time, or make the model faster."
         return f"no config meets {budget}. {closest}. {advice}"
     meets = "meets" if best.errors or OVERLOADED in best.marks else "is shown to meet"
