@@ -80,10 +80,19 @@ def statuses(error: WorkbenchError) -> tuple[int, str]:
     return error._http_status, error._grpc_status
 
 
+def without_frames(error: AnyError) -> AnyError:
+    """The error, with its traceback as text. Frames hold their tensors until the GC runs."""
+    vars(error)["traceback"] = traceback_of(error)
+    error.__traceback__ = error.__context__ = None
+    if (cause := error.__cause__) is not None:
+        cause.__traceback__ = cause.__context__ = cause.__cause__ = None
+    return error
+
+
 def traceback_of(error: BaseException) -> str:
     """As Python would print the model's own part of it; empty if the model raised nothing."""
-    if error.__cause__ is None:
-        return str(getattr(error, "traceback", ""))
+    if (kept := getattr(error, "traceback", "")) or error.__cause__ is None:
+        return str(kept)
     report = traceback.TracebackException.from_exception(error.__cause__)
     report.stack[:] = [each for each in report.stack if not each.filename.startswith(OUR_FILES)]
     return "".join(report.format()) if report.stack else ""

@@ -93,10 +93,28 @@ class InferRequest:
     # Whether so many of its responses are unread that the model should wait with the next.
     is_backed_up: Callable[[], bool] = bool
 
+    def reply_through(self, send: Callable[[InferResponse], None]) -> None:
+        """Set `respond` to a `send` that refers back to the request, until the final response."""
+
+        def respond(response: InferResponse) -> None:
+            if response.final:
+                self.forget_sender()
+            send(response)
+
+        self.respond = respond
+
+    def forget_sender(self) -> None:
+        """In a reference cycle, its tensors would wait for the GC, which a server seldom runs."""
+        self.respond, self.is_backed_up = _ignore, bool
+
     def wait_for_reader(self, until: Callable[[], object] = bool) -> None:
         """Hold back a model that streams, or its responses would fill the memory."""
         while self.is_backed_up() and not (self.cancelled or until()):
             time.sleep(0.002)
+
+
+def _ignore(response: InferResponse) -> None:
+    """Between two iterations, the scheduler may end a request that its model has just ended."""
 
 
 def read_scheduling_parameters(request: InferRequest) -> None:

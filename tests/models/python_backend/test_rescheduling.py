@@ -111,3 +111,30 @@ def test_a_model_that_is_not_decoupled_answers_once_and_needs_the_setting(server
     )
     model.apply(NUMBERS + ITERATIVE)
     assert model.infer([0])["Y"] == 3
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_a_request_that_is_ended_between_iterations_costs_no_instance(server, protocol):
+    code = """
+        import time
+        class TritonPythonModel:
+            parked = None
+            def execute(self, requests):
+                for request in requests:
+                    sender, x = request.get_response_sender(), request.inputs()[0].as_numpy()
+                    if x == 1:
+                        self.parked = sender
+                    elif self.parked:
+                        self.parked = self.parked.send(flags=1)
+                        time.sleep(0.05)  # for that to reach the client before the next iteration
+                    sender.send(pb.InferenceResponse([pb.Tensor("Y", x)]), int(x[0] == 0))
+                    if x:
+                        request.set_release_flags(pb.TRITONSERVER_REQUEST_RELEASE_RESCHEDULE)
+    """
+    slots = "sequence_batching { iterative_sequence: true oldest { max_candidate_sequences: 2 } }"
+    model = serve(server, f"parks_{protocol}", code, NUMBERS + DECOUPLED + slots)
+    with model.stream([1], protocol=protocol) as parked:
+        next(parked)
+        assert [each["Y"] for each in model.stream([0], protocol=protocol)] == [0]
+        list(parked)
+    assert number(ask(server, model.name, 0)) == 0

@@ -15,7 +15,7 @@ from grpc_health.v1 import health_pb2
 from tritonclient.grpc import service_pb2
 
 from workbench._base.accounts import NOT_OWNER, TRUSTED, Address, Caller, OwnerCheck
-from workbench._base.errors import ModelError, WorkbenchError, statuses
+from workbench._base.errors import ModelError, WorkbenchError, statuses, without_frames
 from workbench._server.frontends.backlog import Backlog
 from workbench._server.frontends.credentials import NO_TOKEN, has_token
 from workbench._server.frontends.grpc_server import Call
@@ -194,7 +194,7 @@ class _Inference:
         self._decoder = grpc_infer.Decoder(operations.shared_memory, operations.options)
 
     def decode(
-        self, call: Call, wire: bytes, then: Callable[[InferRequest, Exception | None], None]
+        self, call: Call, wire: bytes, then: Callable[[InferRequest, WorkbenchError | None], None]
     ) -> None:
         """Hand on the request, or what could be read of it and why it is refused."""
         if len(wire) > LARGE_BYTES and not grpc_infer.is_only_copied(wire):
@@ -202,15 +202,15 @@ class _Inference:
         else:
             then(*self._decode(wire))
 
-    def _decode(self, wire: bytes) -> tuple[InferRequest, Exception | None]:
-        received_ns, refusal = perf_counter_ns(), None
+    def _decode(self, wire: bytes) -> tuple[InferRequest, WorkbenchError | None]:
+        received_ns = perf_counter_ns()
         try:
             request = self._decoder.decode(wire)
         except Exception as error:
             model, request_id = grpc_infer.model_and_id(wire)
-            request, refusal = InferRequest(model, None, {}, request_id), error
+            return InferRequest(model, None, {}, request_id, received_ns=received_ns), _known(error)
         request.received_ns = received_ns
-        return request, refusal
+        return request, None
 
     def hold(self, call: Call, request: InferRequest) -> None:
         options = self.operations.options
@@ -224,10 +224,10 @@ class _Inference:
         else:
             self.decode(call, wire, partial(self._queue, call))
 
-    def _queue(self, call: Call, request: InferRequest, refusal: Exception | None) -> None:
+    def _queue(self, call: Call, request: InferRequest, refusal: WorkbenchError | None) -> None:
         if refusal:
             return self._finish(call, request, refusal)
-        request.respond = partial(call.post_last, self._reply, call, request)
+        request.reply_through(partial(call.post_last, self._reply, call, request))
         request.cancelled = not call.active
         call.on_cancel = partial(setattr, request, "cancelled", True)
         self.hold(call, request)
@@ -235,7 +235,6 @@ class _Inference:
             self.intake.submit()
 
     def _reply(self, call: Call, request: InferRequest, response: InferResponse) -> None:
-        del request.respond  # it refers back to the request, which would then wait for the GC
         try:
             answer = response.error or b"".join(self.encode(request, response))
         except Exception as error:
@@ -259,7 +258,9 @@ def _refuse(request: InferRequest, error: Exception) -> None:
 
 
 def _known(error: Exception) -> WorkbenchError:
-    return error if isinstance(error, WorkbenchError) else ModelError(_status(error)[1])
+    """An error that can be kept: the frames of a traceback would hold the message."""
+    known = error if isinstance(error, WorkbenchError) else ModelError(_status(error)[1])
+    return without_frames(known)
 
 
 @dataclass(slots=True, eq=False)
@@ -301,25 +302,27 @@ class _Stream:
         else:
             self._inference.decode(self._call, wire, self._accept)
 
-    def _accept(self, request: InferRequest, refusal: Exception | None) -> None:
+    def _accept(self, request: InferRequest, refusal: WorkbenchError | None) -> None:
         pending = _Pending(request, decoupled=False)
         try:
             if not refusal:
                 served = self._inference.operations.runtime.route(request.model, request.version)
                 pending.decoupled = served.decoupled
         except WorkbenchError as error:
-            refusal = error
-        request.streaming, request.cancelled = True, bool(self._status) or not self._call.active
+            refusal = _known(error)
+        request.streaming = pending.decoupled  # the model may change before it is submitted
+        request.cancelled = bool(self._status) or not self._call.active
         self._unanswered.add(pending)
         respond = partial(self._respond, pending)
         if pending.decoupled:
             backlog = Backlog(self._call.post, respond, lambda: self._unsent_bytes)
-            request.respond, request.is_backed_up = backlog.respond, backlog.is_full
+            request.reply_through(backlog.respond)
+            request.is_backed_up = backlog.is_full
         else:
-            request.respond = partial(self._call.post, respond)
+            request.reply_through(partial(self._call.post, respond))
             self._in_order.append(pending)
         if refusal:
-            self._respond(pending, InferResponse(error=_known(refusal)))
+            request.respond(InferResponse(error=refusal))
         else:
             self._inference.hold(self._call, request)
         self.read()
@@ -347,8 +350,6 @@ class _Stream:
             error = _known(raised)
         if response.final:
             self._unanswered.discard(pending)
-            request.is_backed_up = bool
-            del request.respond  # it refers back to the request, which would then wait for the GC
             if self._inference.operations.log_settings.values["log_verbose_level"]:
                 outcome = ("failed", str(error)) if error else ("OK", "")
                 _log_call("ModelStreamInfer", request.model, request.received_ns, *outcome)

@@ -182,7 +182,8 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, error: Exception | None) -> None:
         self._opened.discard(self)
         self._waiting.clear()
-        self._parser = None
+        self._chunks.clear()  # an exchange refers back to this, so they would wait for the GC
+        self._parser, self._incoming = None, Exchange(self, {})
         if self._current and self._current.inference:
             self._current.inference.cancelled = True
 
@@ -325,6 +326,7 @@ class Connection(asyncio.Protocol):
 
     def finish(self, exchange: Exchange) -> None:
         self._current = exchange.inference = None
+        exchange.body = b""  # or an idle connection would hold one that was refused
         if self._transport.is_closing():
             return
         if exchange.refusal:

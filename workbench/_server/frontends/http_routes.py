@@ -209,6 +209,10 @@ def _json_length(header: bytes | None) -> int | None:
     return int(header)
 
 
+def _failure_event(error: WorkbenchError) -> tuple[int, bytes]:
+    return statuses(error)[0], error_body(str(error))
+
+
 class _Inference:
     """The routes that run a model: infer, generate and generate_stream."""
 
@@ -241,7 +245,7 @@ class _Inference:
             raise
 
     def _queue(self, exchange: Exchange, decoded: http_infer.Decoded) -> None:
-        decoded.request.respond = partial(self._bridge.post, self._reply, exchange, decoded)
+        decoded.request.reply_through(partial(self._bridge.post, self._reply, exchange, decoded))
         self._hold(exchange, decoded.request)
 
     def _hold(self, exchange: Exchange, request: InferRequest) -> None:
@@ -249,15 +253,11 @@ class _Inference:
         if self._forwarding:
             forward_headers(request, exchange.headers.items(), self._forwarding, self._limits.token)
         exchange.inference, exchange.body = request, b""
-        if self._intake.hold(request, exchange.send_failure):
-            self._bridge.loop.call_soon(self._intake.submit)
-        elif perf_counter_ns() > self._intake.due_ns:
-            self._intake.submit()
+        self._intake.hold_on(self._bridge.loop, request, exchange.send_failure)
 
     def _reply(
         self, exchange: Exchange, decoded: http_infer.Decoded, response: InferResponse
     ) -> None:
-        del decoded.request.respond  # it refers back to the request, which would wait for the GC
         if response.error:
             return exchange.send_failure(response.error)
         encoding = compression.choose(exchange.headers.get(b"accept-encoding", b""))
@@ -294,7 +294,8 @@ class _Inference:
         def queue(request: InferRequest) -> None:
             request.streaming = True
             backlog = Backlog(self._bridge.post, partial(send, request), exchange.unsent_bytes)
-            request.respond, request.is_backed_up = backlog.respond, backlog.is_full
+            request.reply_through(backlog.respond)
+            request.is_backed_up = backlog.is_full
             self._hold(exchange, request)
 
         def send(request: InferRequest, response: InferResponse) -> None:
@@ -333,12 +334,12 @@ class _Inference:
     def _send_event(
         self, exchange: Exchange, request: InferRequest, response: InferResponse
     ) -> None:
+        status, event = _failure_event(response.error) if response.error else (200, b"")
         try:
-            if response.error:
-                raise response.error
-            status, event = 200, generate.encode(request, response) if response.outputs else b""
+            if response.outputs and not response.error:
+                event = generate.encode(request, response)
         except WorkbenchError as error:
-            status, event = statuses(error)[0], error_body(str(error))
+            status, event = _failure_event(error)
         if not exchange.streaming:  # the first response decides the status
             exchange.begin_stream(status, _EVENTS)
         if event:

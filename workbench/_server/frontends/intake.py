@@ -3,6 +3,7 @@
 Submitted one by one, each would wake an instance's thread to compete for the GIL.
 """
 
+from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from time import perf_counter_ns
 
@@ -31,6 +32,13 @@ class Intake:
             cpu_affinity.pin_to_shared_core(now)
         return True
 
+    def hold_on(self, loop: AbstractEventLoop, request: InferRequest, refuse: Refuse) -> None:
+        """As `hold`, for the thread of an event loop, which then submits them."""
+        if self.hold(request, refuse):
+            loop.call_soon(self.submit)
+        elif perf_counter_ns() > self.due_ns:
+            self.submit()
+
     def submit(self) -> None:
         held, self.held = self.held, []
         for request, refuse in held:
@@ -38,3 +46,4 @@ class Intake:
                 self._runtime.submit(request)
             except Exception as error:
                 refuse(error)
+                request.forget_sender()

@@ -24,6 +24,7 @@ from workbench._base.errors import (
     UnavailableError,
     UnsupportedError,
     WorkbenchError,
+    without_frames,
 )
 from workbench._models.adding.padding_checks import check_digest
 from workbench._models.adding.padding_step import DIGEST_PARAMETER
@@ -403,6 +404,8 @@ class BackendVersion(ServedVersion):
             response.error if response and request.queued_ns else None
             for request, response in zip(requests, responses, strict=True)
         ]
+        for error in set(filter(None, errors)):
+            without_frames(error)
         if any(error and not isinstance(error, CancelledError) for error in errors):
             self._captures.fail(kept, errors)
 

@@ -3,7 +3,6 @@
 It is split only where that cannot change the answer, which `_row_checks` finds out.
 """
 
-import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -17,8 +16,8 @@ from workbench._base.errors import ModelError, RequestError
 from workbench._models.loading.ensemble_steps import Step
 from workbench._models.loading.row_check import BATCH_ROWS, Rows, RowVerdict, start_check
 from workbench._server.frontends.http_connection import JSON_TYPE, Exchange, LoopBridge, Reply
+from workbench._server.frontends.intake import Intake
 from workbench._server.frontends.v1.signatures import ServedSignature
-from workbench._server.runtime import cpu_affinity
 from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config.completion import can_batch
@@ -38,6 +37,7 @@ class V1Inference:
     def __init__(
         self,
         runtime: Runtime,
+        intake: Intake,
         bridge: LoopBridge,
         exchange: Exchange,
         target: ServedSignature,
@@ -46,7 +46,7 @@ class V1Inference:
         encode: Callable[[Tensors], object],
     ) -> None:
         self._runtime, self._bridge, self._exchange = runtime, bridge, exchange
-        self._target, self._version, self._encode = target, version, encode
+        self._intake, self._target, self._version, self._encode = intake, target, version, encode
         self._contract = contract = target.served.contract
         self._unwrapped = False  # the client left out a last axis of size 1
         self._inputs = self._checked(inputs)
@@ -62,8 +62,6 @@ class V1Inference:
 
     def start(self) -> None:
         self._exchange.body = b""
-        if self._runtime.options.pin_cpus:
-            cpu_affinity.pin_to_shared_core(perf_counter_ns())
         self._guarded(self._check_rows)
 
     def _check_rows(self) -> None:
@@ -117,24 +115,28 @@ class V1Inference:
             if not self._failed:
                 step(*arguments)
         except Exception as error:
-            self._failed = True
-            for request in self._sent:
-                request.cancelled = True
-            refused = getattr(error.__cause__, "error_code", None) == _INVALID_ARGUMENT
-            self._exchange.send_failure(RequestError(str(error)) if refused else error)
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> None:
+        if self._failed:
+            return
+        self._failed = True
+        for request in self._sent:
+            request.cancelled = True
+        refused = getattr(error.__cause__, "error_code", None) == _INVALID_ARGUMENT
+        self._exchange.send_failure(RequestError(str(error)) if refused else error)
 
     def _send_more(self) -> None:
         sent = self._sent
         for start in self._starts[len(sent) : len(self._answers) + self._window]:
             request = self._piece(start)
             request.received_ns = perf_counter_ns() if sent else self._exchange.received_ns
-            request.respond = partial(self._bridge.post, self._guarded, self._receive, request)
+            request.reply_through(partial(self._bridge.post, self._guarded, self._receive, request))
             if not sent:
                 self._exchange.inference = request  # it is marked if the client leaves
             request.cancelled = bool(sent) and sent[0].cancelled
             sent.append(request)
-            # At the end of the loop's turn, or each would wake an instance to compete for the GIL.
-            asyncio.get_running_loop().call_soon(self._guarded, self._runtime.submit, request)
+            self._intake.hold_on(self._bridge.loop, request, self._fail)
 
     def _piece(self, start: int) -> InferRequest:
         inputs, end = dict(self._inputs), start + self._contract.max_batch_size
@@ -152,9 +154,9 @@ class V1Inference:
         return request
 
     def _receive(self, request: InferRequest, response: InferResponse) -> None:
-        del request.respond  # it refers back to the request, which would then wait for the GC
         if response.error:
-            raise response.error
+            self._fail(response.error)
+            return
         self._answers[request] = response.outputs
         if len(self._answers) < len(self._starts):
             self._send_more()

@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl
 
 from workbench._base.errors import NotFoundError, RequestError
 from workbench._server.frontends.http_connection import Exchange, Handler, LoopBridge
+from workbench._server.frontends.intake import Intake
 from workbench._server.frontends.operations import Operations
 from workbench._server.frontends.v1 import signatures
 from workbench._server.frontends.v1.inference import V1Inference
@@ -29,7 +30,7 @@ class V1Routes:
     def __init__(self, operations: Operations, bridge: LoopBridge) -> None:
         self._runtime, self._options = operations.runtime, operations.options
         self._bridge = bridge
-        self._run = partial(V1Inference, self._runtime, bridge)
+        self._run = partial(V1Inference, self._runtime, Intake(self._runtime), bridge)
 
     def table(self) -> list[tuple[str, str, Handler]]:
         def running(read: _Read) -> Handler:
