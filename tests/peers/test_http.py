@@ -210,6 +210,8 @@ def test_the_replies_are_equal(servers, name):
 def test_the_status_of_a_refusal(servers, name):
     request, *statuses = REFUSED[name]
     replies = [server.call(*request) for server in servers]
+    for server in servers:  # a model that failed to load keeps the workbench from being ready
+        server.call("POST", "/v2/repository/models/broken/unload")
     assert [reply.status for reply in replies] == statuses, [reply.body for reply in replies]
 
 
