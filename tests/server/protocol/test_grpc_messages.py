@@ -1,12 +1,15 @@
 """gRPC messages written by hand, as clients in other languages send them."""
 
+import threading
+
 import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.server.protocol.rig import sample
+from tests.server.protocol.rig import eventually, sample
+from workbench._triton.client.grpc import encode_request
 from workbench._triton.tensors import to_raw
 
 FIELDS = {
@@ -129,3 +132,51 @@ def test_cuda_shared_memory_is_said_to_be_unsupported(stub):
     with pytest.raises(grpc.RpcError, match="CUDA shared memory is not supported") as raised:
         stub.CudaSharedMemoryRegister(service_pb2.CudaSharedMemoryRegisterRequest(name="r"))
     assert raised.value.code() == grpc.StatusCode.UNIMPLEMENTED
+
+
+BURST = 1500  # past the number of unsent replies at which a stream is no longer read
+
+
+def read_burst(server, messages, on_sent=lambda: None):
+    """The stream stays open meanwhile, since its end would flush whatever had stalled."""
+    all_read = threading.Event()
+
+    def sending():
+        yield from messages
+        on_sent()
+        all_read.wait()
+
+    with grpc.insecure_channel(server.grpc_url) as channel:
+        replies = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(
+            sending(), timeout=20
+        )
+        try:
+            raws = [next(replies).infer_response.raw_output_contents[0] for _ in range(BURST)]
+        finally:
+            all_read.set()
+        assert list(replies) == []
+    return np.frombuffer(b"".join(raws), np.int32).tolist()
+
+
+def test_a_burst_of_requests_on_a_stream_is_answered_in_order(fresh, gate):
+    def release_all_replies_at_once():  # the others wait behind the first
+        eventually(lambda: statistics.totals().successes == BURST - 1)
+        gate.open.set()
+
+    fresh.add("echo", lambda x: x, example=np.int32([[0]]))
+    statistics = fresh._core._runtime.route("echo", None).statistics
+    messages = [
+        encode_request("echo" if n > 1 else "gate", "", {"x": np.int32([[n]])})
+        for n in range(1, BURST + 1)
+    ]
+    assert read_burst(fresh, messages, release_all_replies_at_once) == [*range(1, BURST + 1)]
+
+
+def test_a_burst_of_responses_on_a_stream_arrives_whole(fresh):
+    def count(n):
+        yield from np.arange(n.item(), dtype=np.int32)
+
+    fresh.add("count", count, example=np.int32([1]))
+    assert read_burst(fresh, [encode_request("count", "", {"n": np.int32([BURST])})]) == [
+        *range(BURST)
+    ]
