@@ -113,14 +113,17 @@ def test_a_client_that_never_reads_is_not_served_further_and_is_dropped(impatien
     assert impatient._core._runtime.route("big", None).statistics.totals().successes < 20
 
 
-def test_a_stream_that_is_never_read_stops_being_served(impatient, monkeypatch):
+@pytest.mark.parametrize("limit", ["_MAX_UNSENT", "_MAX_UNSENT_BYTES"])
+def test_a_stream_that_is_never_read_stops_being_served(impatient, monkeypatch, limit):
     paused = []
-    monkeypatch.setattr(grpc_service, "_MAX_UNSENT", 2)
+    monkeypatch.setattr(grpc_service, limit, 2)
     monkeypatch.setattr(grpc_service._Stream, "read", _noting_pauses(paused))
     statistics = impatient._core._runtime.route("big", None).statistics
 
     def messages():
-        while not paused:  # one at a time, so that only unread replies can pile up
+        for _ in range(50):  # one at a time, so that only unread replies can pile up
+            if paused:
+                return
             done = statistics.totals().successes
             yield encode_request("big", "", {"x": ROW})
             eventually(lambda done=done: paused or statistics.totals().successes > done)

@@ -34,7 +34,8 @@ _OPEN_CALLS = ("ServerLive", "ServerReady", "Check")  # health probes cannot car
 _INFERENCE_CALLS = ("ModelInfer", "ModelStreamInfer")
 _CONTROL_CALLS = ("RepositoryModelLoad", "RepositoryModelUnload")
 _SETTINGS_CALLS = ("TraceSetting", "LogSettings")  # which only read, if they bring no settings
-_MAX_UNSENT = 1024  # replies on a stream; past this, a client that reads none is not read either
+# The replies on a stream. Past either limit, a client that reads none is not read either.
+_MAX_UNSENT, _MAX_UNSENT_BYTES = 1024, 256 << 20
 _log = logging.getLogger("workbench")
 
 
@@ -291,7 +292,7 @@ class _Stream:
         call.on_cancel = self._cancel
 
     def read(self) -> None:
-        self._paused = len(self._unsent) > _MAX_UNSENT
+        self._paused = len(self._unsent) > _MAX_UNSENT or self._unsent_bytes > _MAX_UNSENT_BYTES
         if not self._paused:
             self._call.receive(self._received)
 
