@@ -9,6 +9,7 @@ import tritonclient.http
 
 from tests.server.protocol import rig
 from workbench._base.cpus import core_count
+from workbench._models.loading import row_check
 from workbench._server.runtime import cpu_affinity
 
 pytestmark = pytest.mark.skipif(
@@ -97,3 +98,25 @@ def test_a_load_gets_every_core_while_the_front_end_is_pinned(monkeypatch, tmp_p
             client.infer("pair", inputs)
             client.load_model("pair")
     assert seen == [{max(every)}, every]
+
+
+def test_threads_that_a_request_starts_get_every_core(monkeypatch, tmp_path):
+    every, seen = os.sched_getaffinity(0), []
+    monkeypatch.setattr(cpu_affinity, "_core", max(every))
+    monkeypatch.setattr(cpu_affinity, "_until_ns", LATER)
+    check = row_check._check
+    policy = "default_queue_policy { default_timeout_microseconds: 60000000 }"
+    batching = f"dynamic_batching {{ max_queue_delay_microseconds: 1000 {policy} }}"
+    rig.store_doubler(tmp_path, config=f"max_batch_size: 2 {batching}")
+    with rig.start(tmp_path) as server:
+        monkeypatch.setattr(
+            row_check,
+            "_check",
+            lambda *given: (seen.append(os.sched_getaffinity(0)), check(*given)),
+        )
+        server["double"].infer([[1, 2, 3]])
+        timeouts = server._core._runtime.route("double", None)._dispatcher._timeouts.thread
+        rig.eventually(lambda: os.sched_getaffinity(timeouts.native_id) == every, 10)
+        body = {"instances": [[1, 2, 3]] * 3}
+        assert rig.call(server.http_url, "POST", "/v1/models/double:predict", body).status == 200
+    assert seen == [every]

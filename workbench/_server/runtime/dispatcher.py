@@ -19,7 +19,7 @@ from typing import TypeAlias
 
 from workbench._base.errors import UnavailableError, WorkbenchError
 from workbench._models.backends.base import Instance, Launch, Placement
-from workbench._server.runtime.cpu_affinity import CpuAffinity
+from workbench._server.runtime.cpu_affinity import CpuAffinity, unpin
 from workbench._server.scheduling import (
     NEVER,
     Action,
@@ -307,6 +307,8 @@ class Dispatcher:
     def _expire_requests(self) -> None:
         timeouts = self._timeouts
         assert timeouts
+        if self._pin_cpus:
+            unpin()  # a pinned thread may have started this one
         while True:
             with self._lock:
                 timeouts.clear()

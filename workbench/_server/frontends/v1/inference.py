@@ -18,6 +18,7 @@ from workbench._models.loading.row_check import BATCH_ROWS, Rows, RowVerdict, st
 from workbench._server.frontends.http_connection import JSON_TYPE, Exchange, LoopBridge, Reply
 from workbench._server.frontends.intake import Intake
 from workbench._server.frontends.v1.signatures import ServedSignature
+from workbench._server.runtime import cpu_affinity
 from workbench._server.runtime.model_version import ServedVersion
 from workbench._server.runtime.runtime import Runtime
 from workbench._triton.config.completion import can_batch
@@ -68,6 +69,8 @@ class V1Inference:
         """Check that the rows are independent, where the config does not say so, and send."""
         target = self._target
         if len(self._starts) > 1 or (self._rows and not target.by_config):
+            if self._runtime.options.pin_cpus:
+                cpu_affinity.unpin()  # or a check's threads and processes would inherit the core
             checks = _row_checks(self._runtime, target, self._inputs)
             if pending := next((each for each in checks.values() if not each.done()), None):
                 pending.add_done_callback(
