@@ -1,6 +1,7 @@
 """gRPC messages written by hand, as clients in other languages send them."""
 
 import threading
+import time
 
 import grpc
 import numpy as np
@@ -161,6 +162,7 @@ def read_burst(server, messages, on_sent=lambda: None):
 def test_a_burst_of_requests_on_a_stream_is_answered_in_order(fresh, gate):
     def release_all_replies_at_once():  # the others wait behind the first
         eventually(lambda: statistics.totals().successes == BURST - 1)
+        time.sleep(0.25)  # for gRPC's own pings to end, since any write flushes a stalled reply
         gate.open.set()
 
     fresh.add("echo", lambda x: x, example=np.int32([[0]]))
