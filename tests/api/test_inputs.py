@@ -10,9 +10,10 @@ import workbench as wb
 from tests.models.python_backend.models import write
 from tests.server.protocol.rig import call
 from tests.server.runtime.models import write_onnx
+from tests.triton.client.plain_server import PlainServer
 from workbench._models.backends.tabular.table import TabularBackend
 from workbench._triton.casting import cast
-from workbench._triton.config.contract import TABULAR_BACKENDS
+from workbench._triton.config.contract import TABULAR_BACKENDS, Contract
 
 TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 2]}
 OPTIONAL = """backend: "python" input [
@@ -225,3 +226,16 @@ def test_a_data_frame_has_a_column_for_each_input(models):
 
     frame = pandas.DataFrame({"b": [1, 2], "unused": "text", "a": [10, 20]})
     assert models["sum"].infer(frame)["y"].tolist() == [[11], [22]]
+
+
+def test_the_tensors_are_asked_for_again_after_any_failure(monkeypatch):
+    with PlainServer() as plain, wb.connect(plain.endpoint.http_url) as connection:
+        model = connection["echo"]
+        model.infer([[1, 2]])
+        echo, plain.answer = plain.answer, lambda request: (500, {"error": "no input x"})
+        with pytest.raises(wb.WorkbenchError, match="no input x"):
+            model.infer([[1, 2]])
+        renamed = Contract.from_metadata({"inputs": [TENSOR | {"name": "z"}]}, {})
+        monkeypatch.setattr(model, "_contract", lambda version: renamed)
+        plain.answer = echo
+        assert list(model.infer([[1, 2]])) == ["z"]

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
 from workbench._base.display import ShownAsTable
-from workbench._base.errors import RequestError
+from workbench._base.errors import RequestError, WorkbenchError
 from workbench._debug.probe import Probe
 from workbench._lab.load.jobs import Benchmark, BenchmarkOptions, Load, LoadOptions
 from workbench._lab.load.runner import LocalServer
@@ -237,6 +237,9 @@ class BaseModel(ShownAsTable, ABC):
                 if sent and _layout(sent) == _layout(tensors):
                     raise
                 return send(tensors)
+            except WorkbenchError:  # some servers refuse outdated tensors with a 500
+                server._contracts.pop(key, None)
+                raise
         return send(self._to_tensors(inputs, key))
 
     def _to_tensors(self, inputs: Any, key: tuple[str, int | None]) -> Tensors:
