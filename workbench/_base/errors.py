@@ -85,7 +85,8 @@ def without_frames(error: AnyError) -> AnyError:
     vars(error)["traceback"] = traceback_of(error)
     error.__traceback__ = error.__context__ = None
     if (cause := error.__cause__) is not None:
-        cause.__traceback__ = cause.__context__ = cause.__cause__ = None
+        for link in ("__traceback__", "__context__", "__cause__"):
+            BaseException.__setattr__(cause, link, None)  # a user's class may be frozen
     return error
 
 

@@ -5,6 +5,7 @@ A server allocates few objects, so gigabytes can pile up before the collector ne
 
 import gc
 import tracemalloc
+from dataclasses import dataclass
 
 import grpc
 import numpy as np
@@ -22,9 +23,14 @@ ROUTES = ["infer", "generate", "generate_stream", "predict", "ModelInfer", "Mode
 TEXT = np.array([[b""]], object)
 
 
+@dataclass(frozen=True)
+class FrozenError(Exception):
+    reason: str
+
+
 def measure(x):
     if x[0, 0].startswith(b"!"):
-        raise ValueError("no")
+        raise FrozenError("no")
     return np.zeros((len(x), 1), np.int32)
 
 
@@ -94,7 +100,7 @@ def error_of(served, stub, route, model, first="", **changes):
 def test_after_an_answer_or_a_failure(served, stub, route):
     for model in ["plain", "pipeline", *["streaming"] * ("stream" in route.lower())]:
         assert not error_of(served, stub, route, model)
-        assert "ValueError" in error_of(served, stub, route, model, "!")
+        assert "FrozenError" in error_of(served, stub, route, model, "!")
     assert "absent" in error_of(served, stub, route, "absent")
     if not route.islower():
         assert "shape" in error_of(served, stub, route, "plain", shape=[1, 2])

@@ -404,7 +404,7 @@ class BackendVersion(ServedVersion):
             response.error if response and request.queued_ns else None
             for request, response in zip(requests, responses, strict=True)
         ]
-        for error in set(filter(None, errors)):
+        for error in filter(None, errors):
             without_frames(error)
         if any(error and not isinstance(error, CancelledError) for error in errors):
             self._captures.fail(kept, errors)
