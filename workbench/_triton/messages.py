@@ -109,7 +109,8 @@ class InferRequest:
 
     def wait_for_reader(self, until: Callable[[], object] = bool) -> None:
         """Hold back a model that streams, or its responses would fill the memory."""
-        while self.is_backed_up() and not (self.cancelled or until()):
+        # Once its client has left, a backlog is never emptied, and takes ever longer to add up.
+        while not self.cancelled and self.is_backed_up() and not until():
             time.sleep(0.002)
 
 

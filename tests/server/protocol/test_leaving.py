@@ -5,6 +5,7 @@ import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from tests.server.protocol.rig import Wire, call, eventually, post, tensor
+from workbench._triton.messages import InferRequest
 
 PATH = "/v2/models/gate/infer"
 
@@ -54,3 +55,8 @@ def test_a_queued_request_is_dropped_when_its_client_leaves(fresh, gate, monkeyp
         assert first.reply().status == 200
     assert call(fresh.http_url, "POST", PATH, body(3)).status == 200
     assert gate.seen == [1, 3]
+
+
+def test_the_backlog_of_a_client_that_has_left_is_not_added_up():
+    request = InferRequest("model", None, {}, cancelled=True, is_backed_up=pytest.fail)
+    request.wait_for_reader()
