@@ -26,7 +26,9 @@ def noise(seed, *sizes):
     return [np.random.default_rng(seed).integers(0, 256, size, np.uint8) for size in sizes]
 
 
-@pytest.mark.parametrize("sizes", [(), (0,), (5, 0, 70_001), (17 << 20, 17 << 20, 3), (33 << 20, 1)])
+@pytest.mark.parametrize(
+    "sizes", [(), (0,), (5, 0, 70_001), (17 << 20, 17 << 20, 3), (33 << 20, 1)]
+)
 def test_buffers_arrive_whole_and_stay_so_whether_or_not_they_fit(ends, sizes):
     near, far = ends
     with ThreadPoolExecutor(1) as pool:

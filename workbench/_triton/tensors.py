@@ -44,7 +44,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<I")
-_WORTH_A_VIEW = 32 << 10  # bytes
+WORTH_A_VIEW = 32 << 10  # bytes
 MAX_AXES = 64  # NumPy's limit
 PIECE_ELEMENTS = (
     1 << 15
@@ -187,7 +187,7 @@ def to_raw(array: Array) -> bytes:
 
 def raw_view(array: Array) -> Buffer:
     """As `to_raw`, for an array that will not change. A large one is not copied."""
-    if array.nbytes < _WORTH_A_VIEW or array.dtype.kind in "OSUT":
+    if array.nbytes < WORTH_A_VIEW or array.dtype.kind in "OSUT":
         return to_raw(array)
     return array.ravel().view(np.uint8).data
 

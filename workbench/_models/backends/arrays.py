@@ -37,7 +37,7 @@ class ArrayInstance(Instance):
     def gather(self, requests: Sequence[InferRequest]) -> Tensors:
         first = requests[0].inputs
         if len(requests) == 1 and not self._ragged and not self._batch_inputs:
-            return first
+            return _aligned(first)
         gathered = {}
         for name in first:
             arrays = [request.inputs[name] for request in requests]
@@ -95,6 +95,14 @@ def as_text(name: str, array: Array) -> Array:
             f"input '{name}' is not UTF-8 text, which this model's strings must be; "
             "send binary data as UINT8 or base64"
         ) from None
+
+
+def _aligned(inputs: Tensors) -> Tensors:
+    """A large input may start at any byte of its message, which native code does not expect."""
+    for array in inputs.values():
+        if not array.flags.aligned:
+            return {name: np.require(each, requirements="A") for name, each in inputs.items()}
+    return inputs
 
 
 def _stack_alike(arrays: list[Array]) -> Array:

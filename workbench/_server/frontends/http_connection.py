@@ -163,7 +163,7 @@ class Connection(asyncio.Protocol):
         self._incoming = Exchange(self, {})
         self._last_head, self._last_size = b"", -1  # of `_incoming`; the size includes its body
         self._missing_bytes = 0  # of the body that follows a reused head
-        self._chunks: list[bytes] = []
+        self._chunks: list[Buffer] = []
         self._body_bytes = self._head_bytes = self._unparsed_head_bytes = 0
         self._waiting: deque[Exchange] = deque()
         self._current: Exchange | None = None
@@ -244,13 +244,13 @@ class Connection(asyncio.Protocol):
             self._last_size = end + int(exchange.headers.get(b"content-length", 0))
 
     def _reuse_head(self, data: bytes) -> None:
-        last, body = self._incoming, data[len(self._last_head) :]
+        last, start = self._incoming, len(self._last_head)
         exchange = Exchange(self, last.headers, last.method, last.url)
         if missing := self._last_size - len(data):
             self._incoming, self._mid_request, self._missing_bytes = exchange, True, missing
-            self._chunks.append(body)
+            self._chunks.append(memoryview(data)[start:])
         else:
-            self._current, exchange.body = exchange, body
+            self._current, exchange.body = exchange, data[start:]
             self._handle(exchange)
 
     def _continue_body(self, data: bytes) -> None:

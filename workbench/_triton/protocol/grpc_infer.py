@@ -11,7 +11,13 @@ from tritonclient.grpc import service_pb2
 
 from workbench._base.errors import RequestError, WorkbenchError
 from workbench._triton.messages import InferRequest, InferResponse, Parameters
-from workbench._triton.protocol.layouts import LONGEST_KEY, Layout, Reader, remember
+from workbench._triton.protocol.layouts import (
+    LONGEST_KEY,
+    Layout,
+    Reader,
+    is_left_in_place,
+    remember,
+)
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
 from workbench._triton.tensors import (
@@ -106,7 +112,8 @@ class Decoder:
                 remember(self._known, key, layout)
         inputs: Tensors = {}
         for name, read, index in layout.inputs:
-            inputs[name] = read(None if index is None else bytes(raws[index]))
+            raw = b"" if index is None else raws[index]
+            inputs[name] = read(raw if is_left_in_place(len(raw), wire) else bytes(raw))
         return layout.request(layout.model, layout.version, inputs, request_id)
 
 
@@ -259,7 +266,7 @@ def _field_head(number: int, size: int) -> bytes:
     return bytes([*head, size])
 
 
-def _typed_contents(tensor: Any, shape: list[int], _raw: None) -> Array:
+def _typed_contents(tensor: Any, shape: list[int], _raw: Buffer) -> Array:
     name, datatype = tensor.name, tensor.datatype
     dtype, field = dtype_of(datatype, name), _CONTENTS.get(datatype)
     if field is None:

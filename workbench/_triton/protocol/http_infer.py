@@ -16,7 +16,13 @@ from workbench._triton.config.contract import Contract
 from workbench._triton.messages import InferRequest, InferResponse, Parameters
 from workbench._triton.protocol import json_values
 from workbench._triton.protocol.json_pieces import LISTS, LongList
-from workbench._triton.protocol.layouts import LONGEST_KEY, Layout, Reader, remember
+from workbench._triton.protocol.layouts import (
+    LONGEST_KEY,
+    Layout,
+    Reader,
+    is_left_in_place,
+    remember,
+)
 from workbench._triton.protocol.limits import LARGE_BYTES, Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
 from workbench._triton.tensors import DTYPES, Buffer, Tensors, datatype_of, from_raw, raw_view
@@ -51,10 +57,11 @@ class Decoder:
             layout, request_id, lists = self._parse(model, body, length)
         inputs: Tensors = {}
         for name, read, size in layout.inputs:
-            inputs[name] = read(
-                # A copy, because the JSON before it leaves the tensor unaligned.
-                lists if size is None else body[offset : (offset := offset + size)]
-            )
+            if size is None:
+                inputs[name] = read(lists)
+            else:
+                whole = memoryview(body) if is_left_in_place(size, body) else body
+                inputs[name] = read(whole[offset : (offset := offset + size)])
         request = layout.request(model, version, inputs, request_id)
         return Decoded(request, layout.all_binary, layout.only_binary)
 

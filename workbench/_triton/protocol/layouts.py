@@ -10,7 +10,7 @@ from workbench._base.errors import RequestError
 from workbench._triton.messages import InferRequest, Parameters
 from workbench._triton.protocol.limits import Limits
 from workbench._triton.protocol.shared_memory import SharedMemory
-from workbench._triton.tensors import DTYPES, Array, Tensors, from_raw
+from workbench._triton.tensors import DTYPES, WORTH_A_VIEW, Array, Buffer, Tensors, from_raw
 
 LONGEST_KEY = 4096
 _MOST_LAYOUTS = 256
@@ -46,10 +46,10 @@ class Layout:
         size = math.prod(shape) * dtype.itemsize
         usual_size = size if size and not dtype.hasobject else None
 
-        def read(raw: bytes) -> Array:
+        def read(raw: Buffer) -> Array:
             if len(raw) == usual_size:
                 return np.ndarray(shape, dtype, raw)
-            return from_raw(name, datatype, shape, raw)
+            return from_raw(name, datatype, shape, bytes(raw))
 
         return read
 
@@ -67,6 +67,11 @@ class Layout:
         )
         request.layout = self.inputs_key
         return request
+
+
+def is_left_in_place(size: int, message: bytes) -> bool:
+    """Whether to read a tensor with no copy. It then keeps all of its message, and is unaligned."""
+    return size >= WORTH_A_VIEW and size > len(message) // 2
 
 
 _L = TypeVar("_L", bound=Layout)
