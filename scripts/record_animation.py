@@ -3,7 +3,8 @@
     .venv/bin/python scripts/record_animation.py FOLDER_OF_THE_FOUR_MNIST_FILES
 
 It trains, exports, draws a digit and changes the batching under load, all with the mouse. Each
-frame is a screenshot with a caption and a pointer added. Waits are shortened.
+frame is a screenshot with a caption and a pointer added. Waits are shortened. The app as it
+ends is saved beside the animation, as app.png.
 
 Needs the test extra and Chromium. Run it on an idle machine, since the charts show real load.
 """
@@ -163,6 +164,7 @@ def main():
         recorder = Recorder(lab.page)
         for scene in (train, export, draw_a_digit, change_batching):
             scene(recorder, app)
+        app.screenshot(path=args.output.with_name("app.png"))
     recorder.save(args.output)
     size = args.output.stat().st_size
     print(f"Wrote {len(recorder.frames)} frames, {size:,} bytes, to {args.output}")

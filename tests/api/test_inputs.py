@@ -239,3 +239,11 @@ def test_the_tensors_are_asked_for_again_after_any_failure(monkeypatch):
         monkeypatch.setattr(model, "_contract", lambda version: renamed)
         plain.answer = echo
         assert list(model.infer([[1, 2]])) == ["z"]
+
+
+def test_a_remote_model_says_what_needs_a_server_of_your_own(served):
+    with wb.connect(served.http_url) as connection:
+        with pytest.raises(AttributeError, match=r"'simulate' needs .* wb\.serve"):
+            connection["sum"].simulate(2)
+        with pytest.raises(AttributeError, match="no attribute 'simulat'"):
+            connection["sum"].simulat(2)

@@ -7,7 +7,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 from weakref import WeakSet
 
 from workbench._api import probing
@@ -113,6 +113,16 @@ class RemoteModel(BaseModel):
         self._client = connection._client
         self._monitor = connection._monitors.setdefault(
             name, RemoteMonitor(connection._panel_client, name)
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        from workbench._api.model import Model
+
+        if name.startswith("_") or hasattr(RemoteModel, name) or not hasattr(Model, name):
+            raise AttributeError(f"'RemoteModel' object has no attribute '{name}'")
+        raise AttributeError(
+            f"'{name}' needs the model in a server of your own, and '{self.name}' is on another; "
+            "serve a copy of its repository with wb.serve(FOLDER)"
         )
 
     @property

@@ -395,6 +395,11 @@ class ServerCore:
     def serve_privately(self, server: int, name: str, version: int, text: str) -> None:
         self._open[server].serve(self._plan(name, version, text))
 
+    def served_privately(self, server: int) -> frozenset[str]:
+        """The models on a private server, with those that they have called."""
+        names: frozenset[str] = self._open[server].names()
+        return names
+
     def step_inputs(self, server: int, ensemble: str, inputs: Tensors) -> dict[str, Tensors]:
         """What each step gets when an ensemble on a private server is sent these inputs."""
         found: dict[str, Tensors] = self._open[server].step_inputs(ensemble, inputs)

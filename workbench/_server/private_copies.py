@@ -59,6 +59,9 @@ class _PrivateRuntime:
         self._loader.swap(entry, list(map(self.own, plans)))
         self._loader.wait_until_drained()
 
+    def names(self) -> frozenset[str]:
+        return frozenset(entry.name for entry in self.runtime.serving())
+
     def route(self, name: str, version: int | None) -> ServedVersion:
         if not self.runtime.entry(name).served:
             self._main.route(name, version)
@@ -103,9 +106,7 @@ class PrivateInstances:
             for batch, times in zip(batches, samples, strict=True):
                 times.append(self._time(instance, list(map(self._request, batch))))
         elapsed = time.perf_counter() - began
-        return BatchTimes(
-            samples, elapsed, own_seconds() - cpu, bool(self._called.runtime.serving())
-        )
+        return BatchTimes(samples, elapsed, own_seconds() - cpu, self._called.names())
 
     def _time(self, instance: int, requests: list[InferRequest]) -> tuple[int, int]:
         began = time.perf_counter_ns()
@@ -128,6 +129,7 @@ class PrivateServer:
         with ExitStack() as stack:
             self._private = _PrivateRuntime(main)
             self.runtime = runtime = self._private.runtime
+            self.names = self._private.names
             stack.callback(runtime.stop)
             network = NetworkOptions(Listen(0), None, None, max_input_bytes=1 << 30)
             listeners = Listeners(runtime, network, LogSettings())

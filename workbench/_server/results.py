@@ -74,4 +74,4 @@ class BatchTimes:
     samples: list[list[tuple[int, int]]]
     seconds: float
     cpu_seconds: float
-    called_others: bool = False  # whether the model has called other models
+    callees: frozenset[str] = frozenset()  # the models that it has called

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import workbench as wb
-from tests.lab.simulation.models import dense_network, ensemble, sleeper
+from tests.lab.simulation.models import asking_for, dense_network, ensemble, sleeper, streamer
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import REASONS
 from workbench._lab.simulation import tuning
@@ -180,12 +180,27 @@ def test_a_change_to_a_model_that_is_called_outdates_only_its_caller(server, bri
     (server.repository / "caller/1/model.py").write_text(CALLER)
     dense, bystander, caller = map(server.load, ("dense", "bystander", "caller"))
     prediction, _ = caller.simulate(1), bystander.simulate(1)
+    bystander.configure(max_queue_delay_microseconds=1)
     assert caller._is_calibrated()
     dense.configure(max_queue_delay_microseconds=20_000)
     assert bystander._is_calibrated()
     assert not caller._is_calibrated()
     assert "simulate again" in repr(prediction.measure(0.1).result())
     assert caller.simulate(1).latency_ms["p50"] > 15
+
+
+def test_a_change_to_a_model_that_a_stream_calls_outdates_its_times(server, brief):
+    dense_network(server.repository / "dense", [1, 1])
+    streamer(server.repository / "caller", 0, 0, continuous=False, places=1)
+    source = server.repository / "caller/1/model.py"
+    arguments = "model_name='dense', requested_output_names=['y'], inputs=requests[0].inputs()"
+    call = f"pb_utils.InferenceRequest({arguments}).exec(); "
+    source.write_text(source.read_text().replace("time.sleep", call + "time.sleep"))
+    dense, caller = map(server.load, ("dense", "caller"))
+    inputs = asking_for([3])
+    caller.simulate(1, inputs=inputs)
+    dense.configure(max_queue_delay_microseconds=20_000)
+    assert caller.simulate(1, inputs=inputs).latency_ms["p50"] > 45
 
 
 def test_measuring_a_prediction_says_if_the_files_have_changed_since(server, brief):

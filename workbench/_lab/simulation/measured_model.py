@@ -150,7 +150,7 @@ class MeasuredModel:
         return self._served.placements[0].threads
 
     def others(self) -> dict[str, object]:
-        """The state of each model outside this one, since which of them it calls is not known."""
+        """The state of each model outside this one. Which of them it calls shows only later."""
         names = {status.name for status in self.core.statuses()} - {self.name, *self.members}
         return {name: self._state_of(name) for name in names}
 
@@ -230,6 +230,9 @@ class PrivateServer:
         if self._may_lack_callees:  # the first call to a model loads its copy
             self._may_lack_callees = False
             self.response_times(self._model.requests[:1], 1)
+
+    def callees(self) -> frozenset[str]:
+        return self._model.core.served_privately(self._handle) - {self._model.name}
 
     def response_times(self, requests: Sequence[Tensors], most: int | None) -> list[list[int]]:
         return self._model.core.response_times(self._handle, self._model.name, requests, most)

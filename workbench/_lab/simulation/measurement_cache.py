@@ -47,7 +47,7 @@ _OTHER_TRAFFIC = (
 class _Measurements:
     identity: Hashable
     profile: AnyProfile
-    callees: Mapping[str, object]  # the state of the models that it may have called
+    callees: Mapping[str, object]  # the state of the models that it called
     calibrated: tuple[Costs, Overheads, Uncertainty] | None = None
     warnings: set[str] = field(default_factory=set)
 
@@ -119,10 +119,8 @@ class MeasurementCache:
             found = profile(model.without_queue_limits(), stopping)
         for curve in found.all_curves():
             curve._notes = [*curve._notes, *warnings]
-        calls = not isinstance(found, StreamProfile) and found.calls_others
-        self._measured = _Measurements(
-            model.identity, found, others if calls else {}, None, warnings
-        )
+        callees = {name: others[name] for name in found.callees & others.keys()}
+        self._measured = _Measurements(model.identity, found, callees, None, warnings)
         return self._measured
 
     def _valid_for(self, model: MeasuredModel) -> _Measurements | None:

@@ -39,7 +39,7 @@ class Profile:
     curves: dict[int, CostCurve]  # by an instance's threads
     costs: ModelCosts
     allowed: int  # the max_batch_size that the sizes were chosen for
-    calls_others: bool  # so its times include theirs
+    callees: frozenset[str]  # the models that it calls, whose times are part of its own
 
     def covers(self, model: MeasuredModel) -> bool:
         """Whether it has the instances and the batch sizes that are served now."""
@@ -60,8 +60,8 @@ class PipelineProfile:
     followed: list[int]  # the positions of the inputs that `costs.journeys` describes
 
     @property
-    def calls_others(self) -> bool:
-        return any(each.calls_others for each in self.members.values())
+    def callees(self) -> frozenset[str]:
+        return frozenset(name for each in self.members.values() for name in each.callees)
 
     def covers(self, model: MeasuredModel) -> bool:
         return all(each.covers(model.members[name]) for name, each in self.members.items())
@@ -111,7 +111,7 @@ class Profiler:
         self._rows = [self._rows_like(pick) for pick in picks]
         self._varies = self._lengths[0] < self._lengths[-1]
         self._mixes = self._varies and specs[picks[0]][1] == specs[picks[-1]][1]
-        self._pads, self._calls_others = 1.0, False
+        self._pads, self._callees = 1.0, frozenset[str]()
 
     def run(self) -> Profile:
         served = self._model.base_config.changed({}).settings["instance_count"]
@@ -134,7 +134,7 @@ class Profiler:
         }
         curves.setdefault(self._model.threads, next(iter(curves.values())))
         costs = ModelCosts(timings, slowdown, pads=self._pads)
-        return Profile(curves, costs, self._allowed, self._calls_others)
+        return Profile(curves, costs, self._allowed, self._callees)
 
     def _rows_like(self, pick: int) -> list[Tensors]:
         """A row of that input, and then of the next ones with its shape and length."""
@@ -246,7 +246,7 @@ class Profiler:
                 if size <= self._allowed:
                     raise
                 break
-            if runs[size].called_others:  # whose own max_batch_size would have to rise too
+            if runs[size].callees:  # whose own max_batch_size would have to rise too
                 sizes = [each for each in sizes if each <= self._allowed]
             seconds = {each: run.seconds for each, run in runs.items()}
             if seconds[size] > _SLOW_SECONDS * len(self._rows):
@@ -275,7 +275,7 @@ class Profiler:
         if self._stopping.is_set():
             raise CancelledError("the measurement was stopped")
         times = self._model.core.time_batches(instances, batches, **how)
-        self._calls_others |= times.called_others
+        self._callees |= times.callees
         return times
 
     def _note_on_lengths(self) -> str:

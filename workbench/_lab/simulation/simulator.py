@@ -50,7 +50,7 @@ _REFUSALS = (
     "the other figures leave them out."
 )
 _OUTDATED = (
-    "The model's files, or a model that it may call, changed after it was timed, so this measured "
+    "The model's files, or a model that it calls, changed after it was timed, so this measured "
     "something else than was predicted. Load the model if need be, and simulate again."
 )
 _SETTING_HEADER = ("Delay µs", "Preferred", "Max batch", "Instances")

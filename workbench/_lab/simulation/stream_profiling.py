@@ -35,6 +35,7 @@ class StreamProfile:
     specs: list[RequestSpec]  # of the inputs that were counted, with their outputs' lengths
     typical: int  # the position of the input that was timed
     allowed: int
+    callees: frozenset[str]
 
     def covers(self, model: MeasuredModel) -> bool:
         return bool(model.config.max_batch_size <= self.allowed)
@@ -64,6 +65,7 @@ class StreamProfiler:
             cores = min((own_seconds() - cpu) / (monotonic() - began), core_count())
             ns = {size: iteration for size, (iteration, _) in timed.items()}
             idle_share = self._idle_share(ns, order[0], order[-1], lengths[order[0]])
+            callees = self._server.callees()
         notes = ["These are the times of one iteration, which gives each request one response."]
         if len(lengths) < len(model.requests):
             notes.append(f"Output lengths come from {len(lengths)} of the inputs, drawn at random.")
@@ -75,6 +77,7 @@ class StreamProfiler:
             [(*model.request_specs[n][:3], max(1, lengths[n])) for n in sorted(lengths)],
             typical,
             model.config.max_batch_size,
+            callees,
         )
 
     def _count_responses(self) -> dict[int, int]:
