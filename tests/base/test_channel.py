@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from workbench._base.channel import Channel
-from workbench._base.shared_buffers import new_shared_file, shared_halves
+from workbench._base.channel import Channel, new_shared_file, shared_halves
 
 
 @pytest.fixture(params=["shared memory", "sockets only"])
@@ -26,9 +25,7 @@ def noise(seed, *sizes):
     return [np.random.default_rng(seed).integers(0, 256, size, np.uint8) for size in sizes]
 
 
-@pytest.mark.parametrize(
-    "sizes", [(), (0,), (5, 0, 70_001), (17 << 20, 17 << 20, 3), (33 << 20, 1)]
-)
+@pytest.mark.parametrize("sizes", [(), (0,), (5, 0, 70_001), (9 << 20, 9 << 20, 3), (17 << 20, 1)])
 def test_buffers_arrive_whole_and_stay_so_whether_or_not_they_fit(ends, sizes):
     near, far = ends
     with ThreadPoolExecutor(1) as pool:

@@ -1,17 +1,36 @@
 """Carries pickled messages between two processes. It must work on Python 3.10, as children do."""
 
+import mmap
+import os
 import pickle
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from workbench._base.shared_buffers import SharedBuffers
-
-_HEADER = struct.Struct("<QI")  # a pickle's size, and how many buffers it has
+_HEADER = struct.Struct("<QII")  # a pickle's size, its buffers, and how many of those are shared
 _SOCKET_BYTES, _READ_BYTES = 1 << 20, 64 << 10
+_SHARED_BYTES = 16 << 20  # each way. A page takes memory only once it has been used
+_FIRST_BUFFER = 64  # the byte at 0 says whether the buffers that follow are still unread
+
+
+def new_shared_file() -> int | None:
+    """A descriptor for both ends to pass to `shared_halves`, on a system that has such files."""
+    if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        return None
+    descriptor = os.memfd_create("workbench-channel")
+    os.ftruncate(descriptor, 2 * _SHARED_BYTES)
+    return descriptor
+
+
+def shared_halves(descriptor: int | None) -> list[memoryview]:
+    if descriptor is None:
+        return []
+    whole = memoryview(mmap.mmap(descriptor, 0))
+    return [whole[:_SHARED_BYTES], whole[_SHARED_BYTES:]]
 
 
 class Channel:
@@ -19,11 +38,11 @@ class Channel:
 
     Each direction has its own socket, or Linux would wake the receiver whenever the other end read.
     Large buffers stay out of the pickle. They go through `shared`, the memory for each direction,
-    which is several times quicker than a socket. If it is full, they follow the pickle.
+    which is several times quicker than a socket. If it is full or unread, they follow the pickle.
     """
 
     def __init__(
-        self, incoming: socket.socket, outgoing: socket.socket, shared: Sequence[SharedBuffers] = ()
+        self, incoming: socket.socket, outgoing: socket.socket, shared: Sequence[memoryview] = ()
     ) -> None:
         self.incoming, self._outgoing, self._shared = incoming, outgoing, shared
         for each in (incoming, outgoing):
@@ -41,43 +60,54 @@ class Channel:
                 if buffers:
                     self._send_with([buffer.raw() for buffer in buffers], body)
                 else:
-                    self._outgoing.sendall(_HEADER.pack(len(body), 0) + body)
+                    self._outgoing.sendall(_HEADER.pack(len(body), 0, 0) + body)
                 self.sent += 1
         except OSError:
             raise EOFError from None
 
     def _send_with(self, views: list[memoryview], body: bytes) -> None:
-        starts = self._shared[1].put(views) if self._shared else [0] * len(views)
-        places = struct.pack(f"<{2 * len(views)}Q", *starts, *map(len, views))
-        self._outgoing.sendall(_HEADER.pack(len(body), len(views)) + body + places)
-        for start, view in zip(starts, views, strict=True):
-            if not start:
-                self._outgoing.sendall(view)
+        shared = self._share(views)
+        sizes = struct.pack(f"<{len(views)}Q", *map(len, views))
+        self._outgoing.sendall(_HEADER.pack(len(body), len(views), shared) + body + sizes)
+        for view in views[shared:]:
+            self._outgoing.sendall(view)
+
+    def _share(self, views: list[memoryview]) -> int:
+        """Copy as many as fit into shared memory."""
+        if not self._shared or (memory := self._shared[1])[0]:
+            return 0
+        start = _FIRST_BUFFER
+        for count, view in enumerate(views):
+            if (end := start + len(view)) > len(memory):
+                return count
+            memory[0], memory[start:end], start = 1, view, end
+        return len(views)
 
     def receive(self) -> Any:
         try:
-            size, count = _HEADER.unpack(self._reader.read(_HEADER.size))
+            size, count, shared = _HEADER.unpack(self._reader.read(_HEADER.size))
             body = self._reader.read(size)
-            buffers = self._receive_buffers(count) if count else ()
+            buffers = self._receive_buffers(count, shared) if count else ()
         except (OSError, ValueError, struct.error):  # reset, closed by another thread, or cut short
             raise EOFError from None
         if len(body) < size:
             raise EOFError
         return pickle.loads(body, buffers=buffers)
 
-    def _receive_buffers(self, count: int) -> list[Any]:
+    def _receive_buffers(self, count: int, shared: int) -> list[Any]:
         import numpy as np  # late, because the load generator starts without it
 
-        places = struct.unpack(f"<{2 * count}Q", self._reader.read(16 * count))
-        buffers, shared = [], self._shared
-        for start, size in zip(places[:count], places[count:], strict=True):
-            if not start:
-                buffers.append(np.empty(size, np.uint8))
-                if self._reader.readinto(buffers[-1].data) < size:
-                    raise EOFError
-            elif shared:
-                buffers.append(shared[0].take(start, size))
-            else:  # another thread has closed the channel
+        sizes = struct.unpack(f"<{count}Q", self._reader.read(8 * count))
+        buffers, start = [], _FIRST_BUFFER
+        if shared:
+            memory = self._shared[0]
+            for size in sizes[:shared]:
+                buffers.append(np.array(memory[start : start + size]))
+                start += size
+            memory[0] = 0
+        for size in sizes[shared:]:
+            buffers.append(np.empty(size, np.uint8))
+            if self._reader.readinto(buffers[-1].data) < size:
                 raise EOFError
         return buffers
 

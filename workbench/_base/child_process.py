@@ -34,9 +34,8 @@ from typing import Any, TypeVar
 
 from workbench._base import forks
 from workbench._base.allocator import keep_freed_memory
-from workbench._base.channel import Channel
+from workbench._base.channel import Channel, new_shared_file, shared_halves
 from workbench._base.errors import OUR_FILES
-from workbench._base.shared_buffers import SharedBuffers, new_shared_file, shared_halves
 
 MAX_LINE_CHARACTERS = 4000  # a longer line of output is passed on in pieces
 EXIT_SECONDS = 2  # for a child that has closed its channel to end by itself
@@ -214,7 +213,7 @@ class ChildProcess:
 
 
 def _channels(
-    incoming: list[socket.socket], outgoing: list[socket.socket], shared: list[SharedBuffers]
+    incoming: list[socket.socket], outgoing: list[socket.socket], shared: list[memoryview]
 ) -> list[Channel]:
     return [Channel(incoming[0], outgoing[0], shared), *map(Channel, incoming[1:], outgoing[1:])]
 
