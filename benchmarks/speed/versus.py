@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,7 +12,7 @@ import models
 import numpy as np
 import onnxruntime
 import psutil
-from bench import request_for
+from bench import report, request_for
 from clients import perf_analyzer, wrk
 
 
@@ -53,8 +54,6 @@ def python(bench):
 
 def features(bench):
     rows = [
-        ("small", "grpc", 32, None, "--streaming"),
-        ("large", "grpc", 8, None, "--streaming"),
         ("sequence", "http", 16, None),
         ("large_sequence", "http", 8, None),
         ("strings", "http", 32, None, "--string-length=24"),
@@ -63,6 +62,9 @@ def features(bench):
         ("large", "http", 8, None, "--shared-memory=system", "--output-shared-memory-size=300000"),
     ]
     _with_same_models(bench, rows, "--allow-client-shm=true")
+    # Triton often crashes under a busy stream, so each of these has servers of its own.
+    for model, clients in (("large", 8), ("small", 32)):
+        _with_same_models(bench, [(model, "grpc", clients, None, "--streaming")])
 
 
 def _with_same_models(bench, rows, *flags):
@@ -124,7 +126,13 @@ def _with_perf_analyzer(bench, servers, model, protocol, clients, target, *flags
     measure = partial(perf_analyzer, bench.peers / "bin/perf_analyzer", protocol, flags=flags)
     sides = (partial(measure, getattr(each, protocol), model, clients) for each in servers)
     name = "gRPC" if protocol == "grpc" else "HTTP binary"
-    bench.compare(f"{name}, {model}, {clients} clients {' '.join(flags[:1])}", target, *sides)
+    label = f"{name}, {model}, {clients} clients {' '.join(flags[:1])}"
+    try:
+        bench.compare(label, target, *sides)
+    except (RuntimeError, subprocess.TimeoutExpired):
+        if (status := servers[1].process.poll()) is None:
+            raise
+        report(label, f"not measured: Triton ended with status {status}")
 
 
 def _check_same_answer(model, request, *servers):
