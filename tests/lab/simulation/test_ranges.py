@@ -140,6 +140,33 @@ def test_stalls_widen_the_range_of_the_figure_that_they_set():
     assert prediction.ranges["p50"] == pytest.approx((0.1, 0.1), rel=0.03)
 
 
+def test_one_small_stall_in_the_calibration_does_not_narrow_the_range_of_the_p99():
+    calm = replace(with_stalls(gap_ms=1000), uncertainty=Uncertainty(compute=0.1, overheads=0.1))
+    stalled = replace(calm, overheads=with_stalls(0.2, gap_ms=1000).overheads)
+    assert stalled.simulate(4).ranges["p99"] == pytest.approx(calm.simulate(4).ranges["p99"])
+
+
+def pinning(ms, pinned):
+    """Each request takes the event loop 0.1 ms, and the model that long."""
+    overheads = Overheads(decode=50_000, reply=50_000, wake=1, handover=1, pinned=pinned)
+    return replace(Simulator.ideal(CostCurve({1: ms})), overheads=overheads)
+
+
+@pytest.mark.parametrize(
+    ("ms", "pinned", "ms_a_request"), [(0.4, True, 0.5), (0.4, False, 0.4), (2, True, 2)]
+)
+def test_only_a_cheap_pinned_batch_holds_up_the_event_loop(ms, pinned, ms_a_request):
+    assert pinning(ms, pinned).simulate(8).throughput == pytest.approx(1000 / ms_a_request, 0.01)
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+def test_the_calibration_sees_from_the_traces_whether_batches_are_pinned(monkeypatch, pinned):
+    simulator = pinning(0.4, pinned)
+    probes = {"lone": as_probe(simulator.simulate(1)), "crowd": as_probe(simulator.simulate(8))}
+    monkeypatch.setattr(calibration, "fit", lambda costs, overheads, _: (costs, overheads, None))
+    assert calibration.learn(simulator.costs, probes)[1].pinned == pinned
+
+
 def test_tables_show_the_ranges():
     simulator = replace(Simulator.ideal(TEN_MS), uncertainty=UNSURE)
     low, high = simulator.simulate(1).ranges["p99"]

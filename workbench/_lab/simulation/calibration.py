@@ -305,11 +305,21 @@ def learn(
     if sparse := probes.get("sparse"):
         lag = (_outside_ns(sparse.run) - _outside_ns(lone)) // 2  # the rest is for cold caches
         overheads = replace(overheads, lag=max(overheads.lag, lag))
+    if saturated := [traces[name] for name in ("crowd", "small") if name in traces]:
+        overheads = replace(overheads, pinned=all(map(_computes_alone, saturated)))
     # Where the model takes much of the time, its own jitter has the stalls already.
     is_cheap = costs.timing(1).at(1) < lone.latency_ms["p50"] * 1e6 / 3
     stalls, gap = _stalls(probes[name].run for name in unwaiting if is_cheap)
     costs, overheads, unsure = fit(costs, overheads, list(probes.values()))
     return costs, replace(overheads, stalls=stalls, stall_gap=gap), unsure
+
+
+def _computes_alone(saturated: Recording) -> bool:
+    """Whether the event loop stood still during most batches, although it had work to do."""
+    requests, batches = saturated._requests, saturated._batches
+    handled = np.sort([*requests.received, *requests.replied])
+    before, after = np.searchsorted(handled, [batches.executing, batches.splitting])
+    return bool(np.mean(after > before) < 0.5)
 
 
 def _coldness_and_cost(lone: Recording) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 The real event loop and instance threads run Python one at a time, so `now` is the time on that
 single timeline. Two things happen beside it: batches compute, and the client reads answers and
-sends requests.
+sends requests. A cheap batch that is pinned to the event loop's core computes on the timeline.
 """
 
 import heapq
@@ -21,7 +21,7 @@ from numpy.typing import ArrayLike
 from workbench._base.cpus import core_count
 from workbench._lab.simulation.costs import CostCurve, interpolate
 from workbench._lab.simulation.scenarios import RequestSpec
-from workbench._server.scheduling import NEVER, Action, Batch, Policy
+from workbench._server.scheduling import NEVER, Action, Batch, Policy, cheap_batch_ns
 
 _TAKING_TURNS = 1.6  # two instances that slow each other this much share one resource
 _COLD_NS = 6_000_000  # after this long idle, a core sleeps deeply and its caches hold nothing
@@ -52,6 +52,7 @@ class Overheads:
     scheduled: float = 1  # a factor on all that work, if requests come on a schedule
     stalls: Sequence[int] = ()  # the lengths of pauses of the whole server
     stall_gap: int = NEVER  # the mean time from one of those to the next
+    pinned: bool = False  # whether cheap batches compute on the event loop's core
 
     def with_work_times(self, factor: float) -> "Overheads":
         """With that many times the work for each request, in the event loop and the client."""
@@ -470,9 +471,13 @@ class Engine:
 
     def _begin(self, execution: Execution, now: int) -> None:
         fixed, each = self._overheads.gather
+        device, requests = self._device, len(execution.batch.requests)
         execution.started = now
-        execution.executing = self._now = now + fixed + each * len(execution.batch.requests)
-        self._device.start(execution, self._now)
+        execution.executing = self._now = now + fixed + each * requests
+        device.start(execution, self._now)
+        if self._overheads.pinned and device.due - self._now < cheap_batch_ns(requests):
+            self._now = max(self._now, device.due)
+            self._threads.appendleft((self._now, device.finish()))
 
     def _carry_out(
         self, actions: Sequence[Action[SimulatedRequest]], wake: int, awake: int = -1

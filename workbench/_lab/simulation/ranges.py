@@ -73,7 +73,7 @@ def ranges_of(outcome: Outcome, unsure: Uncertainty) -> dict[str, tuple[float, f
         depends = min(1, (max(moves) - min(moves)) / (2 * _DEVIATIONS * unsure.overheads or 1))
         left_out = max(misfit * depends, min(misfit, least))
         rest = _DEVIATIONS * math.hypot(left_out, _FEW_PARTS * outcome.noise[key])
-        if key == "p99" and not outcome.overheads.stalls:
+        if key == "p99":
             pauses.append(_DEVIATIONS * unsure.compute * depends * _SLOW_SPELLS)
         down, up = (math.hypot(end(moves), end(pauses), rest) for end in (min, max))
         ranges[key] = value / math.exp(down), value * math.exp(up)

@@ -15,8 +15,8 @@ from time import thread_time_ns
 
 import psutil
 
-# A batch that takes less CPU time than this loses more to the turns than a second core gives it.
-_BATCH_NS, _REQUEST_NS = 500_000, 15_000
+from workbench._server.scheduling import cheap_batch_ns
+
 _REVIEW_NS = 50_000_000
 _CROWDED_REQUESTS = 4  # in the mean batch. Below it, latency matters more than throughput
 # Between leases the threads are unpinned, so that the system can move them off a busy core.
@@ -76,7 +76,7 @@ class CpuAffinity:
 
     def after_batch(self, requests: int, now: int) -> None:
         global _crowded
-        self._allowed_ns += _BATCH_NS + _REQUEST_NS * requests
+        self._allowed_ns += cheap_batch_ns(requests)
         self._surplus += requests - _CROWDED_REQUESTS
         if now >= self._review_ns:
             used = thread_time_ns()

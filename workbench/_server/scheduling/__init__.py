@@ -11,6 +11,7 @@ from workbench._server.scheduling.policy import (
     Reason,
     Refusal,
     Waiting,
+    cheap_batch_ns,
 )
 from workbench._server.scheduling.sequence_batcher import SequenceBatcher, slots_of
 
@@ -26,5 +27,6 @@ __all__ = [
     "Refusal",
     "SequenceBatcher",
     "Waiting",
+    "cheap_batch_ns",
     "slots_of",
 ]

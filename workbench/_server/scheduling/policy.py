@@ -168,3 +168,8 @@ class BatchSettings:
 
 def has_variable_shapes(config: ModelConfig) -> bool:
     return any(-1 in tensor.dims and not tensor.allow_ragged_batch for tensor in config.input)
+
+
+def cheap_batch_ns(requests: int) -> int:
+    """A batch that takes less CPU time than this runs best on the front end's own core."""
+    return 500_000 + 15_000 * requests
