@@ -7,6 +7,8 @@ import subprocess
 import numpy as np
 import pytest
 
+from workbench._base.collector import no_full_collections
+
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_it_sweeps_concurrency_and_shows_the_servers_breakdown(peers, server, tmp_path, protocol):
@@ -27,7 +29,8 @@ def test_it_sweeps_concurrency_and_shows_the_servers_breakdown(peers, server, tm
     command += ["-u", getattr(server, f"{protocol}_url"), "--concurrency-range", "1:10:3"]
     command += ["--shape", "x:2", "--input-data", tmp_path / "data.json"]
     command += ["--measurement-interval", "300", "--stability-percentage", "999"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    with no_full_collections():  # one of pytest's whole heap can outlast a window
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"Concurrency: (\d+), throughput", done.stdout) == ["1", "4", "7", "10"]
     breakdown = r"Execution count: [1-9].*\n.*\n.*queue \d+ usec .* compute infer \d+ usec"
