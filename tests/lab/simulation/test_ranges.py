@@ -149,7 +149,7 @@ def test_one_small_stall_in_the_calibration_does_not_narrow_the_range_of_the_p99
 def pinning(ms, pinned):
     """Each request takes the event loop 0.1 ms, and the model that long."""
     overheads = Overheads(decode=50_000, reply=50_000, wake=1, handover=1, pinned=pinned)
-    return replace(Simulator.ideal(CostCurve({1: ms})), overheads=overheads)
+    return replace(Simulator.ideal(CostCurve({1: ms}, slowdown=1)), overheads=overheads)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,11 @@ def pinning(ms, pinned):
 )
 def test_only_a_cheap_pinned_batch_holds_up_the_event_loop(ms, pinned, ms_a_request):
     assert pinning(ms, pinned).simulate(8).throughput == pytest.approx(1000 / ms_a_request, 0.01)
+
+
+def test_a_costly_batch_that_is_about_to_end_does_not_count_as_a_cheap_one():
+    pinned, free = (pinning(2, each).simulate(rate=400, instance_count=3) for each in (True, False))
+    assert pinned.latency_ms == free.latency_ms
 
 
 @pytest.mark.parametrize("pinned", [True, False])

@@ -474,9 +474,10 @@ class Engine:
         device, requests = self._device, len(execution.batch.requests)
         execution.started = now
         execution.executing = self._now = now + fixed + each * requests
+        alone = device.due == NEVER  # or else `due` may be another batch's
         device.start(execution, self._now)
-        if self._overheads.pinned and device.due - self._now < cheap_batch_ns(requests):
-            self._now = max(self._now, device.due)
+        if self._overheads.pinned and alone and device.due - self._now < cheap_batch_ns(requests):
+            self._now = device.due
             self._threads.appendleft((self._now, device.finish()))
 
     def _carry_out(
