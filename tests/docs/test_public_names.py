@@ -78,12 +78,12 @@ MEMBERS = {
     "_lab.simulation.simulator:Measurement": f"{JOB} progress",
     "_lab.simulation.simulator:Prediction": f"""{FIGURES} traffic overloaded measure padding steps
         responses responses_per_second first_response_ms between_responses_ms ranges""",
-    "_lab.simulation.tuning:Point": """settings throughput p99_ms meets_budget current on_frontier
+    "_lab.tuning.result:Point": """settings throughput p99_ms meets_budget current on_frontier
         measured marks p99_range_ms""",
     "_lab.simulation.stepping:Stepper": """settings now_ms next_ms story log queue line instances
         latencies_ms first_response_ms recording send step wait""",
-    "_lab.simulation.tuning:Tuner": f"{JOB} progress stage points",
-    "_lab.simulation.tuning:Tuning": """traffic p99_ms points frontier current winner verdict diff
+    "_lab.tuning.tuner:Tuner": f"{JOB} progress stage points",
+    "_lab.tuning.result:Tuning": """traffic p99_ms points frontier current winner verdict diff
         notices replicas applied apply""",
     "_lab.traffic:Traffic": "concurrency rate arrivals seed",
     "_server.telemetry:Activity": "windows batch_sizes changes",

@@ -7,7 +7,7 @@ from datetime import datetime
 from time import perf_counter
 
 from workbench._base.display import ShownAsTable, Table, TableOf
-from workbench._lab.simulation.tuning import in_folder
+from workbench._lab.tuning.result import in_folder
 from workbench._models.repository import ModelFolder
 from workbench._models.repository.config_history import read_history
 from workbench._server import Applied

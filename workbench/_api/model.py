@@ -30,7 +30,8 @@ from workbench._lab.simulation.scenarios import cases_of, traffic_of
 from workbench._lab.simulation.simulator import Prediction, Predictions, Simulator
 from workbench._lab.simulation.stepping import Stepper
 from workbench._lab.simulation.stream_stepping import stepper_for
-from workbench._lab.simulation.tuning import ConfigEditor, Edits, Tuner
+from workbench._lab.tuning.result import ConfigEditor, Edits
+from workbench._lab.tuning.tuner import Tuner
 from workbench._models.doctor import Depth, Report
 from workbench._models.loading.versions import serving
 from workbench._models.repository.config_draft import read_draft

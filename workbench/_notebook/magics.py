@@ -127,7 +127,7 @@ _LIVE_VIEWS: list[tuple[str, str, Callable[[Any], Any]]] = [
     ("workbench._lab.load.jobs", "Load", _show_progress),
     ("workbench._lab.load.jobs", "Benchmark", _show_progress),
     ("workbench._lab.simulation.simulator", "Measurement", _show_progress),
-    ("workbench._lab.simulation.tuning", "Tuner", _show_tuning),
-    ("workbench._lab.simulation.tuning", "Tuning", _show_tuning),
+    ("workbench._lab.tuning.tuner", "Tuner", _show_tuning),
+    ("workbench._lab.tuning.result", "Tuning", _show_tuning),
     ("workbench._lab.simulation.costs", "CostCurve", _show_cost),
 ]

@@ -20,7 +20,6 @@ import workbench as wb
 from tests.lab.simulation.models import asking_for, dense_network, ensemble, sleeper, streamer
 from workbench._lab.load.settling import LoadTiming
 from workbench._lab.recording import REASONS
-from workbench._lab.simulation import tuning
 from workbench._lab.simulation.engine import BatchSpeed, Device, Engine, Overheads
 from workbench._lab.simulation.measured_model import PrivateServer
 from workbench._lab.traffic import Traffic
@@ -275,8 +274,8 @@ def test_a_config_that_failed_to_load_is_not_the_one_predicted(server):
 
 
 def test_the_tuner_measures_its_finalists_and_applies_the_winner(model, monkeypatch):
-    monkeypatch.setattr(tuning, "_MEASURE_SECONDS", (0.1, 0.1))
-    monkeypatch.setattr(tuning, "_SEARCH_REQUESTS", 200)
+    monkeypatch.setattr("workbench._lab.tuning.tuner._MEASURE_SECONDS", (0.1, 0.1))
+    monkeypatch.setattr("workbench._lab.tuning.tuner._SEARCH_REQUESTS", 200)
     model.configure(max_queue_delay_microseconds=600_000)
     text = model.config_text
     result = model.tune(p99_ms=500, concurrency=2).result()

@@ -10,13 +10,15 @@ import workbench as wb
 from tests.lab.simulation.models import ensemble, joiner, sleeper
 from tests.lab.simulation.test_live import PORTS, files, run_command
 from workbench._api.change import diff_of
-from workbench._lab.simulation import pipeline_engine, tuning
+from workbench._lab.simulation import pipeline_engine
 from workbench._lab.simulation.engine import BatchTiming, ModelCosts, Overheads
 from workbench._lab.simulation.pipeline_engine import PipelineCosts
 from workbench._lab.simulation.scenarios import BaseConfig
 from workbench._lab.simulation.simulator import Simulator
-from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._lab.traffic import Traffic
+from workbench._lab.tuning import tuner
+from workbench._lab.tuning.result import ConfigEditor
+from workbench._lab.tuning.tuner import Tuner
 from workbench._models.loading.pipeline_steps import PipelineStep
 
 CHAIN = {"a": "", "b": "a", "c": "b"}
@@ -41,9 +43,9 @@ def ideal(graph, cores=0, limits="", **ms):
 
 @pytest.fixture
 def two_cores(monkeypatch):
-    for module in (pipeline_engine, tuning):
+    for module in (pipeline_engine, tuner):
         monkeypatch.setattr(module, "core_count", lambda: 2)
-    monkeypatch.setattr(tuning, "_PIPELINE_REQUESTS", 200)
+    monkeypatch.setattr(tuner, "_PIPELINE_REQUESTS", 200)
 
 
 def test_a_chain_is_as_slow_as_its_slowest_step_and_queues_there():
@@ -144,9 +146,9 @@ def repository(tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_nested_ensemble_is_predicted_measured_and_tuned(repository, monkeypatch, brief):
-    monkeypatch.setattr(tuning, "_MEASURE_SECONDS", (0.1, 0.1))
-    monkeypatch.setattr(tuning, "_FINALISTS", 1)
-    monkeypatch.setattr(tuning, "_PIPELINE_REQUESTS", 100)
+    monkeypatch.setattr(tuner, "_MEASURE_SECONDS", (0.1, 0.1))
+    monkeypatch.setattr(tuner, "_FINALISTS", 1)
+    monkeypatch.setattr(tuner, "_PIPELINE_REQUESTS", 100)
     with wb.serve(repository, **PORTS) as server:
         outer, slow, join = server["outer"], server["slow"], server["join"]
         for model in (slow, join):

@@ -20,8 +20,9 @@ from workbench._lab.simulation.engine import Overheads
 from workbench._lab.simulation.measurement_cache import MEASURE_AGAIN
 from workbench._lab.simulation.ranges import Uncertainty, scaled
 from workbench._lab.simulation.simulator import Comparison, Simulator
-from workbench._lab.simulation.tuning import ConfigEditor, Tuner
 from workbench._lab.traffic import Traffic
+from workbench._lab.tuning.result import ConfigEditor
+from workbench._lab.tuning.tuner import Tuner
 
 TEN_MS = CostCurve({1: 10}, slowdown=2)
 UNSURE = Uncertainty(compute=0.1)
@@ -254,7 +255,7 @@ def test_the_closest_config_is_the_one_with_the_lowest_high_end(monkeypatch):
     def ranges(outcome, _):
         return {"p99": (9, 12 if outcome.variant.instances == 2 else 20)}
 
-    monkeypatch.setattr("workbench._lab.simulation.tuning.ranges_of", ranges)
+    monkeypatch.setattr("workbench._lab.tuning.goal.ranges_of", ranges)
     verdict = tune(TEN_MS, 11, {}, concurrency=1).verdict
     assert "instances 2, gives 100 requests/s with a p99 of 10.0 ms (9.00 to 12.0)" in verdict
 

@@ -10,8 +10,11 @@ from workbench._api.change import diff_of
 from workbench._base.errors import WorkbenchError
 from workbench._lab.simulation.costs import CostCurve
 from workbench._lab.simulation.simulator import Simulator
-from workbench._lab.simulation.tuning import ConfigEditor, Goal, Tuner, count_replicas
 from workbench._lab.traffic import Traffic
+from workbench._lab.tuning.goal import Goal
+from workbench._lab.tuning.replicas import count_replicas
+from workbench._lab.tuning.result import ConfigEditor
+from workbench._lab.tuning.tuner import Tuner
 from workbench._triton.config import batching_of, parse
 
 GPU = CostCurve({1: 4, 16: 5}, slowdown=2)
@@ -132,7 +135,7 @@ def test_replicas_are_counted_only_while_that_can_help_and_there_is_time(
     monkeypatch, p99_ms, seconds, counted, replicas
 ):
     fewest = Mock(return_value=5)
-    monkeypatch.setattr("workbench._lab.simulation.tuning._fewest", fewest)
-    monkeypatch.setattr("workbench._lab.simulation.tuning._TOTAL_SECONDS", seconds)
+    monkeypatch.setattr("workbench._lab.tuning.replicas._fewest", fewest)
+    monkeypatch.setattr("workbench._lab.tuning.tuner._TOTAL_SECONDS", seconds)
     tuning = tune(CostCurve({1: 1}, slowdown=2), p99_ms, {}, rate=4500, arrivals="even")
     assert (fewest.call_count, tuning.replicas) == (counted, replicas)

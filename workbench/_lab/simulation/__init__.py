@@ -2,7 +2,7 @@
 
 `profiling` times the model and `calibration` the server around it. `engine` simulates with those
 costs, `outcome` turns its events into figures, and `ranges` says how far those may be off.
-`simulator`, `tuning` and `stepping` are what the user holds. `pipeline_engine` extends the engine
-to ensembles, and the `stream_` modules extend the engine, the timing and the stepper to models that
+`simulator` and `stepping` are what the user holds. `pipeline_engine` extends the engine to
+ensembles, and the `stream_` modules extend the engine, the timing and the stepper to models that
 stream.
 """

@@ -3,7 +3,8 @@
 from workbench._base.display import Table
 from workbench._base.errors import CancelledError
 from workbench._lab.simulation.scenarios import describe_settings
-from workbench._lab.simulation.tuning import Point, Tuner, Tuning
+from workbench._lab.tuning.result import Point, Tuning
+from workbench._lab.tuning.tuner import Tuner
 from workbench._notebook.panels import assets
 from workbench._notebook.panels.panel import Panel, State, explain, panel_notices
 
