@@ -317,7 +317,7 @@ def learn(
 def _computes_alone(saturated: Recording) -> bool:
     """Whether the event loop stood still during most batches, although it had work to do."""
     requests, batches = saturated._requests, saturated._batches
-    handled = np.sort([*requests.received, *requests.replied])
+    handled = np.sort(np.concatenate([requests.received, requests.replied]))
     before, after = np.searchsorted(handled, [batches.executing, batches.splitting])
     return bool(np.mean(after > before) < 0.5)
 

@@ -171,5 +171,5 @@ def has_variable_shapes(config: ModelConfig) -> bool:
 
 
 def cheap_batch_ns(requests: int) -> int:
-    """A batch that takes less CPU time than this runs best on the front end's own core."""
+    """Below this CPU time, waking another core costs a batch more than that core gives it."""
     return 500_000 + 15_000 * requests
