@@ -238,7 +238,8 @@ def test_the_tuner_draws_its_frontier_and_applies_the_winner(lab, mnist, screens
 def test_the_tuners_chart_shows_where_only_the_middle_meets_the_budget(lab, screenshot):
     panel = lab.run("""
 from dataclasses import replace
-from workbench._lab.simulation import ranges, simulator as _simulator, tuning
+from workbench._lab.simulation import ranges, simulator as _simulator
+from workbench._lab.tuning import tuner as tuning
 unsure = replace(
     _simulator.Simulator.ideal(wb.CostCurve({1: 10})), uncertainty=ranges.Uncertainty(compute=0.1)
 )
